@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: fuzz install test lint
+
+fuzz: .venv/.core
+	$(BIN)/neuri fuzz backend.type=onnxruntime fuzz.time=30s fuzz.root=fuzz_report
+
+install: .venv/.all
+
+test: .venv/.all
+	$(BIN)/pytest
+
+lint: .venv/.all
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.core: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) -e .
+	@touch $@
+
+.venv/.all: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) -e ".[all,dev]"
+	@touch $@ .venv/.core

@@ -1,0 +1,1 @@
+"""Framework-free values that every other layer shares."""

@@ -1,0 +1,83 @@
+"""The one source of randomness for a graph's structure."""
+
+import random
+from collections.abc import Sequence
+from math import prod
+from typing import TypeVar
+
+from neuri.abstract.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, DType
+from neuri.abstract.tensor import Shape
+
+T = TypeVar("T")
+
+# Most of a compiler's rewrites and kernels exist for float32 alone.
+_DTYPE_WEIGHTS = {F32: 22, F16: 5, F64: 4, I32: 3, I64: 3, I8: 1, I16: 1, U8: 1, BOOL: 1}
+_RANK_WEIGHTS = (1, 3, 5, 5, 6, 2)
+_SMALL_DIMS = (1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 6, 7, 8)
+# Small tensors are fast to test, but only larger ones reach blocked and vectorised kernels.
+_LARGE_SHARE = 0.3
+_LARGE_SIZES = (1_100, 6_000)
+
+
+class Draw:
+    """Random choices within the user's ranks, dtypes and size limit."""
+
+    def __init__(
+        self, seed: int, ranks: Sequence[int], dtypes: Sequence[DType], max_size: int, opset: int
+    ) -> None:
+        self._source = random.Random(seed)
+        self.random = self._source.random
+        self.ranks = ranks
+        self.dtypes = dtypes
+        self.max_size = max_size
+        self.opset = opset
+
+    def chance(self, probability: float) -> bool:
+        return self.random() < probability
+
+    def pick(self, options: Sequence[T]) -> T:
+        return options[int(self.random() * len(options))]
+
+    def between(self, low: int, high: int) -> int:
+        """An integer from `low` to `high`, both included."""
+        return low + int(self.random() * (high - low + 1))
+
+    def sample(self, options: Sequence[T], count: int) -> list[T]:
+        return self._source.sample(options, count)
+
+    def dtype(self, among: Sequence[DType]) -> DType:
+        """One of `among`, and one that the user allows if there is any."""
+        options = [dtype for dtype in among if dtype in self.dtypes] or among
+        return self._source.choices(options, [_DTYPE_WEIGHTS[dtype] for dtype in options])[0]
+
+    def rank(self, low: int, high: int) -> int:
+        """A rank in the range, and one that the user allows if there is any."""
+        options = [rank for rank in self.ranks if low <= rank <= high] or range(low, high + 1)
+        return self._source.choices(options, [_RANK_WEIGHTS[rank] for rank in options])[0]
+
+    def dim(self) -> int:
+        return min(self.pick(_SMALL_DIMS), self.max_size)
+
+    def spell_axis(self, axis: int, rank: int) -> int:
+        """Sometimes count the axis from the end."""
+        return axis - rank if self.random() < 0.3 else axis
+
+    def axis(self, rank: int) -> int:
+        return self.spell_axis(int(self.random() * rank), rank)
+
+    def axes(self, rank: int, count: int) -> tuple[int, ...]:
+        """Distinct axes in any order."""
+        return tuple([self.spell_axis(axis, rank) for axis in self.sample(range(rank), count)])
+
+    def shape(self, rank: int) -> Shape:
+        """The shape of a graph's first input, which sets the scale of the rest."""
+        dims = [self.dim() for _ in range(rank)]
+        if rank and self.chance(_LARGE_SHARE):
+            low, high = _LARGE_SIZES
+            target = low * (high / low) ** self.random()
+            while prod(dims) < target:
+                axis = max(int(self.random() * rank), int(self.random() * rank))
+                dims[axis] += self.between(1, dims[axis])
+        while prod(dims) > self.max_size:
+            dims[dims.index(max(dims))] //= 2
+        return tuple(dims)

@@ -1,0 +1,59 @@
+"""Element types, and the limits of each."""
+
+from enum import StrEnum
+from typing import Any
+
+import numpy as np
+
+from neuri.errors import unknown
+
+
+class DType(StrEnum):
+    """An element type. It equals its NumPy name, so `dtype == "float32"` works in a patch."""
+
+    float16 = "float16"
+    float32 = "float32"
+    float64 = "float64"
+    int8 = "int8"
+    int16 = "int16"
+    int32 = "int32"
+    int64 = "int64"
+    uint8 = "uint8"
+    bool = "bool"
+
+    def __init__(self, name: str) -> None:
+        self.numpy: np.dtype[Any] = np.dtype(name)
+        kind = self.numpy.kind
+        self.is_float = kind == "f"
+        self.is_integer = kind in "iu"
+        self.short = name if kind == "b" else f"{kind}{self.numpy.itemsize * 8}"
+        self.lowest: Any = False
+        self.highest: Any = True
+        self.eps = 0.0
+        self.tiny = 0.0
+        if self.is_integer:
+            self.lowest, self.highest = int(np.iinfo(name).min), int(np.iinfo(name).max)
+        elif self.is_float:
+            info = np.finfo(name)
+            self.lowest, self.highest = float(info.min), float(info.max)
+            # The reference computes in float64, so in that type it errs as much as the compiler.
+            self.eps = float(info.eps) * (2 if name == "float64" else 1)
+            # Hardware may flush subnormals to zero, but does not in float16.
+            self.tiny = float(info.smallest_subnormal if name == "float16" else info.tiny)
+
+    @classmethod
+    def parse(cls, name: str) -> "DType":
+        """Accept `float32` or `f32`."""
+        names = {spelling: dtype for dtype in cls for spelling in (dtype.short, dtype.value)}
+        if name.lower() not in names:
+            raise unknown("dtype", name, names)
+        return names[name.lower()]
+
+
+F16, F32, F64 = FLOATS = (DType.float16, DType.float32, DType.float64)
+I8, I16, I32, I64 = SIGNED = (DType.int8, DType.int16, DType.int32, DType.int64)
+U8, BOOL = DType.uint8, DType.bool
+INTEGERS = (*SIGNED, U8)
+NUMBERS = (*FLOATS, *INTEGERS)
+WIDE_NUMBERS = (*FLOATS, I32, I64)
+ALL = (*NUMBERS, BOOL)

@@ -1,0 +1,74 @@
+"""The Graph: a model as a plain value, with no framework in it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from neuri.abstract.tensor import Arrays, TensorType
+
+# The newest opset that every ONNX Runtime from 1.19 on accepts.
+DEFAULT_OPSET = 21
+
+
+class InvalidGraph(Exception):
+    """A graph breaks its own rules, or uses what the catalogue cannot express."""
+
+
+class Node(NamedTuple):
+    """One use of an operator, with ONNX's operand order and attribute names.
+
+    An omitted optional operand is None. An omitted attribute has its default, and stays omitted in
+    the written model. An attribute is a number, a string, a DType, a tuple of numbers or a Graph.
+    """
+
+    op: str
+    inputs: tuple[str | None, ...]
+    outputs: tuple[str, ...]
+    attrs: Mapping[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Nodes in execution order, over named values that are each defined once."""
+
+    inputs: tuple[str, ...]
+    constants: Arrays
+    nodes: tuple[Node, ...]
+    outputs: tuple[str, ...]
+    types: Mapping[str, TensorType]
+    opset: int = DEFAULT_OPSET
+    # Inputs that decide a shape, such as Reshape's target: `types` holds only for these values.
+    pinned: Arrays = field(default_factory=dict)
+
+    def producer(self, name: str) -> Node | None:
+        return next((node for node in self.nodes if name in node.outputs), None)
+
+    def computing(self, outputs: Iterable[str]) -> "Graph":
+        """Return the part of the graph that the given values need, with them as its outputs."""
+        outputs = tuple(outputs)
+        needed = set(outputs)
+        nodes = []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.outputs):
+                nodes.append(node)
+                needed.update(name for name in (*node.inputs, *node.outputs) if name)
+        return Graph(
+            inputs=tuple(name for name in self.inputs if name in needed),
+            constants={name: data for name, data in self.constants.items() if name in needed},
+            nodes=tuple(reversed(nodes)),
+            outputs=outputs,
+            types={name: tensor for name, tensor in self.types.items() if name in needed},
+            opset=self.opset,
+            pinned={name: data for name, data in self.pinned.items() if name in needed},
+        )
+
+
+class Case(NamedTuple):
+    """A graph and the inputs to run it on: all that a test needs to be repeated."""
+
+    graph: Graph
+    inputs: Arrays
+
+    def computing(self, outputs: Iterable[str]) -> "Case":
+        graph = self.graph.computing(outputs)
+        return Case(graph, {name: self.inputs[name] for name in graph.inputs})

@@ -1,0 +1,100 @@
+"""A tensor's reference value, with the interval that any correct implementation stays inside."""
+
+from typing import Any
+
+import numpy as np
+
+from neuri.abstract.dtypes import F16, DType
+from neuri.abstract.tensor import Array
+
+
+class Undefined(Exception):
+    """These values may trap, as an integer division by zero does, so nothing can be judged."""
+
+
+class Value:
+    """`lo <= ref <= hi` for each element: floats in float64, other types in their own.
+
+    An undetermined element has NaN bounds if it is a float, and its type's whole range otherwise.
+    When `lo` and `hi` are one object, the whole tensor is exact.
+    """
+
+    __slots__ = ("dtype", "hi", "lo", "ref")
+
+    def __init__(self, dtype: DType, ref: Any, lo: Any, hi: Any) -> None:
+        self.dtype = dtype
+        # NumPy turns rank-0 results into scalars.
+        self.ref: Array = np.asarray(ref)
+        self.lo: Array = self.ref if lo is ref else np.asarray(lo)
+        self.hi: Array = self.lo if hi is lo else np.asarray(hi)
+
+    @classmethod
+    def exactly(cls, dtype: DType, data: Any) -> "Value":
+        return cls(dtype, data, data, data)
+
+    @classmethod
+    def given(cls, dtype: DType, data: Array) -> "Value":
+        """Wrap an input or a constant. Infinities and NaN are not judged."""
+        if not dtype.is_float:
+            return cls.exactly(dtype, data)
+        wide = data.astype(np.float64)
+        return cls.exactly(dtype, wide).only_where(np.isfinite(wide))
+
+    @property
+    def exact(self) -> bool:
+        return self.lo is self.hi
+
+    def radius(self) -> Any:
+        return 0.0 if self.exact else np.maximum(self.hi - self.ref, self.ref - self.lo)
+
+    def magnitude(self) -> Array:
+        """The largest absolute value that each float element may have."""
+        return np.abs(self.ref) if self.exact else np.maximum(-self.lo, self.hi)
+
+    def determined(self) -> Array:
+        if self.dtype.is_float:
+            return self.lo <= self.hi
+        return (self.lo != self.dtype.lowest) | (self.hi != self.dtype.highest)
+
+    def only_where(self, known: Any) -> "Value":
+        """Mark every other element as undetermined."""
+        if known.all():
+            return self
+        dtype = self.dtype
+        lowest, highest = (np.nan, np.nan) if dtype.is_float else (dtype.lowest, dtype.highest)
+        lo, hi = np.where(known, self.lo, lowest), np.where(known, self.hi, highest)
+        return Value(dtype, self.ref, lo, hi)
+
+    def stored(self) -> Array:
+        """The reference value in the tensor's own type."""
+        with np.errstate(all="ignore"):
+            return self.ref.astype(self.dtype.numpy, order="C")
+
+
+def widened(dtype: DType, ref: Any, lo: Any, hi: Any, error: Any, peak: Any) -> Value:
+    """Add `error` on both sides. Where `peak`, the largest number on the way, overflows, give up."""
+    error = error + dtype.tiny
+    # The gap below the true limit is for a rounding that tips a sum over it.
+    limit = dtype.highest * 0.98
+    if not peak.max(initial=0.0) <= limit:
+        error = np.where(peak <= limit, error, np.nan)
+    return Value(dtype, ref, lo - error, hi + error)
+
+
+def rounded(dtype: DType, ref: Any, lo: Any, hi: Any, ulps: Any, slack: Any = 0.0) -> Value:
+    """Allow a relative error of `ulps` times the type's epsilon, and an absolute one of `slack`."""
+    peak = np.abs(lo) if lo is hi else np.maximum(-lo, hi)
+    return widened(dtype, ref, lo, hi, peak * (ulps * dtype.eps) + slack, peak)
+
+
+def correctly_rounded(dtype: DType, ref: Any, lo: Any, hi: Any) -> Value:
+    """Round as IEEE arithmetic does: a result that the type can hold stays exact."""
+    # float64 holds whatever the reference computes, so only a short result proves exactness.
+    fits = lo.astype(np.float16 if dtype is F16 else np.float32) == hi
+    if lo is not hi:
+        fits &= lo == hi
+    peak = np.abs(lo) if lo is hi else np.maximum(-lo, hi)
+    if lo is hi and fits.all() and peak.max(initial=0.0) <= dtype.highest:
+        return Value.exactly(dtype, ref)
+    error = np.where(fits, -dtype.tiny, peak * dtype.eps)
+    return widened(dtype, ref, lo, hi, error, peak)

@@ -1,0 +1,157 @@
+"""Constructors that make the common operator record a line or two."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from neuri.abstract.draw import Draw
+from neuri.abstract.dtypes import FLOATS, DType
+from neuri.abstract.op import Attrs, Call, Conditions, Domain, Drawn, Op, Operand, Rule, Spelling
+from neuri.abstract.tensor import MAX_RANK, Shape, TensorType
+from neuri.abstract.term import choose
+
+Spelt = Spelling | str | Callable[..., str] | None
+
+
+def define(
+    onnx: str, *, name: str = "", torch: Spelt = None, tf: Spelt = None, **fields: Any
+) -> Op:
+    """A record named `core.<name>`, or after its ONNX type."""
+    spellings = {
+        framework: spelt if isinstance(spelt, Spelling) else Spelling(spelt)
+        for framework, spelt in (("torch", torch), ("tensorflow", tf))
+        if spelt is not None
+    }
+    return Op(name=f"core.{name or onnx}", onnx=onnx, spellings=spellings, **fields)
+
+
+def ranks_from(low: int) -> range:
+    return range(low, MAX_RANK + 1)
+
+
+def single(*numbers: float) -> tuple[float, ...]:
+    """ONNX stores float attributes in float32."""
+    return tuple(np.float32(number).item() for number in numbers)
+
+
+def within(low: float, high: float, nonzero: bool = False) -> Callable[[Call], Domain]:
+    domain = Domain(low, high, nonzero)
+    return lambda call: domain
+
+
+def some_of(draw: Draw, choices: Mapping[str, Sequence[Any]], share: float = 0.6) -> Attrs:
+    """Set some attributes and omit the rest, since compilers get defaults wrong too."""
+    return {name: draw.pick(options) for name, options in choices.items() if draw.chance(share)}
+
+
+def unary(
+    onnx: str,
+    function: Callable[..., Any],
+    bounds: Rule,
+    dtypes: tuple[DType, ...] = FLOATS,
+    *,
+    domain: Callable[[Call], Domain] | None = None,
+    choices: Mapping[str, Sequence[Any]] | None = None,
+    **fields: Any,
+) -> Op:
+    """An elementwise `function(x, **attributes)`. The first of an attribute's choices is its default."""
+    options = choices or {}
+    return define(
+        onnx,
+        dtypes=dtypes,
+        operands=(Operand("x", domain),),
+        attrs={name: values[0] for name, values in options.items()},
+        draw=lambda draw, x: (some_of(draw, options), [x]),
+        reference=lambda call, x: function(x, **{name: call[name] for name in options}),
+        bounds=bounds,
+        **fields,
+    )
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    result = shapes[0]
+    for shape in shapes[1:]:
+        if len(shape) > len(result):
+            result, shape = shape, result
+        lead = len(result) - len(shape)
+        pairs = zip(result[lead:], shape, strict=True)
+        result = (*result[:lead], *[a if a is b else choose(a == 1, b, a) for a, b in pairs])
+    return result
+
+
+def broadcastable(*shapes: Shape) -> Conditions:
+    for index, first in enumerate(shapes):
+        for second in shapes[:index]:
+            for a, b in zip(reversed(first), reversed(second), strict=False):
+                if a is not b:
+                    yield (a == b) | (a == 1) | (b == 1)
+
+
+def stretches_to(shape: Shape, target: Shape) -> Conditions:
+    """ONNX's unidirectional broadcasting."""
+    yield len(shape) <= len(target)
+    for a, b in zip(reversed(shape), reversed(target), strict=False):
+        yield (a == b) | (a == 1)
+
+
+def partner_shape(draw: Draw, shape: Shape, enlarge: bool = True) -> Shape:
+    """A shape that broadcasts with `shape`."""
+    if draw.chance(0.35):
+        return shape
+    rank = len(shape)
+    wanted = draw.rank(0, min(rank + 1, MAX_RANK) if enlarge else rank)
+    dims = [draw.between(1, 3) for _ in range(wanted - rank)]
+    for dim in shape[max(rank - wanted, 0) :]:
+        if dim == 1:
+            dims.append(draw.dim() if enlarge and draw.chance(0.25) else 1)
+        else:
+            dims.append(1 if draw.chance(0.35) else dim)
+    return tuple(dims)
+
+
+def draw_operands(draw: Draw, x: TensorType, count: int = 2) -> Drawn:
+    """`x` in any position among operands that broadcast with it."""
+    others = [
+        x if draw.chance(0.04) else x.with_shape(partner_shape(draw, x.shape))
+        for _ in range(count - 1)
+    ]
+    others.insert(0 if draw.chance(0.6) else draw.between(0, count - 1), x)
+    return {}, others
+
+
+def broadcasting(
+    onnx: str,
+    function: Callable[..., Any],
+    bounds: Rule,
+    dtypes: tuple[DType, ...],
+    *,
+    result: DType | None = None,
+    **fields: Any,
+) -> Op:
+    """An elementwise `function(*operands)` with NumPy's broadcasting."""
+    defaults = {
+        "operands": (Operand("a"), Operand("b")),
+        "draw": draw_operands,
+        "requires": lambda call: broadcastable(*[tensor.shape for tensor in call.inputs]),
+        "infer": lambda call: TensorType(
+            result or call.x.dtype, broadcast(*[tensor.shape for tensor in call.inputs])
+        ),
+        "reference": lambda call, *arrays: function(*arrays),
+    }
+    return define(onnx, dtypes=dtypes, bounds=bounds, any_shapes=True, **(defaults | fields))
+
+
+def normal_axes(axes: Sequence[int], rank: int) -> tuple[int, ...]:
+    return tuple([axis % rank for axis in axes])
+
+
+def valid_axes(axes: Sequence[int], rank: int) -> bool:
+    in_range = all(-rank <= axis < rank for axis in axes)
+    return in_range and len({axis % rank for axis in axes}) == len(axes)
+
+
+def replaced(shape: Shape, axis: int, dim: Any) -> Shape:
+    dims = list(shape)
+    dims[axis] = dim
+    return tuple(dims)

@@ -1,0 +1,152 @@
+"""Interval rules: how rounding, and the operands' own intervals, reach an operator's result.
+
+A rule takes the call and its operands' Values, and calls the record's reference as it needs.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from neuri.abstract.dtypes import F32, DType
+from neuri.abstract.intervals import Value, rounded, widened
+from neuri.abstract.op import Call, Rule
+
+
+def _part(values: Sequence[Value | None], part: str) -> list[Any]:
+    return [None if value is None else getattr(value, part) for value in values]
+
+
+def _all_exact(values: Sequence[Value | None]) -> bool:
+    return all(value is None or value.lo is value.hi for value in values)
+
+
+def ordered(call: Call, *values: Value | None) -> Any:
+    """No rounding, and no result falls when an operand rises: data movement, Max, Floor."""
+    dtype = call.outputs[0].dtype
+    ref = lo = hi = call.apply(*_part(values, "ref"))
+    if not _all_exact(values):
+        lo, hi = call.apply(*_part(values, "lo")), call.apply(*_part(values, "hi"))
+    if isinstance(ref, list):
+        return [Value(dtype, *parts) for parts in zip(ref, lo, hi, strict=True)]
+    return Value(dtype, ref, lo, hi)
+
+
+def hull(candidates: Sequence[Any]) -> tuple[Any, Any]:
+    return reduce(np.minimum, candidates), reduce(np.maximum, candidates)
+
+
+def extremes(call: Call, x: Value, turns: Sequence[float] = ()) -> tuple[Any, Any, Any]:
+    """(ref, lo, hi) of a function that is monotone between its turning points."""
+    ref = call.apply(x.ref)
+    if x.exact:
+        return ref, ref, ref
+    points = [x.lo, x.hi, *[np.minimum(np.maximum(x.lo, turn), x.hi) for turn in turns]]
+    return ref, *hull([call.apply(point) for point in points])
+
+
+def corners(call: Call, a: Value, b: Value) -> tuple[Any, Any, Any]:
+    """(ref, lo, hi) of a function that is monotone in each operand while the other is held."""
+    ref = call.apply(a.ref, b.ref)
+    if a.exact and b.exact:
+        return ref, ref, ref
+    firsts = (a.lo,) if a.exact else (a.lo, a.hi)
+    seconds = (b.lo,) if b.exact else (b.lo, b.hi)
+    return ref, *hull([call.apply(first, second) for first in firsts for second in seconds])
+
+
+def coarse(dtype: DType) -> float:
+    """The factor on errors when constants come from float32 attributes, even in float64."""
+    return max(F32.eps / dtype.eps, 1.0)
+
+
+def smooth(
+    ulps: float,
+    *,
+    absolute: float = 0,
+    turns: Sequence[float] = (),
+    float32_constants: bool = False,
+    defined: Callable[[Value], Any] | None = None,
+) -> Rule:
+    """A function of one float, computed within `ulps` epsilons of the result plus `absolute` ones.
+
+    The absolute part is for formulas that cancel, such as exp(x) - 1, and for polynomial fits.
+    """
+
+    def rule(call: Call, x: Value) -> Value:
+        factor = coarse(x.dtype) if float32_constants else 1.0
+        slack = absolute * factor * x.dtype.eps
+        value = rounded(x.dtype, *extremes(call, x, turns), ulps * factor, slack)
+        return value.only_where(defined(x)) if defined else value
+
+    return rule
+
+
+def bitwise(call: Call, *values: Value) -> Value:
+    """Elementwise on integers or bools: exact where the operands are, else undetermined."""
+    result = Value.exactly(call.outputs[0].dtype, call.apply(*_part(values, "ref")))
+    for value in values:
+        if not value.exact:
+            result = result.only_where(np.broadcast_to(value.lo == value.hi, result.ref.shape))
+    return result
+
+
+def integer_arithmetic(call: Call, *values: Value) -> Value:
+    """As `bitwise`, and undetermined on signed overflow, which ONNX and C++ leave open."""
+    result = bitwise(call, *values)
+    dtype = result.dtype
+    if dtype.lowest == 0:
+        return result
+    unbounded = call.apply(*[value.ref.astype(np.float64) for value in values])
+    return result.only_where((unbounded >= dtype.lowest) & (unbounded < dtype.highest + 1.0))
+
+
+def by_kind(floats: Rule, others: Rule = integer_arithmetic) -> Rule:
+    return lambda call, *values: (floats if call.x.dtype.is_float else others)(call, *values)
+
+
+def integer_magnitude(value: Value) -> Any:
+    """Absolute values in float64, with NaN for each element that is not exactly known."""
+    magnitude = np.abs(value.ref.astype(np.float64))
+    return magnitude if value.exact else np.where(value.lo == value.hi, magnitude, np.nan)
+
+
+def growth(steps: Any, dtype: DType) -> Any:
+    """The worst relative error after so many roundings, in whatever order they happen."""
+    return np.expm1(np.minimum((steps + 2) * dtype.eps * 0.5, 50.0))
+
+
+def summing(
+    terms: Callable[[Call], int],
+    *,
+    mean: bool = False,
+    absolute: Callable[..., Any] | None = None,
+) -> Rule:
+    """A sum of `terms` products of the operands, in any order and at any precision from the type's up.
+
+    The error scales with the same sum over absolute values, so cancellation is allowed for.
+    `absolute` computes that sum where the reference has negative coefficients of its own.
+    """
+
+    def rule(call: Call, *values: Value | None) -> Value:
+        dtype, count = call.x.dtype, terms(call)
+        total = absolute or call.op.reference
+        ref = call.apply(*_part(values, "ref"))
+        # A mean may add everything up before it divides.
+        undivided = count if mean else 1
+        if not dtype.is_float:
+            peak = total(call, *[value and integer_magnitude(value) for value in values])
+            return Value.exactly(dtype, ref).only_where(peak * undivided < dtype.highest)
+        sizes = [value and np.abs(value.ref) for value in values]
+        peak = total(call, *sizes)
+        error = count * dtype.tiny
+        if not _all_exact(values):
+            base = peak
+            pairs = zip(sizes, values, strict=True)
+            peak = total(call, *[value and size + value.radius() for size, value in pairs])
+            error = error + np.abs(peak - base)
+        error = error + peak * growth(count, dtype)
+        return widened(dtype, ref, ref, ref, error, peak * undivided if mean else peak)
+
+    return rule

@@ -1,0 +1,168 @@
+"""Activation functions, and Clip."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from neuri.abstract.draw import Draw
+from neuri.abstract.dtypes import F32, FLOATS, NUMBERS, SIGNED, WIDE_NUMBERS
+from neuri.abstract.intervals import Value, correctly_rounded, rounded
+from neuri.abstract.op import Call, Domain, Drawn, Operand, Rule
+from neuri.abstract.tensor import TensorType
+from neuri.ops._family import define, partner_shape, single, stretches_to, unary
+from neuri.ops._rules import by_kind, coarse, corners, extremes, ordered, smooth
+from neuri.ops.unary import LIBRARY_ULPS, erf
+
+
+def _softplus(x: Any) -> Any:
+    return np.logaddexp(0.0, x)
+
+
+def _elu(x: Any, alpha: float) -> Any:
+    return np.where(x > 0, x, alpha * np.expm1(x))
+
+
+def _hard_sigmoid(x: Any, alpha: float, beta: float) -> Any:
+    return np.minimum(np.maximum(alpha * x + beta, 0.0), 1.0)
+
+
+def _gelu(x: Any, approximate: str) -> Any:
+    if approximate == "tanh":
+        return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return 0.5 * x * (1 + erf(x / math.sqrt(2)))
+
+
+def _gated(lowest_at: float) -> Rule:
+    """x times a gate between 0 and 1: the gate's absolute error is scaled by x."""
+
+    def rule(call: Call, x: Value) -> Value:
+        # ONNX defines these by function bodies whose constants are float32.
+        ulps = LIBRARY_ULPS * coarse(x.dtype)
+        slack = x.magnitude() * (ulps * x.dtype.eps)
+        return rounded(x.dtype, *extremes(call, x, (lowest_at,)), ulps, slack)
+
+    return rule
+
+
+def _draw_prelu(draw: Draw, x: TensorType) -> Drawn:
+    return {}, [x, x.with_shape(partner_shape(draw, x.shape, enlarge=False))]
+
+
+def _prelu_bounds(call: Call, x: Value, slope: Value) -> Value:
+    ref, lo, hi = corners(call, x, slope)
+    if not x.exact:
+        at_kink = (x.lo < 0) & (x.hi > 0)
+        lo = np.where(at_kink, np.minimum(lo, 0.0), lo)
+    # An implementation may multiply first and select afterwards.
+    known = np.broadcast_to(slope.determined(), x.ref.shape)
+    return correctly_rounded(x.dtype, ref, lo, hi).only_where(known)
+
+
+def _draw_clip(draw: Draw, x: TensorType) -> Drawn:
+    return {}, [x, *[x.with_shape(()) if draw.chance(0.8) else None for _ in range(2)]]
+
+
+def _clip(call: Call, x: Any, low: Any = None, high: Any = None) -> Any:
+    x = x if low is None else np.maximum(x, low)
+    return x if high is None else np.minimum(x, high)
+
+
+# exp(x) - 1 cancels near zero, and the attributes scale what is left by up to six.
+_exponential_unit = smooth(LIBRARY_ULPS, absolute=8, turns=(0.0,), float32_constants=True)
+
+OPS = (
+    unary(
+        "Relu",
+        lambda x: np.maximum(x, 0),
+        ordered,
+        FLOATS + SIGNED,
+        name="ReLU",
+        weight=4,
+        torch="torch.relu({0})",
+        tf="tf.nn.relu({0})",
+    ),
+    unary(
+        "LeakyRelu",
+        lambda x, alpha: np.where(x < 0, alpha * x, x),
+        smooth(2, turns=(0.0,), float32_constants=True),
+        name="LeakyReLU",
+        choices={"alpha": single(0.01, 0.0, 0.1, 0.2, 1.0, 2.0, -0.5)},
+        torch="torch.nn.functional.leaky_relu({0}, {alpha})",
+    ),
+    unary(
+        "ThresholdedRelu",
+        lambda x, alpha: x * (x > alpha),
+        ordered,
+        # Thresholds that every float type holds exactly.
+        choices={"alpha": (1.0, 0.0, 0.25, 0.5, 2.0)},
+        since=10,
+    ),
+    unary("Sigmoid", lambda x: 1 / (1 + np.exp(-x)), smooth(LIBRARY_ULPS, absolute=2), weight=3),
+    unary(
+        "HardSigmoid",
+        _hard_sigmoid,
+        smooth(2, absolute=2, float32_constants=True),
+        choices={"alpha": single(0.2, 1 / 6, 0.5, 1.0, -0.25), "beta": single(0.5, 0.0, 0.6, 1.0)},
+    ),
+    unary("HardSwish", lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5), _gated(-1.5), since=14),
+    unary(
+        "Softplus",
+        _softplus,
+        # ONNX's own formula, log(exp(x) + 1), overflows where exp does.
+        smooth(LIBRARY_ULPS, absolute=2, defined=lambda x: x.hi < math.log(x.dtype.highest)),
+    ),
+    unary("Softsign", lambda x: x / (1 + np.abs(x)), smooth(LIBRARY_ULPS)),
+    unary("Elu", _elu, _exponential_unit, choices={"alpha": single(1.0, 0.1, 0.5, 2.0)}),
+    unary(
+        "Selu",
+        lambda x, alpha, gamma: gamma * _elu(x, alpha),
+        _exponential_unit,
+        choices={"alpha": single(1.67326319, 1.0, 2.0), "gamma": single(1.05070102, 0.5, 3.0)},
+    ),
+    unary(
+        "Celu",
+        lambda x, alpha: alpha * _elu(x / alpha, 1.0),
+        _exponential_unit,
+        (F32,),
+        choices={"alpha": single(1.0, 0.3, 0.5, 2.0)},
+        since=12,
+    ),
+    unary(
+        "Gelu",
+        _gelu,
+        _gated(-0.752),
+        name="GELU",
+        choices={"approximate": ("none", "tanh")},
+        since=20,
+        torch="torch.nn.functional.gelu({0}, approximate={approximate!r})",
+    ),
+    unary("Mish", lambda x: x * np.tanh(_softplus(x)), _gated(-1.1924), since=18),
+    define(
+        "PRelu",
+        name="PReLU",
+        dtypes=WIDE_NUMBERS,
+        operands=(Operand("x"), Operand("slope", usually_constant=True)),
+        draw=_draw_prelu,
+        requires=lambda call: stretches_to(call.inputs[1].shape, call.x.shape),
+        any_shapes=True,
+        reference=lambda call, x, slope: np.where(x < 0, x * slope, x),
+        bounds=by_kind(_prelu_bounds),
+        traits=lambda call: [f"slope of rank {call.inputs[1].rank}"],
+    ),
+    define(
+        "Clip",
+        since=11,
+        dtypes=NUMBERS,
+        operands=(
+            Operand("x"),
+            Operand("min", lambda call: Domain(-3, 1), usually_constant=True),
+            Operand("max", lambda call: Domain(0, 6), usually_constant=True),
+        ),
+        draw=_draw_clip,
+        requires=lambda call: [limit is None or limit.rank == 0 for limit in call.inputs[1:]],
+        reference=_clip,
+        bounds=ordered,
+        weight=3,
+    ),
+)

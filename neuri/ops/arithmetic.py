@@ -1,0 +1,196 @@
+"""Elementwise arithmetic on two or more operands."""
+
+import math
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from neuri.abstract.draw import Draw
+from neuri.abstract.dtypes import FLOATS, NUMBERS, WIDE_NUMBERS
+from neuri.abstract.intervals import Undefined, Value, correctly_rounded, rounded
+from neuri.abstract.op import Call, Conditions, Domain, Drawn, Operand, Spelling
+from neuri.abstract.tensor import TensorType
+from neuri.ops._family import broadcastable, broadcasting, draw_operands, partner_shape, within
+from neuri.ops._rules import bitwise, by_kind, corners, hull, ordered, summing
+from neuri.ops.unary import LIBRARY_ULPS
+
+
+def _add(call: Call, a: Value, b: Value) -> Value:
+    ref = lo = hi = a.ref + b.ref
+    if not (a.exact and b.exact):
+        lo, hi = a.lo + b.lo, a.hi + b.hi
+    return correctly_rounded(a.dtype, ref, lo, hi)
+
+
+def _subtract(call: Call, a: Value, b: Value) -> Value:
+    ref = lo = hi = a.ref - b.ref
+    if not (a.exact and b.exact):
+        lo, hi = a.lo - b.hi, a.hi - b.lo
+    return correctly_rounded(a.dtype, ref, lo, hi)
+
+
+def _multiply(call: Call, a: Value, b: Value) -> Value:
+    return correctly_rounded(a.dtype, *corners(call, a, b))
+
+
+def _off_zero(value: Value) -> Any:
+    return (value.lo > 0) | (value.hi < 0)
+
+
+def _divide(a: Any, b: Any) -> Any:
+    # Integer division truncates towards zero.
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+def _quotient(call: Call, a: Value, b: Value) -> Value:
+    # Never exact: multiplying by the reciprocal is a legal rewrite.
+    value = rounded(a.dtype, *corners(call, a, b), ulps=2)
+    return value.only_where(np.broadcast_to(_off_zero(b), value.ref.shape))
+
+
+def _integer_division(call: Call, a: Value, b: Value) -> Value:
+    if not _off_zero(b).all():
+        raise Undefined("an integer division by zero")
+    if a.dtype.lowest < 0 and ((a.lo == a.dtype.lowest) & (b.lo <= -1) & (b.hi >= -1)).any():
+        raise Undefined("an integer division that overflows")
+    return bitwise(call, a, b)
+
+
+def _draw_mod(draw: Draw, x: TensorType) -> Drawn:
+    _, operands = draw_operands(draw, x)
+    return ({"fmod": 1} if x.dtype.is_float or draw.chance(0.4) else {}), operands
+
+
+def _mod_requires(call: Call) -> Conditions:
+    yield call["fmod"] == 1 or not call.x.dtype.is_float
+    yield from broadcastable(*[tensor.shape for tensor in call.inputs])
+
+
+def _remainder(call: Call, a: Value, b: Value) -> Value:
+    """a - trunc(a / b) * b, which jumps wherever the quotient may be a whole number."""
+    ref = np.fmod(a.ref, b.ref)
+    low, high = hull([top / bottom for top in (a.lo, a.hi) for bottom in (b.lo, b.hi)])
+    quotient = rounded(a.dtype, low, low, high, ulps=2)
+    whole = np.trunc(quotient.lo)
+    steady = (whole == np.trunc(quotient.hi)) & _off_zero(b)
+    if a.exact and b.exact:
+        steady |= ref == 0
+    slack = a.radius() + np.abs(whole) * b.radius() + a.magnitude() * a.dtype.eps
+    return rounded(a.dtype, ref, ref, ref, 1, slack).only_where(steady)
+
+
+def _draw_pow(draw: Draw, x: TensorType) -> Drawn:
+    if draw.chance(0.15):
+        return draw_operands(draw, x)
+    dtype = draw.dtype(WIDE_NUMBERS) if x.dtype.is_float and draw.chance(0.15) else x.dtype
+    return {}, [x, TensorType(dtype, partner_shape(draw, x.shape))]
+
+
+def _pow_requires(call: Call) -> Conditions:
+    base, exponent = call.inputs
+    # ONNX does not say how a fractional power becomes an integer.
+    yield base.dtype.is_float or not exponent.dtype.is_float
+    yield from broadcastable(base.shape, exponent.shape)
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if base.dtype.kind == "f":
+        return np.power(base, exponent.astype(np.float64))
+    return np.power(base, np.maximum(exponent, 0)).astype(base.dtype)
+
+
+def _float_power(call: Call, base: Value, exponent: Value) -> Value:
+    ref, lo, hi = corners(call, base, exponent)
+    whole = (exponent.lo == exponent.hi) & (exponent.ref == np.rint(exponent.ref))
+    at_zero = (base.lo <= 0) & (base.hi >= 0)
+    if not base.exact:
+        lo = np.where(at_zero & (exponent.hi > 0), np.minimum(lo, 0.0), lo)
+    known = ((base.lo >= 0) | whole) & ~(at_zero & (exponent.lo < 0))
+    known &= base.determined() & exponent.determined()
+    # exp(y * log(x)) rounds its exponent, and repeated multiplication rounds y times.
+    ulps = LIBRARY_ULPS + np.abs(np.log(np.abs(ref) + (ref == 0))) + np.abs(exponent.ref)
+    return rounded(base.dtype, ref, lo, hi, ulps).only_where(known)
+
+
+def _integer_power(call: Call, base: Value, exponent: Value) -> Value:
+    if (exponent.lo < 0).any():
+        raise Undefined("a negative power of an integer")
+    size = np.power(np.abs(base.ref.astype(np.float64)), exponent.ref)
+    return bitwise(call, base, exponent).only_where(size < base.dtype.highest)
+
+
+def _draw_variadic(draw: Draw, x: TensorType) -> Drawn:
+    return draw_operands(draw, x, draw.pick((1, 2, 2, 2, 2, 3, 3, 4)))
+
+
+def _fold(function: Any) -> Any:
+    return lambda *arrays: reduce(function, arrays)
+
+
+def _operand_count(call: Call) -> int:
+    return len(call.inputs)
+
+
+_DIVISION = (Operand("a"), Operand("b", within(-math.inf, math.inf, nonzero=True), traps=True))
+_VARIADIC: dict[str, Any] = {
+    "since": 8,
+    "draw": _draw_variadic,
+    "traits": lambda call: [f"{len(call.inputs)} operands"],
+}
+
+OPS = (
+    broadcasting(
+        "Add", np.add, by_kind(_add), NUMBERS, weight=7, torch="{0} + {1}", tf="{0} + {1}"
+    ),
+    broadcasting("Sub", np.subtract, by_kind(_subtract), NUMBERS, weight=4),
+    broadcasting("Mul", np.multiply, by_kind(_multiply), NUMBERS, weight=7),
+    broadcasting(
+        "Div",
+        _divide,
+        by_kind(_quotient, _integer_division),
+        NUMBERS,
+        operands=_DIVISION,
+        weight=5,
+        torch=lambda call, a, b: (
+            f"{a} / {b}" if call.x.dtype.is_float else f"torch.div({a}, {b}, rounding_mode='trunc')"
+        ),
+        tf=Spelling("{0} / {1}", lambda call: [call.x.dtype.is_float]),
+    ),
+    broadcasting(
+        "Mod",
+        np.mod,
+        by_kind(_remainder, _integer_division),
+        NUMBERS,
+        since=10,
+        operands=_DIVISION,
+        attrs={"fmod": 0},
+        draw=_draw_mod,
+        requires=_mod_requires,
+        reference=lambda call, a, b: np.fmod(a, b) if call["fmod"] else np.mod(a, b),
+        traits=lambda call: [f"fmod={call['fmod']}"],
+    ),
+    broadcasting(
+        "Pow",
+        _power,
+        by_kind(_float_power, _integer_power),
+        WIDE_NUMBERS,
+        operands=(Operand("x"), Operand("y", lambda call: Domain(0, 3, whole=True), traps=True)),
+        draw=_draw_pow,
+        requires=_pow_requires,
+        traits=lambda call: (
+            [] if call.inputs[1].dtype is call.x.dtype else [f"{call.inputs[1].dtype} exponent"]
+        ),
+        weight=3,
+    ),
+    broadcasting("Max", _fold(np.maximum), ordered, NUMBERS, **_VARIADIC),
+    broadcasting("Min", _fold(np.minimum), ordered, NUMBERS, **_VARIADIC),
+    broadcasting("Sum", _fold(np.add), summing(_operand_count), FLOATS, **_VARIADIC),
+    broadcasting(
+        "Mean",
+        lambda *arrays: reduce(np.add, arrays) / len(arrays),
+        summing(_operand_count, mean=True),
+        FLOATS,
+        **_VARIADIC,
+    ),
+)

@@ -1,0 +1,320 @@
+"""Operators that select, join or pad along axes."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from neuri.abstract.arith import nnsmith_max, nnsmith_min
+from neuri.abstract.draw import Draw
+from neuri.abstract.dtypes import ALL, I32, I64
+from neuri.abstract.intervals import Undefined, Value
+from neuri.abstract.op import Attrs, Call, Conditions, Domain, Drawn, Operand, Param
+from neuri.abstract.tensor import MAX_RANK, Dim, TensorType
+from neuri.abstract.term import choose
+from neuri.ops._family import define, normal_axes, ranks_from, replaced, some_of, valid_axes
+from neuri.ops._rules import ordered
+
+
+def _draw_slice(draw: Draw, x: TensorType) -> Drawn:
+    count = 1 if draw.chance(0.5) else draw.between(1, x.rank)
+    attrs: Attrs = {"axes": draw.axes(x.rank, count)} if draw.chance(0.85) else {}
+    stepped = draw.chance(0.5)
+    starts, ends, steps = [], [], []
+    for axis in attrs.get("axes", range(count)):
+        size = x.shape[axis]
+        low = draw.between(0, (size - 1) // 2)
+        high = size - 1 if draw.chance(0.4) else draw.between(low, size - 1)
+        step = draw.pick((1, 1, 2, 3, -1, -2)) if stepped else 1
+        start, end = (low, high + 1) if step > 0 else (high, low - 1)
+        if end == size:
+            end = draw.pick((size, size + 2, I64.highest))
+        elif end == -1:
+            end = draw.pick((-size - 1, I64.lowest))
+        else:
+            end = draw.spell_axis(end, size)
+        starts.append(draw.spell_axis(start, size))
+        ends.append(end)
+        steps.append(step)
+    attrs |= {"starts": tuple(starts), "ends": tuple(ends)}
+    return attrs | {"steps": tuple(steps)} if stepped else attrs, [x]
+
+
+def _slice_axes(call: Call) -> Any:
+    return call["axes"] or range(len(call["starts"]))
+
+
+def _slices(call: Call) -> Iterator[tuple[int, Dim, Dim, int]]:
+    """(axis, start, end, step), with the ends clamped as ONNX says."""
+
+    def clamp(index: Dim, size: Dim, low: int, high: Dim) -> Dim:
+        return nnsmith_min(nnsmith_max(choose(index < 0, index + size, index), low), high)
+
+    steps = call["steps"] or (1,) * len(call["starts"])
+    for axis, start, end, step in zip(
+        _slice_axes(call), call["starts"], call["ends"], steps, strict=True
+    ):
+        size = call.x.shape[axis]
+        last = size if step > 0 else size - 1
+        yield axis, clamp(start, size, 0, last), clamp(end, size, 0 if step > 0 else -1, last), step
+
+
+def _slice_type(call: Call) -> TensorType:
+    dims = list(call.x.shape)
+    for axis, start, end, step in _slices(call):
+        distance = end - start if step > 0 else start - end
+        dims[axis] = nnsmith_max((distance + abs(step) - 1) // abs(step), 0)
+    return call.x.with_shape(dims)
+
+
+def _slice(call: Call, x: Any) -> Any:
+    index = [slice(None)] * x.ndim
+    for axis, start, end, step in _slices(call):
+        index[axis] = slice(start, None if end < 0 else end, step)
+    return x[tuple(index)]
+
+
+def _draw_concat(draw: Draw, x: TensorType) -> Drawn:
+    axis = draw.axis(x.rank)
+    others = [
+        x.with_shape(x.shape if draw.chance(0.4) else replaced(x.shape, axis, draw.dim()))
+        for _ in range(draw.pick((0, 1, 1, 1, 1, 2, 2, 4)))
+    ]
+    others.insert(draw.between(0, len(others)), x)
+    return {"axis": axis}, others
+
+
+def _concat_requires(call: Call) -> Conditions:
+    yield valid_axes([call["axis"]], call.x.rank)
+    for other in call.inputs[1:]:
+        yield other.rank == call.x.rank
+        for axis, (dim, first) in enumerate(zip(other.shape, call.x.shape, strict=True)):
+            if axis != call["axis"] % call.x.rank:
+                yield dim == first
+
+
+def _concat_type(call: Call) -> TensorType:
+    total = sum([tensor.shape[call["axis"]] for tensor in call.inputs])
+    return call.x.with_shape(replaced(call.x.shape, call["axis"], total))
+
+
+def _draw_split(draw: Draw, x: TensorType) -> Drawn | None:
+    axis = draw.axis(x.rank)
+    size = x.shape[axis]
+    if size == 1 and draw.chance(0.9):
+        return None
+    count = min(draw.pick((2, 2, 2, 3, 4)), size)
+    attrs: Attrs = {} if axis == 0 and draw.chance(0.5) else {"axis": axis}
+    if draw.opset >= 18 and draw.chance(0.4):
+        return attrs | {"num_outputs": count}, [x]
+    cuts = [0, *sorted(draw.sample(range(1, size), count - 1)), size]
+    return attrs | {"split": tuple(np.diff(cuts).tolist())}, [x]
+
+
+def _split_sizes(call: Call) -> list[Dim]:
+    if call["split"]:
+        return list(call["split"])
+    size, count = call.x.shape[call["axis"]], call["num_outputs"]
+    chunk = (size + count - 1) // count
+    return [chunk] * (count - 1) + [size - chunk * (count - 1)]
+
+
+def _split_requires(call: Call) -> Conditions:
+    yield valid_axes([call["axis"]], call.x.rank)
+    yield bool(call["split"]) != bool(call["num_outputs"])
+    sizes = _split_sizes(call)
+    yield sum(sizes) == call.x.shape[call["axis"]]
+    yield sizes[-1] >= 0
+
+
+def _split(call: Call, x: Any) -> list[Any]:
+    cuts = list(accumulate(_split_sizes(call), initial=0))
+    lead = (slice(None),) * (call["axis"] % x.ndim)
+    return [x[(*lead, slice(start, end))] for start, end in zip(cuts, cuts[1:], strict=False)]
+
+
+def _draw_gather(draw: Draw, x: TensorType) -> Drawn:
+    rank = draw.rank(max(x.rank - 1, 0), min(x.rank + 1, MAX_RANK)) - x.rank + 1
+    indices = TensorType(
+        I64 if draw.chance(0.7) else I32, tuple([draw.between(1, 4) for _ in range(rank)])
+    )
+    return some_of(draw, {"axis": (draw.axis(x.rank),)}, 0.85), [x, indices]
+
+
+def _index_range(call: Call) -> Domain:
+    size = call.x.shape[call["axis"]]
+    return Domain(-size, size - 1)
+
+
+def _gather_type(call: Call) -> TensorType:
+    shape, axis = call.x.shape, call["axis"] % call.x.rank
+    return call.x.with_shape(shape[:axis] + call.inputs[1].shape + shape[axis + 1 :])
+
+
+def _gather_bounds(call: Call, x: Value, indices: Value) -> Value:
+    low, high, *_ = _index_range(call)
+    if ((indices.lo < low) | (indices.hi > high) | (indices.lo != indices.hi)).any():
+        raise Undefined("an index that may be out of range")
+    return ordered(call, x, Value.exactly(indices.dtype, indices.ref))
+
+
+def _draw_pad(draw: Draw, x: TensorType) -> Drawn:
+    attrs = some_of(draw, {"mode": ("constant", "reflect", "edge", "wrap")}, 0.7)
+    mode = attrs.get("mode", "constant")
+    if draw.opset >= 18 and draw.chance(0.25):
+        attrs["axes"] = draw.axes(x.rank, draw.between(1, x.rank))
+    spatial_only = x.rank > 2 and draw.chance(0.5)
+    least = -1 if mode == "constant" and draw.chance(0.25) else 0
+
+    def amount(axis: int) -> int:
+        if (spatial_only and axis % x.rank < 2) or draw.chance(0.4):
+            return 0
+        return draw.between(least, min(2, x.shape[axis] - 1) if mode == "reflect" else 2)
+
+    attrs["pads"] = tuple([amount(axis) for axis in [*attrs.get("axes", range(x.rank))] * 2])
+    return attrs, [x, x.with_shape(())] if mode == "constant" and draw.chance(0.6) else [x]
+
+
+def _margins(call: Call) -> list[tuple[int, Dim, Dim]]:
+    """(axis, before, after) for each padded axis."""
+    axes, pads = normal_axes(call["axes"] or range(call.x.rank), call.x.rank), call["pads"]
+    return list(zip(axes, pads, pads[len(axes) :], strict=False))
+
+
+def _pad_requires(call: Call) -> Conditions:
+    yield valid_axes(call["axes"] or (), call.x.rank)
+    yield len(call["pads"]) == 2 * len(call["axes"] or call.x.shape)
+    for axis, before, after in _margins(call):
+        size = call.x.shape[axis]
+        # ONNX does not say whether cropping comes before or after the other side's padding.
+        yield size + nnsmith_min(before, 0) + nnsmith_min(after, 0) >= 1
+        if call["mode"] != "constant":
+            yield (before >= 0) & (after >= 0)
+        if call["mode"] == "reflect":
+            yield (before < size) & (after < size)
+
+
+def _pad_type(call: Call) -> TensorType:
+    dims = list(call.x.shape)
+    for axis, before, after in _margins(call):
+        dims[axis] = dims[axis] + before + after
+    return call.x.with_shape(dims)
+
+
+def _pad(call: Call, x: Any, fill: Any = None) -> Any:
+    mode = call["mode"]
+    for axis, before, after in _margins(call):
+        if before or after:
+            size = x.shape[axis]
+            index = np.arange(-before, size + after)
+            if mode == "reflect":
+                index = size - 1 - np.abs(size - 1 - np.abs(index))
+            x = x.take(index, axis, mode="wrap" if mode == "wrap" else "clip")
+            if mode == "constant":
+                outside = (index < 0) | (index >= size)
+                x[(slice(None),) * axis + (outside,)] = 0 if fill is None else fill
+    return x
+
+
+def _trilu(call: Call, x: Any) -> Any:
+    return (np.triu if call["upper"] else np.tril)(x, call["k"])
+
+
+OPS = (
+    define(
+        "Slice",
+        since=10,
+        dtypes=ALL,
+        ranks=ranks_from(1),
+        operands=(Operand("x"), Param("starts"), Param("ends"), Param("axes"), Param("steps")),
+        attrs={"starts": None, "ends": None, "axes": None, "steps": None},
+        sizes={"starts": 0, "ends": 0},
+        draw=_draw_slice,
+        requires=lambda call: [valid_axes(_slice_axes(call), call.x.rank), all(call["steps"] or ())],
+        infer=_slice_type,
+        reference=_slice,
+        bounds=ordered,
+        traits=lambda call: ["negative step"] * (min(call["steps"] or (1,)) < 0),
+        weight=4,
+    ),
+    define(
+        "Concat",
+        dtypes=ALL,
+        ranks=ranks_from(1),
+        attrs={"axis": None},
+        draw=_draw_concat,
+        requires=_concat_requires,
+        infer=_concat_type,
+        any_shapes=True,
+        reference=lambda call, *parts: np.concatenate(parts, call["axis"]),
+        bounds=ordered,
+        weight=4,
+        torch=lambda call, *parts: f"torch.cat([{', '.join(parts)}], {call['axis']})",
+        tf=lambda call, *parts: f"tf.concat([{', '.join(parts)}], {call['axis']})",
+    ),
+    define(
+        "Split",
+        dtypes=ALL,
+        ranks=ranks_from(1),
+        operands=(Operand("x"), Param("split", since=13)),
+        attrs={"axis": 0, "split": None, "num_outputs": None},
+        sizes={"split": 1},
+        draw=_draw_split,
+        requires=_split_requires,
+        infer=lambda call: [
+            call.x.with_shape(replaced(call.x.shape, call["axis"], size))
+            for size in _split_sizes(call)
+        ],
+        reference=_split,
+        bounds=ordered,
+        weight=3,
+        torch=lambda call, x: f"torch.split({x}, {_split_sizes(call)}, {call['axis']})",
+        tf=lambda call, x: f"tf.split({x}, {_split_sizes(call)}, {call['axis']})",
+    ),
+    define(
+        "Gather",
+        dtypes=ALL,
+        ranks=ranks_from(1),
+        operands=(Operand("x"), Operand("indices", _index_range, traps=True)),
+        attrs={"axis": 0},
+        draw=_draw_gather,
+        requires=lambda call: [valid_axes([call["axis"]], call.x.rank)],
+        infer=_gather_type,
+        reference=lambda call, x, indices: x.take(indices, call["axis"]),
+        bounds=_gather_bounds,
+        weight=3,
+    ),
+    define(
+        "Pad",
+        since=11,
+        dtypes=ALL,
+        ranks=ranks_from(1),
+        operands=(
+            Operand("x"),
+            Param("pads"),
+            Operand("constant_value", usually_constant=True),
+            Param("axes"),
+        ),
+        attrs={"pads": None, "axes": None, "mode": "constant"},
+        sizes={"pads": 0},
+        draw=_draw_pad,
+        requires=_pad_requires,
+        infer=_pad_type,
+        reference=_pad,
+        bounds=ordered,
+        traits=lambda call: ["axes"] * bool(call["axes"]) + ["crops"] * (min(call["pads"]) < 0),
+        weight=4,
+    ),
+    define(
+        "Trilu",
+        since=14,
+        dtypes=ALL,
+        ranks=ranks_from(2),
+        operands=(Operand("x"), Param("k")),
+        attrs={"k": 0, "upper": 1},
+        draw=lambda draw, x: (some_of(draw, {"k": range(-3, 4), "upper": (0, 1)}, 0.7), [x]),
+        reference=_trilu,
+        bounds=ordered,
+    ),
+)

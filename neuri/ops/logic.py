@@ -1,0 +1,118 @@
+"""Comparisons, logical and bitwise operators, Where and Cast."""
+
+from typing import Any
+
+import numpy as np
+
+from neuri.abstract.draw import Draw
+from neuri.abstract.dtypes import ALL, BOOL, INTEGERS, NUMBERS, DType
+from neuri.abstract.intervals import Value, correctly_rounded
+from neuri.abstract.op import Call, Drawn, Op, Operand
+from neuri.abstract.tensor import TensorType
+from neuri.ops._family import broadcasting, define, partner_shape, unary
+from neuri.ops._rules import bitwise, hull, ordered
+
+
+def _comparison(onnx: str, holds: np.ufunc, fails: np.ufunc, **fields: Any) -> Op:
+    """`holds` and `fails` are opposites, except that NaN, an unknown, satisfies neither."""
+
+    def bounds(call: Call, a: Value, b: Value) -> Value:
+        ref = holds(a.ref, b.ref)
+        if a.exact and b.exact:
+            return Value.exactly(BOOL, ref)
+        always = holds(a.lo, b.hi) & holds(a.hi, b.lo)
+        never = fails(a.lo, b.hi) & fails(a.hi, b.lo)
+        return Value(BOOL, ref, always, ~never)
+
+    return broadcasting(onnx, holds, bounds, NUMBERS, result=BOOL, **fields)
+
+
+def _equal(call: Call, a: Value, b: Value) -> Value:
+    ref = a.ref == b.ref
+    if a.exact and b.exact:
+        return Value.exactly(BOOL, ref)
+    return Value(BOOL, ref, (a.lo == b.hi) & (a.hi == b.lo), ~((a.hi < b.lo) | (b.hi < a.lo)))
+
+
+def _draw_where(draw: Draw, x: TensorType) -> Drawn:
+    def partner(dtype: DType) -> TensorType:
+        return TensorType(dtype, partner_shape(draw, x.shape))
+
+    if x.dtype is BOOL and draw.chance(0.85):
+        dtype = draw.dtype(ALL)
+        return {}, [x, partner(dtype), partner(dtype)]
+    branches = [x, partner(x.dtype)] if draw.chance(0.5) else [partner(x.dtype), x]
+    return {}, [partner(BOOL), *branches]
+
+
+def _where(call: Call, condition: Value, a: Value, b: Value) -> Value:
+    if condition.exact:
+        return ordered(call, condition, a, b)
+    sides = (condition.lo, condition.hi)
+    lo, hi = hull([np.where(side, *ends) for side in sides for ends in ((a.lo, b.lo), (a.hi, b.hi))])
+    return Value(a.dtype, np.where(condition.ref, a.ref, b.ref), lo, hi)
+
+
+def _cast(call: Call, x: Any) -> Any:
+    return x.astype(np.float64 if call["to"].is_float else call["to"].numpy)
+
+
+def _cast_bounds(call: Call, x: Value) -> Value:
+    source, target = x.dtype, call["to"]
+    if target is BOOL:
+        zero = Value.exactly(source, np.zeros((), x.ref.dtype))
+        same = _equal(call, x, zero)
+        return Value.exactly(BOOL, ~same.ref) if x.exact else Value(BOOL, ~same.ref, ~same.hi, ~same.lo)
+    if source.is_integer and target.is_integer:
+        # ONNX specifies that the high bits are discarded.
+        return bitwise(call, x)
+    value = ordered(call, x)
+    if not target.is_float:
+        # A float outside the integer's range has no defined cast.
+        return value.only_where((x.lo >= target.lowest) & (x.hi < target.highest + 1.0))
+    if source.is_float and source.eps >= target.eps:
+        return value
+    # The interval holds the unrounded value too, since a compiler may keep it wide.
+    return correctly_rounded(target, value.ref, value.lo, value.hi).only_where(x.determined())
+
+
+OPS = (
+    broadcasting("Equal", np.equal, _equal, ALL, result=BOOL),
+    _comparison("Greater", np.greater, np.less_equal, torch="{0} > {1}", tf="{0} > {1}"),
+    _comparison("Less", np.less, np.greater_equal),
+    _comparison("GreaterOrEqual", np.greater_equal, np.less, since=12),
+    _comparison("LessOrEqual", np.less_equal, np.greater, since=12),
+    unary("Not", np.logical_not, bitwise, (BOOL,), weight=6),
+    broadcasting("And", np.logical_and, ordered, (BOOL,), weight=6),
+    broadcasting("Or", np.logical_or, ordered, (BOOL,), weight=6),
+    broadcasting("Xor", np.logical_xor, bitwise, (BOOL,), weight=6),
+    unary("BitwiseNot", np.invert, bitwise, INTEGERS, since=18),
+    broadcasting("BitwiseAnd", np.bitwise_and, bitwise, INTEGERS, since=18),
+    broadcasting("BitwiseOr", np.bitwise_or, bitwise, INTEGERS, since=18),
+    broadcasting("BitwiseXor", np.bitwise_xor, bitwise, INTEGERS, since=18),
+    broadcasting(
+        "Where",
+        np.where,
+        _where,
+        ALL,
+        since=9,
+        lead=1,
+        operands=(Operand("condition"), Operand("x"), Operand("y")),
+        draw=_draw_where,
+        weight=4,
+        torch="torch.where({0}, {1}, {2})",
+        tf="tf.where({0}, {1}, {2})",
+    ),
+    define(
+        "Cast",
+        dtypes=ALL,
+        attrs={"to": None},
+        draw=lambda draw, x: ({"to": draw.pick(draw.dtypes)}, [x]),
+        infer=lambda call: TensorType(call["to"], call.x.shape),
+        reference=_cast,
+        bounds=_cast_bounds,
+        weight=5,
+        torch="{0}.to(torch.{to})",
+        tf="tf.cast({0}, tf.{to})",
+    ),
+)

@@ -1,0 +1,136 @@
+"""Softmax and BatchNormalization."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from neuri.abstract.draw import Draw
+from neuri.abstract.dtypes import FLOATS
+from neuri.abstract.intervals import Value, rounded, widened
+from neuri.abstract.op import Call, Conditions, Drawn, Op, Operand, Rule
+from neuri.abstract.tensor import TensorType
+from neuri.ops._family import define, ranks_from, single, some_of, valid_axes, within
+from neuri.ops._rules import coarse, growth, hull
+from neuri.ops.unary import LIBRARY_ULPS
+
+
+def _log_softmax(call: Call, x: Any) -> Any:
+    shifted = x - x.max(call["axis"], keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(call["axis"], keepdims=True))
+
+
+def _log_error(call: Call, x: Value, logarithm: Any) -> Any:
+    """How far the logarithm of a softmax can move."""
+    axis, dtype = call["axis"], x.dtype
+    error = growth(x.ref.shape[axis], dtype) + (2 * LIBRARY_ULPS - logarithm) * dtype.eps
+    return error if x.exact else error + 2 * x.radius().max(axis, keepdims=True)
+
+
+def _softmax_bounds(call: Call, x: Value) -> Value:
+    logarithm = _log_softmax(call, x.ref)
+    ref, factor = np.exp(logarithm), np.exp(_log_error(call, x, logarithm))
+    return rounded(x.dtype, ref, ref / factor, ref * factor, ulps=1)
+
+
+def _log_softmax_bounds(call: Call, x: Value) -> Value:
+    ref = call.apply(x.ref)
+    # x - (max + log(sum)) rounds at the size of x.
+    slack = _log_error(call, x, ref) + x.magnitude() * x.dtype.eps
+    return rounded(x.dtype, ref, ref, ref, 1, slack)
+
+
+def _along_axis(onnx: str, reference: Any, bounds: Rule, **fields: Any) -> Op:
+    return define(
+        onnx,
+        since=13,
+        dtypes=FLOATS,
+        ranks=ranks_from(1),
+        attrs={"axis": -1},
+        draw=lambda draw, x: (some_of(draw, {"axis": (draw.axis(x.rank),)}, 0.8), [x]),
+        requires=lambda call: [valid_axes([call["axis"]], call.x.rank)],
+        reference=reference,
+        bounds=bounds,
+        **fields,
+    )
+
+
+_EPSILONS = single(1e-5, 1e-3, 0.1)
+
+
+def _draw_batch_norm(draw: Draw, x: TensorType) -> Drawn:
+    attrs = some_of(draw, {"epsilon": _EPSILONS, "momentum": single(0.9, 0.1)}, 0.4)
+    return attrs, [x, *[x.with_shape(x.shape[1:2]) for _ in range(4)]]
+
+
+def _batch_norm_requires(call: Call) -> Conditions:
+    yield call["training_mode"] == 0
+    for statistic in call.inputs[1:]:
+        yield statistic.rank == 1
+        yield statistic.shape[0] == call.x.shape[1]
+
+
+def _per_channel(call: Call, vector: Any) -> Any:
+    return np.reshape(vector, (-1,) + (1,) * (call.x.rank - 2))
+
+
+def _batch_norm(call: Call, x: Any, scale: Any, bias: Any, mean: Any, variance: Any) -> Any:
+    gain = _per_channel(call, scale / np.sqrt(variance + call["epsilon"]))
+    return (x - _per_channel(call, mean)) * gain + _per_channel(call, bias)
+
+
+def _batch_norm_bounds(
+    call: Call, x: Value, scale: Value, bias: Value, mean: Value, variance: Value
+) -> Value:
+    """Covers the folded form too, x * gain + (bias - mean * gain), which cancels more."""
+    dtype, epsilon = x.dtype, call["epsilon"]
+    ref = call.apply(x.ref, scale.ref, bias.ref, mean.ref, variance.ref)
+    # Epsilon itself may be rounded to the tensor's type, or be the default in double precision.
+    blur = epsilon * dtype.eps * coarse(dtype) + dtype.tiny
+    roots = np.sqrt(variance.lo + (epsilon - blur)), np.sqrt(variance.hi + (epsilon + blur))
+    low, high = hull([end / root for end in (scale.lo, scale.hi) for root in roots])
+    gain = _per_channel(call, np.maximum(-low, high))
+    reach = x.magnitude() + _per_channel(call, mean.magnitude())
+    peak = reach * gain + _per_channel(call, bias.magnitude())
+    error = (
+        (x.radius() + _per_channel(call, mean.radius())) * gain
+        + reach * _per_channel(call, high - low)
+        + _per_channel(call, bias.radius())
+        + peak * (6 * dtype.eps)
+        + (reach + gain) * dtype.tiny
+    )
+    normalised = reach * _per_channel(call, np.maximum(1 / roots[0], 1.0))
+    return widened(dtype, ref, ref, ref, error, np.maximum(peak, normalised))
+
+
+OPS = (
+    _along_axis(
+        "Softmax",
+        lambda call, x: np.exp(_log_softmax(call, x)),
+        _softmax_bounds,
+        weight=3,
+        torch="torch.softmax({0}, {axis})",
+        tf="tf.nn.softmax({0}, {axis})",
+    ),
+    _along_axis("LogSoftmax", _log_softmax, _log_softmax_bounds),
+    define(
+        "BatchNormalization",
+        name="BatchNorm",
+        since=9,
+        dtypes=FLOATS,
+        ranks=ranks_from(2),
+        operands=(
+            Operand("x"),
+            Operand("scale", usually_constant=True),
+            Operand("bias", usually_constant=True),
+            Operand("mean", usually_constant=True),
+            Operand("variance", within(0, math.inf, nonzero=True), usually_constant=True),
+        ),
+        attrs={"epsilon": _EPSILONS[0], "momentum": 0.9, "training_mode": 0},
+        draw=_draw_batch_norm,
+        requires=_batch_norm_requires,
+        reference=_batch_norm,
+        bounds=_batch_norm_bounds,
+        weight=3,
+    ),
+)

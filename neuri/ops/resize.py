@@ -1,0 +1,216 @@
+"""Resize."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from neuri.abstract.draw import Draw
+from neuri.abstract.dtypes import F32, FLOATS, I8, I32, U8
+from neuri.abstract.intervals import Value, widened
+from neuri.abstract.op import Attrs, Call, Conditions, Drawn, Operand, Param
+from neuri.abstract.tensor import Array, TensorType
+from neuri.ops._family import define, normal_axes, ranks_from, some_of, valid_axes
+from neuri.ops._rules import coarse, hull
+
+_TRANSFORM = "coordinate_transformation_mode"
+_TRANSFORMS = (
+    "half_pixel",
+    "asymmetric",
+    "align_corners",
+    "pytorch_half_pixel",
+    "half_pixel_symmetric",
+)
+_ROUNDINGS: dict[str, Any] = {
+    "round_prefer_floor": lambda position: np.ceil(position - 0.5),
+    "round_prefer_ceil": lambda position: np.floor(position + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+# Exact in binary, so that floor(size * scale) is the same at any precision.
+_SCALES = (0.5, 0.75, 1.0, 1.25, 1.5, 2.0, 2.0, 3.0)
+
+
+class _Sampling(NamedTuple):
+    """Where the output's elements lie in the input, along one axis."""
+
+    axis: int
+    size: int
+    positions: Array
+    # How far computing the positions in float32, as scales are given, may move them.
+    blur: float
+    # False where ONNX's text and its test cases differ on a fractional output length.
+    settled: bool
+
+
+def _axes(call: Call) -> tuple[int, ...]:
+    return normal_axes(call["axes"] or range(call.x.rank), call.x.rank)
+
+
+def _draw(draw: Draw, x: TensorType) -> Drawn:
+    # ONNX does not say how an interpolated integer rounds.
+    mode = draw.pick(("nearest", "linear", "linear", "cubic")) if x.dtype.is_float else "nearest"
+    attrs: Attrs = {"mode": mode} if mode != "nearest" or draw.chance(0.5) else {}
+    attrs |= some_of(draw, {_TRANSFORM: _TRANSFORMS}, 0.75)
+    if mode == "nearest":
+        attrs |= some_of(draw, {"nearest_mode": tuple(_ROUNDINGS)})
+    elif mode == "cubic":
+        attrs |= some_of(draw, {"cubic_coeff_a": (-0.75, -0.5), "exclude_outside": (0, 1)}, 0.4)
+    spatial = range(2 if x.rank > 2 else 0, x.rank)
+    changed = spatial if draw.chance(0.85) else draw.sample(range(x.rank), min(x.rank, 2))
+    axes: Any = range(x.rank)
+    if draw.chance(0.2):
+        axes = changed
+        attrs["axes"] = tuple([draw.spell_axis(axis, x.rank) for axis in axes])
+    scales = [draw.pick(_SCALES) if axis in changed else 1.0 for axis in axes]
+    if draw.chance(0.5):
+        attrs["scales"] = tuple(scales)
+    else:
+        attrs["sizes"] = tuple(
+            max(int(x.shape[axis] * scale) + (axis in changed) * draw.between(-1, 1), 1)
+            for axis, scale in zip(axes, scales, strict=True)
+        )
+    return attrs, [x]
+
+
+def _requires(call: Call) -> Conditions:
+    yield valid_axes(call["axes"] or (), call.x.rank)
+    yield bool(call["scales"]) != bool(call["sizes"])
+    yield len(call["scales"] or call["sizes"]) == len(_axes(call))
+    yield call[_TRANSFORM] in _TRANSFORMS
+    yield call["mode"] == "nearest" or call.x.dtype.is_float
+
+
+def _infer(call: Call) -> TensorType:
+    dims = list(call.x.shape)
+    for index, axis in enumerate(_axes(call)):
+        if call["sizes"]:
+            dims[axis] = call["sizes"][index]
+        else:
+            numerator, denominator = call["scales"][index].as_integer_ratio()
+            dims[axis] = dims[axis] * numerator // denominator
+    return call.x.with_shape(dims)
+
+
+def _samplings(call: Call) -> Iterator[_Sampling]:
+    transform = call[_TRANSFORM]
+    for index, axis in enumerate(_axes(call)):
+        size, count = call.x.shape[axis], call.outputs[0].shape[axis]
+        scale = call["scales"][index] if call["scales"] else count / size
+        if scale == 1:
+            continue
+        length = size * scale if call["scales"] else count
+        steps, settled = np.arange(count, dtype=np.float64), True
+        if transform == "align_corners":
+            scale = (length - 1) / (size - 1) if size > 1 and length > 1 else math.inf
+            positions, settled = steps / scale, length == count or count == 1 or size == 1
+        elif transform == "asymmetric":
+            positions = steps / scale
+        elif transform == "pytorch_half_pixel" and count == 1:
+            positions, settled = steps, length == count or size == 1
+        else:
+            positions = (steps + 0.5) / scale - 0.5
+            if transform == "half_pixel_symmetric":
+                positions += size / 2 * (1 - count / length)
+        exact = math.frexp(scale)[0] in (0.5, math.inf) and length == count
+        yield _Sampling(axis, size, positions, 0.0 if exact else 4 * size * F32.eps, settled)
+
+
+def _nearest(call: Call, x: Array, sampling: _Sampling, shift: float = 0.0) -> Array:
+    indices = _ROUNDINGS[call["nearest_mode"]](sampling.positions + shift)
+    return x.take(indices.astype(np.intp), sampling.axis, mode="clip")
+
+
+def _taps(call: Call, sampling: _Sampling) -> tuple[Array, Array]:
+    """The input indices that each output element mixes, and their weights: (taps, outputs)."""
+    offsets = (0, 1) if call["mode"] == "linear" else (-1, 0, 1, 2)
+    indices = np.floor(sampling.positions) + np.array(offsets)[:, None]
+    gap = np.abs(indices - sampling.positions)
+    if call["mode"] == "linear":
+        return indices.astype(np.intp), 1 - gap
+    a = call["cubic_coeff_a"]
+    near, far = ((a + 2) * gap - (a + 3)) * gap * gap + 1, a * (((gap - 5) * gap + 8) * gap - 4)
+    weights = np.where(gap <= 1, near, far)
+    if call["exclude_outside"]:
+        weights = weights * ((indices >= 0) & (indices < sampling.size))
+        weights /= weights.sum(0)
+    return indices.astype(np.intp), weights
+
+
+def _mix(x: Array, axis: int, indices: Array, weights: Array) -> Array:
+    spread = weights.reshape(weights.shape + (1,) * (x.ndim - 1 - axis))
+    return (x.take(indices, axis, mode="clip") * spread).sum(axis)
+
+
+def _resize(call: Call, x: Array, roi: Any = None) -> Array:
+    for sampling in _samplings(call):
+        if call["mode"] == "nearest":
+            x = _nearest(call, x, sampling)
+        else:
+            x = _mix(x, sampling.axis, *_taps(call, sampling))
+    return x
+
+
+def _bounds(call: Call, x: Value, roi: Value | None = None) -> Value:
+    ref, samplings = call.apply(x.ref), list(_samplings(call))
+    settled = np.full(ref.shape, all(sampling.settled for sampling in samplings))
+    if call["mode"] == "nearest":
+        # A position within rounding of a tie may go to either neighbour.
+        lo, hi = x.lo, x.hi
+        for sampling in samplings:
+            shifts = (-sampling.blur, sampling.blur)
+            lo, hi = hull([_nearest(call, end, sampling, by) for end in (lo, hi) for by in shifts])
+        return Value(x.dtype, ref, lo, hi).only_where(settled)
+    # Weights are computed in float32 or in the tensor's type, whichever is coarser.
+    weight_error = (4 if call["mode"] == "linear" else 16) * x.dtype.eps * coarse(x.dtype)
+    peak = x.magnitude()
+    # An axis of scale 1 may still be interpolated, and zero times an unknown is unknown.
+    error = x.radius() + peak * weight_error + 0 * peak.sum()
+    for sampling in samplings:
+        indices, weights = _taps(call, sampling)
+        reach = np.concatenate([indices[:1] - 1, indices, indices[-1:] + 1])
+        peak = peak.take(reach, sampling.axis, mode="clip").max(sampling.axis) * 1.5
+        error = _mix(error, sampling.axis, indices, np.abs(weights))
+        error = error + peak * (weight_error + 2 * sampling.blur)
+    return widened(x.dtype, ref, ref, ref, error, peak).only_where(settled)
+
+
+def _traits(call: Call) -> list[str]:
+    """Compilers tend to resize only the spatial axes of the layouts they know."""
+    scales = zip(_axes(call), call["scales"] or (), strict=False)
+    moved = {axis for axis, scale in scales if scale != 1}
+    pairs = enumerate(zip(call.x.shape, call.outputs[0].shape, strict=True))
+    moved |= {axis for axis, (before, after) in pairs if before != after}
+    traits = ["scales" if call["scales"] else "sizes"] + ["axes"] * bool(call["axes"])
+    return traits + [f"resizes axis {axis}" for axis in (0, 1) if axis in moved]
+
+
+OPS = (
+    define(
+        "Resize",
+        since=13,
+        dtypes=(*FLOATS, I8, I32, U8),
+        ranks=ranks_from(1),
+        operands=(Operand("x"), Operand("roi"), Param("scales", F32), Param("sizes")),
+        attrs={
+            "scales": None,
+            "sizes": None,
+            "axes": None,
+            "mode": "nearest",
+            _TRANSFORM: "half_pixel",
+            "nearest_mode": "round_prefer_floor",
+            "cubic_coeff_a": -0.75,
+            "exclude_outside": 0,
+        },
+        sizes={"sizes": 1},
+        draw=_draw,
+        requires=_requires,
+        infer=_infer,
+        work=lambda call: 16,
+        reference=_resize,
+        bounds=_bounds,
+        traits=_traits,
+        weight=4,
+    ),
+)
