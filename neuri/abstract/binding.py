@@ -6,6 +6,7 @@ from typing import Any
 from neuri.abstract.graph import Graph, InvalidGraph, Node
 from neuri.abstract.op import Call, Op, Operand, Param
 from neuri.abstract.tensor import Array
+from neuri.abstract.usage import Usage
 
 
 def _operands(op: Op, opset: int) -> list[Operand | Param]:
@@ -30,6 +31,18 @@ def bind(op: Op, node: Node, graph: Graph, known: Mapping[str, Array]) -> tuple[
             attrs[slot.name] = tuple(value) if isinstance(value, list) else value
     types = [None if name is None else graph.types[name] for name in names]
     return Call(op, attrs, types, graph.opset), names
+
+
+def usage_of(op: Op, node: Node, graph: Graph) -> Usage:
+    call, _ = bind(op, node, graph, graph.constants | graph.pinned)
+    run_time = [
+        slot.name
+        for slot, name in zip(_operands(op, graph.opset), node.inputs, strict=False)
+        if name is not None
+        and name not in graph.constants
+        and (isinstance(slot, Param) or slot.usually_constant)
+    ]
+    return Usage.of(call, run_time)
 
 
 def unbind(

@@ -33,12 +33,15 @@ class Value:
         return cls(dtype, data, data, data)
 
     @classmethod
+    def finite(cls, dtype: DType, data: Array) -> "Value":
+        """Wrap an input or a constant that is known to hold no infinity and no NaN."""
+        return cls.exactly(dtype, data.astype(np.float64) if dtype.is_float else data)
+
+    @classmethod
     def given(cls, dtype: DType, data: Array) -> "Value":
-        """Wrap an input or a constant. Infinities and NaN are not judged."""
-        if not dtype.is_float:
-            return cls.exactly(dtype, data)
-        wide = data.astype(np.float64)
-        return cls.exactly(dtype, wide).only_where(np.isfinite(wide))
+        """Wrap any input or constant. Infinities and NaN are not judged."""
+        value = cls.finite(dtype, data)
+        return value.only_where(np.isfinite(value.ref)) if dtype.is_float else value
 
     @property
     def exact(self) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import I64, DType
+from neuri.abstract.graph import InvalidGraph
 from neuri.abstract.intervals import Value
 from neuri.abstract.tensor import MAX_RANK, Dim, TensorType
 
@@ -147,6 +148,18 @@ class Call:
             inferred = self.op.infer(self)
             self._outputs = inferred if isinstance(inferred, list) else [inferred]
         return self._outputs
+
+    def validate(self) -> None:
+        """Raise InvalidGraph unless a call that came from a file is one that the record covers."""
+        op = self.op
+        try:
+            valid = self.x.dtype in op.dtypes and self.x.rank in op.ranks and all(op.requires(self))
+            valid = valid and all(dim > 0 for tensor in self.outputs for dim in tensor.shape)
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+            valid = False
+        if not valid:
+            types = ", ".join(map(str, self.inputs))
+            raise InvalidGraph(f"{op.name} does not take {types} with {self.attrs}")
 
     def apply(self, *arrays: Any) -> Any:
         return self.op.reference(self, *arrays)

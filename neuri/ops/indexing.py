@@ -231,7 +231,10 @@ OPS = (
         attrs={"starts": None, "ends": None, "axes": None, "steps": None},
         sizes={"starts": 0, "ends": 0},
         draw=_draw_slice,
-        requires=lambda call: [valid_axes(_slice_axes(call), call.x.rank), all(call["steps"] or ())],
+        requires=lambda call: [
+            valid_axes(_slice_axes(call), call.x.rank),
+            all(call["steps"] or ()),
+        ],
         infer=_slice_type,
         reference=_slice,
         bounds=ordered,

@@ -123,9 +123,7 @@ OPS = (
         attrs={"alpha": 1.0, "beta": 1.0, "transA": 0, "transB": 0},
         draw=_draw_gemm,
         requires=_gemm_requires,
-        infer=lambda call: call.x.with_shape(
-            (_gemm_shapes(call)[0][0], _gemm_shapes(call)[1][1])
-        ),
+        infer=lambda call: call.x.with_shape((_gemm_shapes(call)[0][0], _gemm_shapes(call)[1][1])),
         work=_gemm_terms,
         any_shapes=True,
         reference=_gemm,

@@ -49,7 +49,9 @@ def _where(call: Call, condition: Value, a: Value, b: Value) -> Value:
     if condition.exact:
         return ordered(call, condition, a, b)
     sides = (condition.lo, condition.hi)
-    lo, hi = hull([np.where(side, *ends) for side in sides for ends in ((a.lo, b.lo), (a.hi, b.hi))])
+    lo, hi = hull(
+        [np.where(side, *ends) for side in sides for ends in ((a.lo, b.lo), (a.hi, b.hi))]
+    )
     return Value(a.dtype, np.where(condition.ref, a.ref, b.ref), lo, hi)
 
 
@@ -62,7 +64,11 @@ def _cast_bounds(call: Call, x: Value) -> Value:
     if target is BOOL:
         zero = Value.exactly(source, np.zeros((), x.ref.dtype))
         same = _equal(call, x, zero)
-        return Value.exactly(BOOL, ~same.ref) if x.exact else Value(BOOL, ~same.ref, ~same.hi, ~same.lo)
+        return (
+            Value.exactly(BOOL, ~same.ref)
+            if x.exact
+            else Value(BOOL, ~same.ref, ~same.hi, ~same.lo)
+        )
     if source.is_integer and target.is_integer:
         # ONNX specifies that the high bits are discarded.
         return bitwise(call, x)

@@ -127,7 +127,9 @@ def _log_sum_exp_bounds(call: Call, x: Value) -> Value:
     value = rounded(dtype, *extremes(call, x), LIBRARY_ULPS, slack)
     # ONNX's own formula does not subtract the maximum first, so it overflows and underflows.
     normal = np.log(np.finfo(dtype.numpy).tiny)
-    return value.only_where((value.hi < np.log(dtype.highest)) & (value.lo > normal + np.log(count)))
+    return value.only_where(
+        (value.hi < np.log(dtype.highest)) & (value.lo > normal + np.log(count))
+    )
 
 
 def _oriented(call: Call, x: Any, largest: bool) -> Any:

@@ -60,7 +60,9 @@ def _reshape_requires(call: Call) -> Conditions:
     dims = _stated_dims(call)
     stated = [dim for dim in dims if dim is not None]
     yield len(dims) - len(stated) <= 1
-    yield call.x.size == prod(stated) if len(dims) == len(stated) else call.x.size % prod(stated) == 0
+    yield (
+        call.x.size == prod(stated) if len(dims) == len(stated) else call.x.size % prod(stated) == 0
+    )
 
 
 def _reshape_type(call: Call) -> TensorType:

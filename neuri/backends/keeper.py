@@ -1,0 +1,180 @@
+"""The process behind a sandbox: it imports the compilers, then forks and watches a worker.
+
+It never runs a compiler itself, so forking it is safe, and replacing a worker costs no imports.
+"""
+
+import contextlib
+import faulthandler
+import gc
+import importlib
+import os
+import resource
+import signal
+import time
+import traceback
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any, NamedTuple
+
+import psutil
+
+from neuri.backends.base import BackendSpec
+from neuri.backends.monitor import Monitor, output_tail
+from neuri.backends.registry import create
+from neuri.errors import UsageError
+
+STOP = b"stop"
+_TICK = 0.05
+_GIB = 1 << 30
+# Growth of a worker's memory: past the first it is replaced between tasks, past the second killed.
+_RECYCLE_AT, _KILL_AT = _GIB, 6 * _GIB
+
+
+class Ending(NamedTuple):
+    """How a worker died."""
+
+    timed_out: bool
+    cause: str
+    stage: str
+    output: str
+    held: bytes
+
+
+class Reply(NamedTuple):
+    journal: bytes
+    # An Ending, an exception that the task raised, or None.
+    end: Any = None
+
+
+def _serve(connection: Connection, monitor: Monitor) -> None:
+    # TVM installs a handler of its own on import, which this one then calls.
+    faulthandler.enable(all_threads=False)
+    while True:
+        task, argument = connection.recv()
+        error: Exception | None = None
+        try:
+            task(monitor, argument)
+        except UsageError as failure:
+            error = UsageError(str(failure))
+        except Exception:
+            error = RuntimeError(f"a worker failed:\n{traceback.format_exc()}")
+        connection.send(error)
+
+
+class _Worker:
+    def __init__(self, supervisor: Connection, monitor: Monitor) -> None:
+        self.connection, theirs = Pipe()
+        self.pid = os.fork()
+        if self.pid == 0:
+            try:
+                # A group of its own, so that the compiler's child processes die with it.
+                os.setpgid(0, 0)
+                supervisor.close()
+                self.connection.close()
+                _serve(theirs, monitor)
+            except SystemExit as leaving:
+                os._exit(leaving.code if isinstance(leaving.code, int) else 1)
+            finally:
+                os._exit(1)
+        theirs.close()
+        self._process = psutil.Process(self.pid)
+        self._baseline = psutil.Process().memory_info().rss
+
+    def growth(self) -> int:
+        try:
+            return int(self._process.memory_info().rss - self._baseline)
+        except psutil.Error:
+            return 0
+
+    def end(self) -> str:
+        """Kill it if it lives, and say how it ended."""
+        for kill in (os.killpg, os.kill):
+            with contextlib.suppress(OSError):
+                kill(self.pid, signal.SIGKILL)
+        self.connection.close()
+        code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        if code >= 0:
+            return f"the process exited with code {code}"
+        names = {number.value: number.name for number in signal.Signals}
+        return f"the process was killed by {names.get(-code, f'signal {-code}')}"
+
+
+class _Keeper:
+    def __init__(self, supervisor: Connection, timeout: float) -> None:
+        self._supervisor = supervisor
+        self._timeout = timeout
+        self._monitor = Monitor()
+        self._worker: _Worker | None = None
+
+    def serve(self) -> None:
+        try:
+            while True:
+                if (request := self._supervisor.recv_bytes()) != STOP:
+                    self._monitor.reset()
+                    end = self._attend(request)
+                    self._supervisor.send(Reply(self._monitor.journal(), end))
+        except (EOFError, OSError):
+            self._dismiss()
+
+    def _dismiss(self) -> str:
+        worker, self._worker = self._worker, None
+        return worker.end() if worker else ""
+
+    def _died(self, cause: str = "", timed_out: bool = False) -> Ending:
+        ending, monitor = self._dismiss(), self._monitor
+        return Ending(timed_out, cause or ending, monitor.stage, output_tail(2), monitor.held())
+
+    def _attend(self, request: bytes) -> Any:
+        if self._worker and self._worker.connection.poll():
+            self._dismiss()
+        worker = self._worker = self._worker or _Worker(self._supervisor, self._monitor)
+        worker.connection.send_bytes(request)
+        beat, waited, before = -1, 0.0, time.monotonic()
+        while not (ready := wait([worker.connection, self._supervisor], _TICK)):
+            now = time.monotonic()
+            # A long gap between ticks means that the machine slept, not that the test hangs.
+            waited = waited + min(now - before, 10 * _TICK) if beat == self._monitor.beat else 0.0
+            beat, before = self._monitor.beat, now
+            if waited >= self._timeout:
+                return self._died(f"no result within {self._timeout:g} s", timed_out=True)
+            if worker.growth() > _KILL_AT:
+                return self._died(f"the process took more than {_KILL_AT // _GIB} GiB of memory")
+        if worker.connection not in ready:
+            self._supervisor.recv_bytes()
+            self._dismiss()
+            return None
+        try:
+            error = worker.connection.recv()
+        except (EOFError, OSError):
+            return self._died()
+        if worker.growth() > _RECYCLE_AT:
+            self._dismiss()
+        return error
+
+
+def _load(spec: BackendSpec) -> str:
+    backend = create(spec)
+    try:
+        return backend.load()
+    except Exception as error:
+        advice = f"; install it with: {backend.install}" if backend.install else ""
+        state = "is not installed" if isinstance(error, ModuleNotFoundError) else "is broken"
+        raise UsageError(
+            f"{backend.name} {state} ({type(error).__name__}: {error}){advice}"
+        ) from error
+
+
+def main(descriptor: int) -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    supervisor = Connection(descriptor)
+    specs, modules, timeout = supervisor.recv()
+    try:
+        versions = [_load(spec) for spec in specs]
+    except UsageError as error:
+        supervisor.send(UsageError(str(error)))
+        return
+    for module in modules:
+        importlib.import_module(module)
+    # Collections in a worker then skip, and so do not copy, all that the imports built.
+    gc.freeze()
+    supervisor.send(versions)
+    _Keeper(supervisor, timeout).serve()

@@ -1,0 +1,66 @@
+"""What a worker leaves outside its own memory, so that its death loses nothing."""
+
+import mmap
+import os
+import pickle
+import struct
+import tempfile
+from typing import Any
+
+# A counter that each test advances, and the name of the stage that it is in.
+_BEAT, _STAGE = struct.Struct("Q"), struct.Struct("56p")
+_OUTPUT_TAIL = 16_384
+
+
+class Monitor:
+    """Created before the fork. The worker writes to it and its keeper reads."""
+
+    def __init__(self) -> None:
+        self._shared = mmap.mmap(-1, _BEAT.size + _STAGE.size)
+        self._journal = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+        self._held = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+
+    def begin(self, stage: str) -> None:
+        """Start the timeout afresh."""
+        _BEAT.pack_into(self._shared, 0, self.beat + 1)
+        self.enter(stage)
+
+    def enter(self, stage: str) -> None:
+        _STAGE.pack_into(self._shared, _BEAT.size, stage.encode())
+
+    def hold(self, work: Any) -> None:
+        """Name what is about to run, for the supervisor to get if the worker dies."""
+        os.pwrite(self._held.fileno(), pickle.dumps(work, pickle.HIGHEST_PROTOCOL), 0)
+
+    def emit(self, event: Any) -> None:
+        self._journal.write(pickle.dumps(event, pickle.HIGHEST_PROTOCOL))
+
+    @property
+    def beat(self) -> int:
+        return int(_BEAT.unpack_from(self._shared)[0])
+
+    @property
+    def stage(self) -> str:
+        return str(_STAGE.unpack_from(self._shared, _BEAT.size)[0].decode(errors="replace"))
+
+    def reset(self) -> None:
+        self._journal.truncate(0)
+        self._held.truncate(0)
+        os.ftruncate(2, 0)
+        self.begin("setup")
+
+    def journal(self) -> bytes:
+        return _content(self._journal.fileno())
+
+    def held(self) -> bytes:
+        return _content(self._held.fileno())
+
+
+def _content(descriptor: int) -> bytes:
+    return os.pread(descriptor, os.fstat(descriptor).st_size, 0)
+
+
+def output_tail(descriptor: int) -> str:
+    """The end of what a sandbox's processes have printed."""
+    start = max(os.fstat(descriptor).st_size - _OUTPUT_TAIL, 0)
+    return os.pread(descriptor, _OUTPUT_TAIL, start).decode(errors="replace").strip()

@@ -1,0 +1,67 @@
+"""Finding a back end by name, entry point or file, and checking the user's settings for it."""
+
+import importlib
+import runpy
+from collections.abc import Mapping
+from functools import cache
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+from neuri.backends.base import Backend, BackendSpec
+from neuri.errors import UsageError, unknown
+
+_BUILT_IN = ("onnxruntime", "tvm")
+_ENTRY_POINT_GROUP = "neuri.backends"
+_TARGETS = ("cpu", "cuda")
+
+
+@cache
+def _find(name: str) -> type[Backend]:
+    if name in _BUILT_IN:
+        return importlib.import_module(f"neuri.backends.{name}").BACKEND
+    plug_ins = entry_points(group=_ENTRY_POINT_GROUP)
+    if name.endswith(".py") and not Path(name).is_file():
+        raise UsageError(f"there is no back-end file {name}")
+    if not name.endswith(".py") and name not in plug_ins.names:
+        raise unknown("back end", name, (*_BUILT_IN, *plug_ins.names))
+    try:
+        found = (
+            runpy.run_path(name).get("BACKEND") if name.endswith(".py") else plug_ins[name].load()
+        )
+    except Exception as error:
+        raise UsageError(f"cannot load the back end {name}: {error!r}") from error
+    if not (isinstance(found, type) and issubclass(found, Backend) and hasattr(found, "name")):
+        raise UsageError(f"{name} must set BACKEND to a subclass of Backend that has a name")
+    if found.__abstractmethods__:
+        raise UsageError(
+            f"the back end in {name} lacks {', '.join(sorted(found.__abstractmethods__))}"
+        )
+    return found
+
+
+def _check_options(kind: type[Backend], options: Mapping[str, Any]) -> None:
+    defaults = {"level": kind.levels[0], **kind.defaults}
+    for key, value in options.items():
+        if key not in defaults:
+            raise unknown(f"option of {kind.name}", key, defaults)
+        wanted = type(defaults[key])
+        if wanted is tuple:
+            fits = isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
+        else:
+            fits = type(value) is wanted or (wanted is float and type(value) is int)
+        if not fits:
+            expected = "a list of strings" if wanted is tuple else f"of type {wanted.__name__}"
+            raise UsageError(f"option {key} of {kind.name} must be {expected}, not {value!r}")
+    if options.get("level", kind.levels[0]) not in kind.levels:
+        raise unknown(f"level of {kind.name}", options["level"], kind.levels)
+
+
+def create(spec: BackendSpec) -> Backend:
+    kind = _find(spec.type)
+    if spec.target not in (*_TARGETS, *kind.targets):
+        raise unknown("target", spec.target, _TARGETS)
+    if spec.target not in kind.targets:
+        raise UsageError(f"the {kind.name} back end runs on {', '.join(kind.targets)} only")
+    _check_options(kind, spec.options)
+    return kind(spec)

@@ -1,0 +1,141 @@
+"""Running tasks in a process that may crash or hang, from one that imports no compiler."""
+
+import contextlib
+import io
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from multiprocessing.connection import Pipe
+from typing import Any, NamedTuple, Self, TypeVar
+
+from neuri.backends.base import BackendSpec
+from neuri.backends.keeper import STOP, Ending
+from neuri.backends.monitor import Monitor, output_tail
+from neuri.errors import UsageError
+from neuri.oracles.verdict import Outcome, Verdict
+
+T = TypeVar("T")
+
+# Workers are the parallelism, so no library may start threads of its own.
+_ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "TVM_NUM_THREADS")
+_OWN_STAGES = ("setup", "generate", "oracle")
+_START = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "from neuri.backends.keeper import main; main(int(sys.argv[1]))"
+)
+
+
+class Death(NamedTuple):
+    outcome: Outcome
+    # What the task last passed to `Monitor.hold`.
+    held: Any
+
+
+class Result(NamedTuple):
+    """All that a task emitted, up to its end or its worker's death."""
+
+    events: list[Any]
+    death: Death | None = None
+
+
+def _unpickled(data: bytes) -> list[Any]:
+    stream, items = io.BytesIO(data), []
+    # A worker that is killed may leave half of its last item.
+    with contextlib.suppress(EOFError, pickle.UnpicklingError):
+        while True:
+            items.append(pickle.load(stream))
+    return items
+
+
+def _death(ending: Ending) -> Death:
+    verdict = Verdict.TIMEOUT if ending.timed_out else Verdict.CRASH
+    if ending.stage in _OWN_STAGES:
+        verdict = Verdict.INVALID
+    output = "" if ending.timed_out else "\n".join(ending.output.splitlines()[-40:])
+    held = None
+    with contextlib.suppress(EOFError, pickle.UnpicklingError):
+        held = pickle.loads(ending.held)
+    return Death(Outcome(verdict, ending.stage, f"{ending.cause}\n{output}".strip()), held)
+
+
+class Sandbox:
+    """One worker at a time, replaced whenever it dies. `modules` are imported ahead of it."""
+
+    def __init__(
+        self, specs: Sequence[BackendSpec], timeout: float, modules: Sequence[str] = ()
+    ) -> None:
+        self._names = " and ".join(spec.type for spec in specs)
+        self._connection, theirs = Pipe()
+        self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        self._sending = threading.Lock()
+        self._stopped = self._ready = False
+        self._keeper = subprocess.Popen(
+            [sys.executable, "-c", _START, str(theirs.fileno()), *map(os.path.abspath, sys.path)],
+            stdin=subprocess.DEVNULL,
+            stdout=self._output,
+            stderr=self._output,
+            pass_fds=[theirs.fileno()],
+            env=os.environ | dict.fromkeys(_ONE_THREAD, "1"),
+            # Ctrl-C is for the supervisor alone, or it would pass for a crash.
+            start_new_session=True,
+        )
+        theirs.close()
+        self._connection.send((specs, modules, timeout))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._connection.close()
+        try:
+            self._keeper.wait(5 if self._ready else 0)
+        except subprocess.TimeoutExpired:
+            self._keeper.kill()
+            self._keeper.wait()
+        self._output.close()
+
+    @property
+    def pid(self) -> int:
+        return self._keeper.pid
+
+    def _receive(self) -> Any:
+        try:
+            return self._connection.recv()
+        except (EOFError, OSError):
+            lines = output_tail(self._output.fileno()).splitlines()
+            raise UsageError(
+                f"the process that holds {self._names} ended with code {self._keeper.wait()}"
+                + (f": {lines[-1]}" if lines else "")
+            ) from None
+
+    @cached_property
+    def versions(self) -> list[str]:
+        """Wait until the compilers are imported, and return their versions."""
+        answer = self._receive()
+        if isinstance(answer, UsageError):
+            raise answer
+        self._ready = True
+        return list(answer)
+
+    def run(self, task: Callable[[Monitor, T], None], argument: T) -> Result:
+        """Call a module-level function in the worker. After `stop` it does nothing."""
+        self.versions  # noqa: B018
+        with self._sending, contextlib.suppress(OSError):
+            if self._stopped:
+                return Result([])
+            self._connection.send((task, argument))
+        journal, end = self._receive()
+        if isinstance(end, Exception):
+            raise end
+        return Result(_unpickled(journal), None if end is None else _death(end))
+
+    def stop(self) -> None:
+        """From any thread: end the running task, whose events so far are still returned."""
+        with self._sending, contextlib.suppress(OSError):
+            self._stopped = True
+            self._connection.send_bytes(STOP)

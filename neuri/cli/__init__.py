@@ -1,0 +1,1 @@
+"""The commands, and their typed configuration: the only code that knows Hydra."""

@@ -1,0 +1,40 @@
+"""Printing. Text from models and compilers is never taken for markup."""
+
+import logging
+import sys
+
+from rich.console import Console
+
+
+def console() -> Console:
+    # Off a terminal, a table is as wide as it needs to be.
+    return Console(
+        markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 200
+    )
+
+
+def say(text: str = "") -> None:
+    print(text, flush=True)
+
+
+def warn(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def shorten(text: str, width: int) -> str:
+    line = text.strip().partition("\n")[0]
+    return line if len(line) <= width else line[: width - 3] + "..."
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warn(f"{record.levelname.lower()}: {self.format(record)}")
+
+
+def show_warnings() -> None:
+    logger = logging.getLogger("neuri")
+    logger.handlers, logger.propagate = [_Warnings()], False

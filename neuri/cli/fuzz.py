@@ -1,0 +1,50 @@
+"""Fuzz a back end, and save each distinct failure as a finding."""
+
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).resolve().parents[2])
+
+from neuri.cli import options
+from neuri.cli.launch import BUG, INTERRUPTED, OK, Command, launch
+from neuri.cli.schema import Config, FuzzKeys, GeneratorKeys
+from neuri.cli.screen import Screen, conclude
+from neuri.fuzzer.campaign import Campaign, CampaignSettings
+from neuri.oracles.verdict import Verdict
+
+_ROOT = "fuzz_report"
+
+
+def _settings(config: Config) -> CampaignSettings:
+    keys, specs = config.fuzz, options.backend_specs(config)
+    return CampaignSettings(
+        generator=options.generator_settings(config.mgen),
+        specs=specs,
+        root=options.path(_ROOT if keys.root is None else keys.root),
+        seed=options.seed("fuzz.seed", config.mgen.seed if keys.seed is None else keys.seed),
+        jobs=options.jobs(config),
+        test_timeout=options.test_timeout(config, specs),
+        seconds=None if keys.time is None else options.duration(keys.time),
+        max_tests=options.positive("fuzz.max_tests", keys.max_tests),
+        save_test=None if keys.save_test is None else options.path(keys.save_test),
+        picture=options.picture(config),
+    )
+
+
+def run(config: Config) -> int:
+    campaign = Campaign(_settings(config))
+    with Screen() as screen:
+        campaign.run(screen)
+    conclude(campaign)
+    if campaign.interrupted:
+        return INTERRUPTED
+    failed = any(Verdict(name).is_bug for name in campaign.summary.verdicts)
+    return BUG if config.fuzz.fail_on_finding and (failed or campaign.findings.hit) else OK
+
+
+_DEFAULTS = Config(mgen=GeneratorKeys(max_nodes=10), fuzz=FuzzKeys(root=_ROOT))
+COMMAND = Command("fuzz", run, _DEFAULTS, __doc__)
+
+if __name__ == "__main__":
+    sys.exit(launch(COMMAND))

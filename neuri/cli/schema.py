@@ -1,0 +1,78 @@
+"""Every key that a command takes, with its type and default."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from neuri.generators.settings import Settings
+
+
+@dataclass
+class ModelKeys:
+    type: str | None = None
+    path: Any = None
+
+
+@dataclass
+class BackendKeys:
+    type: str | None = None
+    optmax: bool = True
+    target: str = "cpu"
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class GeneratorKeys:
+    max_nodes: int = Settings.max_nodes
+    seed: int | None = None
+    save: str = "neuri_output"
+    timeout_ms: int | None = None
+    max_elem_per_tensor: int = Settings.max_elem_per_tensor
+    method: str = Settings.method
+    # Each of these is a list, or one item alone.
+    include: Any = None
+    exclude: Any = None
+    rank_choices: Any = None
+    dtype_choices: Any = None
+    patch_requires: Any = None
+
+
+@dataclass
+class CompareKeys:
+    # The key is `with`, which Python reserves.
+    with_: BackendKeys | None = None
+    oracle: str | None = "auto"
+    raw_input: str | None = None
+
+
+@dataclass
+class FuzzKeys:
+    time: str | None = None
+    max_tests: int | None = None
+    seed: int | None = None
+    root: str | None = None
+    jobs: int | None = None
+    test_timeout: float | None = None
+    save_test: str | None = None
+    fail_on_finding: bool = False
+
+
+@dataclass
+class DebugKeys:
+    viz: bool = False
+    viz_fmt: str = "png"
+
+
+@dataclass
+class OutKeys:
+    json: str | None = None
+
+
+@dataclass
+class Config:
+    model: ModelKeys = field(default_factory=ModelKeys)
+    backend: BackendKeys = field(default_factory=BackendKeys)
+    mgen: GeneratorKeys = field(default_factory=GeneratorKeys)
+    cmp: CompareKeys = field(default_factory=CompareKeys)
+    fuzz: FuzzKeys = field(default_factory=FuzzKeys)
+    debug: DebugKeys = field(default_factory=DebugKeys)
+    out: OutKeys = field(default_factory=OutKeys)

@@ -1,0 +1,158 @@
+"""What a campaign shows while it runs and when it ends."""
+
+import shlex
+from typing import Any, Self
+
+from rich.live import Live
+from rich.panel import Panel
+from rich.table import Table
+from rich.text import Text
+
+from neuri.cli.console import console, plural, say, shorten, warn
+from neuri.formats.drawing import INSTALL_HINT
+from neuri.fuzzer.campaign import Campaign
+from neuri.fuzzer.summary import Summary
+from neuri.oracles.verdict import Verdict
+
+_FIRST_LINE_AFTER, _LONGEST_PAUSE = 5.0, 60.0
+_LIVE_FINDINGS = 8
+_GRAVITY = {Verdict.MISMATCH.value: 0, Verdict.CRASH.value: 1, Verdict.TIMEOUT.value: 2}
+
+
+def _clock(seconds: float) -> str:
+    minutes, rest = divmod(int(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}"
+
+
+def _speed(summary: Summary) -> str:
+    rate = summary.tests / max(summary.seconds, 1e-3)
+    return f"{rate:,.0f}/s" if rate >= 10 else f"{rate:.1f}/s"
+
+
+def _verdicts(summary: Summary) -> str:
+    counts = [(verdict, summary.verdicts[verdict]) for verdict in Verdict]
+    return ", ".join(f"{count:,} {verdict}" for verdict, count in counts if count) or "none yet"
+
+
+def _title(campaign: Campaign) -> str:
+    pairs = zip(campaign.backends, campaign.versions, strict=True)
+    return " and ".join(backend.describe(version) for backend, version in pairs)
+
+
+def _ranked(campaign: Campaign) -> list[tuple[str, dict[str, Any]]]:
+    """This run's findings, silent wrong results and crashes first."""
+    findings = [(name, campaign.findings.all[name]) for name in campaign.findings.hit]
+    return sorted(
+        findings, key=lambda pair: (_GRAVITY.get(pair[1]["symptom"], 3), -pair[1]["hits"])
+    )
+
+
+def _panel(campaign: Campaign) -> Panel:
+    summary, settings, hit = campaign.summary, campaign.settings, campaign.findings.hit
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="dim", no_wrap=True, min_width=9)
+    grid.add_column()
+    grid.add_row(
+        "time",
+        _clock(summary.seconds) + (f" of {_clock(settings.seconds)}" if settings.seconds else ""),
+    )
+    limit = f" of {settings.max_tests:,}" if settings.max_tests else ""
+    grid.add_row(
+        "tests",
+        f"{summary.tests:,}{limit} at {_speed(summary)} on {plural(settings.jobs, 'worker')}",
+    )
+    grid.add_row("verdicts", _verdicts(summary))
+    grid.add_row(
+        "operators",
+        f"{len(summary.ops)} seen, {plural(len(campaign.support.gaps), 'known gap')} avoided",
+    )
+    if campaign.last_find is None:
+        grid.add_row("findings", "none yet")
+    else:
+        ago = _clock(summary.seconds - campaign.last_find)
+        grid.add_row(
+            "findings",
+            Text(
+                f"{len(hit)} from {plural(hit.total(), 'failure')}, the last {ago} ago", "bold red"
+            ),
+        )
+    for name, _ in _ranked(campaign)[:_LIVE_FINDINGS]:
+        grid.add_row("", Text(f"{hit[name]:>5} x {name}", no_wrap=True))
+    if len(hit) > _LIVE_FINDINGS:
+        grid.add_row("", f"and {len(hit) - _LIVE_FINDINGS} more")
+    return Panel(grid, title=Text(f"neuri: {_title(campaign)}"), subtitle="Ctrl-C stops and saves")
+
+
+class Screen:
+    """A live panel on a terminal, and plain lines elsewhere."""
+
+    def __init__(self) -> None:
+        output = console()
+        is_live = output.is_terminal and not output.is_dumb_terminal
+        self._live = Live(console=output, auto_refresh=False, transient=True) if is_live else None
+        self._next = -1.0
+        self._announced: set[str] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def __call__(self, campaign: Campaign) -> None:
+        summary, settings = campaign.summary, campaign.settings
+        if self._next < 0:
+            say(f"Fuzzing {_title(campaign)} into {settings.root}, with fuzz.seed={settings.seed}")
+            self._next = 0.0 if self._live else _FIRST_LINE_AFTER
+        if self._live:
+            if summary.seconds >= self._next:
+                self._next = summary.seconds + 0.25
+                self._live.start()
+                self._live.update(_panel(campaign), refresh=True)
+            return
+        for name in sorted(campaign.findings.hit.keys() - self._announced):
+            self._announced.add(name)
+            say(f"[{_clock(summary.seconds)}] found {name}")
+        if summary.seconds >= self._next:
+            self._next += min(max(_FIRST_LINE_AFTER, summary.seconds / 10), _LONGEST_PAUSE)
+            say(
+                f"[{_clock(summary.seconds)}] {plural(summary.tests, 'test')} at {_speed(summary)}: "
+                f"{_verdicts(summary)}; {plural(len(self._announced), 'finding')}"
+            )
+
+
+def conclude(campaign: Campaign) -> None:
+    summary, findings = campaign.summary, campaign.findings
+    say(
+        f"\n{'Interrupted after' if campaign.interrupted else 'Ran'} {plural(summary.tests, 'test')} "
+        f"in {summary.seconds:.1f} s ({_speed(summary)}): {_verdicts(summary)}."
+    )
+    for reason, count in campaign.invalid_reasons.most_common(3):
+        say(
+            f"{plural(count, 'test')} could not be made or judged, which is no fault of the compiler:"
+        )
+        say(f"  {reason.strip().splitlines()[-1]}")
+    failures = sum(count for name, count in summary.verdicts.items() if Verdict(name).is_bug)
+    ranked = _ranked(campaign)
+    if ranked:
+        new = sum(findings.is_new(name) for name, _ in ranked)
+        say(f"{plural(len(ranked), 'finding')} ({new} new) in {findings.folder}:")
+        for name, finding in ranked:
+            say(
+                f"  {name}  ({plural(findings.hit[name], 'hit')})\n      {shorten(finding['message'], 150)}"
+            )
+        say(
+            f"Replay one with: neuri model_exec {shlex.quote(f'model.path={findings.folder / ranked[0][0]}')}"
+        )
+    elif failures:
+        say(f"{plural(failures, 'test')} failed, but none could be saved.")
+    else:
+        say("No bug was found.")
+    if earlier := len(findings.all) - len(ranked):
+        say(
+            f"{plural(earlier, 'finding')} from earlier runs, not hit in this one, in {findings.folder}."
+        )
+    say(f"The counts are in {campaign.settings.root / 'summary.json'}.")
+    if findings.drawn_as_source:
+        warn(INSTALL_HINT)

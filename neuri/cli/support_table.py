@@ -1,0 +1,65 @@
+"""What `dtype_test` prints."""
+
+import re
+from collections import Counter, defaultdict
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from neuri.abstract.dtypes import DType
+from neuri.cli.console import console, plural, say, shorten
+from neuri.fuzzer.survey import Survey
+
+_CELLS = {
+    "supported": Text("ok", "green"),
+    "partial": Text("part", "yellow"),
+    "unsupported": Text("no", "dim"),
+    "bug": Text("BUG", "bold red"),
+    "untested": Text("?"),
+}
+_BOILERPLATE = re.compile(
+    r"^.*\[ONNXRuntimeError\] : \d+ : \w+ : | with name '\w+'|/\S+:\d+ .*\) (?=[A-Z'])"
+)
+
+
+def _reason(text: str) -> str:
+    return shorten(_BOILERPLATE.sub("", text), 170)
+
+
+def print_survey(survey: Survey) -> None:
+    by_op: dict[str, dict[str, str]] = defaultdict(dict)
+    for row in survey.rows:
+        by_op[row["op"]][row["dtype"]] = row["status"]
+    table = Table("operator", *[dtype.short for dtype in DType], box=box.SIMPLE_HEAD, padding=0)
+    for op, statuses in by_op.items():
+        table.add_row(f"{op} ", *[_CELLS[statuses[d]] if d in statuses else "" for d in DType])
+    for column in table.columns[1:]:
+        column.min_width = 4
+    console().print(table)
+    say("ok: supported; part: at some ranks; no: unsupported; BUG: a finding; blank: not in ONNX\n")
+
+    reasons: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for gap in survey.gaps:
+        reasons[gap.usage.op, _reason(gap.reason)].append(gap.usage.describe())
+    for row in survey.rows:
+        usages = [gap.usage for gap in survey.gaps if gap.usage.op == row["op"]]
+        if not any(usage.dtype in (None, row["dtype"]) for usage in usages):
+            for reason in row["reasons"][:1]:
+                reasons[row["op"], _reason(reason)].append(DType(row["dtype"]).short)
+    say("Gaps:" if reasons else "No gaps.")
+    for (op, reason), uses in sorted(reasons.items()):
+        say(f"  {op} ({'; '.join(sorted(uses))}): {reason}")
+
+    if folders := sorted({folder for row in survey.rows for folder in row["findings"]}):
+        say(f"\n{plural(len(folders), 'finding')}, which model_exec replays:")
+        for folder in folders:
+            say(f"  {folder}")
+    counts = Counter(row["status"] for row in survey.rows)
+    say(
+        f"\n{len(survey.rows)} pairs: "
+        + ", ".join(f"{counts[name]} {name}" for name in _CELLS if counts[name])
+    )
+    say(
+        f"{'Read from' if survey.from_cache else 'Cached in'} {survey.cache_path}; delete it to probe again."
+    )

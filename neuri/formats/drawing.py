@@ -1,0 +1,63 @@
+"""Drawing a Graph with Graphviz."""
+
+import graphviz
+
+from neuri.abstract.graph import Graph, Node
+from neuri.ops import record
+
+FORMATS = ("png", "svg")
+INSTALL_HINT = (
+    "Graphviz's `dot` program is missing, so graph.dot was written in place of a picture. "
+    "Install it with `apt install graphviz` or `brew install graphviz`."
+)
+
+
+def _label(*lines: str) -> str:
+    return graphviz.nohtml("\\n".join(line.replace("\\", "\\\\") for line in lines))
+
+
+def _node_label(node: Node) -> str:
+    def show(value: object) -> str:
+        return (
+            f"{value:.4g}"
+            if isinstance(value, float)
+            else str(list(value) if isinstance(value, tuple) else value)
+        )
+
+    return _label(
+        record(node.op).onnx, *[f"{key}={show(value)}" for key, value in node.attrs.items()]
+    )
+
+
+def draw(graph: Graph, file_format: str) -> tuple[str, bytes]:
+    """Return a file's name and content: the picture, or its source if `dot` is not installed."""
+    font = {"fontname": "Helvetica", "fontsize": "11"}
+    picture = graphviz.Digraph(node_attr=font | {"style": "filled"}, edge_attr=font)
+    ids = {name: f"t{index}" for index, name in enumerate((*graph.inputs, *graph.constants))}
+    for name, identifier in ids.items():
+        lines = [f"{name}: {graph.types[name]}"]
+        data = graph.constants.get(name, graph.pinned.get(name))
+        if data is not None and data.size <= 10 and (data.dtype.kind != "f" or data.size <= 4):
+            numbers = data.ravel().tolist()
+            lines.append(", ".join(f"{n:.3g}" if isinstance(n, float) else str(n) for n in numbers))
+        colour = "#eeeeee" if name in graph.constants else "#d5e8d4"
+        picture.node(identifier, _label(*lines), shape="box", fillcolor=colour, color="#999999")
+    leaves = set(ids)
+    for index, node in enumerate(graph.nodes):
+        identifier = f"n{index}"
+        picture.node(
+            identifier, _node_label(node), shape="box", style="filled,rounded", fillcolor="#dae8fc"
+        )
+        for position, operand in enumerate(node.inputs):
+            if operand is not None:
+                text = "" if operand in leaves else f" {graph.types[operand]}"
+                text = f" #{position}{text}" if len(node.inputs) > 1 else text
+                picture.edge(ids[operand], identifier, _label(text))
+        ids.update(dict.fromkeys(node.outputs, identifier))
+    for index, name in enumerate(graph.outputs):
+        picture.node(f"o{index}", _label(f"{name}: {graph.types[name]}"), fillcolor="#ffe6cc")
+        picture.edge(ids[name], f"o{index}")
+    try:
+        return f"graph.{file_format}", picture.pipe(file_format, quiet=True)
+    except graphviz.ExecutableNotFound:
+        return "graph.dot", picture.source.encode()

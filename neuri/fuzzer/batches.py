@@ -1,0 +1,81 @@
+"""Running a batch in a sandbox, and accounting for the test that killed its worker."""
+
+import time
+from dataclasses import dataclass, field
+
+from neuri.backends.sandbox import Death, Sandbox
+from neuri.backends.support import Gap
+from neuri.fuzzer.trials import (
+    PHASES,
+    Attempt,
+    Batch,
+    Failure,
+    Spent,
+    Tested,
+    onnx_types,
+    run_cuts,
+    run_trials,
+)
+from neuri.oracles.verdict import Verdict
+
+
+@dataclass
+class BatchResult:
+    tested: list[Tested] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    gaps: list[Gap] = field(default_factory=list)
+    cpu_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
+    # The tests that the worker did not get to.
+    left: range = range(0)
+    seconds: float = 0.0
+
+
+def _locate(sandbox: Sandbox, failure: Failure, attempt: Attempt) -> Failure:
+    """Name the operator of a crash, since a signal alone would merge unrelated ones."""
+    death = sandbox.run(run_cuts, attempt).death
+    if death is None or death.outcome.verdict is not Verdict.CRASH:
+        return failure
+    case = death.held.case
+    return failure._replace(outcome=death.outcome, case=case, operator=onnx_types(case)[-1])
+
+
+def _account(sandbox: Sandbox, batch: Batch, death: Death, index: int, result: BatchResult) -> None:
+    outcome, attempt = death
+    counted = bool(result.tested) and result.tested[-1].test == index
+    if outcome.verdict is Verdict.INVALID:
+        if not counted:
+            reason = f"in the {outcome.stage} stage: {outcome.message}"
+            result.tested.append(Tested(index, Verdict.INVALID, reason=reason))
+        return
+    if not counted:
+        result.tested.append(Tested(index, outcome.verdict, onnx_types(attempt.case)))
+    failure = Failure(batch.plan.seed(index), attempt.spec, outcome, attempt.case)
+    if len(attempt.case.graph.nodes) == 1:
+        failure = failure._replace(operator=onnx_types(attempt.case)[0])
+    elif outcome.verdict is Verdict.CRASH:
+        failure = _locate(sandbox, failure, attempt)
+    result.failures.append(failure)
+
+
+def run_batch(sandbox: Sandbox, batch: Batch) -> BatchResult:
+    started = time.monotonic()
+    events, death = sandbox.run(run_trials, batch)
+    result, finished = BatchResult(), 0
+    failures: dict[int, Failure] = {}
+    for event in events:
+        if isinstance(event, Tested):
+            result.tested.append(event)
+        elif isinstance(event, Spent):
+            finished += 1
+            for phase, seconds in zip(PHASES, event.seconds, strict=True):
+                result.cpu_seconds[phase] += seconds
+        elif isinstance(event, Failure):
+            failures[event.seed] = event
+        else:
+            result.gaps.append(event)
+    result.failures = list(failures.values())
+    if death and finished < len(batch.indexes):
+        _account(sandbox, batch, death, batch.indexes[finished], result)
+    result.left = batch.indexes[len(result.tested) :]
+    result.seconds = time.monotonic() - started
+    return result

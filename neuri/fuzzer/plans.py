@@ -1,0 +1,86 @@
+"""Which test has which number."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple, Protocol
+
+from neuri.abstract.dtypes import F32, DType
+from neuri.abstract.op import Op, Param
+from neuri.generators.builder import Generated
+from neuri.generators.generate import generate
+from neuri.generators.probes import probes
+from neuri.generators.settings import Settings
+from neuri.generators.space import Space
+from neuri.ops import CATALOGUE
+
+
+class Plan(Protocol):
+    """A plain value, which a worker turns into tests."""
+
+    @property
+    def settings(self) -> Settings: ...
+
+    def seed(self, index: int) -> int: ...
+
+    def make(self, index: int, space: Space) -> Generated | None: ...
+
+
+@dataclass(frozen=True)
+class RandomPlan:
+    settings: Settings
+    campaign_seed: int
+
+    def seed(self, index: int) -> int:
+        """48 bits, which any JSON reader holds exactly."""
+        digest = hashlib.blake2b(f"{self.campaign_seed}:{index}".encode(), digest_size=6).digest()
+        return int.from_bytes(digest)
+
+    def make(self, index: int, space: Space) -> Generated:
+        return generate(space, self.seed(index))
+
+
+class Probe(NamedTuple):
+    op: str
+    dtype: DType
+    rank: int
+    # A plain probe is the simplest use. The others look for gaps in attributes and run-time operands.
+    plain: bool = True
+
+
+def _probes_of(op: Op) -> list[Probe]:
+    ranks = sorted({op.ranks[0], op.ranks[len(op.ranks) // 2], op.ranks[-1]})
+    listed = [Probe(op.name, dtype, rank) for dtype in op.dtypes for rank in ranks]
+    unusual = sum(isinstance(slot, Param) or slot.usually_constant for slot in op.operands)
+    dtype = F32 if F32 in op.dtypes else op.dtypes[0]
+    count = 2 * unusual + len(op.attrs)
+    return listed + [
+        Probe(op.name, dtype, op.ranks[-1 - n % len(op.ranks)], False) for n in range(count)
+    ]
+
+
+@cache
+def all_probes() -> list[Probe]:
+    return [probe for op in CATALOGUE.values() for probe in _probes_of(op)]
+
+
+@dataclass(frozen=True)
+class ProbePlan:
+    """Test number n is `all_probes()[n]`."""
+
+    settings: Settings = Settings()
+
+    def seed(self, index: int) -> int:
+        return index
+
+    def make(self, index: int, space: Space) -> Generated | None:
+        op, dtype, rank, plain = all_probes()[index]
+        stream = probes(CATALOGUE[op], dtype, rank, 0.0 if plain else 0.4, seed=index)
+        first = None
+        for number, (usage, generated) in enumerate(stream):
+            first = first or generated
+            if not space.lacks(usage):
+                return generated
+            if number >= 20:
+                break
+        return first

@@ -1,0 +1,115 @@
+"""Probing every operator and dtype on a back end."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from neuri.backends.base import BackendSpec
+from neuri.backends.registry import create
+from neuri.backends.support import Gap, SupportCache
+from neuri.fuzzer.batches import BatchResult
+from neuri.fuzzer.findings import Findings
+from neuri.fuzzer.plans import ProbePlan, all_probes
+from neuri.fuzzer.pool import Pool
+from neuri.fuzzer.report import holding
+from neuri.fuzzer.trials import Batch
+from neuri.oracles.verdict import Verdict
+
+
+@dataclass(frozen=True)
+class Survey:
+    version: str
+    # One for each operator and dtype: op, dtype, status, ranks {rank: verdict}, reasons, findings.
+    rows: list[dict[str, Any]]
+    gaps: list[Gap]
+    cache_path: Path
+    from_cache: bool
+
+
+def _status(verdicts: set[str]) -> str:
+    if any(Verdict(verdict).is_bug for verdict in verdicts):
+        return "bug"
+    if Verdict.PASS not in verdicts:
+        return "unsupported" if Verdict.UNSUPPORTED in verdicts else "untested"
+    return "partial" if Verdict.UNSUPPORTED in verdicts else "supported"
+
+
+def _probe(
+    pool: Pool,
+    spec: BackendSpec,
+    cache: SupportCache,
+    findings: Findings,
+    progress: Callable[[int, int], None],
+) -> list[dict[str, Any]]:
+    probes, done = all_probes(), 0
+    cells: dict[tuple[str, str], dict[str, Any]] = defaultdict(
+        lambda: {"ranks": {}, "reasons": set(), "findings": set()}
+    )
+
+    def on_tick(results: list[BatchResult]) -> None:
+        nonlocal done
+        for result in results:
+            done += len(result.tested)
+            for tested in result.tested:
+                probe = probes[tested.test]
+                if probe.plain and tested.verdict is not None:
+                    cell = cells[probe.op, probe.dtype]
+                    cell["ranks"][str(probe.rank)] = tested.verdict.value
+                    cell["reasons"].update(tested.reason.strip().splitlines()[:1])
+            for failure in result.failures:
+                probe = probes[failure.seed]
+                folder = findings.folder / findings.add(failure)
+                cells[probe.op, probe.dtype]["findings"].add(str(folder.absolute()))
+            cache.add(result.gaps)
+        progress(done, len(probes))
+
+    template = Batch(ProbePlan(), (spec,))
+    pool.run(
+        range(len(probes)),
+        lambda part: replace(template, indexes=part, gaps=cache.usages()),
+        on_tick,
+    )
+    return [
+        {
+            "op": op,
+            "dtype": dtype.value,
+            "status": "bug" if cell["findings"] else _status(set(cell["ranks"].values())),
+            "ranks": cell["ranks"],
+            "reasons": sorted(cell["reasons"]),
+            "findings": sorted(cell["findings"]),
+        }
+        for op, dtype in dict.fromkeys((probe.op, probe.dtype) for probe in probes)
+        if (cell := cells.get((op, dtype)))
+    ]
+
+
+def survey(
+    spec: BackendSpec,
+    root: Path | None,
+    jobs: int,
+    timeout: float,
+    progress: Callable[[int, int], None],
+) -> Survey:
+    """Findings go to `root`, or else beside the cache. A cached table spares the probing."""
+    with Pool([spec], jobs, timeout) as pool:
+        version = pool.start()[0]
+        cache = SupportCache(create(spec), version)
+        folders = [Path(folder) for row in cache.table or () for folder in row["findings"]]
+        usable = all(
+            folder.is_dir() and (root is None or folder.is_relative_to(root.absolute()))
+            for folder in folders
+        )
+        from_cache = bool(cache.table) and usable
+        if not from_cache:
+            root = root or cache.path.with_suffix("")
+            with holding(root):
+                findings = Findings(root, {spec.type: version})
+                rows = _probe(pool, spec, cache, findings, progress)
+                findings.flush()
+            cache.table = None if pool.interrupted else rows
+            cache.save()
+            if pool.interrupted:
+                raise KeyboardInterrupt
+    return Survey(version, cache.table, cache.gaps, cache.path, from_cache)

@@ -1,0 +1,1 @@
+"""Growing random valid graphs, with their inputs and reference values."""

@@ -1,0 +1,68 @@
+"""New inputs for a model that exists."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from neuri.abstract.binding import bind
+from neuri.abstract.draw import Draw
+from neuri.abstract.graph import Case, Graph
+from neuri.abstract.intervals import Undefined
+from neuri.abstract.op import Domain
+from neuri.abstract.tensor import Arrays
+from neuri.errors import UsageError
+from neuri.generators.values import random_array
+from neuri.ops import record
+from neuri.oracles.reference import evaluate
+
+_TRIES = 30
+
+
+def _domains(graph: Graph) -> dict[str, Domain | None]:
+    domains: dict[str, Domain | None] = {}
+    for node in graph.nodes:
+        call, names = bind(record(node.op), node, graph, graph.constants | graph.pinned)
+        call.validate()
+        for index, name in enumerate(names):
+            if domain := call.op.operand(index).domain:
+                domains.setdefault(name, domain(call))
+    return domains
+
+
+def inputs_for_graph(graph: Graph, seed: int) -> Arrays:
+    """Of several random draws, the one on which the most can be judged."""
+    draw, rng = Draw(seed, (), (), 0, graph.opset), np.random.default_rng(seed)
+    domains, best, best_share = _domains(graph), None, -1.0
+    for _ in range(_TRIES):
+        inputs = {
+            name: random_array(graph.types[name], domains.get(name), draw, rng)
+            for name in graph.inputs
+        } | graph.pinned
+        try:
+            values = evaluate(Case(graph, inputs))
+        except Undefined:
+            continue
+        share = float(np.mean([values[name].determined().mean() for name in graph.outputs]))
+        if share > best_share:
+            best, best_share = inputs, share
+        if share == 1:
+            break
+    if best is None:
+        raise UsageError("no random inputs have a defined result; give some with cmp.raw_input")
+    return best
+
+
+def inputs_for_types(
+    declared: Mapping[str, tuple[Any, tuple[int | None, ...]]], seed: int
+) -> Arrays:
+    """For a model of which only the inputs' types are known. An open dimension becomes 1."""
+    rng, inputs = np.random.default_rng(seed), {}
+    for name, (dtype, dims) in declared.items():
+        shape = [1 if dim is None else dim for dim in dims]
+        if dtype.kind not in "biuf":
+            raise UsageError(f"cannot draw {dtype} values for {name}; give them with cmp.raw_input")
+        low = {"f": -1, "b": 0}.get(dtype.kind, 1)
+        data = rng.uniform(low, low + 2, shape)
+        inputs[name] = np.asarray(data if dtype.kind == "f" else np.floor(data)).astype(dtype)
+    return inputs

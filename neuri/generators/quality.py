@@ -1,0 +1,37 @@
+"""Whether a node's result is worth building on."""
+
+import numpy as np
+
+from neuri.abstract.dtypes import F16
+from neuri.abstract.intervals import Value
+
+CONSTANT = "results that are all one value"
+_UNJUDGED = "results that could not be judged"
+_HUGE = "results near overflow"
+_LOOSE_SHARE = 0.03
+# An interval wider than this share of the tensor's scale says little.
+_WIDTH = 0.2
+
+
+def flaw(value: Value) -> str | None:
+    ref = value.ref
+    top, bottom = ref.max(), ref.min()
+    if value.dtype.is_float:
+        if not -np.inf < bottom <= top < np.inf:
+            finite = ref[np.isfinite(ref)]
+            top, bottom = finite.max(initial=0.0), finite.min(initial=0.0)
+        scale = max(top, -bottom)
+        if scale > (2e3 if value.dtype is F16 else 1e6):
+            return _HUGE
+        if value.lo is not value.hi:
+            tight = np.count_nonzero(value.hi - value.lo <= _WIDTH * scale)
+            if tight < (1 - _LOOSE_SHARE) * ref.size:
+                return _UNJUDGED
+    elif value.lo is not value.hi:
+        loose = np.count_nonzero(value.lo != value.hi)
+        # An undetermined integer has overflowed, and a compiler may assume that none does.
+        if loose > _LOOSE_SHARE * ref.size or (
+            value.dtype.is_integer and not value.determined().all()
+        ):
+            return _UNJUDGED
+    return CONSTANT if top == bottom and ref.size > 1 else None

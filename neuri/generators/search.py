@@ -1,0 +1,88 @@
+"""What the growth methods share while they search for one graph."""
+
+import time
+from collections import Counter
+
+import numpy as np
+
+from neuri.abstract.op import Call, Op
+from neuri.abstract.tensor import TensorType
+from neuri.errors import UsageError
+from neuri.generators.builder import Builder
+from neuri.generators.sketch import Sketch, Step
+from neuri.generators.solver import Solver
+from neuri.generators.space import OWN_RULES, Space
+
+_DRAWS_BEFORE_SOLVING = 6
+
+
+class GaveUp(UsageError):
+    """The limits allowed no graph, or none in time."""
+
+
+class TimedOut(GaveUp):
+    pass
+
+
+class Search:
+    def __init__(self, space: Space, seed: int) -> None:
+        self.space = space
+        self.draw = space.new_draw(seed)
+        self.solver = Solver(space, self.draw)
+        self.refusals: Counter[str] = Counter()
+        self._rng = np.random.Generator(np.random.SFC64(seed))
+        limit = space.settings.timeout_ms
+        self._deadline = None if limit is None else time.monotonic() + limit / 1000
+
+    def new_builder(self) -> Builder:
+        return Builder(self.space, self.draw, self._rng)
+
+    def forget_deadline(self) -> None:
+        self._deadline = None
+
+    def check_time(self) -> None:
+        if self._deadline is not None and time.monotonic() > self._deadline:
+            limit = self.space.settings.timeout_ms
+            raise TimedOut(f"no graph was finished within mgen.timeout_ms={limit}")
+
+    def main_obstacle(self) -> str:
+        causes = [cause for cause, _ in self.refusals.most_common() if cause != OWN_RULES]
+        return causes[0] if causes else f"{OWN_RULES}, which no drawn size met"
+
+    def propose(self, op: Op, x: TensorType, resize: bool = False) -> tuple[Call, list[int]] | None:
+        """Find an allowed call on `x`, and the operand positions that `x` takes.
+
+        z3 steps in for a patch that draws do not meet, and with `resize` it may change `x` too.
+        """
+        self.check_time()
+        space, unmet = self.space, None
+        patched = op.name in space.patches
+        for _ in range(_DRAWS_BEFORE_SOLVING if patched else 1):
+            drawn = op.draw(self.draw, x)
+            if drawn is None:
+                continue
+            call = Call(op, *drawn, self.draw.opset)
+            positions = [index for index, tensor in enumerate(call.inputs) if tensor is x]
+            objection = space.objection(call)
+            if objection is None:
+                return call, positions
+            self.refusals[objection] += 1
+            if patched and objection != OWN_RULES:
+                unmet = call, positions
+        return unmet and self._repair(*unmet, resize)
+
+    def _repair(
+        self, call: Call, positions: list[int], resize: bool
+    ) -> tuple[Call, list[int]] | None:
+        names = [
+            None if tensor is None else "x" if index in positions else f"operand{index}"
+            for index, tensor in enumerate(call.inputs)
+        ]
+        leaves = {name: tensor for name, tensor in zip(names, call.inputs, strict=True) if name}
+        results = {f"result{index}": tensor.rank for index, tensor in enumerate(call.outputs)}
+        step = Step(call.op, call.attrs, tuple(names), results)
+        sketch = self.solver.repair(Sketch(leaves, (step,), frozenset(() if resize else ("x",))))
+        return sketch and (sketch.steps[0].call(sketch.leaves, call.opset), positions)
+
+    def propose_first(self, op: Op) -> tuple[Call, list[int]] | None:
+        return self.propose(op, self.space.first_operand(op, self.draw), resize=True)

@@ -1,0 +1,39 @@
+"""What the user asks of the generator."""
+
+from dataclasses import dataclass
+
+from neuri.abstract.dtypes import ALL, DType
+from neuri.abstract.graph import DEFAULT_OPSET
+from neuri.abstract.tensor import MAX_RANK
+from neuri.errors import UsageError, unknown
+
+METHODS = ("concolic", "symbolic", "symbolic-cinit")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Named as the `mgen` keys are. None for `include` means every operator."""
+
+    max_nodes: int = 5
+    method: str = "concolic"
+    include: tuple[str, ...] | None = None
+    exclude: tuple[str, ...] = ()
+    rank_choices: tuple[int, ...] = tuple(range(MAX_RANK + 1))
+    dtype_choices: tuple[DType, ...] = ALL
+    max_elem_per_tensor: int = 65_536
+    patch_requires: tuple[str, ...] = ()
+    timeout_ms: int | None = None
+    opset: int = DEFAULT_OPSET
+
+    def __post_init__(self) -> None:
+        if self.method not in METHODS:
+            raise unknown("mgen.method", self.method, METHODS)
+        for key in ("max_nodes", "max_elem_per_tensor", "timeout_ms"):
+            if (value := getattr(self, key)) is not None and value < 1:
+                raise UsageError(f"mgen.{key} must be at least 1, not {value}")
+        for key in ("include", "rank_choices", "dtype_choices"):
+            if getattr(self, key) == ():
+                raise UsageError(f"mgen.{key} is empty; leave it out to allow everything")
+        for rank in self.rank_choices:
+            if type(rank) is not int or not 0 <= rank <= MAX_RANK:
+                raise UsageError(f"mgen.rank_choices takes ranks 0 to {MAX_RANK}, not {rank!r}")

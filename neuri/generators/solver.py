@@ -1,0 +1,170 @@
+"""Having z3 change a sketch's sizes, as few as it can, until every constraint holds."""
+
+from functools import cached_property
+from typing import Any
+
+import z3
+
+from neuri.abstract.draw import Draw
+from neuri.abstract.op import Attrs, Call, Op
+from neuri.abstract.tensor import TensorType
+from neuri.abstract.term import Term, smt
+from neuri.generators.sketch import Sketch
+from neuri.generators.space import Space
+
+# z3's own count of steps, not the clock, so that a seed gives one graph under any load.
+_RLIMIT = 150_000
+_ROUNDS = 40
+
+
+class _Problem:
+    """A sketch with a variable for each size, and its constraints as SMT-LIB text."""
+
+    def __init__(self, space: Space) -> None:
+        self._space = space
+        self.lines: list[str] = []
+        # The value that each free variable was drawn with.
+        self.drawn: dict[str, int] = {}
+
+    def _declare(self, value: int, low: int) -> Term:
+        name = f"n{len(self.lines)}"
+        self.lines.append(
+            f"(declare-const {name} Int) (assert (<= {low} {name} {self._space.max_size}))"
+        )
+        return Term(name, value)
+
+    def _free(self, value: Any, low: int) -> Any:
+        if isinstance(value, tuple):
+            return tuple([self._free(item, low) for item in value])
+        if not low <= value <= self._space.max_size:
+            return value
+        term = self._declare(value, low)
+        self.drawn[term.text] = value
+        return term
+
+    def _require(self, condition: Any) -> bool:
+        """Return False for a condition that no choice of sizes can meet."""
+        if isinstance(condition, Term):
+            self.lines.append(f"(assert {condition.text})")
+            return True
+        return bool(condition)
+
+    def _attrs(self, op: Op, attrs: Attrs) -> Attrs:
+        return attrs | {
+            name: self._free(attrs[name], low) for name, low in op.sizes.items() if name in attrs
+        }
+
+    def _named(self, dim: Any) -> Any:
+        """Give a computed dimension a variable, so that terms stay short in a deep graph."""
+        if not isinstance(dim, Term) or not dim.text.startswith("("):
+            return dim
+        term = self._declare(max(dim.value, 1), 1)
+        self._require(term == dim)
+        return term
+
+    def _constrain(self, call: Call) -> bool:
+        if not all(map(self._require, call.op.requires(call))):
+            return False
+        patches = self._space.patches.get(call.op.name, ())
+        return all(self._require(item) for patch in patches for item in patch.conditions(call))
+
+    def lift(self, sketch: Sketch) -> Sketch | None:
+        leaves = {
+            name: tensor if name in sketch.fixed else tensor.with_shape(self._free(tensor.shape, 1))
+            for name, tensor in sketch.leaves.items()
+        }
+        types, steps = dict(leaves), []
+        for step in sketch.steps:
+            steps.append(step._replace(attrs=self._attrs(step.op, step.attrs)))
+            call = steps[-1].call(types, self._space.settings.opset)
+            if not (self._constrain(call) and step.keeps_ranks(call)):
+                return None
+            for name, tensor in zip(step.results, call.outputs, strict=True):
+                types[name] = tensor.with_shape(map(self._named, tensor.shape))
+        sizes = {smt(tensor.size): tensor.size for tensor in types.values()}
+        if not all(self._require(size <= self._space.max_size) for size in sizes.values()):
+            return None
+        return Sketch(leaves, tuple(steps), sketch.fixed)
+
+
+def _settled(item: Any, answer: dict[str, int]) -> Any:
+    if isinstance(item, tuple):
+        return tuple([_settled(part, answer) for part in item])
+    return answer[item.text] if isinstance(item, Term) else item
+
+
+class Solver:
+    """One for each graph: z3's answers depend on what its context has seen before."""
+
+    def __init__(self, space: Space, draw: Draw) -> None:
+        self._space = space
+        self._draw = draw
+
+    @cached_property
+    def _context(self) -> Any:
+        return z3.Context()
+
+    def repair(self, sketch: Sketch) -> Sketch | None:
+        """Return the sketch with sizes that pass its check, or None if z3 finds none."""
+        problem = _Problem(self._space)
+        lifted = problem.lift(sketch)
+        answer = None if lifted is None else self._solve(problem)
+        if lifted is None or answer is None:
+            return None
+        leaves = {
+            name: TensorType(tensor.dtype, _settled(tensor.shape, answer))
+            for name, tensor in lifted.leaves.items()
+        }
+        steps = [
+            step._replace(attrs={key: _settled(item, answer) for key, item in step.attrs.items()})
+            for step in lifted.steps
+        ]
+        repaired = Sketch(leaves, tuple(steps), sketch.fixed)
+        # A branch in a record or a patch followed the drawn sizes, and may go the other way now.
+        return None if isinstance(repaired.check(self._space), str) else repaired
+
+    def _solve(self, problem: _Problem) -> dict[str, int] | None:
+        """Assume the drawn values. Loosen those in each unsat core to a range, then let them go."""
+        lines = list(problem.lines)
+        for name, value in problem.drawn.items():
+            lines.append(
+                f"(declare-const is_{name} Bool) (assert (=> is_{name} (= {name} {value})))"
+                f"(declare-const near_{name} Bool)"
+                f"(assert (=> near_{name} (<= {name} {2 * value + 20})))"
+            )
+        context = self._context
+        solver = z3.SimpleSolver(ctx=context)
+        solver.set("rlimit", _RLIMIT)
+        solver.from_string("\n".join(lines))
+        held = {name: z3.Bool(f"is_{name}", context) for name in problem.drawn}
+        loosened: set[str] = set()
+        for _ in range(_ROUNDS):
+            outcome = self._check(solver, list(held.values()))
+            if outcome == z3.Z3_L_TRUE:
+                model = solver.model()
+                return {
+                    name: model.eval(z3.Int(name, context), True).as_long()
+                    if name in loosened
+                    else value
+                    for name, value in problem.drawn.items()
+                }
+            if outcome != z3.Z3_L_FALSE:
+                return None
+            core = sorted(
+                literal.decl().name().partition("_")[2] for literal in solver.unsat_core()
+            )
+            if not core:
+                return None
+            core = [name for name in core if name not in loosened] or core
+            for name in self._draw.sample(core, (len(core) + 2) // 3):
+                if name in loosened:
+                    del held[name]
+                else:
+                    loosened.add(name)
+                    held[name] = z3.Bool(f"near_{name}", context)
+        return None
+
+    def _check(self, solver: Any, assumptions: list[Any]) -> int:
+        # Solver.check spends longer casting each assumption than z3 does solving.
+        array = (z3.Ast * len(assumptions))(*[literal.as_ast() for literal in assumptions])
+        return z3.Z3_solver_check_assumptions(self._context.ref(), solver.solver, len(array), array)

@@ -1,0 +1,152 @@
+"""The graphs that the settings allow: which operators may be drawn, and which calls may stand."""
+
+from bisect import bisect
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+
+from neuri.abstract.draw import Draw
+from neuri.abstract.dtypes import ALL, DType
+from neuri.abstract.op import Call, Op
+from neuri.abstract.tensor import MAX_RANK, TensorType
+from neuri.abstract.usage import Usage
+from neuri.errors import UsageError
+from neuri.generators.patches import load_patches
+from neuri.generators.settings import Settings
+from neuri.ops import CATALOGUE, select
+
+OWN_RULES = "the operator's own constraints"
+NO_SUPPORT = "the back end's lack of support"
+# An arithmetic step is about this much cheaper than producing an element.
+_STEPS_PER_ELEMENT = 16
+
+
+class Menu:
+    """Operators to draw from by weight."""
+
+    def __init__(self, ops: Iterable[Op]) -> None:
+        self.ops = list(ops)
+        self._sums = list(accumulate(op.weight for op in self.ops))
+
+    def pick(self, draw: Draw) -> Op:
+        return self.ops[bisect(self._sums, draw.random() * self._sums[-1])]
+
+
+class Space:
+    """`backend` selects the patches that apply, and `gaps` are the uses to stay away from."""
+
+    def __init__(
+        self, settings: Settings, backend: str | None = None, gaps: Iterable[Usage] = ()
+    ) -> None:
+        self.settings = settings
+        self.ranks = sorted(set(settings.rank_choices))
+        self.dtypes = [dtype for dtype in ALL if dtype in settings.dtype_choices]
+        self.max_size = settings.max_elem_per_tensor
+        # What a graph's nodes may cost beyond one pass over their largest operand.
+        self.budget = 4 * self.max_size + 1024 * settings.max_nodes
+        self.patches = load_patches(settings.patch_requires, backend)
+        self.gaps: dict[str, set[Usage]] = {}
+        self.avoid(gaps)
+
+        wanted = CATALOGUE.values() if settings.include is None else select(settings.include)
+        excluded = select(settings.exclude)
+        # Why each operator that the user did not exclude can never be used.
+        self.unusable: dict[str, str] = {}
+        usable = []
+        for op in wanted:
+            if op in excluded:
+                continue
+            if reason := self._obstacle(op):
+                self.unusable[op.name] = reason
+            else:
+                usable.append(op)
+        self._offer(usable)
+
+    def _obstacle(self, op: Op) -> str | None:
+        if op.since > self.settings.opset:
+            return f"it needs opset {op.since}"
+        if not any(dtype in op.dtypes for dtype in self.dtypes):
+            return f"it takes {', '.join(d.short for d in op.dtypes)}, outside mgen.dtype_choices"
+        if not any(rank in op.ranks for rank in self.ranks):
+            return f"it takes rank {', '.join(map(str, op.ranks))}, outside mgen.rank_choices"
+        return None
+
+    def _offer(self, ops: Sequence[Op]) -> None:
+        if not ops:
+            reasons = [f"{name}: {reason}" for name, reason in self.unusable.items()]
+            raise UsageError(
+                "no operator is left to use; "
+                + ("; ".join(reasons[:6]) or "mgen.exclude removes all")
+            )
+        self.menu = Menu(ops)
+        self._menus: dict[tuple[DType, int], Menu] = {}
+
+    def drop(self, op: Op, reason: str) -> None:
+        self.unusable[op.name] = reason
+        self._offer([other for other in self.menu.ops if other is not op])
+
+    def warnings(self) -> list[str]:
+        """About operators that the user named or patched and will not get."""
+        named = [name.lower().removeprefix("core.") for name in self.settings.include or ()]
+        used = {op.onnx.lower() for op in self.menu.ops}
+        return [
+            f"{name} is left out: {reason}"
+            for name, reason in self.unusable.items()
+            if name in self.patches
+            or name.lower().removeprefix("core.") in named
+            or CATALOGUE[name].onnx.lower() in set(named) - used
+        ]
+
+    def avoid(self, gaps: Iterable[Usage]) -> None:
+        for gap in gaps:
+            self.gaps.setdefault(gap.op, set()).add(gap)
+
+    def lacks(self, usage: Usage) -> bool:
+        return any(gap.covers(usage) for gap in self.gaps.get(usage.op, ()))
+
+    def new_draw(self, seed: int) -> Draw:
+        return Draw(seed, self.ranks, self.dtypes, self.max_size, self.settings.opset)
+
+    def menu_for(self, tensor: TensorType) -> Menu:
+        """The operators that can take this tensor."""
+        key = dtype, rank = tensor.dtype, len(tensor.shape)
+        if key not in self._menus:
+            self._menus[key] = Menu(
+                op for op in self.menu.ops if dtype in op.dtypes and rank in op.ranks
+            )
+        return self._menus[key]
+
+    def first_operand(self, op: Op, draw: Draw) -> TensorType:
+        return TensorType(draw.dtype(op.dtypes), draw.shape(draw.rank(op.ranks[0], op.ranks[-1])))
+
+    def may_be_input(self, tensor: TensorType) -> bool:
+        return tensor.dtype in self.dtypes and len(tensor.shape) in self.ranks
+
+    def objection(self, call: Call) -> str | None:
+        """Name what forbids a call on plain ints, or return None if nothing does."""
+        op = call.op
+        if not all(op.requires(call)):
+            return OWN_RULES
+        for tensor in call.outputs:
+            shape = tensor.shape
+            if len(shape) not in self.ranks:
+                return OWN_RULES if len(shape) > MAX_RANK else "mgen.rank_choices"
+            # Whoever asks for ArgMax by name wants its int64 result too.
+            if tensor.dtype not in self.dtypes and self.settings.include is None:
+                return "mgen.dtype_choices"
+            if shape and min(shape) < 1:
+                return OWN_RULES
+        for tensor in (*call.inputs, *call.outputs):
+            if tensor is not None and tensor.size > self.max_size:
+                return "mgen.max_elem_per_tensor"
+        for patch in self.patches.get(op.name, ()):
+            if not all(patch.conditions(call)):
+                return str(patch)
+        return None
+
+
+def extra_cost(call: Call) -> int:
+    """What a call costs, in elements, beyond one pass over its largest operand."""
+    cost = sum([tensor.size for tensor in call.outputs])
+    if call.op.work:
+        cost += cost * call.op.work(call) // _STEPS_PER_ELEMENT
+    return max(cost - max([tensor.size for tensor in call.inputs if tensor is not None]), 0)

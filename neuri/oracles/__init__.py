@@ -1,0 +1,1 @@
+"""Deciding whether a compiler's answer is right."""

@@ -1,0 +1,87 @@
+"""Comparing a compiler's outputs with intervals, or with another answer at a tolerance."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from neuri.abstract.intervals import Value
+from neuri.abstract.tensor import Array, Arrays
+from neuri.oracles.verdict import PASSED, Outcome, Verdict
+
+# The intervals hold for a graph as written. A legal rewrite, such as folding a BatchNorm into a
+# Conv, rounds in other places, so a float must be this many times as far out to count as wrong.
+MARGIN = 4.0
+# For answers that come without intervals: relative, and absolute as a share of the tensor's scale.
+TOLERANCES = {"float16": (2e-2, 1e-2), "float32": (1e-3, 1e-4), "float64": (1e-6, 1e-7)}
+
+
+def _mismatch(name: str, aspect: str, text: str) -> Outcome:
+    return Outcome(Verdict.MISMATCH, "compare", f"output {name} {text}", name, aspect)
+
+
+def _wrong_type(name: str, got: Array | None, dtype: Any, shape: tuple[int, ...]) -> Outcome | None:
+    if got is None:
+        return _mismatch(name, "shape", "is missing")
+    if got.dtype != dtype:
+        return _mismatch(name, "dtype", f"has dtype {got.dtype}, expected {dtype}")
+    if got.shape != shape:
+        return _mismatch(name, "shape", f"has shape {list(got.shape)}, expected {list(shape)}")
+    return None
+
+
+def _number(value: Any) -> str:
+    return f"{value:.9g}" if value.dtype in ("float16", "float32") else str(value)
+
+
+def _wrong_values(name: str, got: Array, off: Array, ref: Array, lo: Array, hi: Array) -> Outcome:
+    """Describe the element that is furthest from the reference."""
+    distance = np.nan_to_num(np.abs(got.astype(np.float64) - ref.astype(np.float64)), nan=np.inf)
+    at = np.unravel_index(np.where(off, distance, -1.0).argmax(), got.shape)
+    shown = [np.asarray(part)[at] for part in (ref, lo, hi)]
+    expected, low, high = (
+        _number(part.astype(got.dtype) if got.dtype == "float32" else part) for part in shown
+    )
+    return _mismatch(
+        name,
+        "values",
+        f"at index {[int(index) for index in at]} is {_number(got[at])}, expected {expected}, "
+        f"allowed interval [{low}, {high}]; {np.count_nonzero(off)} of {got.size} elements are off",
+    )
+
+
+def within_intervals(outputs: Arrays, expected: Mapping[str, Value]) -> Outcome:
+    for name, value in expected.items():
+        ref, lo, hi = value.ref, value.lo, value.hi
+        if wrong := _wrong_type(name, outputs.get(name), value.dtype.numpy, ref.shape):
+            return wrong
+        got = outputs[name]
+        if (got == lo if lo is hi else (lo <= got) & (got <= hi)).all():
+            continue
+        with np.errstate(all="ignore"):
+            if value.dtype.is_float:
+                lo, hi = ref - MARGIN * (ref - lo), ref + MARGIN * (hi - ref)
+            off = (lo <= hi) & ~((lo <= got) & (got <= hi))
+            if off.any():
+                return _wrong_values(name, got, off, ref, lo, hi)
+    return PASSED
+
+
+def within_tolerance(outputs: Arrays, expected: Arrays) -> Outcome:
+    for name, ref in expected.items():
+        if wrong := _wrong_type(name, outputs.get(name), ref.dtype, ref.shape):
+            return wrong
+        got = outputs[name]
+        lo = hi = ref
+        off = np.asarray(got != ref)
+        with np.errstate(all="ignore"):
+            if ref.dtype.name in TOLERANCES:
+                relative, absolute = TOLERANCES[ref.dtype.name]
+                ref = ref.astype(np.float64)
+                size = np.where(np.isfinite(ref), np.abs(ref), 0.0)
+                slack = relative * size + absolute * max(size.max(initial=0.0), 1.0)
+                lo, hi = ref - slack, ref + slack
+                off = ~((lo <= got) & (got <= hi)) & ~(np.isnan(got) & np.isnan(ref))
+            if off.any():
+                return _wrong_values(name, got, off, ref, lo, hi)
+    return PASSED
