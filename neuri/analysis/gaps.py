@@ -1,7 +1,7 @@
 """Learning, from a model that a back end refused, which uses of an operator it lacks."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import islice
+from itertools import chain, islice
 
 from neuri.abstract.binding import usage_of
 from neuri.abstract.graph import Case, Graph, Node
@@ -53,14 +53,12 @@ class GapFinder:
         return None
 
     def _probes(self, pattern: Usage, without: str | None = None) -> Iterator[Case]:
-        """Cases that the pattern covers and no known gap explains, the plainest first."""
-        assert pattern.dtype is not None and pattern.rank is not None
-        found = [
-            (len(usage.traits), generated.case)
-            for usage, generated in probes(record(pattern.op), pattern.dtype, pattern.rank, 0.3)
-            if pattern.covers(usage) and without not in usage.traits and not self._known(usage)
-        ]
-        return (case for _, case in sorted(found, key=lambda pair: pair[0]))
+        """Cases that the pattern covers and no known gap explains."""
+
+        def wanted(usage: Usage) -> bool:
+            return without not in usage.traits and not self._known(usage)
+
+        return (generated.case for generated in probes(pattern, wanted=wanted))
 
     def _all_refused(self, cases: Iterable[Case]) -> bool:
         return all(self._refusal(case) for case in cases)
@@ -70,8 +68,8 @@ class GapFinder:
         op = record(usage.op)
         for trait in sorted(usage.traits):
             wider = usage._replace(traits=usage.traits - {trait})
-            others = list(islice(self._probes(wider, without=trait), _PROBES_PER_TRAIT))
-            if others and self._all_refused(others):
+            others = islice(self._probes(wider, without=trait), _PROBES_PER_TRAIT)
+            if (first := next(others, None)) and self._all_refused(chain([first], others)):
                 usage = wider
 
         def holds_for(variants: Iterable[Usage]) -> bool:

@@ -61,3 +61,7 @@ class Backend(ABC):
     def unsupported(self, stage: str, error: Exception) -> bool:
         """Whether the error is the compiler saying that it lacks a feature."""
         return isinstance(error, NotImplementedError)
+
+    def gist(self, message: str) -> str:
+        """The one line of an error that says what is wrong, for tables and for grouping."""
+        return message.strip().partition("\n")[0]

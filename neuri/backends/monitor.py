@@ -1,15 +1,23 @@
 """What a worker leaves outside its own memory, so that its death loses nothing."""
 
+import fcntl
 import mmap
 import os
 import pickle
 import struct
 import tempfile
-from typing import Any
+from typing import IO, Any
 
 # A counter that each test advances, and the name of the stage that it is in.
 _BEAT, _STAGE = struct.Struct("Q"), struct.Struct("56p")
 _OUTPUT_TAIL = 16_384
+
+
+def log_file() -> IO[bytes]:
+    """A nameless file that one process may empty while another appends to it."""
+    file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+    fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
+    return file
 
 
 class Monitor:
@@ -17,7 +25,7 @@ class Monitor:
 
     def __init__(self) -> None:
         self._shared = mmap.mmap(-1, _BEAT.size + _STAGE.size)
-        self._journal = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+        self._journal = log_file()
         self._held = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
 
     def begin(self, stage: str) -> None:

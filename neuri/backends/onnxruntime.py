@@ -17,6 +17,15 @@ _STATED_LIMITS = re.compile(
     r"Unsupported model IR version"
     r"|only \*guarantees\* support for models stamped with official released onnx opset"
     r"|is not a registered function/op"
+    r"|mode only supports"
+    r"|Dilation not supported for AutoPadType"
+)
+_BOILERPLATE = re.compile(
+    r"^\w+: \[ONNXRuntimeError\] : \d+ : \w+ : (Exception during initialization: )?"
+    r"|Non-zero status code returned while running "
+    r"| Name:'[^']*' Status Message:| with name '[^']*'"
+    # A source position, and the C++ function there.
+    r"|\S+\.(cc|h):\d+ (.*onnxruntime::.*?\)( const)?( \[with .*?\])? |\w+ )"
 )
 
 
@@ -50,6 +59,9 @@ class OnnxRuntime(Backend):
 
     def unsupported(self, stage: str, error: Exception) -> bool:
         return type(error).__name__ == "NotImplemented" or bool(_STATED_LIMITS.search(str(error)))
+
+    def gist(self, message: str) -> str:
+        return super().gist(_BOILERPLATE.sub("", message))
 
 
 BACKEND = OnnxRuntime

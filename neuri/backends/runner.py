@@ -56,7 +56,9 @@ class Runner:
         except _FarEnough:
             return None
         lacking = isinstance(result, Outcome) and result.verdict is Verdict.UNSUPPORTED
-        return result.message if lacking and isinstance(result, Outcome) else None
+        return (
+            self.backend.gist(result.message) if lacking and isinstance(result, Outcome) else None
+        )
 
     def _attempt(self, job: Job, level: str, last_stage: str | None = None) -> Arrays | Outcome:
         named: list[str] = []

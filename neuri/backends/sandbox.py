@@ -6,7 +6,6 @@ import os
 import pickle
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -15,7 +14,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from neuri.backends.base import BackendSpec
 from neuri.backends.keeper import STOP, Ending
-from neuri.backends.monitor import Monitor, output_tail
+from neuri.backends.monitor import Monitor, log_file, output_tail
 from neuri.errors import UsageError
 from neuri.oracles.verdict import Outcome, Verdict
 
@@ -71,7 +70,7 @@ class Sandbox:
     ) -> None:
         self._names = " and ".join(spec.type for spec in specs)
         self._connection, theirs = Pipe()
-        self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        self._output = log_file()
         self._sending = threading.Lock()
         self._stopped = self._ready = False
         self._keeper = subprocess.Popen(

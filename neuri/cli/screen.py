@@ -140,7 +140,7 @@ def conclude(campaign: Campaign) -> None:
         say(f"{plural(len(ranked), 'finding')} ({new} new) in {findings.folder}:")
         for name, finding in ranked:
             say(
-                f"  {name}  ({plural(findings.hit[name], 'hit')})\n      {shorten(finding['message'], 150)}"
+                f"  {name}  ({plural(findings.hit[name], 'hit')})\n      {shorten(finding['summary'], 150)}"
             )
         say(
             f"Replay one with: neuri model_exec {shlex.quote(f'model.path={findings.folder / ranked[0][0]}')}"

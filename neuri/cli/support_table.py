@@ -1,6 +1,5 @@
 """What `dtype_test` prints."""
 
-import re
 from collections import Counter, defaultdict
 
 from rich import box
@@ -18,13 +17,6 @@ _CELLS = {
     "bug": Text("BUG", "bold red"),
     "untested": Text("?"),
 }
-_BOILERPLATE = re.compile(
-    r"^.*\[ONNXRuntimeError\] : \d+ : \w+ : | with name '\w+'|/\S+:\d+ .*\) (?=[A-Z'])"
-)
-
-
-def _reason(text: str) -> str:
-    return shorten(_BOILERPLATE.sub("", text), 170)
 
 
 def print_survey(survey: Survey) -> None:
@@ -41,15 +33,15 @@ def print_survey(survey: Survey) -> None:
 
     reasons: dict[tuple[str, str], list[str]] = defaultdict(list)
     for gap in survey.gaps:
-        reasons[gap.usage.op, _reason(gap.reason)].append(gap.usage.describe())
+        reasons[gap.usage.op, gap.reason].append(gap.usage.describe())
     for row in survey.rows:
         usages = [gap.usage for gap in survey.gaps if gap.usage.op == row["op"]]
         if not any(usage.dtype in (None, row["dtype"]) for usage in usages):
             for reason in row["reasons"][:1]:
-                reasons[row["op"], _reason(reason)].append(DType(row["dtype"]).short)
+                reasons[row["op"], reason].append(DType(row["dtype"]).short)
     say("Gaps:" if reasons else "No gaps.")
     for (op, reason), uses in sorted(reasons.items()):
-        say(f"  {op} ({'; '.join(sorted(uses))}): {reason}")
+        say(f"  {op} ({'; '.join(sorted(uses))}): {shorten(reason, 170)}")
 
     if folders := sorted({folder for row in survey.rows for folder in row["findings"]}):
         say(f"\n{plural(len(folders), 'finding')}, which model_exec replays:")

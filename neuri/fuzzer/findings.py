@@ -29,7 +29,7 @@ _MORE_EXAMPLES = 2
 
 def read_finding(path: Path) -> dict[str, Any]:
     finding = read_json(path, FORMAT)
-    for key, kind in (("id", str), ("symptom", str), ("message", str), ("hits", int)):
+    for key, kind in (("id", str), ("symptom", str), ("summary", str), ("hits", int)):
         if not isinstance(finding.get(key), kind):
             raise UsageError(f"{path} is damaged: it has no valid {key}")
     return finding
@@ -92,6 +92,7 @@ class Findings:
             "stage": failure.outcome.stage,
             "signature": signature(failure),
             "message": failure.outcome.message,
+            "summary": create(spec).gist(failure.outcome.message),
             "hits": 1,
             "seed": failure.seed,
             "versions": {

@@ -2,11 +2,12 @@
 
 import hashlib
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple, Protocol
 
 from neuri.abstract.dtypes import F32, DType
 from neuri.abstract.op import Op, Param
+from neuri.abstract.usage import Usage
 from neuri.generators.builder import Generated
 from neuri.generators.generate import generate
 from neuri.generators.probes import probes
@@ -75,12 +76,6 @@ class ProbePlan:
 
     def make(self, index: int, space: Space) -> Generated | None:
         op, dtype, rank, plain = all_probes()[index]
-        stream = probes(CATALOGUE[op], dtype, rank, 0.0 if plain else 0.4, seed=index)
-        first = None
-        for number, (usage, generated) in enumerate(stream):
-            first = first or generated
-            if not space.lacks(usage):
-                return generated
-            if number >= 20:
-                break
-        return first
+        stream = partial(probes, Usage(op, dtype, rank), 0.0 if plain else 0.4, index)
+        # A known gap is probed again only when it leaves nothing else, for the table's sake.
+        return next(stream(lambda usage: not space.lacks(usage)), None) or next(stream(), None)

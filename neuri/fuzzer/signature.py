@@ -3,6 +3,7 @@
 import hashlib
 import re
 
+from neuri.backends.registry import create
 from neuri.fuzzer.trials import Failure
 from neuri.oracles.verdict import Verdict
 
@@ -25,8 +26,7 @@ _INCIDENTAL = [
 _LONGEST = 240
 
 
-def scrub(message: str) -> str:
-    text = message.partition("\n")[0]
+def scrub(text: str) -> str:
     for pattern, replacement in _INCIDENTAL:
         text = pattern.sub(replacement, text)
     return text[:_LONGEST].strip()
@@ -37,7 +37,7 @@ def signature(failure: Failure) -> str:
     if outcome.verdict is Verdict.MISMATCH:
         return f"wrong {outcome.aspect} from {failure.operator}"
     if outcome.verdict is Verdict.ERROR:
-        return f"in {outcome.stage}: {scrub(outcome.message)}"
+        return f"in {outcome.stage}: {scrub(create(failure.spec).gist(outcome.message))}"
     where = f" at {failure.operator}" if failure.operator else ""
     if outcome.verdict is Verdict.TIMEOUT:
         return f"hang in {outcome.stage}"

@@ -12,7 +12,7 @@ from neuri.abstract.graph import Case
 from neuri.abstract.intervals import Value
 from neuri.abstract.usage import Usage
 from neuri.analysis.gaps import GapFinder
-from neuri.analysis.judge import first_divergence, judge
+from neuri.analysis.judge import judge, locate
 from neuri.backends.base import BackendSpec
 from neuri.backends.monitor import Monitor
 from neuri.backends.registry import create
@@ -55,7 +55,7 @@ class Spent(NamedTuple):
 
 
 class Failure(NamedTuple):
-    """A later one with the same seed, back end and verdict knows more, and replaces this one."""
+    """A later one with the same seed knows more, and replaces this one."""
 
     seed: int
     spec: BackendSpec
@@ -147,7 +147,9 @@ class _Trials:
                     runner, Failure(seed, runner.backend.spec, outcome, case), values
                 )
             if outcome.verdict is Verdict.UNSUPPORTED and is_first:
-                self._report(outcome.verdict, onnx_types(case), outcome.message)
+                self._report(
+                    outcome.verdict, onnx_types(case), runner.backend.gist(outcome.message)
+                )
                 return self._learn(runner, outcome, case, values)
         return self._report(Verdict.PASS, onnx_types(case))
 
@@ -163,11 +165,10 @@ class _Trials:
     def _triage(self, runner: Runner, failure: Failure, values: Mapping[str, Value]) -> None:
         case, outcome = failure.case, failure.outcome
         self._monitor.emit(failure._replace(operator=_operator(case, outcome)))
-        if outcome.verdict is Verdict.MISMATCH and len(case.graph.nodes) > 1:
-            case, outcome = first_divergence(case, outcome, partial(self._examine, runner, values))
-            self._monitor.emit(
-                Failure(failure.seed, failure.spec, outcome, case, _operator(case, outcome))
-            )
+        if len(case.graph.nodes) > 1:
+            case, outcome = locate(case, outcome, partial(self._examine, runner, values))
+            located = Failure(failure.seed, failure.spec, outcome, case, _operator(case, outcome))
+            self._monitor.emit(located)
 
     def _learn(
         self, runner: Runner, outcome: Outcome, case: Case, values: Mapping[str, Value]

@@ -1,21 +1,20 @@
 """One-node tests of an operator at a chosen dtype and rank."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 
 import numpy as np
 
 from neuri.abstract.binding import usage_of
-from neuri.abstract.dtypes import DType
-from neuri.abstract.op import Op
 from neuri.abstract.tensor import TensorType
-from neuri.abstract.usage import Usage
+from neuri.abstract.usage import RUN_TIME, Usage
 from neuri.generators.builder import Generated
 from neuri.generators.search import Search
 from neuri.generators.settings import Settings
 from neuri.generators.space import Space
+from neuri.ops import record
 
-_DRAWS = 150
+_DRAWS = 200
 
 
 @cache
@@ -24,18 +23,28 @@ def _space() -> Space:
 
 
 def probes(
-    op: Op, dtype: DType, rank: int, run_time_share: float, seed: int = 0
-) -> Iterator[tuple[Usage, Generated]]:
-    """A bounded stream of them. `run_time_share` is how often a usual constant is an input."""
-    search = Search(_space(), seed)
+    pattern: Usage,
+    run_time_share: float = 0.0,
+    seed: int = 0,
+    wanted: Callable[[Usage], bool] = lambda usage: True,
+) -> Iterator[Generated]:
+    """A bounded stream of tests that a pattern with a dtype and a rank covers.
+
+    `run_time_share` is how often a usual constant is an input, unless the pattern asks for one.
+    """
+    op, search = record(pattern.op), Search(_space(), seed)
+    assert pattern.dtype is not None and pattern.rank is not None
+    run_time = [trait.removeprefix(RUN_TIME) for trait in pattern.traits if RUN_TIME in trait]
     for attempt in range(_DRAWS):
-        proposal = search.propose(op, TensorType(dtype, search.draw.shape(rank)))
-        if proposal is None or (proposal[0].x.dtype, proposal[0].x.rank) != (dtype, rank):
+        proposal = search.propose(op, TensorType(pattern.dtype, search.draw.shape(pattern.rank)))
+        if proposal is None or not pattern.covers(Usage.of(proposal[0], run_time)):
             continue
         call, builder = proposal[0], search.new_builder()
-        builder.param_share = builder.unusual_share = run_time_share
+        builder.param_share = builder.unusual_share = 0.5 if run_time else run_time_share
         with np.errstate(all="ignore"):
             refusal = builder.place(call, [None] * len(call.inputs), op.lead, attempt < _DRAWS // 2)
         if refusal is None:
             generated = builder.finish()
-            yield usage_of(op, builder.nodes[0], generated.case.graph), generated
+            usage = usage_of(op, builder.nodes[0], generated.case.graph)
+            if pattern.covers(usage) and wanted(usage):
+                yield generated
