@@ -2,14 +2,14 @@
 
     python benchmarks/alarms.py --tests 100000
 
-Each alarm is matched against the ONNX Runtime bugs that are understood, and its model is run on
-`onnx.reference` as a second opinion. What neither accounts for is printed, to be examined.
+Each alarm is matched against the ONNX Runtime bugs that are understood, and is put to two other
+engines. What no cause accounts for is printed as UNEXPLAINED, to be examined.
 """
 
 import argparse
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,53 +17,95 @@ import numpy as np
 from onnx.reference import ReferenceEvaluator
 
 from neuri.abstract.binding import bind
+from neuri.abstract.dtypes import I64
+from neuri.abstract.graph import Case, Node
 from neuri.abstract.op import Call
-from neuri.analysis.judge import judge
+from neuri.abstract.tensor import Array
+from neuri.analysis.locate import isolate
 from neuri.backends.base import BackendSpec
 from neuri.backends.support import Gap
 from neuri.formats.folder import save_test
 from neuri.formats.onnx_writer import to_onnx
 from neuri.fuzzer.batches import BatchResult
+from neuri.fuzzer.events import Failure
 from neuri.fuzzer.plans import RandomPlan
 from neuri.fuzzer.pool import Pool
 from neuri.fuzzer.signature import signature
 from neuri.fuzzer.summary import Summary
-from neuri.fuzzer.trials import Batch, Failure
+from neuri.fuzzer.trials import Batch
 from neuri.generators.settings import Settings
 from neuri.ops import record
+from neuri.ops._sliding import sweeps
+from neuri.oracles.compare import judge
 from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import Verdict
 
-# Each cause, and the condition on the node at fault under which it applies.
-CAUSES: dict[str, Callable[[Call], bool]] = {
-    "pooling computes SAME padding from the undilated window": lambda call: (
+# Each cause, and the condition on the node at fault and its right result under which it applies.
+CAUSES: dict[str, Callable[[Call, Array], bool]] = {
+    "pooling computes SAME padding from the undilated window": lambda call, result: (
         call.op.onnx in ("MaxPool", "AveragePool")
         and call["auto_pad"].startswith("SAME")
         and max(call["dilations"] or (1,)) > 1
     ),
-    "Resize copies its input when the scales leave the shape as it is": lambda call: (
+    "Resize copies its input when the scales leave the shape as it is": lambda call, result: (
         call.op.onnx == "Resize" and bool(call["scales"]) and call.outputs[0] == call.x
+    ),
+    "int64 Pow and reductions round through float64": lambda call, result: (
+        call.op.onnx.startswith(("Pow", "Reduce"))
+        and call.x.dtype is I64
+        and np.abs(result).max() > 2**53
     ),
 }
 
 
-def cause(failure: Failure) -> str | None:
+def at_fault(failure: Failure) -> tuple[Node, Call]:
     graph = failure.case.graph
     node = graph.producer(failure.outcome.output) or graph.nodes[-1]
-    call, _ = bind(record(node.op), node, graph, graph.constants | graph.pinned)
-    return next((name for name, applies in CAUSES.items() if applies(call)), None)
+    return node, bind(record(node.op), node, graph, graph.constants | graph.pinned)[0]
+
+
+def cause(failure: Failure) -> str | None:
+    node, call = at_fault(failure)
+    result = evaluate(failure.case)[node.outputs[0]].ref
+    return next((name for name, applies in CAUSES.items() if applies(call, result)), None)
+
+
+def forms(failure: Failure) -> Iterator[Case]:
+    """The case, then its last node alone, so that another engine's own bugs matter less."""
+    yield failure.case
+    node, call = at_fault(failure)
+    yield (alone := isolate(failure.case, node, evaluate(failure.case)))
+    if node.attrs.get("auto_pad", "").startswith("SAME"):
+        # The checker has confirmed the output's shape, and the least padding that gives it is this.
+        pads = tuple(getattr(axis, side) for side in ("before", "after") for axis in sweeps(call))
+        node = node._replace(attrs={**node.attrs, "auto_pad": "NOTSET", "pads": pads})
+        yield Case(replace(alone.graph, nodes=(node,)), alone.inputs)
+
+
+def on_reference(case: Case) -> list[Array]:
+    with warnings.catch_warnings(action="ignore"):
+        return list(ReferenceEvaluator(to_onnx(case.graph)).run(None, case.inputs))
+
+
+def on_tvm(case: Case) -> list[Array]:
+    from neuri.backends.tvm import Tvm
+
+    backend = Tvm(BackendSpec("tvm"))
+    backend.load()
+    model = to_onnx(case.graph).SerializeToString()
+    return backend.compile(model, "none", lambda stage: None)(case.inputs)
 
 
 def second_opinion(failure: Failure) -> str:
-    graph, inputs = failure.case
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            results = ReferenceEvaluator(to_onnx(graph)).run(None, inputs)
-    except Exception:
-        return "cannot run it"
-    outputs = dict(zip(graph.outputs, map(np.asarray, results), strict=True))
-    agrees = judge(outputs, graph, evaluate(failure.case)).verdict is Verdict.PASS
-    return "agrees with us" if agrees else "differs from us"
+    for name, engine in (("onnx.reference", on_reference), ("unoptimised TVM", on_tvm)):
+        for case in forms(failure):
+            try:
+                outputs = dict(zip(case.graph.outputs, map(np.asarray, engine(case)), strict=True))
+                if judge(outputs, case.graph, evaluate(case)).verdict is Verdict.PASS:
+                    return f"{name} agrees with us"
+            except Exception:
+                continue
+    return "NO OTHER ENGINE agrees with us"
 
 
 def main() -> None:
@@ -74,7 +116,7 @@ def main() -> None:
     parser.add_argument("--optmax", action="store_true")
     parser.add_argument("--method", default="concolic")
     parser.add_argument("--jobs", type=int, default=2)
-    parser.add_argument("--save", type=Path, help="folder for the alarms that are not explained")
+    parser.add_argument("--save", type=Path, help="folder for the alarms that are still in doubt")
     arguments = parser.parse_args()
 
     spec = BackendSpec(arguments.backend, arguments.optmax)
@@ -103,13 +145,14 @@ def main() -> None:
     table: Counter[tuple[str, str]] = Counter()
     for failure in failures:
         known = cause(failure) if spec.type == "onnxruntime" else None
-        table[known or f"UNEXPLAINED {signature(failure)}", second_opinion(failure)] += 1
-        if known is None and arguments.save:
-            folder = arguments.save / f"{failure.operator}-{failure.seed}"
-            save_test(folder, failure.case, evaluate(failure.case))
-            (folder / "message.txt").write_text(failure.outcome.message)
+        opinion = second_opinion(failure)
+        table[known or f"UNEXPLAINED {signature(failure)}", opinion] += 1
+        if arguments.save and (known is None or opinion.startswith("NO")):
+            name = f"{failure.outcome.verdict}-{failure.operator}-{failure.seed}"
+            save_test(arguments.save / name, failure.case, evaluate(failure.case))
+            (arguments.save / name / "message.txt").write_text(failure.outcome.message)
     for (name, opinion), count in sorted(table.items()):
-        print(f"{count:6}  {name}; onnx.reference {opinion}")
+        print(f"{count:6}  {name}; {opinion}")
 
 
 if __name__ == "__main__":

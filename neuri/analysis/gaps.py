@@ -1,80 +1,85 @@
 """Learning, from a model that a back end refused, which uses of an operator it lacks."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import chain, islice
+from itertools import combinations, islice
 
 from neuri.abstract.binding import usage_of
-from neuri.abstract.graph import Case, Graph, Node
+from neuri.abstract.graph import Case
 from neuri.abstract.intervals import Value
 from neuri.abstract.usage import Usage
+from neuri.analysis.locate import isolate
 from neuri.backends.support import Gap
 from neuri.generators.probes import probes
 from neuri.ops import record
+from neuri.oracles.verdict import Outcome, Verdict
 
-# Each of these must be refused before a gap is said to hold without one of its traits.
-_PROBES_PER_TRAIT = 10
-
-
-def _alone(case: Case, node: Node, values: Mapping[str, Value]) -> Case:
-    graph = case.graph
-    operands = [name for name in dict.fromkeys(node.inputs) if name]
-    inputs = {
-        name: case.inputs[name] if name in case.inputs else values[name].stored()
-        for name in operands
-        if name not in graph.constants
-    }
-    single = Graph(
-        tuple(inputs), graph.constants, (node,), (), graph.types, graph.opset, graph.pinned
-    )
-    return Case(single, inputs).computing(node.outputs)
+# So many probes must be refused before a gap is said to hold at all, without one of its traits,
+# and at another rank or dtype.
+_TO_CONFIRM, _PER_TRAIT, _PER_VARIANT = 4, 6, 2
+# A limit is rarely about more than this many traits together.
+_MOST_TRAITS = 2
 
 
 class GapFinder:
-    """`refusal` runs a case, and returns the back end's words if it is unsupported."""
+    """`attempt` runs a case, and returns how it failed, with the gist as the message."""
 
     def __init__(
-        self, refusal: Callable[[Case], str | None], known: Callable[[Usage], bool]
+        self, attempt: Callable[[Case], Outcome | None], known: Callable[[Usage], bool]
     ) -> None:
-        self._refusal = refusal
+        self._attempt = attempt
         self._known = known
 
     def find(self, case: Case, values: Mapping[str, Value], message: str) -> Gap | None:
-        graph = case.graph
-        named_first = sorted(
-            graph.nodes, key=lambda n: record(n.op).onnx.lower() not in message.lower()
-        )
-        for node in named_first:
-            if reason := self._refusal(_alone(case, node, values)):
+        graph, words = case.graph, message.lower()
+        for node in sorted(graph.nodes, key=lambda n: record(n.op).onnx.lower() not in words):
+            outcome = self._attempt(isolate(case, node, values))
+            if outcome and outcome.verdict is Verdict.UNSUPPORTED:
                 usage = usage_of(record(node.op), node, graph)
-                # The cause may be something that a Usage does not tell apart, such as a size.
-                if self._known(usage) or not self._all_refused(islice(self._probes(usage), 3)):
-                    return None
-                return Gap(self._widen(usage), reason)
+                widest = None if self._known(usage) else self._widest(usage)
+                return widest and Gap(widest, outcome.message)
         return None
 
-    def _probes(self, pattern: Usage, without: str | None = None) -> Iterator[Case]:
+    def _probes(self, pattern: Usage) -> Iterator[tuple[Usage, Case]]:
         """Cases that the pattern covers and no known gap explains."""
+        for generated in probes(pattern, wanted=lambda usage: not self._known(usage)):
+            graph = generated.case.graph
+            yield usage_of(record(pattern.op), graph.nodes[0], graph), generated.case
 
-        def wanted(usage: Usage) -> bool:
-            return without not in usage.traits and not self._known(usage)
+    def _accepted(self, case: Case) -> bool:
+        """A probe that meets a bug says nothing either way."""
+        return self._attempt(case) is None
 
-        return (generated.case for generated in probes(pattern, wanted=wanted))
+    def _holds(self, pattern: Usage, without: Iterable[str]) -> bool:
+        """Whether the pattern's probes are refused, also those that lack each of these traits."""
+        owed = {"": _TO_CONFIRM} | dict.fromkeys(without, _PER_TRAIT)
+        for usage, case in self._probes(pattern):
+            if tells := [trait for trait in owed if owed[trait] and trait not in usage.traits]:
+                if self._accepted(case):
+                    return False
+                owed.update({trait: owed[trait] - 1 for trait in tells})
+            if not any(owed.values()):
+                break
+        return True
 
-    def _all_refused(self, cases: Iterable[Case]) -> bool:
-        return all(self._refusal(case) for case in cases)
+    def _widest(self, usage: Usage) -> Usage | None:
+        """The fewest features that are enough to be refused.
 
-    def _widen(self, usage: Usage) -> Usage:
-        """Leave out each feature whose every alternative is refused as well."""
-        op = record(usage.op)
-        for trait in sorted(usage.traits):
-            wider = usage._replace(traits=usage.traits - {trait})
-            others = islice(self._probes(wider, without=trait), _PROBES_PER_TRAIT)
-            if (first := next(others, None)) and self._all_refused(chain([first], others)):
-                usage = wider
+        None if the cause is something that a Usage does not tell apart, such as a size.
+        """
+        traits = sorted(usage.traits)
+        counts = range(min(len(traits), _MOST_TRAITS + 1))
+        subsets = [*[kept for count in counts for kept in combinations(traits, count)], traits]
+        for kept in map(frozenset, subsets):
+            if self._holds(usage._replace(traits=kept), sorted(usage.traits - kept)):
+                return self._across_types(usage._replace(traits=kept))
+        return None
 
+    def _across_types(self, usage: Usage) -> Usage:
         def holds_for(variants: Iterable[Usage]) -> bool:
-            return all(self._all_refused(islice(self._probes(variant), 2)) for variant in variants)
+            cases = (c for each in variants for _, c in islice(self._probes(each), _PER_VARIANT))
+            return not any(map(self._accepted, cases))
 
+        op = record(usage.op)
         any_rank = holds_for(usage._replace(rank=rank) for rank in op.ranks if rank != usage.rank)
         any_dtype = holds_for(usage._replace(dtype=d) for d in op.dtypes if d is not usage.dtype)
         return usage._replace(

@@ -21,7 +21,7 @@ _STATED_LIMITS = re.compile(
     r"|Dilation not supported for AutoPadType"
 )
 _BOILERPLATE = re.compile(
-    r"^\w+: \[ONNXRuntimeError\] : \d+ : \w+ : (Exception during initialization: )?"
+    r"(^\w+: )?\[ONNXRuntimeError\] : \d+ : \w+ : (Exception during initialization: )?"
     r"|Non-zero status code returned while running "
     r"| Name:'[^']*' Status Message:| with name '[^']*'"
     # A source position, and the C++ function there.

@@ -49,16 +49,15 @@ class Runner:
                 return Outcome(Verdict.ERROR, result.stage, text)
         return result
 
-    def lacks(self, job: Job, stage: str) -> str | None:
-        """Return the compiler's words if it refuses the model, unoptimised, by the end of `stage`."""
+    def probe(self, job: Job, stage: str) -> Outcome | None:
+        """Run unoptimised to the end of `stage`. Return any failure, with its gist as the message."""
         try:
             result = self._attempt(job, self.backend.levels[0], last_stage=stage)
         except _FarEnough:
             return None
-        lacking = isinstance(result, Outcome) and result.verdict is Verdict.UNSUPPORTED
-        return (
-            self.backend.gist(result.message) if lacking and isinstance(result, Outcome) else None
-        )
+        if not isinstance(result, Outcome):
+            return None
+        return result._replace(message=self.backend.gist(result.message))
 
     def _attempt(self, job: Job, level: str, last_stage: str | None = None) -> Arrays | Outcome:
         named: list[str] = []

@@ -25,10 +25,23 @@ _GRAPH_PASSES = (
 )
 # TVM raises the same classes for a missing feature and for a bug, so the words decide.
 _IMPORTER_LIMITS = re.compile(
-    r"not (yet |currently )?supported|unsupported|only .*(supported|supports?)|unknown dtype",
+    r"not (yet |currently )?supported|unsupported|only .*(supported|supports?)|unknown dtype"
+    r"|requires the input tensor to have float dtype|is unknown at compile time",
     re.IGNORECASE,
 )
-_CODEGEN_LIMITS = re.compile(r"power only applies to float|unknown intrinsic")
+_CODEGEN_LIMITS = re.compile(
+    r"power only applies to float|unknown intrinsic|Unsupported coordinate_transformation_mode"
+)
+# Messages quote whole IR nodes, which bury the point and differ from one model to the next.
+_VERBOSE = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r'ir\.Op\(span=.*?name="([\w.]+)".*?support_level=\d+\)', r"\1"),
+        (r"\.\s+However, (the expression )?(R\.\w+)\(.*", r", in \2"),
+        (r"\.\s+However, the LHS .*", ""),
+        (r"(LLVM module verification failed) with the following errors: \n", r"\1: "),
+    )
+]
 
 
 class Tvm(Backend):
@@ -86,6 +99,11 @@ class Tvm(Backend):
             return True
         limits = _IMPORTER_LIMITS if stage == "import" else _CODEGEN_LIMITS
         return bool(limits.search(str(error)))
+
+    def gist(self, message: str) -> str:
+        for pattern, replacement in _VERBOSE:
+            message = pattern.sub(replacement, message)
+        return super().gist(message)
 
 
 BACKEND = Tvm

@@ -5,17 +5,8 @@ from dataclasses import dataclass, field
 
 from neuri.backends.sandbox import Death, Sandbox
 from neuri.backends.support import Gap
-from neuri.fuzzer.trials import (
-    PHASES,
-    Attempt,
-    Batch,
-    Failure,
-    Spent,
-    Tested,
-    onnx_types,
-    run_cuts,
-    run_trials,
-)
+from neuri.fuzzer.events import PHASES, Attempt, Failure, Spent, Tested, onnx_types
+from neuri.fuzzer.trials import Batch, run_cuts, run_trials
 from neuri.oracles.verdict import Verdict
 
 

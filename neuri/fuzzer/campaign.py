@@ -103,6 +103,10 @@ class Campaign:
         )
         self._started = self._saved = time.monotonic()
 
+        def batch_of(indexes: range) -> Batch:
+            gaps, familiar = self.support.usages(), self.findings.familiar()
+            return replace(template, indexes=indexes, gaps=gaps, familiar=familiar)
+
         def on_tick(results: list[BatchResult]) -> None:
             self.summary.seconds = time.monotonic() - self._started
             for result in results:
@@ -117,7 +121,7 @@ class Campaign:
             watch(self)
             pool.run(
                 range(first, first + settings.max_tests if settings.max_tests else sys.maxsize),
-                lambda indexes: replace(template, indexes=indexes, gaps=self.support.usages()),
+                batch_of,
                 on_tick,
                 settings.seconds,
             )

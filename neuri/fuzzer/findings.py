@@ -18,8 +18,8 @@ from neuri.backends.registry import create
 from neuri.errors import UsageError
 from neuri.files import read_json, write_json
 from neuri.formats.folder import save_test
+from neuri.fuzzer.events import Failure, onnx_types
 from neuri.fuzzer.signature import finding_id, signature
-from neuri.fuzzer.trials import Failure, onnx_types
 from neuri.oracles.reference import evaluate
 
 FORMAT = 1
@@ -66,8 +66,12 @@ class Findings:
     def is_new(self, identifier: str) -> bool:
         return identifier not in self._earlier
 
+    def familiar(self) -> frozenset[str]:
+        """Those of which a further hit is only counted."""
+        return frozenset(name for name, found in self.all.items() if found["hits"] > _MORE_EXAMPLES)
+
     def add(self, failure: Failure) -> str:
-        identifier = finding_id(create(failure.spec).name, failure)
+        identifier = finding_id(failure)
         folder = self.folder / identifier
         if identifier not in self.all or not folder.is_dir():
             self.all[identifier] = self._save(folder, identifier, failure)

@@ -4,7 +4,7 @@ import hashlib
 import re
 
 from neuri.backends.registry import create
-from neuri.fuzzer.trials import Failure
+from neuri.fuzzer.events import Failure
 from neuri.oracles.verdict import Verdict
 
 # What differs from one model to the next, in the order in which it is taken out.
@@ -44,9 +44,9 @@ def signature(failure: Failure) -> str:
     return f"{outcome.message.splitlines()[0]} in {outcome.stage}{where}"
 
 
-def finding_id(backend: str, failure: Failure) -> str:
+def finding_id(failure: Failure) -> str:
     """Readable, and the same in every run."""
-    outcome = failure.outcome
+    backend, outcome = create(failure.spec).name, failure.outcome
     located = outcome.verdict in (Verdict.MISMATCH, Verdict.CRASH) and failure.operator
     digest = hashlib.sha256(signature(failure).encode()).hexdigest()[:6]
     parts = (backend, outcome.verdict, failure.operator if located else outcome.stage, digest)

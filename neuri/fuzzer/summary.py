@@ -7,7 +7,7 @@ from pathlib import Path
 from neuri.errors import UsageError
 from neuri.files import read_json, write_json
 from neuri.fuzzer.batches import BatchResult
-from neuri.fuzzer.trials import PHASES
+from neuri.fuzzer.events import PHASES
 from neuri.oracles.verdict import Verdict
 
 FORMAT = 1

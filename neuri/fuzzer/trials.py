@@ -6,27 +6,27 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import NamedTuple
 
 from neuri.abstract.graph import Case
 from neuri.abstract.intervals import Value
 from neuri.abstract.usage import Usage
 from neuri.analysis.gaps import GapFinder
-from neuri.analysis.judge import judge, locate
+from neuri.analysis.locate import locate
 from neuri.backends.base import BackendSpec
 from neuri.backends.monitor import Monitor
 from neuri.backends.registry import create
 from neuri.backends.runner import Job, Runner
 from neuri.errors import UsageError
 from neuri.formats.folder import save_test
+from neuri.fuzzer.events import PHASES, Attempt, Failure, Spent, Tested, onnx_types
 from neuri.fuzzer.plans import Plan
+from neuri.fuzzer.signature import finding_id
 from neuri.generators.search import GaveUp
 from neuri.generators.settings import Settings
 from neuri.generators.space import Space
 from neuri.ops import CATALOGUE
+from neuri.oracles.compare import judge
 from neuri.oracles.verdict import Outcome, Verdict
-
-PHASES = ("generate", "oracle", "backend", "triage")
 
 
 @dataclass(frozen=True)
@@ -36,45 +36,9 @@ class Batch:
     specs: tuple[BackendSpec, ...]
     indexes: range = range(0)
     gaps: tuple[Usage, ...] = ()
+    # IDs of the findings that have all the examples they need.
+    familiar: frozenset[str] = frozenset()
     save_to: Path | None = None
-
-
-class Tested(NamedTuple):
-    test: int
-    # None if the plan has no such test.
-    verdict: Verdict | None
-    ops: tuple[str, ...] = ()
-    # Why it is unsupported or invalid.
-    reason: str = ""
-
-
-class Spent(NamedTuple):
-    """CPU seconds, for each of PHASES."""
-
-    seconds: tuple[float, ...]
-
-
-class Failure(NamedTuple):
-    """A later one with the same seed knows more, and replaces this one."""
-
-    seed: int
-    spec: BackendSpec
-    outcome: Outcome
-    case: Case
-    # The ONNX type of the node at fault, if it is known.
-    operator: str = ""
-
-
-class Attempt(NamedTuple):
-    """What a worker is about to run."""
-
-    test: int
-    spec: BackendSpec
-    case: Case
-
-
-def onnx_types(case: Case) -> tuple[str, ...]:
-    return tuple([CATALOGUE[node.op].onnx for node in case.graph.nodes])
 
 
 def _operator(case: Case, outcome: Outcome) -> str:
@@ -165,7 +129,9 @@ class _Trials:
     def _triage(self, runner: Runner, failure: Failure, values: Mapping[str, Value]) -> None:
         case, outcome = failure.case, failure.outcome
         self._monitor.emit(failure._replace(operator=_operator(case, outcome)))
-        if len(case.graph.nodes) > 1:
+        # An error's message identifies it, but a mismatch is known by the node where it starts.
+        is_repeat = outcome.verdict is Verdict.ERROR and finding_id(failure) in self._batch.familiar
+        if len(case.graph.nodes) > 1 and not is_repeat:
             case, outcome = locate(case, outcome, partial(self._examine, runner, values))
             located = Failure(failure.seed, failure.spec, outcome, case, _operator(case, outcome))
             self._monitor.emit(located)
@@ -173,10 +139,10 @@ class _Trials:
     def _learn(
         self, runner: Runner, outcome: Outcome, case: Case, values: Mapping[str, Value]
     ) -> None:
-        def refusal(probe: Case) -> str | None:
-            return runner.lacks(self._prepare(runner, probe), outcome.stage)
+        def attempt(probe: Case) -> Outcome | None:
+            return runner.probe(self._prepare(runner, probe), outcome.stage)
 
-        if gap := GapFinder(refusal, self._space.lacks).find(case, values, outcome.message):
+        if gap := GapFinder(attempt, self._space.lacks).find(case, values, outcome.message):
             self._space.avoid([gap.usage])
             self._monitor.emit(gap)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from neuri.abstract.graph import Graph
 from neuri.abstract.intervals import Value
 from neuri.abstract.tensor import Array, Arrays
 from neuri.oracles.verdict import PASSED, Outcome, Verdict
@@ -65,6 +66,13 @@ def within_intervals(outputs: Arrays, expected: Mapping[str, Value]) -> Outcome:
             if off.any():
                 return _wrong_values(name, got, off, ref, lo, hi)
     return PASSED
+
+
+def judge(result: Arrays | Outcome, graph: Graph, values: Mapping[str, Value]) -> Outcome:
+    """Turn what a run returned into a verdict."""
+    if isinstance(result, Outcome):
+        return result
+    return within_intervals(result, {name: values[name] for name in graph.outputs})
 
 
 def within_tolerance(outputs: Arrays, expected: Arrays) -> Outcome:

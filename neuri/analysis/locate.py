@@ -1,19 +1,24 @@
-"""Judging a generated case on a back end, and finding the operator at which it goes wrong."""
+"""Finding the operator at which a generated case goes wrong."""
 
 from collections.abc import Callable, Mapping
 
-from neuri.abstract.graph import Case, Graph
+from neuri.abstract.graph import Case, Graph, Node
 from neuri.abstract.intervals import Value
-from neuri.abstract.tensor import Arrays
-from neuri.oracles.compare import within_intervals
 from neuri.oracles.verdict import Outcome, Verdict
 
 
-def judge(result: Arrays | Outcome, graph: Graph, values: Mapping[str, Value]) -> Outcome:
-    """Turn what a Runner returned into a verdict."""
-    if isinstance(result, Outcome):
-        return result
-    return within_intervals(result, {name: values[name] for name in graph.outputs})
+def isolate(case: Case, node: Node, values: Mapping[str, Value]) -> Case:
+    """The node alone, with each computed operand turned into an input that holds its value."""
+    graph = case.graph
+    inputs = {
+        name: case.inputs[name] if name in case.inputs else values[name].stored()
+        for name in node.inputs
+        if name and name not in graph.constants
+    }
+    single = Graph(
+        tuple(inputs), graph.constants, (node,), (), graph.types, graph.opset, graph.pinned
+    )
+    return Case(single, inputs).computing(node.outputs)
 
 
 def _first_divergence(

@@ -1,0 +1,48 @@
+"""What a worker reports while it runs a batch."""
+
+from typing import NamedTuple
+
+from neuri.abstract.graph import Case
+from neuri.backends.base import BackendSpec
+from neuri.ops import CATALOGUE
+from neuri.oracles.verdict import Outcome, Verdict
+
+PHASES = ("generate", "oracle", "backend", "triage")
+
+
+class Tested(NamedTuple):
+    test: int
+    # None if the plan has no such test.
+    verdict: Verdict | None
+    ops: tuple[str, ...] = ()
+    # Why it is unsupported or invalid.
+    reason: str = ""
+
+
+class Spent(NamedTuple):
+    """CPU seconds, for each of PHASES."""
+
+    seconds: tuple[float, ...]
+
+
+class Failure(NamedTuple):
+    """A later one with the same seed knows more, and replaces this one."""
+
+    seed: int
+    spec: BackendSpec
+    outcome: Outcome
+    case: Case
+    # The ONNX type of the node at fault, if it is known.
+    operator: str = ""
+
+
+class Attempt(NamedTuple):
+    """What a worker is about to run."""
+
+    test: int
+    spec: BackendSpec
+    case: Case
+
+
+def onnx_types(case: Case) -> tuple[str, ...]:
+    return tuple([CATALOGUE[node.op].onnx for node in case.graph.nodes])
