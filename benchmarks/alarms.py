@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from onnx.reference import ReferenceEvaluator
@@ -82,9 +83,9 @@ def forms(failure: Failure) -> Iterator[Case]:
         yield Case(replace(alone.graph, nodes=(node,)), alone.inputs)
 
 
-def on_reference(case: Case) -> list[Array]:
+def on_reference(case: Case) -> Any:
     with warnings.catch_warnings(action="ignore"):
-        return list(ReferenceEvaluator(to_onnx(case.graph)).run(None, case.inputs))
+        return ReferenceEvaluator(to_onnx(case.graph)).run(None, case.inputs)
 
 
 def on_tvm(case: Case) -> list[Array]:

@@ -75,7 +75,7 @@ class Value:
 
 
 def widened(dtype: DType, ref: Any, lo: Any, hi: Any, error: Any, peak: Any) -> Value:
-    """Add `error` on both sides. Where `peak`, the largest number on the way, overflows, give up."""
+    """Add `error` on both sides. Give up where `peak`, the largest number met, overflows."""
     error = error + dtype.tiny
     # The gap below the true limit is for a rounding that tips a sum over it.
     limit = dtype.highest * 0.98

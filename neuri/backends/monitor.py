@@ -13,11 +13,22 @@ _BEAT, _STAGE = struct.Struct("Q"), struct.Struct("56p")
 _OUTPUT_TAIL = 16_384
 
 
+def _scratch_file() -> IO[bytes]:
+    """In memory where the system can: writing is quicker there, and a full disk does no harm."""
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("neuri"), "r+b", buffering=0)
+    return tempfile.TemporaryFile(buffering=0)
+
+
 def log_file() -> IO[bytes]:
     """A nameless file that one process may empty while another appends to it."""
-    file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+    file = _scratch_file()
     fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
     return file
+
+
+def pack(work: Any) -> bytes:
+    return pickle.dumps(work, pickle.HIGHEST_PROTOCOL)
 
 
 class Monitor:
@@ -26,7 +37,7 @@ class Monitor:
     def __init__(self) -> None:
         self._shared = mmap.mmap(-1, _BEAT.size + _STAGE.size)
         self._journal = log_file()
-        self._held = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._held = _scratch_file()
 
     def begin(self, stage: str) -> None:
         """Start the timeout afresh."""
@@ -36,12 +47,12 @@ class Monitor:
     def enter(self, stage: str) -> None:
         _STAGE.pack_into(self._shared, _BEAT.size, stage.encode())
 
-    def hold(self, work: Any) -> None:
+    def hold(self, packed: bytes) -> None:
         """Name what is about to run, for the supervisor to get if the worker dies."""
-        os.pwrite(self._held.fileno(), pickle.dumps(work, pickle.HIGHEST_PROTOCOL), 0)
+        os.pwrite(self._held.fileno(), packed, 0)
 
     def emit(self, event: Any) -> None:
-        self._journal.write(pickle.dumps(event, pickle.HIGHEST_PROTOCOL))
+        self._journal.write(pack(event))
 
     @property
     def beat(self) -> int:

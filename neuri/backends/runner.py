@@ -50,7 +50,7 @@ class Runner:
         return result
 
     def probe(self, job: Job, stage: str) -> Outcome | None:
-        """Run unoptimised to the end of `stage`. Return any failure, with its gist as the message."""
+        """Run unoptimised to the end of `stage`. Return any failure, cut to its gist."""
         try:
             result = self._attempt(job, self.backend.levels[0], last_stage=stage)
         except _FarEnough:

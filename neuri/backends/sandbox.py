@@ -31,7 +31,7 @@ _START = (
 
 class Death(NamedTuple):
     outcome: Outcome
-    # What the task last passed to `Monitor.hold`.
+    # What the task last packed for `Monitor.hold`.
     held: Any
 
 

@@ -37,7 +37,7 @@ class Gap(NamedTuple):
 
 def _source_digest(backend: Backend) -> str:
     """The back end's own file decides what counts as unsupported."""
-    paths = {method.__code__.co_filename for method in (backend.compile, backend.unsupported)}  # type: ignore[attr-defined]
+    paths = {method.__code__.co_filename for method in (backend.compile, backend.unsupported)}
     if backend.spec.type.endswith(".py"):
         paths.add(backend.spec.type)
     sources = sorted(Path(path).read_bytes() for path in paths if Path(path).is_file())

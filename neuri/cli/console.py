@@ -1,7 +1,10 @@
 """Printing. Text from models and compilers is never taken for markup."""
 
 import logging
+import shlex
+import shutil
 import sys
+from pathlib import Path
 
 from rich.console import Console
 
@@ -19,6 +22,15 @@ def say(text: str = "") -> None:
 
 def warn(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
+
+
+def invocation() -> str:
+    """How to type the `neuri` script here: after `make`, it is in a `.venv` that is not active."""
+    script = Path(sys.executable).with_name("neuri")
+    if shutil.which("neuri") or not script.exists():
+        return "neuri"
+    here = Path.cwd()
+    return shlex.quote(str(script.relative_to(here) if script.is_relative_to(here) else script))
 
 
 def plural(count: int, noun: str) -> str:

@@ -51,10 +51,10 @@ def parse(tree: dict[str, Any], defaults: Config) -> Config:
         if not (isinstance(value, dict) and value and path not in _known()):
             check_key(path)
         section = _known().get(path)
-        if isinstance(section, dict) and not isinstance(value, dict):
-            if value is not None or path != "cmp.with":
-                example = f"{path}.{next(iter(section), 'NAME')}=..."
-                raise UsageError(f"{path} is a group of keys; set them as in {example}")
+        is_group = isinstance(value, dict) or (value is None and path == "cmp.with")
+        if isinstance(section, dict) and not is_group:
+            example = f"{path}.{next(iter(section), 'NAME')}=..."
+            raise UsageError(f"{path} is a group of keys; set them as in {example}")
     if "with" in tree.get("cmp", {}):
         tree["cmp"]["with_"] = tree["cmp"].pop("with")
     try:

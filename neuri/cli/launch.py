@@ -23,7 +23,10 @@ from neuri.files import shipped
 
 OK, BUG, USAGE, UNSUPPORTED, INTERRUPTED = 0, 1, 2, 3, 130
 _BY_GRAVITY = (INTERRUPTED, BUG, USAGE, UNSUPPORTED)
-_FLAGS_WITH_VALUE = {"--cfg", "-c", "--package", "-p", "--config-name", "-cn", "--config-path", "-cp", "--config-dir", "-cd", "--info", "-i"}  # fmt: skip
+_FLAGS_WITH_VALUE = {
+    *("--cfg", "--package", "--config-name", "--config-path", "--config-dir", "--info"),
+    *("-c", "-p", "-cn", "-cp", "-cd", "-i"),
+}
 # Text that Hydra's grammar takes without quotes, or that uses the grammar on purpose.
 _GRAMMAR = re.compile(
     r"""[\w/:+.\\$%*@?|, -]*|['"\[{].*|.*\$\{.*|(range|choice|glob)\(.*""", re.ASCII

@@ -8,7 +8,7 @@ from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
-from neuri.cli.console import console, plural, say, shorten, warn
+from neuri.cli.console import console, invocation, plural, say, shorten, warn
 from neuri.formats.drawing import INSTALL_HINT
 from neuri.fuzzer.campaign import Campaign
 from neuri.fuzzer.summary import Summary
@@ -117,42 +117,41 @@ class Screen:
         if summary.seconds >= self._next:
             self._next += min(max(_FIRST_LINE_AFTER, summary.seconds / 10), _LONGEST_PAUSE)
             say(
-                f"[{_clock(summary.seconds)}] {plural(summary.tests, 'test')} at {_speed(summary)}: "
-                f"{_verdicts(summary)}; {plural(len(self._announced), 'finding')}"
+                f"[{_clock(summary.seconds)}] {plural(summary.tests, 'test')} at "
+                f"{_speed(summary)}: {_verdicts(summary)}; {plural(len(self._announced), 'finding')}"
             )
 
 
-def conclude(campaign: Campaign) -> None:
-    summary, findings = campaign.summary, campaign.findings
-    say(
-        f"\n{'Interrupted after' if campaign.interrupted else 'Ran'} {plural(summary.tests, 'test')} "
-        f"in {summary.seconds:.1f} s ({_speed(summary)}): {_verdicts(summary)}."
-    )
-    for reason, count in campaign.invalid_reasons.most_common(3):
-        say(
-            f"{plural(count, 'test')} could not be made or judged, which is no fault of the compiler:"
-        )
-        say(f"  {reason.strip().splitlines()[-1]}")
-    failures = sum(count for name, count in summary.verdicts.items() if Verdict(name).is_bug)
-    ranked = _ranked(campaign)
+def _list_findings(campaign: Campaign) -> None:
+    findings, ranked = campaign.findings, _ranked(campaign)
+    failures = sum(n for name, n in campaign.summary.verdicts.items() if Verdict(name).is_bug)
     if ranked:
         new = sum(findings.is_new(name) for name, _ in ranked)
         say(f"{plural(len(ranked), 'finding')} ({new} new) in {findings.folder}:")
         for name, finding in ranked:
-            say(
-                f"  {name}  ({plural(findings.hit[name], 'hit')})\n      {shorten(finding['summary'], 150)}"
-            )
-        say(
-            f"Replay one with: neuri model_exec {shlex.quote(f'model.path={findings.folder / ranked[0][0]}')}"
-        )
+            say(f"  {name}  ({plural(findings.hit[name], 'hit')})")
+            say(f"      {shorten(finding['summary'], 150)}")
+        first = shlex.quote(f"model.path={findings.folder / ranked[0][0]}")
+        say(f"Replay one with: {invocation()} model_exec {first}")
     elif failures:
         say(f"{plural(failures, 'test')} failed, but none could be saved.")
     else:
         say("No bug was found.")
     if earlier := len(findings.all) - len(ranked):
-        say(
-            f"{plural(earlier, 'finding')} from earlier runs, not hit in this one, in {findings.folder}."
-        )
+        say(f"{findings.folder} also holds {plural(earlier, 'finding')} that this run did not hit.")
+
+
+def conclude(campaign: Campaign) -> None:
+    summary = campaign.summary
+    say(
+        f"\n{'Interrupted after' if campaign.interrupted else 'Ran'} "
+        f"{plural(summary.tests, 'test')} in {summary.seconds:.1f} s ({_speed(summary)}): "
+        f"{_verdicts(summary)}."
+    )
+    for reason, count in campaign.invalid_reasons.most_common(3):
+        say(f"{plural(count, 'test')} could not be made or judged, by no fault of the compiler:")
+        say(f"  {reason.strip().splitlines()[-1]}")
+    _list_findings(campaign)
     say(f"The counts are in {campaign.settings.root / 'summary.json'}.")
-    if findings.drawn_as_source:
+    if campaign.findings.drawn_as_source:
         warn(INSTALL_HINT)

@@ -52,6 +52,5 @@ def print_survey(survey: Survey) -> None:
         f"\n{len(survey.rows)} pairs: "
         + ", ".join(f"{counts[name]} {name}" for name in _CELLS if counts[name])
     )
-    say(
-        f"{'Read from' if survey.from_cache else 'Cached in'} {survey.cache_path}; delete it to probe again."
-    )
+    source = "Read from" if survey.from_cache else "Cached in"
+    say(f"{source} {survey.cache_path}; delete it to probe again.")

@@ -43,7 +43,7 @@ def save_test(
     for name in names:
         if name not in own and (folder / name).exists():
             raise UsageError(
-                f"{folder / name} exists and was not written by neuri; move it or choose another folder"
+                f"{folder / name} was not written by neuri; move it or choose another folder"
             )
     try:
         folder.mkdir(parents=True, exist_ok=True)

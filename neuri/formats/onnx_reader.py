@@ -9,6 +9,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from neuri.abstract.binding import bind
+from neuri.abstract.dtypes import DType
 from neuri.abstract.graph import Graph, InvalidGraph, Node
 from neuri.abstract.op import Op
 from neuri.abstract.tensor import Arrays, TensorType
@@ -16,11 +17,11 @@ from neuri.errors import UsageError
 from neuri.formats.onnx_writer import ELEMENT_TYPES, PINNED_KEY
 from neuri.ops import CATALOGUE
 
-_DTYPES = {number: dtype for dtype, number in ELEMENT_TYPES.items()}
+_DTYPES: dict[int, DType] = {number: dtype for dtype, number in ELEMENT_TYPES.items()}
 
 
 def load_onnx(path: Path) -> onnx.ModelProto:
-    """Read a model that passes ONNX's checker: an invalid one would prove nothing about a compiler."""
+    """Read a model that passes ONNX's checker, since an invalid one proves nothing."""
     try:
         text = path.suffix in (".onnxtxt", ".onnxtext")
         model = onnx.parser.parse_model(path.read_text("utf-8-sig")) if text else onnx.load(path)
@@ -48,7 +49,7 @@ def declared_inputs(model: onnx.ModelProto) -> dict[str, tuple[Any, tuple[int | 
     return declared
 
 
-def _dtype(number: int) -> Any:
+def _dtype(number: int) -> DType:
     if number not in _DTYPES:
         raise InvalidGraph(f"{helper.tensor_dtype_to_string(number)} is not in the catalogue")
     return _DTYPES[number]
@@ -65,9 +66,9 @@ def _attribute(proto: onnx.AttributeProto) -> Any:
 
 def _record(proto: onnx.NodeProto, types: dict[str, TensorType], opset: int) -> Op:
     for op in CATALOGUE.values():
-        if op.onnx == proto.op_type and not proto.domain and op.since <= opset:
-            if types[proto.input[op.lead]].rank in op.ranks:
-                return op
+        named = op.onnx == proto.op_type and not proto.domain and op.since <= opset
+        if named and types[proto.input[op.lead]].rank in op.ranks:
+            return op
     raise InvalidGraph(f"this use of {proto.op_type} is not in the catalogue")
 
 

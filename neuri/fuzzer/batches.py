@@ -17,7 +17,7 @@ class BatchResult:
     gaps: list[Gap] = field(default_factory=list)
     cpu_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
     # The tests that the worker did not get to.
-    left: range = range(0)
+    left: list[range] = field(default_factory=list)
     seconds: float = 0.0
 
 
@@ -32,7 +32,7 @@ def _locate(sandbox: Sandbox, failure: Failure, attempt: Attempt) -> Failure:
 
 def _account(sandbox: Sandbox, batch: Batch, death: Death, index: int, result: BatchResult) -> None:
     outcome, attempt = death
-    counted = bool(result.tested) and result.tested[-1].test == index
+    counted = any(tested.test == index for tested in result.tested)
     if outcome.verdict is Verdict.INVALID:
         if not counted:
             reason = f"in the {outcome.stage} stage: {outcome.message}"
@@ -51,13 +51,11 @@ def _account(sandbox: Sandbox, batch: Batch, death: Death, index: int, result: B
 def run_batch(sandbox: Sandbox, batch: Batch) -> BatchResult:
     started = time.monotonic()
     events, death = sandbox.run(run_trials, batch)
-    result, finished = BatchResult(), 0
+    result = BatchResult()
     failures: dict[int, Failure] = {}
     for event in events:
-        if isinstance(event, Tested):
-            result.tested.append(event)
-        elif isinstance(event, Spent):
-            finished += 1
+        if isinstance(event, Tested | Spent):
+            result.tested += [event] if isinstance(event, Tested) else []
             for phase, seconds in zip(PHASES, event.seconds, strict=True):
                 result.cpu_seconds[phase] += seconds
         elif isinstance(event, Failure):
@@ -65,8 +63,13 @@ def run_batch(sandbox: Sandbox, batch: Batch) -> BatchResult:
         else:
             result.gaps.append(event)
     result.failures = list(failures.values())
-    if death and finished < len(batch.indexes):
-        _account(sandbox, batch, death, batch.indexes[finished], result)
-    result.left = batch.indexes[len(result.tested) :]
+    left = [batch.indexes[len(result.tested) :]]
+    if death:
+        # While it makes a test, ahead of its turn, the worker holds the number alone.
+        index = death.held.test if isinstance(death.held, Attempt) else death.held
+        index = left[0].start if index is None else index
+        _account(sandbox, batch, death, index, result)
+        left = [range(left[0].start, index), range(max(left[0].start, index + 1), left[0].stop)]
+    result.left = [part for part in left if part]
     result.seconds = time.monotonic() - started
     return result

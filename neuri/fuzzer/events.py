@@ -17,10 +17,12 @@ class Tested(NamedTuple):
     ops: tuple[str, ...] = ()
     # Why it is unsupported or invalid.
     reason: str = ""
+    # CPU seconds since the last report, for each of PHASES.
+    seconds: tuple[float, ...] = (0.0,) * len(PHASES)
 
 
 class Spent(NamedTuple):
-    """CPU seconds, for each of PHASES."""
+    """As in Tested, for what a worker did after the verdict."""
 
     seconds: tuple[float, ...]
 

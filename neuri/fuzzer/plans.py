@@ -1,7 +1,7 @@
 """Which test has which number."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import NamedTuple, Protocol
 
@@ -45,7 +45,7 @@ class Probe(NamedTuple):
     op: str
     dtype: DType
     rank: int
-    # A plain probe is the simplest use. The others look for gaps in attributes and run-time operands.
+    # A plain probe fills a cell of the table. The others try attributes and run-time operands.
     plain: bool = True
 
 
@@ -69,7 +69,7 @@ def all_probes() -> list[Probe]:
 class ProbePlan:
     """Test number n is `all_probes()[n]`."""
 
-    settings: Settings = Settings()
+    settings: Settings = field(default_factory=Settings)
 
     def seed(self, index: int) -> int:
         return index

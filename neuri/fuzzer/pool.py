@@ -101,7 +101,7 @@ class Pool:
                             error = error or future.exception()
                             continue
                         results.append(result := future.result())
-                        todo.extendleft([result.left] if result.left else [])
+                        todo.extendleft(reversed(result.left))
                         fitting = len(result.tested) * _BATCH_SECONDS / max(result.seconds, 1e-3)
                         size = max(min(int(fitting), 4 * size), 1)
                     on_tick(results)

@@ -58,7 +58,7 @@ class _Growth:
     def _step(
         self, proposal: tuple[Call, list[int]] | None, anchor: str | None, pool: list[str]
     ) -> tuple[Step, dict[str, TensorType]] | None:
-        """Wire a call to the anchor, to tensors of the pool that have the right rank, or to new leaves."""
+        """Wire a call to the anchor, to tensors of the right rank in the pool, or to new leaves."""
         if proposal is None:
             return None
         (call, positions), search = proposal, self._search

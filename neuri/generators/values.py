@@ -1,6 +1,7 @@
 """Drawing the values of inputs and constants."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +21,7 @@ def random_array(
     tensor: TensorType, domain: Domain | None, draw: Draw, rng: np.random.Generator
 ) -> Array:
     dtype = tensor.dtype
-    data = rng.random(tensor.size)
+    data: Any = rng.random(tensor.size)
     if dtype is BOOL:
         return (data < 0.5).reshape(tensor.shape)
     domain = domain or _ANYTHING

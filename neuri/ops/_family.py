@@ -55,7 +55,7 @@ def unary(
     choices: Mapping[str, Sequence[Any]] | None = None,
     **fields: Any,
 ) -> Op:
-    """An elementwise `function(x, **attributes)`. The first of an attribute's choices is its default."""
+    """An elementwise `function(x, **attributes)`. An attribute's first choice is its default."""
     options = choices or {}
     return define(
         onnx,
@@ -130,7 +130,7 @@ def broadcasting(
     **fields: Any,
 ) -> Op:
     """An elementwise `function(*operands)` with NumPy's broadcasting."""
-    defaults = {
+    defaults: dict[str, Any] = {
         "operands": (Operand("a"), Operand("b")),
         "draw": draw_operands,
         "requires": lambda call: broadcastable(*[tensor.shape for tensor in call.inputs]),

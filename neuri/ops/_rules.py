@@ -123,7 +123,7 @@ def summing(
     mean: bool = False,
     absolute: Callable[..., Any] | None = None,
 ) -> Rule:
-    """A sum of `terms` products of the operands, in any order and at any precision from the type's up.
+    """A sum of `terms` products of the operands, in any order, in the type or a wider one.
 
     The error scales with the same sum over absolute values, so cancellation is allowed for.
     `absolute` computes that sum where the reference has negative coefficients of its own.

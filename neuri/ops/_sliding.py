@@ -96,7 +96,8 @@ def windows(x: Array, axes: Sequence[Sweep], fill: Any, overhang: Any = None) ->
     if overhang is not None:
         for index, size in enumerate(padded_sizes):
             buffer[(slice(None),) * (2 + index) + (slice(size, None),)] = overhang
-    buffer[(..., *[slice(axis.before, axis.before + axis.size) for axis in axes])] = x
+    inside: Any = (..., *[slice(axis.before, axis.before + axis.size) for axis in axes])
+    buffer[inside] = x
     units = list(zip(axes, buffer.strides[2:], strict=True))
     shape = (*x.shape[:2], *[axis.kernel for axis in axes], *[axis.steps for axis in axes])
     strides = (

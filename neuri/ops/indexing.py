@@ -1,7 +1,7 @@
 """Operators that select, join or pad along axes."""
 
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -131,7 +131,7 @@ def _split_requires(call: Call) -> Conditions:
 def _split(call: Call, x: Any) -> list[Any]:
     cuts = list(accumulate(_split_sizes(call), initial=0))
     lead = (slice(None),) * (call["axis"] % x.ndim)
-    return [x[(*lead, slice(start, end))] for start, end in zip(cuts, cuts[1:], strict=False)]
+    return [x[(*lead, slice(start, end))] for start, end in pairwise(cuts)]
 
 
 def _draw_gather(draw: Draw, x: TensorType) -> Drawn:

@@ -1,5 +1,6 @@
 """Matrix products."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -130,7 +131,7 @@ OPS = (
         # The unscaled product is formed first, so a small factor does not shrink its bound.
         bounds=summing(
             _gemm_terms,
-            absolute=lambda *operands: _gemm(*operands, scale=lambda factor: max(abs(factor), 1)),
+            absolute=partial(_gemm, scale=lambda factor: max(abs(factor), 1)),
         ),
         weight=12,
     ),

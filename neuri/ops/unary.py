@@ -11,7 +11,7 @@ from neuri.abstract.op import Call
 from neuri.ops._family import unary, within
 from neuri.ops._rules import by_kind, extremes, ordered, smooth
 
-# ONNX states no accuracy. Vectorised maths libraries promise about this many units in the last place.
+# ONNX states no accuracy. Vectorised maths libraries promise about so many ulps.
 LIBRARY_ULPS = 4
 
 
