@@ -106,11 +106,14 @@ def tensor_sizes(folders: list[Path]) -> list[int]:
 
 def nnsmith(python: Path, nodes: int, seconds: int, seed: int) -> dict[str, Any]:
     script, result = Path(__file__).resolve().with_name("nnsmith_baseline.py"), Path("nnsmith.json")
-    done = subprocess.run(
-        [python, script, *map(str, (nodes, seconds, seed)), result], capture_output=True
-    )
+    # With no crash isolation, a crash of ONNX Runtime ends its run. Another seed is then tried.
+    for attempt in range(5):
+        numbers = map(str, (nodes, seconds, seed + 1000 * attempt))
+        done = subprocess.run([python, script, *numbers, result], capture_output=True)
+        if done.returncode >= 0:
+            break
     if done.returncode:
-        sys.exit(f"NNSmith failed:\n{done.stderr.decode()[-2000:]}")
+        sys.exit(f"NNSmith ended with code {done.returncode}:\n{done.stderr.decode()[-2000:]}")
     return dict(json.loads(result.read_text()))
 
 

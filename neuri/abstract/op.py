@@ -154,7 +154,8 @@ class Call:
         op = self.op
         try:
             valid = self.x.dtype in op.dtypes and self.x.rank in op.ranks and all(op.requires(self))
-            valid = valid and all(dim > 0 for tensor in self.outputs for dim in tensor.shape)
+            tensors = filter(None, (*self.inputs, *self.outputs)) if valid else ()
+            valid = valid and all(dim > 0 for tensor in tensors for dim in tensor.shape)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
             valid = False
         if not valid:

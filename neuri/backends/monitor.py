@@ -51,8 +51,9 @@ class Monitor:
         """Name what is about to run, for the supervisor to get if the worker dies."""
         os.pwrite(self._held.fileno(), packed, 0)
 
-    def emit(self, event: Any) -> None:
-        self._journal.write(pack(event))
+    def emit(self, *events: Any) -> None:
+        """Events that are given together are never parted by the worker's death."""
+        self._journal.write(b"".join(map(pack, events)))
 
     @property
     def beat(self) -> int:

@@ -117,8 +117,9 @@ class Screen:
         if summary.seconds >= self._next:
             self._next += min(max(_FIRST_LINE_AFTER, summary.seconds / 10), _LONGEST_PAUSE)
             say(
-                f"[{_clock(summary.seconds)}] {plural(summary.tests, 'test')} at "
-                f"{_speed(summary)}: {_verdicts(summary)}; {plural(len(self._announced), 'finding')}"
+                f"[{_clock(summary.seconds)}] {plural(summary.tests, 'test')} "
+                f"at {_speed(summary)}: {_verdicts(summary)}; "
+                f"{plural(len(self._announced), 'finding')}"
             )
 
 

@@ -56,6 +56,9 @@ class _Unpickler(pickle.Unpickler):
             own = {"ndarray": _ArrayClass, "dtype": _plain_dtype, "_reconstruct": _reconstruct}
             if found := (_ALLOWED | own).get(name):
                 return found
+        elif (module, name) == ("__builtin__", "bytes"):
+            # How protocol 2 writes the data of an empty array.
+            return lambda: b""
         elif (module, name) in _CONTAINERS:
             return super().find_class(module, name)
         raise pickle.UnpicklingError(

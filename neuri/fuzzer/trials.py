@@ -56,9 +56,9 @@ class _Made(NamedTuple):
     attempts: list[bytes]
 
 
-def _operator(case: Case, outcome: Outcome) -> str:
+def _failure(seed: int, spec: BackendSpec, case: Case, outcome: Outcome) -> Failure:
     node = case.graph.producer(outcome.output)
-    return CATALOGUE[node.op].onnx if node else ""
+    return Failure(seed, spec, outcome, case, CATALOGUE[node.op].onnx if node else "")
 
 
 @lru_cache(maxsize=1)
@@ -85,8 +85,10 @@ class _Trials:
         seconds, self._seconds = self._seconds, dict.fromkeys(PHASES, 0.0)
         return tuple(seconds.values())
 
-    def _report(self, verdict: Verdict | None, ops: tuple[str, ...] = (), reason: str = "") -> None:
-        self._monitor.emit(Tested(self._index, verdict, ops, reason, self._spent()))
+    def _report(
+        self, verdict: Verdict | None, ops: tuple[str, ...] = (), reason: str = "", *also: Failure
+    ) -> None:
+        self._monitor.emit(Tested(self._index, verdict, ops, reason, self._spent()), *also)
         self._reported = self._index
 
     def make(self, index: int) -> _Made | str | None:
@@ -133,8 +135,8 @@ class _Trials:
             outcome = judge(result, case.graph, values)
             self._charge("oracle")
             if outcome.verdict.is_bug:
-                self._report(outcome.verdict, onnx_types(case))
-                failure = Failure(batch.plan.seed(index), runner.backend.spec, outcome, case)
+                failure = _failure(batch.plan.seed(index), runner.backend.spec, case, outcome)
+                self._report(outcome.verdict, onnx_types(case), "", failure)
                 self._triage(runner, failure, values)
             elif outcome.verdict is Verdict.UNSUPPORTED and is_first:
                 reason = runner.backend.gist(outcome.message)
@@ -157,13 +159,11 @@ class _Trials:
 
     def _triage(self, runner: Runner, failure: Failure, values: Mapping[str, Value]) -> None:
         case, outcome = failure.case, failure.outcome
-        self._monitor.emit(failure._replace(operator=_operator(case, outcome)))
         # An error's message identifies it, but a mismatch is known by the node where it starts.
         is_repeat = outcome.verdict is Verdict.ERROR and finding_id(failure) in self._batch.familiar
         if len(case.graph.nodes) > 1 and not is_repeat:
-            case, outcome = locate(case, outcome, partial(self._examine, runner, values))
-            located = Failure(failure.seed, failure.spec, outcome, case, _operator(case, outcome))
-            self._monitor.emit(located)
+            located = locate(case, outcome, partial(self._examine, runner, values))
+            self._monitor.emit(_failure(failure.seed, failure.spec, *located))
 
     def _learn(
         self, runner: Runner, outcome: Outcome, case: Case, values: Mapping[str, Value]

@@ -88,7 +88,7 @@ OPS = (
     _comparison("Less", np.less, np.greater_equal),
     _comparison("GreaterOrEqual", np.greater_equal, np.less, since=12),
     _comparison("LessOrEqual", np.less_equal, np.greater, since=12),
-    unary("Not", np.logical_not, bitwise, (BOOL,), weight=6),
+    unary("Not", np.logical_not, bitwise, (BOOL,), since=1, weight=6),
     broadcasting("And", np.logical_and, ordered, (BOOL,), weight=6),
     broadcasting("Or", np.logical_or, ordered, (BOOL,), weight=6),
     broadcasting("Xor", np.logical_xor, bitwise, (BOOL,), weight=6),

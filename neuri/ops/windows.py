@@ -8,10 +8,11 @@ import numpy as np
 
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import FLOATS, I8, U8, DType
+from neuri.abstract.intervals import Value
 from neuri.abstract.op import Call, Conditions, Drawn, Op, Operand, Rule, Spelling
 from neuri.abstract.tensor import Dim, TensorType
 from neuri.ops._family import define, ranks_from, some_of
-from neuri.ops._rules import ordered, summing
+from neuri.ops._rules import hull, ordered, summing
 from neuri.ops._sliding import (
     WINDOW_ATTRS,
     WINDOW_SIZES,
@@ -152,10 +153,29 @@ def _max_pool(call: Call, x: Any) -> Any:
     return _per_window(np.maximum, call, x, -np.inf if x.dtype.kind == "f" else call.x.dtype.lowest)
 
 
+def _divisors(call: Call) -> Any:
+    ones = np.ones((1, 1, *call.x.shape[2:]))
+    return _per_window(np.add, call, ones, call["count_include_pad"], overhang=0)
+
+
 def _average_pool(call: Call, x: Any) -> Any:
-    ones = np.ones((1, 1, *x.shape[2:]))
-    counts = _per_window(np.add, call, ones, call["count_include_pad"], overhang=0)
-    return _per_window(np.add, call, x, 0.0) / counts
+    return _per_window(np.add, call, x, 0.0) / _divisors(call)
+
+
+_window_mean = summing(_kernel_area, mean=True)
+
+
+def _average_pool_bounds(call: Call, x: Value) -> Value:
+    """Whether `count_include_pad` counts what a last window covers beyond the padding is open.
+
+    ONNX's own test counts it. ONNX Runtime, TVM and the reference here do not. Either is right.
+    """
+    value = _window_mean(call, x)
+    if not (call["ceil_mode"] and call["count_include_pad"]):
+        return value
+    share = _divisors(call) / _kernel_area(call)
+    lo, hi = hull([value.lo, value.hi, value.lo * share, value.hi * share])
+    return Value(x.dtype, value.ref, lo, hi)
 
 
 def _pooling(
@@ -215,7 +235,7 @@ OPS = (
         "AvgPool",
         FLOATS,
         _average_pool,
-        summing(_kernel_area, mean=True),
+        _average_pool_bounds,
         "count_include_pad",
     ),
     _global_pooling("GlobalMaxPool", np.max, ordered),

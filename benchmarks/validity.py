@@ -1,0 +1,65 @@
+"""How many generated models ONNX's checker accepts, and how sharp the oracle is on them.
+
+python benchmarks/validity.py
+"""
+
+import argparse
+import time
+from collections import Counter
+
+import numpy as np
+import onnx
+
+from neuri.abstract.dtypes import F32
+from neuri.formats.onnx_writer import to_onnx
+from neuri.generators.builder import Generated
+from neuri.generators.generate import generate
+from neuri.generators.settings import METHODS, Settings
+from neuri.generators.space import Space
+from neuri.oracles.compare import judge
+
+_PLANTED_ERROR = np.float32(1.001)
+
+
+def examine(generated: Generated, counts: Counter[str]) -> None:
+    graph, values = generated.case.graph, generated.values
+    try:
+        onnx.checker.check_model(to_onnx(graph), full_check=True)
+        counts["valid"] += 1
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        print(error)
+    outputs = {name: values[name].stored() for name in graph.outputs}
+    counts["elements"] += sum(data.size for data in outputs.values())
+    counts["judged"] += sum(int(values[name].determined().sum()) for name in outputs)
+    floats = [name for name in outputs if graph.types[name].dtype is F32]
+    if any(outputs[name].any() for name in floats):
+        outputs |= {name: outputs[name] * _PLANTED_ERROR for name in floats}
+        counts["planted"] += 1
+        counts["caught"] += judge(outputs, graph, values).verdict.is_bug
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", type=int, default=10_000, help="a tenth for symbolic methods")
+    parser.add_argument("--nodes", type=int, default=10)
+    arguments = parser.parse_args()
+    for method in METHODS:
+        space = Space(Settings(max_nodes=arguments.nodes, method=method))
+        models = arguments.models // (1 if method == "concolic" else 10)
+        counts: Counter[str] = Counter()
+        seconds = 0.0
+        for seed in range(models):
+            began = time.process_time()
+            generated = generate(space, seed)
+            seconds += time.process_time() - began
+            examine(generated, counts)
+        print(
+            f"{method}: {counts['valid']:,} of {models:,} valid, "
+            f"{seconds / models * 1000:.1f} ms each; "
+            f"{counts['judged'] / counts['elements']:.2%} of output elements judged; a 0.1% error "
+            f"caught in {counts['caught'] / counts['planted']:.2%} of {counts['planted']:,} graphs"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+import os
+import subprocess
+import sys
+
+import onnx
+import pytest
+
+from neuri.backends.base import BackendSpec
+from neuri.backends.registry import create
+from neuri.errors import UsageError
+from neuri.formats.onnx_writer import to_onnx
+from neuri.oracles.compare import judge
+from neuri.oracles.reference import evaluate
+from neuri.oracles.verdict import Verdict
+from tests.helpers import case_of, run_on
+
+CHAIN = case_of(
+    "(float[2,2] x, float[2,2] w) => (float[2,2] y, float[2,2] z) "
+    "{ a = Gemm(x, w) b = Relu(a) c = Tanh(b) y = Neg(c) z = Abs(w) }",
+    x=[[1, -2], [3, 0.5]],
+    w=[[0.25, 1], [-1, 2]],
+)
+MODEL = to_onnx(CHAIN.graph).SerializeToString()
+LEVELS = [
+    (name, lvl) for name in ("onnxruntime", "tvm") for lvl in create(BackendSpec(name)).levels
+]
+
+
+def compile_with(name, optmax):
+    backend = create(BackendSpec(name, optmax))
+    backend.load()
+    backend.compile(MODEL, backend.level, lambda stage: None)
+
+
+@pytest.mark.parametrize(("name", "level"), LEVELS)
+def test_every_level_gives_the_right_answer(name, level):
+    assert judge(run_on(CHAIN, name, level), CHAIN.graph, evaluate(CHAIN)).verdict is Verdict.PASS
+
+
+@pytest.mark.parametrize("optmax", [False, True])
+def test_onnxruntime_fuses_only_with_optmax(optmax, monkeypatch):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = "optimised.onnx"
+    monkeypatch.setattr(onnxruntime, "SessionOptions", lambda: options)
+    compile_with("onnxruntime", optmax)
+    types = [node.op_type for node in onnx.load("optimised.onnx").graph.node]
+    assert ("FusedGemm" in types) is optmax
+
+
+@pytest.mark.parametrize("optmax", [False, True])
+def test_tvm_fuses_only_with_optmax(optmax, monkeypatch):
+    create(BackendSpec("tvm")).load()
+    import tvm
+
+    built, real = [], tvm.compile
+    monkeypatch.setattr(tvm, "compile", lambda *a, **k: built.append(real(*a, **k)) or built[-1])
+    compile_with("tvm", optmax)
+    assert ("fused_matmul_relu" in built[0].as_text()) is optmax
+
+
+def test_importing_the_package_switches_telemetry_off_and_loads_no_compiler():
+    script = (
+        "import os, sys, neuri.cli.fuzz, neuri.cli.model_exec, neuri.backends.tvm;"
+        "print(os.environ['ORT_DISABLE_TELEMETRY'], {'onnxruntime', 'tvm'} & set(sys.modules))"
+    )
+    environment = {key: value for key, value in os.environ.items() if "TELEMETRY" not in key}
+    printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert printed.strip() == "1 set()"
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        (BackendSpec("onnxruntim"), "did you mean 'onnxruntime'"),
+        (BackendSpec("tvm", target="gpu"), "unknown target"),
+        (BackendSpec("onnxruntime", options={"thread": 2}), "did you mean 'threads'"),
+        (BackendSpec("onnxruntime", options={"threads": "two"}), "must be of type int"),
+        (BackendSpec("onnxruntime", options={"level": "basik"}), "did you mean 'basic'"),
+        (BackendSpec("missing.py"), "no back-end file"),
+    ],
+)
+def test_wrong_settings_are_refused(spec, message):
+    with pytest.raises(UsageError, match=message):
+        create(spec)

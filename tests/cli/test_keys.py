@@ -1,0 +1,78 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from neuri.cli.options import duration
+from neuri.files import shipped
+from tests.helpers import read
+
+
+@pytest.mark.parametrize(
+    ("command", "key", "message"),
+    [
+        ("model_gen", "mgen.max_node=5", "did you mean 'mgen.max_nodes'"),
+        ("model_gen", "max_nodes=5", "did you mean 'mgen.max_nodes'"),
+        ("model_gen", "mgen.include=[core.Relu6]", "did you mean 'core.ReLU'"),
+        ("model_gen", "mgen.exclude=[Sofmax]", "did you mean 'Softmax'"),
+        ("model_gen", "mgen.method=symbolc", "did you mean 'symbolic'"),
+        ("model_gen", "mgen.dtype_choices=[flaot32]", "did you mean 'float32'"),
+        ("model_gen", "mgen.rank_choices=[9]", "ranks 0 to 5"),
+        ("model_gen", "mgen.max_nodes=0", "at least 1"),
+        ("model_gen", "mgen.max_nodes=five", "mgen.max_nodes"),
+        ("model_gen", "mgen.seed=-1", "0 or more"),
+        ("model_gen", "mgen.include=[Add", "mgen.include"),
+        ("model_gen", "mgen.patch_requires=nothing.py", "no file nothing.py"),
+        ("model_gen", "model.type=onx", "did you mean 'onnx'"),
+        ("model_gen", "debug.viz_fmt=jpg", "png"),
+        ("model_gen", "mgen", "key=value"),
+        ("model_exec", "cmp.with={typ:tvm}", "did you mean 'cmp.with.type'"),
+        ("model_exec", "backend.type=tvm", "name a model"),
+        ("model_exec", "model.path=nothing.onnx", "no model at"),
+        ("dtype_test", "backend.type=tmv", "did you mean 'tvm'"),
+        ("fuzz", "backend=tvm", "backend.type="),
+        ("fuzz", "backend.type=onnxrutime", "did you mean 'onnxruntime'"),
+        ("fuzz", "fuzz.time=soon", "such as 90, 30s"),
+        ("fuzz", "fuzz.jobs=0", "above zero"),
+        ("fuzz", "mgen.include=[Conv2]", "did you mean 'Conv'"),
+    ],
+)
+def test_bad_usage_gets_one_message_and_exit_2(cli, command, key, message):
+    done = cli(command, key)
+    assert (done.code, len(done.err.splitlines())) == (2, 1)
+    assert message in done.err
+    assert os.listdir() == []
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("90", 90), ("30s", 30), ("10m", 600), ("1h30m", 5400), ("0.5", 0.5)]
+)
+def test_durations(text, seconds):
+    assert duration(text) == seconds
+
+
+def test_multirun_runs_each_combination_and_leaves_no_litter(cli):
+    done = cli("model_gen", "--multirun", "mgen.max_nodes=2,3", "mgen.save=out${mgen.max_nodes}")
+    assert done.code == 0
+    assert {name: len(read(f"{name}/graph.json")["nodes"]) for name in os.listdir()} == {
+        "out2": 2,
+        "out3": 3,
+    }
+
+
+def test_paths_may_hold_spaces_and_accents(cli):
+    assert cli("model_gen", "mgen.save=mes modèles (1)", "mgen.seed=0").code == 0
+    assert cli("model_exec", "model.path=mes modèles (1)/model.onnx").code == 0
+
+
+def test_own_campaign_file_is_read_and_checked(cli):
+    Path("mine.yaml").write_text("mgen:\n  max_nodes: 3\n")
+    assert cli("model_gen", "--config-dir", ".", "--config-name", "mine").out.startswith("3 nodes")
+    Path("typo.yaml").write_text("mgen:\n  max_node: 3\n")
+    assert "did you mean" in cli("model_gen", "--config-dir", ".", "--config-name", "typo").err
+
+
+@pytest.mark.parametrize("name", [path.stem for path in shipped("configs").glob("*.yaml")])
+def test_shipped_campaigns_run(cli, name):
+    assert cli("fuzz", "--config-name", name, "fuzz.max_tests=20").code == 0
+    assert read("fuzz_report/summary.json")["tests"] == 20

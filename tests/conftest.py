@@ -1,0 +1,32 @@
+import importlib
+from typing import NamedTuple
+
+import pytest
+
+import neuri  # noqa: F401  Switches ONNX Runtime's telemetry off before anything imports it.
+
+
+class Done(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture(autouse=True)
+def _private_folders(tmp_path, tmp_path_factory, monkeypatch):
+    """Each test starts in an empty folder, with a cold cache of its own."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Run a command in this process. Compilers still run in workers."""
+
+    def run(name, *arguments):
+        module = importlib.import_module(f"neuri.cli.{name}")
+        monkeypatch.setattr("sys.argv", [name])
+        code = module.launch(module.COMMAND, list(map(str, arguments)))
+        return Done(code, *capsys.readouterr())
+
+    return run

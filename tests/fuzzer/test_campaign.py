@@ -1,0 +1,154 @@
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from neuri.fuzzer.report import holding
+from tests.helpers import ROOT, SAFE, findings, planted, read
+
+SUMMARY = "fuzz_report/summary.json"
+
+
+def verdicts():
+    return {name: count for name, count in read(SUMMARY)["verdicts"].items() if count}
+
+
+@pytest.mark.parametrize(
+    ("fault", "symptom", "tests"),
+    [
+        ("segfault", "crash", 60),
+        ("exit", "crash", 30),
+        ("hang", "timeout", 12),
+        ("exception", "error", 60),
+        ("wrong", "mismatch", 60),
+        ("optimiser", "error", 30),
+    ],
+)
+def test_planted_fault_becomes_one_finding_and_the_campaign_goes_on(cli, fault, symptom, tests):
+    keys = (*planted(fault), f"fuzz.test_timeout={2 if fault == 'hang' else 30}")
+    done = cli("fuzz", *keys, *SAFE, "mgen.max_nodes=5", "fuzz.seed=0", f"fuzz.max_tests={tests}")
+    counts, (finding,) = verdicts(), findings()
+    assert done.code == 0
+    assert set(counts) == {"pass", symptom}
+    assert sum(counts.values()) == read(SUMMARY)["tests"] == tests
+    assert (finding["symptom"], finding["hits"]) == (symptom, counts[symptom])
+    assert "Tanh" in finding["ops"]
+    assert finding["id"] in done.out
+    folder = Path("fuzz_report/findings", finding["id"])
+    assert len(list(folder.rglob("model.onnx"))) == min(finding["hits"], 3)
+    assert cli("model_exec", *keys, f"model.path={folder}/model.onnx").code == 1
+    assert cli("model_exec", "backend.type=onnxruntime", f"model.path={folder}").code == 0
+
+
+def test_clean_run_says_so_and_counts_everything(cli):
+    done = cli("fuzz", *SAFE, "fuzz.max_tests=300", "fuzz.fail_on_finding=true")
+    summary = read(SUMMARY)
+    assert (done.code, done.err, verdicts()) == (0, "", {"pass": 300})
+    assert "No bug was found" in done.out
+    assert sum(summary["ops"].values()) == 3000
+    assert all(summary["cpu_seconds"][phase] > 0 for phase in ("generate", "oracle", "backend"))
+    assert [str(path) for path in sorted(Path().rglob("*"))] == ["fuzz_report", SUMMARY]
+
+
+def test_fail_on_finding_exits_with_1(cli):
+    keys = (*planted("exception"), *SAFE, "fuzz.max_tests=10", "fuzz.seed=0")
+    assert cli("fuzz", *keys, "fuzz.fail_on_finding=true").code == 1
+
+
+def test_second_back_end_is_judged_too(cli):
+    kind, *_ = planted("wrong")
+    second = (kind.replace("backend", "cmp.with"), "cmp.with.options.fault=segfault")
+    cli("fuzz", *second, *SAFE, "fuzz.max_tests=10", "fuzz.seed=0")
+    assert [(found["backend"], found["symptom"]) for found in findings()] == [("planted", "crash")]
+
+
+def test_existing_root_is_continued_with_new_tests(cli):
+    keys = (*planted("exception"), *SAFE, "fuzz.seed=0", "fuzz.max_tests=20", "fuzz.save_test=all")
+    cli("fuzz", *keys)
+    Path("fuzz_report/notes.txt").write_text("mine")
+    assert "(0 new)" in cli("fuzz", *keys).out
+    assert read(SUMMARY)["tests"] == 40
+    assert len({path.read_bytes() for path in Path("all").glob("*/model.onnx")}) == 40
+    assert [finding["hits"] for finding in findings()] == [verdicts()["error"]]
+    assert Path("fuzz_report/notes.txt").read_text() == "mine"
+
+
+def test_gaps_are_learnt_as_it_goes_and_cached(cli):
+    keys = (*planted("unsupported"), *SAFE, "fuzz.jobs=1", "fuzz.max_tests=200", "fuzz.seed=0")
+    cli("fuzz", *keys)
+    assert 0 < verdicts()["unsupported"] < 20
+    cli("fuzz", *keys, "fuzz.root=warm")
+    assert read("warm/summary.json")["verdicts"]["pass"] == 200
+    assert findings() == []
+
+
+def test_default_campaign_is_mostly_judged(cli):
+    cli("fuzz", "fuzz.max_tests=4000", "fuzz.seed=0")
+    assert "invalid" not in verdicts()
+    assert verdicts()["pass"] > 0.93 * 4000
+
+
+def test_time_limit_ends_a_run_even_during_a_hang(cli):
+    keys = (*planted("hang"), *SAFE, "mgen.max_nodes=1", "fuzz.test_timeout=1000", "fuzz.seed=0")
+    assert cli("fuzz", *keys, "fuzz.time=2s").code == 0
+    assert 2 <= read(SUMMARY)["seconds"] < 60
+    assert findings() == []
+
+
+def test_generator_that_hangs_costs_that_test_alone(cli):
+    Path("patch.py").write_text(
+        "import time\nfrom neuri.abstract.extension import patch_requires\n"
+        "@patch_requires('global', 'Neg')\ndef stall(self, inputs):\n"
+        "    return [inputs[0].rank != 5 or time.sleep(1000)]\n"
+    )
+    keys = ("mgen.patch_requires=patch.py", "mgen.max_nodes=1", "fuzz.test_timeout=2")
+    cli("fuzz", *SAFE, *keys, "fuzz.max_tests=200", "fuzz.seed=0")
+    assert set(verdicts()) == {"pass", "invalid"}
+    assert verdicts()["invalid"] < 10
+    assert read(SUMMARY)["tests"] == 200
+    assert findings() == []
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (planted("import"), "planted is broken .*libplanted.so"),
+        (planted("everything"), "cannot run even a one-node model"),
+        ((*planted("unsupported"), "mgen.include=[Tanh]"), "no test was judged"),
+        (("mgen.include=[Unsqueeze]", "mgen.rank_choices=[2]"), "mgen.rank_choices"),
+    ],
+)
+def test_campaign_that_judges_no_test_exits_with_2(cli, keys, message):
+    done = cli("fuzz", *keys, "fuzz.max_tests=50")
+    assert done.code == 2
+    assert re.search(message, done.err)
+    assert findings() == []
+
+
+def test_root_is_for_one_run_at_a_time(cli):
+    with holding(Path("fuzz_report")):
+        done = cli("fuzz", "fuzz.max_tests=1")
+    assert (done.code, "another run" in done.err) == (2, True)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_interrupt_saves_and_leaves_no_process(number):
+    command = [sys.executable, ROOT / "neuri/cli/fuzz.py", *planted("wrong"), *SAFE]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        for line in process.stdout:
+            if "found planted" in line:
+                break
+        children = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(number)
+        rest = process.stdout.read()
+    assert process.returncode == 130
+    assert "Interrupted after" in rest
+    assert sum(finding["hits"] for finding in findings()) == verdicts()["mismatch"]
+    time.sleep(0.2)
+    assert children
+    assert not any(child.is_running() for child in children)

@@ -1,0 +1,45 @@
+import pytest
+
+from neuri.backends.base import BackendSpec
+from neuri.fuzzer.events import Failure
+from neuri.fuzzer.signature import finding_id
+from neuri.oracles.verdict import Outcome, Verdict
+
+GATHER = (
+    "InvalidArgument: [ONNXRuntimeError] : 2 : INVALID_ARGUMENT : Non-zero status code returned "
+    "while running Gather node. Name:'{}' Status Message: indices element out of data bounds, "
+    "idx={} must be within the inclusive range [{}]"
+)
+RESHAPE = (
+    "Fail: [ONNXRuntimeError] : 1 : FAIL : Non-zero status code returned while running Reshape "
+    "node. Name:'n2' Status Message: The input tensor cannot be reshaped to the requested shape. "
+    "Input shape:{{{}}}, requested shape:{{{}}}"
+)
+DTYPES = (
+    "TypeError: Binary operators must have the same datatype for both operands.  However, R.{} "
+    'uses datatype T.{} on the LHS (Type of R.Tensor((), dtype="float32"))'
+)
+SAME_BUG = [
+    ("onnxruntime", GATHER.format("n1", 4, "-4,3"), GATHER.format("Gather", 2, "-2,1")),
+    ("onnxruntime", RESHAPE.format("2,7,6", "7,1,6"), RESHAPE.format("8", "")),
+    (
+        "tvm",
+        DTYPES.format("power(lv, x1)", "float16"),
+        DTYPES.format('power(x0, metadata["ir.GenericConst"][0])\n# Metadata omitted.', "float64"),
+    ),
+    ("tvm", DTYPES.format("subtract(a, lv)", "float16"), DTYPES.format("subtract(lv3)", "float64")),
+]
+
+
+def identifier(backend, message):
+    outcome = Outcome(Verdict.ERROR, "run", message)
+    return finding_id(Failure(0, BackendSpec(backend), outcome, None))
+
+
+@pytest.mark.parametrize(("backend", "one", "other"), SAME_BUG)
+def test_names_numbers_and_dtypes_do_not_split_a_finding(backend, one, other):
+    assert identifier(backend, one) == identifier(backend, other)
+
+
+def test_different_errors_stay_apart():
+    assert len({identifier(backend, one) for backend, one, _ in SAME_BUG}) == len(SAME_BUG)

@@ -1,0 +1,56 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from neuri.abstract.graph import Case
+from neuri.backends.base import BackendSpec
+from neuri.backends.registry import create
+from neuri.formats.onnx_reader import declared_inputs, from_onnx
+from neuri.formats.onnx_writer import to_onnx
+from neuri.generators.generate import generate
+from neuri.generators.settings import Settings
+from neuri.generators.space import Space
+
+ROOT = Path(__file__).resolve().parents[1]
+PLANTED = ROOT / "tests" / "planted.py"
+# Float32 operators on which no compiler is known to have a bug.
+SAFE = ("mgen.include=[Add,Mul,Neg,Abs,Tanh]", "mgen.dtype_choices=[f32]")
+
+
+def planted(fault, op="Tanh"):
+    """The keys of an ONNX Runtime that has the fault in every model with the operator."""
+    return f"backend.type={PLANTED}", f"backend.options.fault={fault}", f"backend.options.op={op}"
+
+
+def generated(count, **settings):
+    space = Space(Settings(**settings))
+    return [generate(space, seed) for seed in range(count)]
+
+
+def parse(text):
+    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> test {text}')
+
+
+def case_of(text, **inputs):
+    model = parse(text)
+    declared = declared_inputs(model)
+    arrays = {name: np.array(data, declared[name][0]) for name, data in inputs.items()}
+    return Case(from_onnx(model, arrays), arrays)
+
+
+def run_on(case, backend="onnxruntime", level="none"):
+    """In this process, so only for models that cannot crash the compiler."""
+    compiler = create(BackendSpec(backend))
+    compiler.load()
+    compiled = compiler.compile(to_onnx(case.graph).SerializeToString(), level, lambda stage: None)
+    return dict(zip(case.graph.outputs, compiled(case.inputs), strict=True))
+
+
+def read(path):
+    return json.loads(Path(path).read_text())
+
+
+def findings(root="fuzz_report"):
+    return [read(path) for path in sorted(Path(root).glob("findings/*/finding.json"))]

@@ -1,0 +1,72 @@
+"""Each reference against the expected outputs of ONNX's own node tests."""
+
+import warnings
+from collections import defaultdict
+
+import numpy as np
+import onnx
+import pytest
+from onnx.backend.test.case.node import collect_testcases
+
+from neuri.abstract.graph import Case, InvalidGraph
+from neuri.abstract.intervals import Undefined
+from neuri.errors import UsageError
+from neuri.formats.onnx_reader import from_onnx
+from neuri.ops import CATALOGUE
+from neuri.oracles.reference import evaluate
+
+TYPES = sorted({op.onnx for op in CATALOGUE.values()})
+# The specification allows two answers here, and the interval must hold the official one.
+TWO_ANSWERS = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
+
+
+@pytest.fixture(scope="module")
+def by_type():
+    with warnings.catch_warnings(action="ignore"):
+        tests = collect_testcases(None)
+    found = defaultdict(list)
+    for test in tests:
+        if len(test.model.graph.node) == 1:
+            found[test.model.graph.node[0].op_type].append(test)
+    return found
+
+
+def _array(data):
+    return onnx.numpy_helper.to_array(data) if isinstance(data, onnx.TensorProto) else data
+
+
+def _evaluated(test, arrays):
+    """None for a test outside the catalogue's attribute space."""
+    if not all(isinstance(data, np.ndarray | np.generic) for data in arrays):
+        return None
+    names = [info.name for info in test.model.graph.input]
+    inputs = dict(zip(names, map(np.asarray, arrays), strict=True))
+    try:
+        graph = from_onnx(test.model, inputs)
+        values = evaluate(Case(graph, inputs))
+    except (InvalidGraph, Undefined, UsageError):
+        return None
+    return [values[name] for name in graph.outputs]
+
+
+@pytest.mark.parametrize("onnx_type", TYPES)
+def test_reference_gives_the_official_answers(by_type, onnx_type):
+    compared = 0
+    for test in by_type[onnx_type]:
+        for inputs, outputs in test.data_sets:
+            values = _evaluated(test, list(map(_array, inputs))) or ()
+            for value, expected in zip(values, map(_array, outputs), strict=False):
+                known, ours = value.determined() | value.exact, value.stored()
+                assert (ours.dtype, ours.shape) == (expected.dtype, expected.shape), test.name
+                if test.name in TWO_ANSWERS:
+                    assert ((value.lo <= expected) & (expected <= value.hi)).all()
+                    continue
+                np.testing.assert_allclose(
+                    ours[known].astype(float),
+                    np.asarray(expected)[known].astype(float),
+                    rtol=test.rtol,
+                    atol=max(test.atol, value.dtype.eps),
+                    err_msg=test.name,
+                )
+                compared += np.count_nonzero(known)
+    assert compared

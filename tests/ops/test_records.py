@@ -1,0 +1,135 @@
+"""What holds for every record, so that a new operator needs no test of its own."""
+
+from itertools import islice
+
+import numpy as np
+import onnx
+import pytest
+
+from neuri.abstract.binding import bind
+from neuri.abstract.dtypes import ALL, F32
+from neuri.abstract.intervals import Undefined, Value
+from neuri.abstract.usage import Usage
+from neuri.backends.base import BackendSpec
+from neuri.backends.registry import create
+from neuri.errors import UsageError
+from neuri.formats.onnx_writer import to_onnx
+from neuri.generators.probes import probes
+from neuri.ops import CATALOGUE, select
+from neuri.oracles.compare import judge
+from neuri.oracles.verdict import Verdict
+from tests.helpers import run_on
+
+every_op = pytest.mark.parametrize("op", CATALOGUE.values(), ids=list(CATALOGUE))
+SPELT = [(op, framework) for op in CATALOGUE.values() for framework in op.spellings]
+
+
+def samples(op, dtypes=None, each=3):
+    for dtype in dtypes or op.dtypes:
+        for rank in op.ranks:
+            for case, values in islice(probes(Usage(op.name, dtype, rank), 0.2, rank), each):
+                call, names = bind(op, case.graph.nodes[0], case.graph, _arrays(case))
+                yield case, values, call, names
+
+
+def _arrays(case):
+    return case.graph.constants | case.inputs
+
+
+def _meets_a_bug_of_onnxruntime(call):
+    """docs/oracle.md lists these."""
+    if call.op.onnx in ("MaxPool", "AveragePool"):
+        return call["auto_pad"].startswith("SAME") and max(call["dilations"] or [1]) > 1
+    if call.op.onnx == "Resize" and call["scales"]:
+        axes = call["axes"] or range(call.x.rank)
+        return any(
+            scale != 1 and call.x.shape[axis] == call.outputs[0].shape[axis]
+            for axis, scale in zip(axes, call["scales"], strict=True)
+        )
+    return False
+
+
+def test_catalogue_is_broad():
+    assert len({op.onnx for op in CATALOGUE.values()}) >= 70
+    assert {dtype for op in CATALOGUE.values() for dtype in op.dtypes} == set(ALL)
+
+
+@every_op
+def test_models_are_valid_and_onnxruntime_stays_inside_the_intervals(op):
+    backend, judged = create(BackendSpec("onnxruntime")), 0
+    for case, values, call, _ in samples(op):
+        onnx.checker.check_model(to_onnx(case.graph), full_check=True)
+        if _meets_a_bug_of_onnxruntime(call):
+            continue
+        try:
+            outputs = run_on(case)
+        except Exception as error:
+            assert backend.unsupported("compile", error), error
+            continue
+        outcome = judge(outputs, case.graph, values)
+        assert outcome.verdict is Verdict.PASS, (case.graph.nodes, outcome.message)
+        judged += 1
+    assert judged >= 3
+
+
+@pytest.mark.parametrize(
+    "op", [op for op in CATALOGUE.values() if F32 in op.dtypes], ids=lambda op: op.name
+)
+def test_interval_holds_the_result_for_any_operands_within_theirs(op):
+    rng, checked = np.random.default_rng(0), 0
+    for _, values, call, names in samples(op, [F32]):
+        blurred, moved = [], []
+        for value in [name and values[name] for name in names]:
+            if value is None or not value.dtype.is_float:
+                blurred.append(value), moved.append(value)
+                continue
+            radius = rng.choice([1e-4, 1e-2, 0.2]) * rng.random(value.ref.shape)
+            blurred.append(Value(value.dtype, value.ref, value.ref - radius, value.ref + radius))
+            step = rng.choice([-1, -0.4, 0.3, 1], value.ref.shape)
+            moved.append(Value.exactly(value.dtype, value.ref + radius * step))
+        try:
+            with np.errstate(all="ignore"):
+                pairs = zip(call.evaluate(blurred), call.evaluate(moved), strict=True)
+        except Undefined:
+            continue
+        for bound, result in pairs:
+            known = bound.determined()
+            assert ((bound.lo <= result.ref) & (result.ref <= bound.hi))[known].all(), call.attrs
+            checked += np.count_nonzero(known)
+    assert checked
+
+
+@pytest.mark.parametrize(("op", "framework"), SPELT, ids=[f"{op.name}-{f}" for op, f in SPELT])
+def test_spelling_agrees_with_the_reference(op, framework):
+    library = pytest.importorskip(framework)
+    tensor = library.tensor if framework == "torch" else library.constant
+    judged = 0
+    for case, values, call, names in samples(op, [F32], each=6):
+        if (text := call.spell(framework, names)) is None:
+            continue
+        scope = {name: tensor(data) for name, data in _arrays(case).items()}
+        result = eval(text, {"torch": library, "tf": library, **scope})
+        results = result if isinstance(result, list | tuple) else [result]
+        outputs = dict(zip(case.graph.outputs, map(np.asarray, results), strict=True))
+        outcome = judge(outputs, case.graph, values)
+        assert outcome.verdict is Verdict.PASS, (text, outcome.message)
+        judged += 1
+    assert judged
+
+
+@pytest.mark.parametrize(
+    ("name", "selected"),
+    [
+        ("core.ReLU", ["core.ReLU"]),
+        ("relu", ["core.ReLU"]),
+        ("core.NCHWConv2d", ["core.NCHWConv2d"]),
+        ("CONV", ["core.Conv1d", "core.NCHWConv2d", "core.Conv3d"]),
+    ],
+)
+def test_operators_are_selected_by_name_or_onnx_type(name, selected):
+    assert [op.name for op in select([name])] == selected
+
+
+def test_mistyped_operator_gets_a_suggestion():
+    with pytest.raises(UsageError, match=r"did you mean 'core\.ReLU'"):
+        select(["core.Relu6"])

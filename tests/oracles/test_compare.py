@@ -1,0 +1,108 @@
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from neuri.abstract.dtypes import F32
+from neuri.abstract.graph import Case
+from neuri.abstract.intervals import Undefined
+from neuri.formats.onnx_reader import from_onnx
+from neuri.oracles.compare import judge, within_tolerance
+from neuri.oracles.reference import evaluate
+from neuri.oracles.verdict import Verdict
+from tests.helpers import case_of, generated, read, run_on
+
+BENIGN = sorted(Path(__file__).with_name("benign").iterdir())
+EXP = "(float[3] x) => (float[3] y) { y = Exp(x) }"
+
+
+def verdict(case, **outputs):
+    typed = {n: np.array(data, case.graph.types[n].dtype.numpy) for n, data in outputs.items()}
+    return judge(typed, case.graph, evaluate(case)).verdict
+
+
+def _arrays(path):
+    return {
+        name: np.array(entry["data"], entry["dtype"]).reshape(entry["shape"])
+        for name, entry in read(path).items()
+    }
+
+
+@pytest.mark.parametrize("folder", BENIGN, ids=lambda path: path.name)
+def test_harmless_differences_raise_no_alarm(folder):
+    inputs = _arrays(folder / "inputs.json")
+    case = Case(from_onnx(onnx.parser.parse_model((folder / "model.onnxtxt").read_text())), inputs)
+    answers = [_arrays(folder / "expected.json"), run_on(case), run_on(case, level="all")]
+    for answer in answers:
+        assert judge(answer, case.graph, evaluate(case)).verdict is Verdict.PASS
+
+
+def test_error_of_a_tenth_of_a_percent_is_caught_in_float32():
+    caught = []
+    for (graph, _), values in generated(500, max_nodes=10):
+        outputs = {name: values[name].stored() for name in graph.outputs}
+        assert judge(outputs, graph, values).verdict is Verdict.PASS
+        floats = [name for name in outputs if graph.types[name].dtype is F32]
+        if any(outputs[name].any() for name in floats):
+            outputs |= {name: outputs[name] * np.float32(1.001) for name in floats}
+            caught.append(judge(outputs, graph, values).verdict is Verdict.MISMATCH)
+    assert np.mean(caught) >= 0.95
+
+
+def test_message_names_output_index_value_interval_and_count():
+    case = case_of(EXP, x=[0, 0, 0])
+    message = judge({"y": np.float32([1.01, 1, 1.5])}, case.graph, evaluate(case)).message
+    assert message.startswith("output y at index [2] is 1.5, expected 1, allowed interval [0.99")
+    assert message.endswith("2 of 3 elements are off")
+
+
+@pytest.mark.parametrize(
+    ("outputs", "aspect"),
+    [
+        ({"y": np.ones(3, np.float64)}, "dtype"),
+        ({"y": np.ones((1, 3), np.float32)}, "shape"),
+        ({}, "shape"),
+        ({"y": np.float32([1, np.nan, 1])}, "values"),
+        ({"y": np.float32([1, np.inf, 1])}, "values"),
+    ],
+)
+def test_dtype_shape_and_nan_are_compared_exactly(outputs, aspect):
+    case = case_of(EXP, x=[0, 0, 0])
+    assert judge(outputs, case.graph, evaluate(case)).aspect == aspect
+    assert within_tolerance(outputs, {"y": np.ones(3, np.float32)}).aspect == aspect
+
+
+def test_large_integers_are_exact():
+    case = case_of("(int64[1] x) => (int64[1] y) { y = Add(x, x) }", x=[2**55 + 1])
+    assert verdict(case, y=[2**56 + 2]) is Verdict.PASS
+    assert verdict(case, y=[2**56]) is Verdict.MISMATCH
+
+
+def test_only_the_undetermined_element_escapes_judgement():
+    case = case_of("(int8[2] x) => (int8[2] y) { y = Add(x, x) }", x=[100, 3])
+    assert verdict(case, y=[127, 6]) is Verdict.PASS
+    assert verdict(case, y=[127, 7]) is Verdict.MISMATCH
+
+
+def test_rounding_may_tip_a_jump_either_way_but_no_further():
+    case = case_of("(float[1] x) => (float[1] y) { r = Sqrt(x) y = Floor(r) }", x=[4])
+    assert [verdict(case, y=[y]).is_bug for y in (1, 2, 3)] == [False, False, True]
+    case = case_of("(float[1] x) => (float[1] y) { r = Sqrt(x) y = Floor(r) }", x=[5])
+    assert [verdict(case, y=[y]).is_bug for y in (1, 2, 3)] == [True, False, True]
+
+
+def test_integer_division_by_zero_has_no_result():
+    with pytest.raises(Undefined):
+        evaluate(case_of("(int32[1] x) => (int32[1] y) { y = Div(x, x) }", x=[0]))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "passes", "fails"),
+    [("float16", 0.01, 0.1), ("float32", 5e-4, 5e-3), ("float64", 1e-7, 1e-5)],
+)
+def test_tolerance_depends_on_the_dtype(dtype, passes, fails):
+    expected = np.array([1, np.nan, np.inf, -np.inf], dtype)
+    for error, outcome in ((passes, Verdict.PASS), (fails, Verdict.MISMATCH)):
+        got = (expected * (1 + error)).astype(dtype)
+        assert within_tolerance({"y": got}, {"y": expected}).verdict is outcome

@@ -1,0 +1,48 @@
+"""ONNX Runtime with a planted fault, as a plug-in file."""
+
+import ctypes
+import os
+import time
+from typing import ClassVar
+
+import onnx
+
+from neuri.backends.onnxruntime import OnnxRuntime
+
+
+class Planted(OnnxRuntime):
+    name = "planted"
+    defaults: ClassVar = {**OnnxRuntime.defaults, "fault": "none", "op": "Tanh"}
+
+    def load(self):
+        if self.options["fault"] == "import":
+            raise ImportError("libplanted.so: cannot open shared object file")
+        return super().load()
+
+    def compile(self, model, level, enter):
+        fault, proto = self.options["fault"], onnx.load_from_string(model)
+        nodes = [node for node in proto.graph.node if node.op_type == self.options["op"]]
+        if fault == "everything":
+            raise RuntimeError("no device")
+        if not nodes:
+            return super().compile(model, level, enter)
+        if fault == "segfault":
+            ctypes.string_at(0)
+        elif fault == "exit":
+            os._exit(7)
+        elif fault == "exception":
+            raise RuntimeError(f"bad node '{nodes[0].name}' of {len(model)} bytes at {id(self):#x}")
+        elif fault == "unsupported" or (fault == "optimiser" and level != "none"):
+            raise NotImplementedError(f"no kernel for {nodes[0].op_type}")
+        elif fault == "hang":
+            return lambda inputs: time.sleep(1000)
+        elif fault == "wrong":
+            for node in nodes:
+                node.op_type = "Softsign"
+        return super().compile(proto.SerializeToString(), level, enter)
+
+    def unsupported(self, stage, error):
+        return isinstance(error, NotImplementedError) or super().unsupported(stage, error)
+
+
+BACKEND = Planted
