@@ -1,6 +1,6 @@
 """Learning, from a model that a back end refused, which uses of an operator it lacks."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import combinations, islice
 
 from neuri.abstract.binding import usage_of
@@ -15,7 +15,7 @@ from neuri.oracles.verdict import Outcome, Verdict
 
 # So many probes must be refused before a gap is said to hold at all, without one of its traits,
 # and at another rank or dtype.
-_TO_CONFIRM, _PER_TRAIT, _PER_VARIANT = 4, 6, 2
+_TO_CONFIRM, _PER_TRAIT, _PER_VARIANT = 6, 8, 2
 # A limit is rarely about more than this many traits together.
 _MOST_TRAITS = 2
 
@@ -49,7 +49,7 @@ class GapFinder:
         """A probe that meets a bug says nothing either way."""
         return self._attempt(case) is None
 
-    def _holds(self, pattern: Usage, without: Iterable[str]) -> bool:
+    def _holds(self, pattern: Usage, without: Sequence[str]) -> bool:
         """Whether the pattern's probes are refused, also those that lack each of these traits."""
         owed = {"": _TO_CONFIRM} | dict.fromkeys(without, _PER_TRAIT)
         for usage, case in self._probes(pattern):
@@ -59,7 +59,8 @@ class GapFinder:
                 owed.update({trait: owed[trait] - 1 for trait in tells})
             if not any(owed.values()):
                 break
-        return True
+        # Too few probes prove nothing about the traits that were left out.
+        return not without or not owed[""]
 
     def _widest(self, usage: Usage) -> Usage | None:
         """The fewest features that are enough to be refused.

@@ -17,13 +17,15 @@ from neuri.cli.schema import Config
 from neuri.formats.drawing import INSTALL_HINT
 from neuri.formats.folder import save_test
 from neuri.generators.generate import drop_unsatisfiable, generate
+from neuri.generators.portable import unportable
 from neuri.generators.space import Space
 from neuri.ops import record
 
 
 def _backend_and_gaps(config: Config) -> tuple[str | None, tuple[Usage, ...]]:
     if config.backend.type is None:
-        return None, ()
+        chose = config.mgen.include is not None or config.mgen.dtype_choices is not None
+        return None, () if chose else unportable()
     spec = options.backend_specs(config)[0]
     backend = create(spec)
     with Sandbox([spec], backend.timeout) as sandbox:

@@ -14,7 +14,9 @@ from neuri.generators.settings import Settings
 from neuri.generators.space import Space
 from neuri.ops import record
 
-_DRAWS = 200
+_DRAWS = 800
+# After so many draws a dull result is better than no probe.
+_PICKY_DRAWS = 100
 
 
 @cache
@@ -42,7 +44,9 @@ def probes(
         call, builder = proposal[0], search.new_builder()
         builder.param_share = builder.unusual_share = 0.5 if run_time else run_time_share
         with np.errstate(all="ignore"):
-            refusal = builder.place(call, [None] * len(call.inputs), op.lead, attempt < _DRAWS // 2)
+            refusal = builder.place(
+                call, [None] * len(call.inputs), op.lead, attempt < _PICKY_DRAWS
+            )
         if refusal is None:
             generated = builder.finish()
             usage = usage_of(op, builder.nodes[0], generated.case.graph)

@@ -163,6 +163,7 @@ OPS = (
         requires=lambda call: [limit is None or limit.rank == 0 for limit in call.inputs[1:]],
         reference=_clip,
         bounds=ordered,
+        traits=lambda call: ["with a limit"] * any(call.inputs[1:]),
         weight=3,
     ),
 )

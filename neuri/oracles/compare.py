@@ -31,22 +31,23 @@ def _wrong_type(name: str, got: Array | None, dtype: Any, shape: tuple[int, ...]
     return None
 
 
-def _number(value: Any) -> str:
-    return f"{value:.9g}" if value.dtype in ("float16", "float32") else str(value)
+def _number(value: Any, dtype: Any) -> str:
+    """With the digits that tell the dtype's numbers apart."""
+    digits = {"float16": 5, "float32": 9}.get(dtype.name)
+    return f"{float(value):.{digits}g}" if digits else str(value)
 
 
 def _wrong_values(name: str, got: Array, off: Array, ref: Array, lo: Array, hi: Array) -> Outcome:
     """Describe the element that is furthest from the reference."""
     distance = np.nan_to_num(np.abs(got.astype(np.float64) - ref.astype(np.float64)), nan=np.inf)
     at = np.unravel_index(np.where(off, distance, -1.0).argmax(), got.shape)
-    shown = [np.asarray(part)[at] for part in (ref, lo, hi)]
-    expected, low, high = (
-        _number(part.astype(got.dtype) if got.dtype == "float32" else part) for part in shown
+    actual, expected, low, high = (
+        _number(np.asarray(part)[at], got.dtype) for part in (got, ref, lo, hi)
     )
     return _mismatch(
         name,
         "values",
-        f"at index {[int(index) for index in at]} is {_number(got[at])}, expected {expected}, "
+        f"at index {[int(index) for index in at]} is {actual}, expected {expected}, "
         f"allowed interval [{low}, {high}]; {np.count_nonzero(off)} of {got.size} elements are off",
     )
 

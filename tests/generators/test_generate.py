@@ -6,14 +6,17 @@ import pytest
 
 from neuri.abstract.dtypes import ALL, BOOL, F32, I8
 from neuri.abstract.usage import Usage
+from neuri.backends.base import BackendSpec
+from neuri.backends.registry import create
 from neuri.errors import UsageError
 from neuri.formats.onnx_writer import to_onnx
 from neuri.generators.generate import generate
+from neuri.generators.portable import unportable
 from neuri.generators.settings import METHODS, Settings
 from neuri.generators.space import Space
 from neuri.ops import CATALOGUE
 from neuri.oracles.reference import evaluate
-from tests.helpers import generated
+from tests.helpers import generated, run_on
 
 every_method = pytest.mark.parametrize("method", METHODS)
 
@@ -135,3 +138,12 @@ def test_known_gaps_are_avoided(method):
     assert ("core.Add", F32) not in used
     assert ("core.Mul", F32) in used
     assert any(op == "core.Add" for op, _ in used)
+
+
+def test_portable_models_are_all_supported_by_onnxruntime():
+    space, backend = Space(Settings(), gaps=unportable()), create(BackendSpec("onnxruntime"))
+    for seed in range(3000):
+        try:
+            run_on(generate(space, seed).case)
+        except Exception as error:
+            assert not backend.unsupported("compile", error), error

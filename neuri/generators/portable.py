@@ -1,0 +1,44 @@
+"""What a model leaves out when it is meant for no back end in particular.
+
+ONNX allows these uses, but its most common runtime has no kernel for them, and a first model that
+cannot run helps nobody. The list is fixed, so that such a model depends on no cache.
+"""
+
+from neuri.abstract.dtypes import BOOL, F64, I8, I16, I32, I64, U8
+from neuri.abstract.usage import Usage
+from neuri.ops import select
+
+_NO_KERNEL = {
+    F64: "Acos Acosh Asin Asinh Atan Atanh AveragePool Conv Cosh Elu Erf Gelu GlobalAveragePool "
+    "GlobalMaxPool HardSigmoid HardSwish LeakyRelu Mean Mish PRelu Resize Selu Sinh Softplus "
+    "Softsign Tan ThresholdedRelu",
+    I8: "Trilu",
+    U8: "Trilu",
+    I16: "ArgMax ArgMin Clip DepthToSpace Max Min Pad Relu SpaceToDepth Trilu Where",
+    I32: "DepthToSpace Gemm PRelu SpaceToDepth",
+    I64: "DepthToSpace Gemm PRelu Relu SpaceToDepth",
+    BOOL: "DepthToSpace SpaceToDepth Where",
+}
+
+
+def _resizes() -> list[Usage]:
+    linear, cubic = "mode=linear", "mode=cubic"
+    uses = [(1, [linear]), (1, [cubic]), (3, [cubic]), (5, [cubic])] + [
+        (rank, [mode, f"resizes axis {axis}"])
+        for rank in (4, 5)
+        for mode in (linear, cubic)
+        for axis in (0, 1)
+    ]
+    return [Usage("core.Resize", None, rank, frozenset(traits)) for rank, traits in uses]
+
+
+def unportable() -> tuple[Usage, ...]:
+    kernels = [
+        Usage(op.name, dtype) for dtype, names in _NO_KERNEL.items() for op in select(names.split())
+    ]
+    convolutions = [
+        Usage(op.name, traits=frozenset({"dilated", f"auto_pad=SAME_{side}"}))
+        for op in select(["Conv"])
+        for side in ("UPPER", "LOWER")
+    ]
+    return (*kernels, *convolutions, *_resizes())
