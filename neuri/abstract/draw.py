@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from functools import cache
 from math import prod
 from typing import TypeVar
 
@@ -19,6 +20,18 @@ _LARGE_SHARE = 0.3
 _LARGE_SIZES = (1_100, 6_000)
 
 
+@cache
+def _weighted_dtypes(among: tuple[DType, ...], allowed: tuple[DType, ...]) -> list[DType]:
+    options = [dtype for dtype in among if dtype in allowed] or among
+    return [dtype for dtype in options for _ in range(_DTYPE_WEIGHTS[dtype])]
+
+
+@cache
+def _weighted_ranks(low: int, high: int, allowed: tuple[int, ...]) -> list[int]:
+    options = [rank for rank in allowed if low <= rank <= high] or range(low, high + 1)
+    return [rank for rank in options for _ in range(_RANK_WEIGHTS[rank])]
+
+
 class Draw:
     """Random choices within the user's ranks, dtypes and size limit."""
 
@@ -27,8 +40,8 @@ class Draw:
     ) -> None:
         self._source = random.Random(seed)
         self.random = self._source.random
-        self.ranks = ranks
-        self.dtypes = dtypes
+        self.ranks = tuple(ranks)
+        self.dtypes = tuple(dtypes)
         self.max_size = max_size
         self.opset = opset
 
@@ -45,15 +58,13 @@ class Draw:
     def sample(self, options: Sequence[T], count: int) -> list[T]:
         return self._source.sample(options, count)
 
-    def dtype(self, among: Sequence[DType]) -> DType:
+    def dtype(self, among: tuple[DType, ...]) -> DType:
         """One of `among`, and one that the user allows if there is any."""
-        options = [dtype for dtype in among if dtype in self.dtypes] or among
-        return self._source.choices(options, [_DTYPE_WEIGHTS[dtype] for dtype in options])[0]
+        return self.pick(_weighted_dtypes(among, self.dtypes))
 
     def rank(self, low: int, high: int) -> int:
         """A rank in the range, and one that the user allows if there is any."""
-        options = [rank for rank in self.ranks if low <= rank <= high] or range(low, high + 1)
-        return self._source.choices(options, [_RANK_WEIGHTS[rank] for rank in options])[0]
+        return self.pick(_weighted_ranks(low, high, self.ranks))
 
     def dim(self) -> int:
         return min(self.pick(_SMALL_DIMS), self.max_size)

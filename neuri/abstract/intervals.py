@@ -74,12 +74,21 @@ class Value:
             return self.ref.astype(self.dtype.numpy, order="C")
 
 
+def largest(data: Any) -> Any:
+    """As `data.max()`, NaN included, at a third of its cost on a small tensor."""
+    return data.item(data.argmax())
+
+
+def smallest(data: Any) -> Any:
+    return data.item(data.argmin())
+
+
 def widened(dtype: DType, ref: Any, lo: Any, hi: Any, error: Any, peak: Any) -> Value:
     """Add `error` on both sides. Give up where `peak`, the largest number met, overflows."""
     error = error + dtype.tiny
     # The gap below the true limit is for a rounding that tips a sum over it.
     limit = dtype.highest * 0.98
-    if not peak.max(initial=0.0) <= limit:
+    if not largest(peak) <= limit:
         error = np.where(peak <= limit, error, np.nan)
     return Value(dtype, ref, lo - error, hi + error)
 
@@ -97,7 +106,7 @@ def correctly_rounded(dtype: DType, ref: Any, lo: Any, hi: Any) -> Value:
     if lo is not hi:
         fits &= lo == hi
     peak = np.abs(lo) if lo is hi else np.maximum(-lo, hi)
-    if lo is hi and fits.all() and peak.max(initial=0.0) <= dtype.highest:
+    if lo is hi and fits.all() and largest(peak) <= dtype.highest:
         return Value.exactly(dtype, ref)
     error = np.where(fits, -dtype.tiny, peak * dtype.eps)
     return widened(dtype, ref, lo, hi, error, peak)

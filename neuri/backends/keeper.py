@@ -176,5 +176,7 @@ def main(descriptor: int) -> None:
         importlib.import_module(module)
     # Collections in a worker then skip, and so do not copy, all that the imports built.
     gc.freeze()
+    # Tests make many objects and hardly a cycle.
+    gc.set_threshold(20_000)
     supervisor.send(versions)
     _Keeper(supervisor, timeout).serve()

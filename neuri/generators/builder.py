@@ -8,7 +8,7 @@ import numpy as np
 from neuri.abstract.binding import unbind
 from neuri.abstract.draw import Draw
 from neuri.abstract.graph import Case, Graph, Node
-from neuri.abstract.intervals import Undefined, Value
+from neuri.abstract.intervals import Undefined, Value, largest, smallest
 from neuri.abstract.op import Call, Param
 from neuri.abstract.tensor import Array, Arrays, TensorType
 from neuri.abstract.usage import Usage
@@ -101,7 +101,7 @@ class Builder:
         if domain_of is None or (domain := domain_of(call)) is None:
             return True
         ref = self.values[name].ref
-        return bool(domain.low <= ref.min() and ref.max() <= domain.high)
+        return bool(domain.low <= smallest(ref) and largest(ref) <= domain.high)
 
     def _choose_inputs(
         self, call: Call, operands: Sequence[str | None], as_input: int | None

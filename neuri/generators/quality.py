@@ -3,7 +3,7 @@
 import numpy as np
 
 from neuri.abstract.dtypes import F16
-from neuri.abstract.intervals import Value
+from neuri.abstract.intervals import Value, largest, smallest
 
 CONSTANT = "results that are all one value"
 _UNJUDGED = "results that could not be judged"
@@ -15,7 +15,7 @@ _WIDTH = 0.2
 
 def flaw(value: Value) -> str | None:
     ref = value.ref
-    top, bottom = ref.max(), ref.min()
+    top, bottom = largest(ref), smallest(ref)
     if value.dtype.is_float:
         if not -np.inf < bottom <= top < np.inf:
             finite = ref[np.isfinite(ref)]
