@@ -48,8 +48,14 @@ CAUSES: dict[str, Callable[[Call, Array], bool]] = {
         and call["auto_pad"].startswith("SAME")
         and max(call["dilations"] or (1,)) > 1
     ),
-    "Resize copies its input when the scales leave the shape as it is": lambda call, result: (
-        call.op.onnx == "Resize" and bool(call["scales"]) and call.outputs[0] == call.x
+    "Resize ignores a scale that leaves its axis as long as it was": lambda call, result: (
+        call.op.onnx == "Resize"
+        and any(
+            scale != 1 and call.x.shape[axis] == result.shape[axis]
+            for axis, scale in zip(
+                call["axes"] or range(call.x.rank), call["scales"] or (), strict=False
+            )
+        )
     ),
     "int64 Pow and reductions round through float64": lambda call, result: (
         call.op.onnx.startswith(("Pow", "Reduce"))

@@ -70,5 +70,10 @@ def locate(
     if failure.verdict is Verdict.ERROR:
         case, failure = _shortest_failing_start(case, failure, examine)
     if failure.verdict is Verdict.MISMATCH:
-        return _first_divergence(case, failure, examine)
+        case, failure = _first_divergence(case, failure, examine)
+    # A broadcast can hide a wrong shape from the nodes after it, so look at every result too.
+    if earlier := [name for node in case.graph.nodes[:-1] for name in node.outputs]:
+        exposed = case.computing(earlier)
+        if (outcome := examine(exposed)).verdict is Verdict.MISMATCH:
+            return _first_divergence(exposed, outcome, examine)
     return case, failure

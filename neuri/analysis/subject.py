@@ -37,7 +37,7 @@ def _load_model(path: Path) -> tuple[onnx.ModelProto, Graph | None]:
     if not path.exists():
         raise UsageError(f"there is no model at {path}")
     graph_path = path / folder.GRAPH if path.is_dir() else path
-    if graph_path.suffix == ".json" and graph_path.exists():
+    if graph_path.suffix.lower() == ".json" and graph_path.exists():
         graph = load_graph(graph_path)
         try:
             model = to_onnx(graph)

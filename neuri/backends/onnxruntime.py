@@ -27,6 +27,8 @@ _BOILERPLATE = re.compile(
     # A source position, and the C++ function there.
     r"|\S+\.(cc|h):\d+ (.*onnxruntime::.*?\)( const)?( \[with .*?\])? |\w+ )"
 )
+# This error names whichever node comes after the one that gave a wrong shape.
+_BYSTANDER = re.compile(r"^\w+ node\. (?=Shape mismatch attempting to re-use buffer)")
 
 
 class OnnxRuntime(Backend):
@@ -61,7 +63,7 @@ class OnnxRuntime(Backend):
         return type(error).__name__ == "NotImplemented" or bool(_STATED_LIMITS.search(str(error)))
 
     def gist(self, message: str) -> str:
-        return super().gist(_BOILERPLATE.sub("", message))
+        return _BYSTANDER.sub("", super().gist(_BOILERPLATE.sub("", message)))
 
 
 BACKEND = OnnxRuntime

@@ -60,6 +60,10 @@ def _rewrite(arguments: Sequence[str]) -> list[str]:
         if argument.startswith("-") or (previous in _FLAGS_WITH_VALUE and not equals):
             if previous in ("--config-path", "-cp"):
                 argument = os.path.abspath(argument)
+            if previous in ("--config-name", "-cn") and os.path.isfile(argument):
+                # Hydra takes only a name, and looks for it in the folders that it is given.
+                folder, argument = os.path.split(os.path.abspath(argument))
+                flags.insert(0, f"--config-dir={folder}")
             flags.append(argument)
         elif key.lstrip("+").startswith("hydra") or key.startswith("~"):
             overrides.append(argument)

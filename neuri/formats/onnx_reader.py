@@ -23,7 +23,7 @@ _DTYPES: dict[int, DType] = {number: dtype for dtype, number in ELEMENT_TYPES.it
 def load_onnx(path: Path) -> onnx.ModelProto:
     """Read a model that passes ONNX's checker, since an invalid one proves nothing."""
     try:
-        text = path.suffix in (".onnxtxt", ".onnxtext")
+        text = path.suffix.lower() in (".onnxtxt", ".onnxtext")
         model = onnx.parser.parse_model(path.read_text("utf-8-sig")) if text else onnx.load(path)
         onnx.checker.check_model(model, full_check=True)
     except OSError as error:

@@ -68,6 +68,7 @@ def test_paths_may_hold_spaces_and_accents(cli):
 def test_own_campaign_file_is_read_and_checked(cli):
     Path("mine.yaml").write_text("mgen:\n  max_nodes: 3\n")
     assert cli("model_gen", "--config-dir", ".", "--config-name", "mine").out.startswith("3 nodes")
+    assert cli("model_gen", "--config-name", Path("mine.yaml").absolute()).out.startswith("3 nodes")
     Path("typo.yaml").write_text("mgen:\n  max_node: 3\n")
     assert "did you mean" in cli("model_gen", "--config-dir", ".", "--config-name", "typo").err
 

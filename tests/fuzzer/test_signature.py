@@ -19,7 +19,12 @@ DTYPES = (
     "TypeError: Binary operators must have the same datatype for both operands.  However, R.{} "
     'uses datatype T.{} on the LHS (Type of R.Tensor((), dtype="float32"))'
 )
+BUFFER = (
+    "Fail: [ONNXRuntimeError] : 1 : FAIL : Non-zero status code returned while running {} node. "
+    "Name:'' Status Message: Shape mismatch attempting to re-use buffer. {{2,1}} != {{2,2}}."
+)
 SAME_BUG = [
+    ("onnxruntime", BUFFER.format("Abs"), BUFFER.format("Softplus")),
     ("onnxruntime", GATHER.format("n1", 4, "-4,3"), GATHER.format("Gather", 2, "-2,1")),
     ("onnxruntime", RESHAPE.format("2,7,6", "7,1,6"), RESHAPE.format("8", "")),
     (
