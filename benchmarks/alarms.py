@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 from onnx.reference import ReferenceEvaluator
 
 from neuri.abstract.binding import bind
@@ -112,6 +113,10 @@ def second_opinion(failure: Failure) -> str:
                     return f"{name} agrees with us"
             except Exception:
                 continue
+    if failure.outcome.aspect == "shape":
+        # The model declares our shapes, so this raises if ONNX infers others.
+        onnx.checker.check_model(to_onnx(failure.case.graph), full_check=True)
+        return "ONNX's shape inference agrees with us"
     return "NO OTHER ENGINE agrees with us"
 
 

@@ -30,7 +30,7 @@ from neuri.formats.graph_json import load_graph
 from neuri.formats.oracle_file import load_oracle
 
 # One part in so many of a campaign's tests is saved, for the bare compiler and the tensor sizes.
-_SAMPLED = 3
+_SAMPLED = 5
 _CHUNK = 200
 
 
@@ -194,7 +194,7 @@ def main() -> None:
     parser.add_argument("--nnsmith", type=lambda text: Path(text).absolute())
     parser.add_argument("--rounds", type=int, default=5, help="0 leaves out ONNX Runtime")
     parser.add_argument("--seconds", type=int, default=20, help="of NNSmith in a round")
-    parser.add_argument("--tests", type=int, default=15_000, help="of ours in a round")
+    parser.add_argument("--tests", type=int, default=20_000, help="of ours in a round")
     parser.add_argument("--tvm-tests", type=int, default=2000, help="0 leaves out TVM")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

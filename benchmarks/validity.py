@@ -40,12 +40,13 @@ def examine(generated: Generated, counts: Counter[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", type=int, default=10_000, help="a tenth for symbolic methods")
+    parser.add_argument("--concolic", type=int, default=100_000, help="number of models")
+    parser.add_argument("--symbolic", type=int, default=1000, help="for each symbolic method")
     parser.add_argument("--nodes", type=int, default=10)
     arguments = parser.parse_args()
     for method in METHODS:
         space = Space(Settings(max_nodes=arguments.nodes, method=method))
-        models = arguments.models // (1 if method == "concolic" else 10)
+        models = arguments.concolic if method == "concolic" else arguments.symbolic
         counts: Counter[str] = Counter()
         seconds = 0.0
         for seed in range(models):

@@ -135,6 +135,8 @@ class Solver:
         context = self._context
         solver = z3.SimpleSolver(ctx=context)
         solver.set("rlimit", _RLIMIT)
+        # This procedure hardly counts its steps, so it can run for 20 s within the limit.
+        solver.set("arith.nl.nra", False)
         solver.from_string("\n".join(lines))
         held = {name: z3.Bool(f"is_{name}", context) for name in problem.drawn}
         loosened: set[str] = set()
