@@ -54,7 +54,8 @@ def _quoted(value: str) -> str:
 
 def _rewrite(arguments: Sequence[str]) -> list[str]:
     """Check each key, and let it add to a campaign file that does not mention it."""
-    flags, overrides = [], []
+    flags: list[str] = []
+    overrides: list[str] = []
     for previous, argument in zip(["", *arguments], arguments, strict=False):
         key, equals, value = argument.partition("=")
         if argument.startswith("-") or (previous in _FLAGS_WITH_VALUE and not equals):

@@ -37,7 +37,7 @@ def _arrays(case):
 
 
 def _meets_a_bug_of_onnxruntime(call):
-    """docs/oracle.md lists these."""
+    """docs/benchmarks.md lists these."""
     if call.op.onnx in ("MaxPool", "AveragePool"):
         return call["auto_pad"].startswith("SAME") and max(call["dilations"] or [1]) > 1
     if call.op.onnx == "Resize" and call["scales"]:

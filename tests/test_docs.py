@@ -1,0 +1,46 @@
+import dataclasses
+import re
+from pathlib import Path
+
+import pytest
+
+from neuri.cli.schema import Config
+from neuri.ops import CATALOGUE
+from tests.helpers import ROOT, SAFE, read
+
+PAGES = [ROOT / "README.md", ROOT / "fuzz_report/README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def example(page, language="python"):
+    return re.search(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)[1]
+
+
+def test_back_end_example_can_be_fuzzed(cli):
+    Path("reference.py").write_text(example("backends.md"))
+    assert cli("fuzz", "backend.type=./reference.py", *SAFE, "fuzz.max_tests=20").code == 0
+    assert read("fuzz_report/summary.json")["verdicts"]["pass"] == 20
+
+
+def test_patch_example_works_as_shown(cli):
+    Path("patch.py").write_text(example("generation.md"))
+    done = cli(*example("generation.md", "sh").split()[1:], "mgen.seed=0")
+    assert (done.code, "Conv" in done.out) == (0, True)
+
+
+def test_every_key_is_documented():
+    text = (ROOT / "docs/commands.md").read_text()
+    for section, keys in dataclasses.asdict(Config()).items():
+        for key in keys:
+            assert f"`{section}.{key.rstrip('_')}" in text
+
+
+def test_operator_counts_are_current():
+    types = len({op.onnx for op in CATALOGUE.values()})
+    assert f"{len(CATALOGUE)} records for {types} ONNX" in (ROOT / "docs/operators.md").read_text()
+    assert f"{types} operator types" in PAGES[0].read_text()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: str(path.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\(([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
