@@ -2,8 +2,9 @@
 
     python benchmarks/speed.py --nnsmith PATH/TO/ITS/ENVIRONMENT/bin/python
 
-Our time is that of the whole `neuri fuzz` command with default settings and one worker: start-up,
-supervisor, crash isolation and triage included. The support cache is warm, as NNSmith's is.
+Our time is that of every process of `neuri fuzz`, with default settings and one worker: supervisor,
+crash isolation and triage included. Both tools have a warm support cache, and neither's start-up
+is counted.
 """
 
 import argparse
@@ -148,14 +149,16 @@ def _spread(slower: list[Run], faster: list[Run]) -> str:
 def at_size(nodes: int, arguments: argparse.Namespace, table: Table) -> tuple[list[Run], list[str]]:
     """The tools take turns, because the speed of a shared machine drifts."""
     tests = arguments.tests * 10 // max(nodes, 10)
-    ours, alone, theirs, sizes, results = [], [], [], [], []
+    ours, alone, theirs, sizes, results, start_ups = [], [], [], [], [], []
     for seed in range(1, arguments.rounds + 1):
         saved = Path(f"saved-{nodes}-{seed}")
         fuzz(tests // _SAMPLED, seed, jobs=2, mgen__max_nodes=nodes, fuzz__save_test=saved)
         folders = sorted(saved.iterdir())
         sizes += tensor_sizes(folders)
         alone.append(bare(folders))
-        ours.append(fuzz(tests, seed, mgen__max_nodes=nodes))
+        start_up, whole = fuzz(1, seed).cpu_seconds, fuzz(tests, seed, mgen__max_nodes=nodes)
+        ours.append(whole._replace(cpu_seconds=whole.cpu_seconds - start_up))
+        start_ups.append(start_up)
         if arguments.nnsmith and nodes <= 10:
             results.append(nnsmith(arguments.nnsmith, nodes, arguments.seconds, seed))
             theirs.append(Run(results[-1]["tests"], results[-1]["cpu_seconds"], {}))
@@ -163,6 +166,7 @@ def at_size(nodes: int, arguments: argparse.Namespace, table: Table) -> tuple[li
     _row(table, "neuri", nodes, ours, sizes)
     _row(table, "bare ONNX Runtime", nodes, alone, sizes)
     lines = [f"{nodes} nodes: {_shares(_total(ours))}", f"  cost over bare: {_spread(ours, alone)}"]
+    lines[0] += f"; start-up {np.median(start_ups):.1f} s"
     if theirs:
         mean_nodes = float(np.mean([result["nodes"] for result in results]))
         _row(table, "NNSmith 0.1.0", mean_nodes, theirs, [n for r in results for n in r["sizes"]])
@@ -193,9 +197,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nnsmith", type=lambda text: Path(text).absolute())
     parser.add_argument("--rounds", type=int, default=5, help="0 leaves out ONNX Runtime")
-    parser.add_argument("--seconds", type=int, default=20, help="of NNSmith in a round")
-    parser.add_argument("--tests", type=int, default=20_000, help="of ours in a round")
-    parser.add_argument("--tvm-tests", type=int, default=2000, help="0 leaves out TVM")
+    parser.add_argument("--seconds", type=int, default=15, help="of NNSmith in a round")
+    parser.add_argument("--tests", type=int, default=10_000, help="of ours in a round")
+    parser.add_argument("--tvm-tests", type=int, default=1000, help="0 leaves out TVM")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)

@@ -1,9 +1,12 @@
 """The Graph: a model as a plain value, with no framework in it."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from neuri.abstract.dtypes import DType
 from neuri.abstract.tensor import Arrays, TensorType
 
 # The newest opset that every ONNX Runtime from 1.19 on accepts.
@@ -72,3 +75,27 @@ class Case(NamedTuple):
     def computing(self, outputs: Iterable[str]) -> "Case":
         graph = self.graph.computing(outputs)
         return Case(graph, {name: self.inputs[name] for name in graph.inputs})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Every test is pickled in case it crashes, and plain data takes a third of the time."""
+        graph = self.graph
+        fields = vars(graph) | {
+            "nodes": [node[:] for node in graph.nodes],
+            "types": [(name, str(dtype), shape) for name, (dtype, shape) in graph.types.items()],
+            "constants": {name: data.tobytes() for name, data in graph.constants.items()},
+        }
+        return _unpickled, (fields, {name: data.tobytes() for name, data in self.inputs.items()})
+
+
+def _unpickled(fields: dict[str, Any], inputs: dict[str, bytes]) -> Case:
+    types = {name: TensorType(DType(dtype), shape) for name, dtype, shape in fields["types"]}
+
+    def arrays(raw: dict[str, bytes]) -> Arrays:
+        return {
+            name: np.frombuffer(data, types[name].dtype.numpy).reshape(types[name].shape).copy()
+            for name, data in raw.items()
+        }
+
+    nodes, constants = tuple(map(Node._make, fields["nodes"])), arrays(fields["constants"])
+    graph = replace(Graph(**fields), types=types, nodes=nodes, constants=constants)
+    return Case(graph, arrays(inputs))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any, ClassVar
 
 from neuri.backends.base import Backend, Compiled
@@ -31,6 +32,18 @@ _BOILERPLATE = re.compile(
 _BYSTANDER = re.compile(r"^\w+ node\. (?=Shape mismatch attempting to re-use buffer)")
 
 
+@cache
+def _session_options(level: str, threads: int) -> Any:
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, _LEVELS[level])
+    options.intra_op_num_threads = threads
+    options.inter_op_num_threads = 1
+    options.log_severity_level = 4
+    return options
+
+
 class OnnxRuntime(Backend):
     name = "onnxruntime"
     levels = tuple(_LEVELS)
@@ -46,14 +59,9 @@ class OnnxRuntime(Backend):
     def compile(self, model: bytes, level: str, enter: Callable[[str], None]) -> Compiled:
         import onnxruntime as ort
 
-        options = ort.SessionOptions()
-        options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, _LEVELS[level])
-        options.intra_op_num_threads = self.options["threads"]
-        options.inter_op_num_threads = 1
-        options.log_severity_level = 4
         session = ort.InferenceSession(
             model,
-            options,
+            _session_options(level, self.options["threads"]),
             providers=["CPUExecutionProvider"],
             disabled_optimizers=list(self.options["disabled_optimizers"]),
         )

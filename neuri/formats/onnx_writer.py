@@ -1,9 +1,10 @@
 """Writing a Graph as an ONNX model, with no exporter in between."""
 
 import json
+from functools import cache
 from typing import Any
 
-from onnx import AttributeProto, ModelProto, helper
+from onnx import AttributeProto, ModelProto, TensorShapeProto, helper
 
 from neuri.abstract.dtypes import DType
 from neuri.abstract.graph import Graph
@@ -30,6 +31,12 @@ def _add_attribute(node: Any, name: str, value: Any) -> None:
         add(name=name, type=AttributeProto.INT, i=value)
 
 
+@cache
+def _dimension(size: int) -> bytes:
+    """Shapes that are joined as bytes have their dimensions joined."""
+    return TensorShapeProto(dim=[TensorShapeProto.Dimension(dim_value=size)]).SerializeToString()
+
+
 def to_onnx(graph: Graph) -> ModelProto:
     # The messages are filled in place: onnx.helper copies each one, which triples the time.
     model = ModelProto(ir_version=_IR_VERSION, producer_name=PRODUCER)
@@ -41,9 +48,7 @@ def to_onnx(graph: Graph) -> ModelProto:
             dtype, shape = graph.types[name]
             tensor = infos.add(name=name).type.tensor_type
             tensor.elem_type = ELEMENT_TYPES[dtype]
-            tensor.shape.SetInParent()
-            for dim in shape:
-                tensor.shape.dim.add(dim_value=dim)
+            tensor.shape.MergeFromString(b"".join(map(_dimension, shape)))
     for name, data in graph.constants.items():
         element_type = ELEMENT_TYPES[graph.types[name].dtype]
         body.initializer.add(

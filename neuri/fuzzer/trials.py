@@ -31,8 +31,8 @@ from neuri.oracles.compare import judge
 from neuri.oracles.verdict import Outcome, Verdict
 
 # Taking turns test by test, the generator and the compiler evict each other from the processor's
-# caches, and each runs at half its speed.
-_MADE_AHEAD = 64
+# caches, and a test takes half as long again.
+_MADE_AHEAD = 256
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,12 @@
 
 import time
 from collections import Counter
+from typing import Any
 
 import numpy as np
+from numpy.random.bit_generator import ISeedSequence
 
+from neuri.abstract.draw import Draw
 from neuri.abstract.op import Call, Op
 from neuri.abstract.tensor import TensorType
 from neuri.errors import UsageError
@@ -24,13 +27,24 @@ class TimedOut(GaveUp):
     pass
 
 
+class _Seeds(ISeedSequence):
+    """NumPy's own way to spread a seed costs as much as a quarter of a node."""
+
+    def __init__(self, draw: Draw) -> None:
+        self._draw = draw
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Any:
+        return np.array([self._draw.between(0, 2**32 - 1) for _ in range(n_words)], dtype)
+
+
 class Search:
     def __init__(self, space: Space, seed: int) -> None:
         self.space = space
         self.draw = space.new_draw(seed)
         self.solver = Solver(space, self.draw)
         self.refusals: Counter[str] = Counter()
-        self._rng = np.random.Generator(np.random.SFC64(seed))
+        seeds: Any = _Seeds(self.draw)
+        self._rng = np.random.Generator(np.random.SFC64(seeds))
         limit = space.settings.timeout_ms
         self._deadline = None if limit is None else time.monotonic() + limit / 1000
 

@@ -41,9 +41,11 @@ def test_every_level_gives_the_right_answer(name, level):
 def test_onnxruntime_fuses_only_with_optmax(optmax, monkeypatch):
     import onnxruntime
 
-    options = onnxruntime.SessionOptions()
-    options.optimized_model_filepath = "optimised.onnx"
-    monkeypatch.setattr(onnxruntime, "SessionOptions", lambda: options)
+    def saving(model, options, real=onnxruntime.InferenceSession, **rest):
+        monkeypatch.setattr(options, "optimized_model_filepath", "optimised.onnx")
+        return real(model, options, **rest)
+
+    monkeypatch.setattr(onnxruntime, "InferenceSession", saving)
     compile_with("onnxruntime", optmax)
     types = [node.op_type for node in onnx.load("optimised.onnx").graph.node]
     assert ("FusedGemm" in types) is optmax

@@ -1,10 +1,12 @@
 import json
+import pickle
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from neuri.abstract.graph import Case
 from neuri.errors import UsageError
 from neuri.formats import drawing
 from neuri.formats.folder import save_test
@@ -24,8 +26,12 @@ def tests():
 
 @pytest.mark.parametrize(
     "there_and_back",
-    [lambda g: from_json(json.loads(json.dumps(to_json(g)))), lambda g: from_onnx(to_onnx(g))],
-    ids=["json", "onnx"],
+    [
+        lambda g: from_json(json.loads(json.dumps(to_json(g)))),
+        lambda g: from_onnx(to_onnx(g)),
+        lambda g: pickle.loads(pickle.dumps(Case(g, {}))).graph,
+    ],
+    ids=["json", "onnx", "pickle"],
 )
 def test_graph_survives_a_round_trip(tests, there_and_back):
     for (graph, _), _ in tests:
