@@ -5,18 +5,25 @@ import numpy as np
 import onnx
 
 from neuri.abstract.graph import Case
+from neuri.analysis.examine import examine
 from neuri.backends.base import BackendSpec
-from neuri.backends.registry import create
+from neuri.backends.jobs import Job
+from neuri.backends.registry import create, find
 from neuri.formats.onnx_reader import declared_inputs, from_onnx
-from neuri.formats.onnx_writer import to_onnx
 from neuri.generators.generate import generate
 from neuri.generators.settings import Settings
 from neuri.generators.space import Space
+from neuri.oracles.reference import evaluate
 
 ROOT = Path(__file__).resolve().parents[1]
 PLANTED = ROOT / "tests" / "planted.py"
 # Float32 operators on which no compiler is known to have a bug.
 SAFE = ("mgen.include=[Add,Mul,Neg,Abs,Tanh]", "mgen.dtype_choices=[f32]")
+
+
+def planted_torch(fault):
+    """The keys of a TorchScript that has the fault in every model with a Tanh."""
+    return f"backend.type={ROOT / 'tests' / 'planted_torch.py'}", f"backend.options.fault={fault}"
 
 
 def planted(fault, op="Tanh"):
@@ -40,12 +47,24 @@ def case_of(text, **inputs):
     return Case(from_onnx(model, arrays), arrays)
 
 
-def run_on(case, backend="onnxruntime", level="none"):
+def run_on(case, backend="onnxruntime", level="none", **spec):
     """In this process, so only for models that cannot crash the compiler."""
-    compiler = create(BackendSpec(backend))
+    compiler = create(BackendSpec(backend, format=find(backend).formats[0], **spec))
     compiler.load()
-    compiled = compiler.compile(to_onnx(case.graph).SerializeToString(), level, lambda stage: None)
-    return dict(zip(case.graph.outputs, compiled(case.inputs), strict=True))
+    job = Job.of(case, compiler)
+    outputs = compiler.compile(job.model, level, lambda stage: None)(job.inputs)
+    return dict(zip(job.outputs, map(np.asarray, outputs), strict=True))
+
+
+def examined(case, backend, level="default", **spec):
+    """The verdict on outputs, inputs afterwards and any gradients."""
+    compiler = create(BackendSpec(backend, format=find(backend).formats[0], **spec))
+    result, job = run_on(case, backend, level, **spec), Job.of(case, compiler)
+
+    def run(eager, probe):
+        return run_on(probe, eager.spec.type, **spec)
+
+    return examine(compiler, case, evaluate(case), job, result, run)
 
 
 def read(path):

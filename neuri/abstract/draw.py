@@ -6,13 +6,13 @@ from functools import cache
 from math import prod
 from typing import TypeVar
 
-from neuri.abstract.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, DType
+from neuri.abstract.dtypes import BF16, BOOL, F16, F32, F64, I8, I16, I32, I64, U8, DType
 from neuri.abstract.tensor import Shape
 
 T = TypeVar("T")
 
 # Most of a compiler's rewrites and kernels exist for float32 alone.
-_DTYPE_WEIGHTS = {F32: 22, F16: 5, F64: 4, I32: 3, I64: 3, I8: 1, I16: 1, U8: 1, BOOL: 1}
+_DTYPE_WEIGHTS = {F32: 22, F16: 5, BF16: 4, F64: 4, I32: 3, I64: 3, I8: 1, I16: 1, U8: 1, BOOL: 1}
 _RANK_WEIGHTS = (1, 3, 5, 5, 6, 2)
 _SMALL_DIMS = (1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 6, 7, 8)
 # Small tensors are fast to test, but only larger ones reach blocked and vectorised kernels.
@@ -22,7 +22,8 @@ _LARGE_SIZES = (1_100, 6_000)
 
 @cache
 def _weighted_dtypes(among: tuple[DType, ...], allowed: tuple[DType, ...]) -> list[DType]:
-    options = [dtype for dtype in among if dtype in allowed] or among
+    options = [dtype for dtype in among if dtype in allowed]
+    options = options or [dtype for dtype in among if dtype is not BF16]
     return [dtype for dtype in options for _ in range(_DTYPE_WEIGHTS[dtype])]
 
 

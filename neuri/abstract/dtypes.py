@@ -12,6 +12,7 @@ class DType(StrEnum):
     """An element type. It equals its NumPy name, so `dtype == "float32"` works in a patch."""
 
     float16 = "float16"
+    bfloat16 = "bfloat16"
     float32 = "float32"
     float64 = "float64"
     int8 = "int8"
@@ -22,7 +23,8 @@ class DType(StrEnum):
     bool = "bool"
 
     def __init__(self, name: str) -> None:
-        self.numpy: np.dtype[Any] = np.dtype(name)
+        # NumPy has no bfloat16, so its values are held in float32.
+        self.numpy: np.dtype[Any] = np.dtype("float32" if name == "bfloat16" else name)
         kind = self.numpy.kind
         self.is_float = kind == "f"
         self.is_integer = kind in "iu"
@@ -34,12 +36,22 @@ class DType(StrEnum):
         if self.is_integer:
             self.lowest, self.highest = int(np.iinfo(name).min), int(np.iinfo(name).max)
         elif self.is_float:
-            info = np.finfo(name)
+            info = np.finfo(self.numpy)
             self.lowest, self.highest = float(info.min), float(info.max)
             # The reference computes in float64, so in that type it errs as much as the compiler.
             self.eps = float(info.eps) * (2 if name == "float64" else 1)
             # Hardware may flush subnormals to zero, but does not in float16.
             self.tiny = float(info.smallest_subnormal if name == "float16" else info.tiny)
+        if name == "bfloat16":
+            self.short, self.eps = "bf16", 2.0**-7
+
+    def cast(self, data: Any) -> Any:
+        """Round to this type, in a new row-major array."""
+        if self is DType.bfloat16:
+            import ml_dtypes
+
+            data = data.astype(ml_dtypes.bfloat16)
+        return data.astype(self.numpy, order="C")
 
     @classmethod
     def parse(cls, name: str) -> "DType":
@@ -50,7 +62,7 @@ class DType(StrEnum):
         return names[name.lower()]
 
 
-F16, F32, F64 = FLOATS = (DType.float16, DType.float32, DType.float64)
+F16, BF16, F32, F64 = FLOATS = (DType.float16, DType.bfloat16, DType.float32, DType.float64)
 I8, I16, I32, I64 = SIGNED = (DType.int8, DType.int16, DType.int32, DType.int64)
 U8, BOOL = DType.uint8, DType.bool
 INTEGERS = (*SIGNED, U8)

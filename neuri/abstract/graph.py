@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from enum import StrEnum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,23 @@ DEFAULT_OPSET = 21
 
 class InvalidGraph(Exception):
     """A graph breaks its own rules, or uses what the catalogue cannot express."""
+
+
+class Idiom(StrEnum):
+    """A way of writing a tensor that real PyTorch programs have."""
+
+    # A result overwrites its node's first operand.
+    IN_PLACE = "in place"
+    # A view is taken before the in-place write that it then shows.
+    EARLY = "early"
+    # A Cast is left to type promotion.
+    IMPLICIT = "implicit"
+    # A constant is a Python number.
+    SCALAR = "scalar"
+    # An input's layout in memory.
+    CHANNELS_LAST = "channels last"
+    TRANSPOSED = "transposed"
+    STRIDED = "strided"
 
 
 class Node(NamedTuple):
@@ -42,6 +60,8 @@ class Graph:
     opset: int = DEFAULT_OPSET
     # Inputs that decide a shape, such as Reshape's target: `types` holds only for these values.
     pinned: Arrays = field(default_factory=dict)
+    # By tensor. They change no result, and a writer follows them only where that stays true.
+    idioms: Mapping[str, Idiom] = field(default_factory=dict)
 
     def producer(self, name: str) -> Node | None:
         return next((node for node in self.nodes if name in node.outputs), None)
@@ -63,6 +83,7 @@ class Graph:
             types={name: tensor for name, tensor in self.types.items() if name in needed},
             opset=self.opset,
             pinned={name: data for name, data in self.pinned.items() if name in needed},
+            idioms={name: idiom for name, idiom in self.idioms.items() if name in needed},
         )
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from neuri.abstract.dtypes import F16, DType
+from neuri.abstract.dtypes import F32, F64, DType
 from neuri.abstract.tensor import Array
 
 
@@ -68,10 +68,14 @@ class Value:
         lo, hi = np.where(known, self.lo, lowest), np.where(known, self.hi, highest)
         return Value(dtype, self.ref, lo, hi)
 
+    def as_stored(self) -> "Value":
+        """To compare with data from a file, which holds bfloat16 as float32."""
+        return Value(DType(self.dtype.numpy.name), self.ref, self.lo, self.hi)
+
     def stored(self) -> Array:
         """The reference value in the tensor's own type."""
         with np.errstate(all="ignore"):
-            return self.ref.astype(self.dtype.numpy, order="C")
+            return self.dtype.cast(self.ref)
 
 
 def largest(data: Any) -> Any:
@@ -102,7 +106,7 @@ def rounded(dtype: DType, ref: Any, lo: Any, hi: Any, ulps: Any, slack: Any = 0.
 def correctly_rounded(dtype: DType, ref: Any, lo: Any, hi: Any) -> Value:
     """Round as IEEE arithmetic does: a result that the type can hold stays exact."""
     # float64 holds whatever the reference computes, so only a short result proves exactness.
-    fits = lo.astype(np.float16 if dtype is F16 else np.float32) == hi
+    fits = (F32 if dtype is F64 else dtype).cast(lo) == hi
     if lo is not hi:
         fits &= lo == hi
     peak = np.abs(lo) if lo is hi else np.maximum(-lo, hi)

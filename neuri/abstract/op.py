@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from neuri.abstract.draw import Draw
-from neuri.abstract.dtypes import I64, DType
+from neuri.abstract.dtypes import ALL, BF16, I64, DType
 from neuri.abstract.graph import InvalidGraph
 from neuri.abstract.intervals import Value
 from neuri.abstract.tensor import MAX_RANK, Dim, TensorType
@@ -18,6 +18,11 @@ Drawn: TypeAlias = tuple[Attrs, list[Any]]
 Conditions: TypeAlias = Iterable[Any]
 # (call, *operand Values) -> the Value of the output, or a list for several.
 Rule: TypeAlias = Callable[..., Any]
+
+
+_COMMON = tuple(dtype for dtype in ALL if dtype is not BF16)
+# The model formats, and the dtypes that each is written with.
+FORMAT_DTYPES = {"onnx": _COMMON, "torch": ALL, "tensorflow": _COMMON}
 
 
 class Domain(NamedTuple):
@@ -56,6 +61,14 @@ class Spelling(NamedTuple):
     text: str | Callable[..., str]
     # What a call must satisfy where the framework expresses only part of the operator.
     requires: Callable[["Call"], Conditions] = lambda call: ()
+    # Dtypes for which the framework has no kernel.
+    lacks: tuple[DType, ...] = ()
+    # A statement, written as `text` is, that leaves the result in the first operand.
+    in_place: str | Callable[..., str] | None = None
+    # Whether the result shares the first operand's memory: always, or None for sometimes.
+    view: bool | None = False
+    # It takes a Python number, or a narrower dtype, for one of its two operands.
+    promotes: bool = False
 
 
 def _alone(draw: Draw, x: TensorType) -> Drawn:
@@ -71,6 +84,7 @@ class Op:
     """All that the project knows about an operator. The semantics are ONNX's."""
 
     name: str
+    # Empty for an operator that ONNX lacks.
     onnx: str
     # The first opset with these semantics.
     since: int = 7
@@ -78,6 +92,8 @@ class Op:
     dtypes: tuple[DType, ...]
     ranks: range = range(MAX_RANK + 1)
     lead: int = 0
+    # Dtypes, besides bfloat16, that only a framework has.
+    beyond_onnx: tuple[DType, ...] = ()
     # In ONNX's order. The last one repeats if the operator is variadic.
     operands: tuple[Operand | Param, ...] = (Operand("x"),)
     # Each attribute and Param, with its default or None.
@@ -102,12 +118,29 @@ class Op:
     # (call, *operand arrays) -> array, or a list for several outputs.
     reference: Callable[..., Any]
     bounds: Rule
+    # (call, *operand Values) -> masks of the operands' elements that have no single derivative.
+    kinks: Rule = lambda call, *values: ()
 
     # Kinds of use that a compiler may lack, besides dtype, rank and string attributes.
     traits: Callable[["Call"], Iterable[str]] = lambda call: ()
     # How often it is drawn, relative to the others.
     weight: int = 2
     spellings: Mapping[str, Spelling] = field(default_factory=dict)
+
+    @property
+    def kind(self) -> str:
+        """The ONNX type, else the name."""
+        return self.onnx or self.name
+
+    def dtypes_in(self, formats: Iterable[str]) -> tuple[DType, ...]:
+        """Those in which every one of the formats can express it."""
+        dtypes = self.dtypes
+        for name in formats:
+            if not (self.onnx if name == "onnx" else name in self.spellings):
+                return ()
+            lacking = self.beyond_onnx if name == "onnx" else self.spellings[name].lacks
+            dtypes = tuple(d for d in dtypes if d in FORMAT_DTYPES[name] and d not in lacking)
+        return dtypes
 
     @cached_property
     def params(self) -> tuple[Param, ...]:
@@ -170,11 +203,13 @@ class Call:
         result = self.op.bounds(self, *values)
         return result if isinstance(result, list) else [result]
 
-    def spell(self, framework: str, names: Sequence[str | None]) -> str | None:
-        """Write this call as a source expression, or return None if the framework cannot."""
-        spelling = self.op.spellings.get(framework)
-        if spelling is None or not all(spelling.requires(self)):
-            return None
-        if callable(spelling.text):
-            return spelling.text(self, *names)
-        return spelling.text.format(*names, **{**self.op.attrs, **self.attrs})
+    def expressible(self, format_name: str) -> Conditions:
+        yield self.x.dtype in self.op.dtypes_in([format_name])
+        if format_name in self.op.spellings:
+            yield from self.op.spellings[format_name].requires(self)
+
+    def spell(self, text: str | Callable[..., str], names: Sequence[str | None]) -> str:
+        """Fill in a Spelling's text."""
+        if callable(text):
+            return text(self, *names)
+        return text.format(*names, **{**self.op.attrs, **self.attrs})

@@ -1,65 +1,99 @@
 """Running one model on a back end, and on a second one if asked, and judging the answers."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
+from neuri.abstract.graph import Case, InvalidGraph
+from neuri.abstract.source import Source
 from neuri.abstract.tensor import Arrays
+from neuri.analysis.driving import run_job
+from neuri.analysis.examine import blame, examine
+from neuri.analysis.gradients import gradients_differ
 from neuri.analysis.subject import Subject
-from neuri.backends.base import BackendSpec
-from neuri.backends.health import check_health
-from neuri.backends.monitor import Monitor
-from neuri.backends.registry import create
-from neuri.backends.runner import Job, Runner
+from neuri.backends.base import Backend
+from neuri.backends.jobs import Job
+from neuri.backends.registry import eager_of
 from neuri.backends.sandbox import Sandbox
 from neuri.errors import UsageError
-from neuri.oracles.compare import within_intervals, within_tolerance
+from neuri.oracles.compare import within_tolerance
 from neuri.oracles.verdict import PASSED, Outcome, Verdict
+
+_FILE = "the oracle file"
 
 
 class Judgement(NamedTuple):
-    spec: BackendSpec
+    # The back end that was asked, or its framework if that fails with no compiler too.
+    backend: Backend
     outcome: Outcome
     # What the outputs were compared with, or None if there was nothing.
     against: str | None
 
 
-def _run(monitor: Monitor, argument: tuple[BackendSpec, Job]) -> None:
-    spec, job = argument
-    monitor.emit(Runner(create(spec), monitor).run(job))
+class _Execution:
+    def __init__(self, subject: Subject, sandbox: Sandbox) -> None:
+        self._subject = subject
+        self._sandbox = sandbox
 
+    def job(self, backend: Backend) -> Job:
+        """A file that was named runs as it is, if the back end takes it."""
+        file, case, spec = self._subject.file, self._subject.case, backend.spec
+        if file.onnx and spec.format == "onnx":
+            return Job(file.onnx.SerializeToString(), self._subject.inputs, file.outputs)
+        if case is None:
+            raise UsageError(
+                f"{backend.name} takes {spec.format} models, and {file.path} cannot be written as "
+                "one, since neuri did not generate it"
+            )
+        job = Job.of(case, backend)
+        takes_it = file.model_type == spec.format == backend.formats[0]
+        if takes_it and file.text and ("def gradients(" in file.text) == spec.gradients:
+            assert isinstance(job.model, Source)
+            return job._replace(model=replace(job.model, text=file.text))
+        return job
 
-def _answer(sandbox: Sandbox, spec: BackendSpec, subject: Subject) -> Arrays | Outcome:
-    events, death = sandbox.run(_run, (spec, subject.job))
-    answer: Arrays | Outcome = death.outcome if death else events[0]
-    if isinstance(answer, Outcome):
-        if answer.verdict is Verdict.INVALID:
-            raise UsageError(f"the run failed outside the compiler: {answer.message}")
-        if death is None:
-            check_health(sandbox, spec)
-        guessed = subject.random_inputs and subject.graph is None
-        if guessed and answer.verdict is Verdict.ERROR and answer.stage == "run":
+    def run(self, backend: Backend, case: Case | None) -> Arrays | Outcome:
+        try:
+            is_own = case is None or case is self._subject.case
+            job = self.job(backend) if is_own or case is None else Job.of(case, backend)
+        except InvalidGraph as error:
+            return Outcome(Verdict.UNSUPPORTED, "write", str(error))
+        answer = run_job(self._sandbox, backend, job)
+        guessed = self._subject.random_inputs and self._subject.case is None
+        if guessed and isinstance(answer, Outcome) and answer[:2] == (Verdict.ERROR, "run"):
             raise UsageError(
                 f"the model failed on random inputs, which may not suit it; give real ones with "
                 f"cmp.raw_input. {answer.message}"
             )
-    return answer
+        return answer
 
-
-def execute(subject: Subject, sandbox: Sandbox, specs: Sequence[BackendSpec]) -> list[Judgement]:
-    """With nothing better to go by, the first back end is compared with the second."""
-    answers = [_answer(sandbox, spec, subject) for spec in specs]
-    judgements = []
-    for index, (spec, answer) in enumerate(zip(specs, answers, strict=True)):
-        against = None
+    def judge(self, backend: Backend, answer: Arrays | Outcome) -> Judgement:
+        subject, case, values = self._subject, self._subject.case, self._subject.values
+        ran = not isinstance(answer, Outcome)
+        if subject.stored and not isinstance(answer, Outcome):
+            return Judgement(backend, within_tolerance(answer, subject.stored), _FILE)
+        if case is None or values is None:
+            return Judgement(backend, answer if isinstance(answer, Outcome) else PASSED, None)
         if isinstance(answer, Outcome):
             outcome = answer
-        elif subject.intervals is not None:
-            outcome, against = within_intervals(answer, subject.intervals), "the reference"
-        elif subject.stored is not None:
-            outcome, against = within_tolerance(answer, subject.stored), "the oracle file"
-        elif index == 0 and len(specs) > 1 and isinstance(answers[1], dict):
-            outcome, against = within_tolerance(answer, answers[1]), create(specs[1]).describe()
         else:
-            outcome = PASSED
-        judgements.append(Judgement(spec, outcome, against))
+            outcome = examine(backend, case, values, self.job(backend), answer, self.run)
+            stored, eager = subject.stored_gradients, eager_of(backend) or backend
+            checked = outcome.verdict is Verdict.PASS and backend.spec.gradients and stored
+            if checked and gradients_differ(stored, case, values, partial(self.run, eager)):
+                return Judgement(backend, within_tolerance(answer, stored), _FILE)
+        return Judgement(*blame(backend, case, values, outcome, self.run), "the reference" * ran)
+
+
+def execute(subject: Subject, sandbox: Sandbox, backends: Sequence[Backend]) -> list[Judgement]:
+    """With nothing better to go by, the first back end is compared with the second."""
+    execution = _Execution(subject, sandbox)
+    answers = [execution.run(backend, subject.case) for backend in backends]
+    judgements = list(map(execution.judge, backends, answers))
+    first, second = answers[0], answers[-1]
+    unjudged = len(backends) > 1 and not judgements[0].against
+    if unjudged and isinstance(first, dict) and isinstance(second, dict):
+        other = backends[1].describe(sandbox.version(backends[1].spec))
+        judgements[0] = Judgement(backends[0], within_tolerance(first, second), other)
     return judgements

@@ -24,14 +24,18 @@ class GapFinder:
     """`attempt` runs a case, and returns how it failed, with the gist as the message."""
 
     def __init__(
-        self, attempt: Callable[[Case], Outcome | None], known: Callable[[Usage], bool]
+        self,
+        attempt: Callable[[Case], Outcome | None],
+        known: Callable[[Usage], bool],
+        format_name: str,
     ) -> None:
         self._attempt = attempt
         self._known = known
+        self._format = format_name
 
     def find(self, case: Case, values: Mapping[str, Value], message: str) -> Gap | None:
         graph, words = case.graph, message.lower()
-        for node in sorted(graph.nodes, key=lambda n: record(n.op).onnx.lower() not in words):
+        for node in sorted(graph.nodes, key=lambda n: record(n.op).kind.lower() not in words):
             outcome = self._attempt(isolate(case, node, values))
             if outcome and outcome.verdict is Verdict.UNSUPPORTED:
                 usage = usage_of(record(node.op), node, graph)
@@ -41,7 +45,9 @@ class GapFinder:
 
     def _probes(self, pattern: Usage) -> Iterator[tuple[Usage, Case]]:
         """Cases that the pattern covers and no known gap explains."""
-        for generated in probes(pattern, wanted=lambda usage: not self._known(usage)):
+        for generated in probes(
+            pattern, wanted=lambda usage: not self._known(usage), format_name=self._format
+        ):
             graph = generated.case.graph
             yield usage_of(record(pattern.op), graph.nodes[0], graph), generated.case
 

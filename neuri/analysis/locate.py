@@ -16,7 +16,14 @@ def isolate(case: Case, node: Node, values: Mapping[str, Value]) -> Case:
         if name and name not in graph.constants
     }
     single = Graph(
-        tuple(inputs), graph.constants, (node,), (), graph.types, graph.opset, graph.pinned
+        tuple(inputs),
+        graph.constants,
+        (node,),
+        (),
+        graph.types,
+        graph.opset,
+        graph.pinned,
+        graph.idioms,
     )
     return Case(single, inputs).computing(node.outputs)
 
@@ -67,7 +74,8 @@ def locate(
 
     An error is often the echo of a wrong shape further up, which is then the better report.
     """
-    if failure.verdict is Verdict.ERROR:
+    # A wrong gradient, or a wrong input after the call, is the result of no one node.
+    if failure.verdict is Verdict.ERROR or case.graph.producer(failure.output) is None:
         case, failure = _shortest_failing_start(case, failure, examine)
     if failure.verdict is Verdict.MISMATCH:
         case, failure = _first_divergence(case, failure, examine)

@@ -1,19 +1,28 @@
 """What a back end is.
 
-Public: a plug-in subclasses `Backend` and names the class `BACKEND`.
+Public: a plug-in subclasses `Backend` and names the class `BACKEND`. A compiler's own environment
+imports this file, so it needs nothing beyond the standard library.
 """
 
+import os
+import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeAlias
 
-from neuri.abstract.tensor import Array, Arrays
-
 __all__ = ["Backend", "Compiled"]
 
-# Inputs by name -> outputs in the model's order.
-Compiled: TypeAlias = Callable[[Arrays], list[Array]]
+# NumPy arrays: inputs by name -> outputs in the model's order.
+Compiled: TypeAlias = Callable[[dict[str, Any]], list[Any]]
+# How a run returns bfloat16, which NumPy lacks: as float32 in a field of that name.
+BFLOAT16 = [("bfloat16", "float32")]
+SCRATCH_VARIABLE = "NEURI_SCRATCH"
+
+
+def scratch_folder() -> str:
+    """For a compiler's caches. Each sandbox has one, which is deleted with it."""
+    return os.environ.get(SCRATCH_VARIABLE) or os.path.join(tempfile.gettempdir(), "neuri")
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,11 @@ class BackendSpec:
     optmax: bool = True
     target: str = "cpu"
     options: Mapping[str, Any] = field(default_factory=dict)
+    # The model type that it is given.
+    format: str = "onnx"
+    gradients: bool = False
+    # The interpreter of the environment that holds the compiler, if that is another one.
+    python: str | None = None
 
 
 class Backend(ABC):
@@ -40,6 +54,16 @@ class Backend(ABC):
     install: ClassVar[str] = ""
     # Seconds after which a test counts as hung.
     timeout: ClassVar[float] = 60.0
+    # A slow compiler gives more for each compile: larger graphs, run on several sets of inputs.
+    nodes: ClassVar[int] = 10
+    input_sets: ClassVar[int] = 1
+    # Dtypes that it can neither take nor return.
+    lacks: ClassVar[tuple[str, ...]] = ("bfloat16",)
+    # A model may write to its inputs, and a run returns them after the outputs.
+    writes_inputs: ClassVar[bool] = False
+    # On request a run returns gradients, last.
+    has_gradients: ClassVar[bool] = False
+    one_level_per_process: ClassVar[bool] = False
 
     def __init__(self, spec: BackendSpec) -> None:
         self.spec = spec
@@ -47,20 +71,31 @@ class Backend(ABC):
         self.level: str = self.options.pop("level", self.levels[-1 if spec.optmax else 0])
 
     def describe(self, version: str = "") -> str:
-        level = f"(optimisation: {self.level})" if len(self.levels) > 1 else ""
-        return " ".join(filter(None, (self.name, version, level)))
+        spec, notes = self.spec, [f"optimisation: {self.level}"] * (len(self.levels) > 1)
+        notes += [f"from {spec.format}"] * (spec.format != self.formats[0])
+        notes += [spec.target] * (spec.target != "cpu") + ["gradients"] * spec.gradients
+        bracket = f"({', '.join(notes)})" if notes else ""
+        return " ".join(filter(None, (self.name, version, bracket)))
 
     @abstractmethod
     def load(self) -> str:
         """Import the compiler, without running it, and return its version."""
 
     @abstractmethod
-    def compile(self, model: bytes, level: str, enter: Callable[[str], None]) -> Compiled:
-        """Compile a serialised model. `enter(stage)` names each stage, if there are several."""
+    def compile(self, model: Any, level: str, enter: Callable[[str], None]) -> Compiled:
+        """Compile serialised ONNX or a Source. `enter(stage)` names each stage, if several."""
 
     def unsupported(self, stage: str, error: Exception) -> bool:
         """Whether the error is the compiler saying that it lacks a feature."""
         return isinstance(error, NotImplementedError)
+
+    def native(self, model: Any) -> dict[str, bytes]:
+        """The model as its framework saves it, by file name."""
+        return {}
+
+    def native_weights(self, path: str) -> dict[str, Any] | None:
+        """The weights in such a file, if they can be read without running code."""
+        return None
 
     def gist(self, message: str) -> str:
         """The one line of an error that says what is wrong, for tables and for grouping."""

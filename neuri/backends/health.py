@@ -6,9 +6,10 @@ from neuri.abstract.dtypes import F32
 from neuri.abstract.graph import Case, Graph, Node
 from neuri.abstract.tensor import TensorType
 from neuri.backends.base import BackendSpec
+from neuri.backends.jobs import Job
 from neuri.backends.monitor import Monitor
 from neuri.backends.registry import create
-from neuri.backends.runner import Job, Runner
+from neuri.backends.runner import Runner
 from neuri.backends.sandbox import Sandbox
 from neuri.errors import UsageError
 from neuri.oracles.verdict import Outcome
@@ -23,7 +24,8 @@ def _run_trivial(monitor: Monitor, argument: tuple[BackendSpec, str, int]) -> No
     node = Node(op, ("x",) * operands, ("y",), {})
     graph = Graph(("x",), {}, (node,), ("y",), {"x": tensor, "y": tensor})
     case = Case(graph, {"x": np.ones(tensor.shape, np.float32)})
-    monitor.emit(Runner(create(spec), monitor).run(Job.of(case)))
+    backend = create(spec)
+    monitor.emit(Runner(backend, monitor).run(Job.of(case, backend)))
 
 
 def check_health(sandbox: Sandbox, spec: BackendSpec) -> None:
@@ -35,5 +37,5 @@ def check_health(sandbox: Sandbox, spec: BackendSpec) -> None:
             return
     raise UsageError(
         f"{spec.type} cannot run even a one-node model, so its installation or its options are "
-        f"at fault: {result.message.splitlines()[0]}"
+        f"at fault: {create(spec).gist(result.message)}"
     )

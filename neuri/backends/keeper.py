@@ -9,6 +9,7 @@ import gc
 import importlib
 import os
 import resource
+import shutil
 import signal
 import time
 import traceback
@@ -17,9 +18,10 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from neuri.backends.base import BackendSpec
+from neuri.backends.base import SCRATCH_VARIABLE, BackendSpec
 from neuri.backends.monitor import Monitor, output_tail
 from neuri.backends.registry import create
+from neuri.backends.remote import driver
 from neuri.errors import UsageError
 
 STOP = b"stop"
@@ -37,6 +39,8 @@ class Ending(NamedTuple):
     stage: str
     output: str
     held: bytes
+    # Spent on the task that it died in.
+    cpu_seconds: float
 
 
 class Reply(NamedTuple):
@@ -85,6 +89,13 @@ class _Worker:
         except psutil.Error:
             return 0
 
+    def cpu_seconds(self) -> float:
+        """It can be read until the dead process is collected."""
+        try:
+            return float(sum(self._process.cpu_times()[:4]))
+        except psutil.Error:
+            return 0.0
+
     def end(self) -> str:
         """Kill it if it lives, and say how it ended."""
         for kill in (os.killpg, os.kill):
@@ -104,6 +115,7 @@ class _Keeper:
         self._timeout = timeout
         self._monitor = Monitor()
         self._worker: _Worker | None = None
+        self._spent_before = 0.0
 
     def serve(self) -> None:
         try:
@@ -120,13 +132,16 @@ class _Keeper:
         return worker.end() if worker else ""
 
     def _died(self, cause: str = "", timed_out: bool = False) -> Ending:
+        spent = self._worker.cpu_seconds() - self._spent_before if self._worker else 0.0
         ending, monitor = self._dismiss(), self._monitor
-        return Ending(timed_out, cause or ending, monitor.stage, output_tail(2), monitor.held())
+        stage, held = monitor.stage, monitor.held()
+        return Ending(timed_out, cause or ending, stage, output_tail(2), held, spent)
 
     def _attend(self, request: bytes) -> Any:
         if self._worker and self._worker.connection.poll():
             self._dismiss()
         worker = self._worker = self._worker or _Worker(self._supervisor, self._monitor)
+        self._spent_before = worker.cpu_seconds()
         worker.connection.send_bytes(request)
         beat, waited, before = -1, 0.0, time.monotonic()
         while not (ready := wait([worker.connection, self._supervisor], _TICK)):
@@ -154,10 +169,12 @@ class _Keeper:
 def _load(spec: BackendSpec) -> str:
     backend = create(spec)
     try:
-        return backend.load()
+        return driver(backend).load()
     except Exception as error:
         advice = f"; install it with: {backend.install}" if backend.install else ""
-        state = "is not installed" if isinstance(error, ModuleNotFoundError) else "is broken"
+        state = "is not installed" if type(error).__name__ == "ModuleNotFoundError" else "is broken"
+        if spec.python:
+            state, advice = f"{state} for {spec.python}", ""
         raise UsageError(
             f"{backend.name} {state} ({type(error).__name__}: {error}){advice}"
         ) from error
@@ -180,3 +197,6 @@ def main(descriptor: int) -> None:
     gc.set_threshold(20_000)
     supervisor.send(versions)
     _Keeper(supervisor, timeout).serve()
+    # The supervisor may have been killed. A framework's own clean-up takes seconds, for nothing.
+    shutil.rmtree(os.environ[SCRATCH_VARIABLE], ignore_errors=True)
+    os._exit(0)

@@ -5,8 +5,11 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, ClassVar
 
+from neuri.abstract.source import Source
+from neuri.backends._pytorch import instantiate
 from neuri.backends.base import Backend, Compiled
 
+_CUDA = "CUDAExecutionProvider"
 _LEVELS = {
     "none": "ORT_DISABLE_ALL",
     "basic": "ORT_ENABLE_BASIC",
@@ -20,6 +23,8 @@ _STATED_LIMITS = re.compile(
     r"|is not a registered function/op"
     r"|mode only supports"
     r"|Dilation not supported for AutoPadType"
+    r"|fallback to CPU EP has been explicitly disabled"
+    r"|No ONNX function found for"
 )
 _BOILERPLATE = re.compile(
     r"(^\w+: )?\[ONNXRuntimeError\] : \d+ : \w+ : (Exception during initialization: )?"
@@ -32,8 +37,17 @@ _BOILERPLATE = re.compile(
 _BYSTANDER = re.compile(r"^\w+ node\. (?=Shape mismatch attempting to re-use buffer)")
 
 
+def _exported(source: Source) -> bytes:
+    import torch
+
+    module, model = instantiate(source)
+    arguments, names = module.arguments(source.example), list(source.example)
+    program = torch.onnx.export(model, arguments, input_names=names, dynamo=True, verbose=False)
+    return bytes(program.model_proto.SerializeToString())
+
+
 @cache
-def _session_options(level: str, threads: int) -> Any:
+def _session_options(level: str, threads: int, target: str) -> Any:
     import onnxruntime as ort
 
     options = ort.SessionOptions()
@@ -41,11 +55,15 @@ def _session_options(level: str, threads: int) -> Any:
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
     options.log_severity_level = 4
+    if target == "cuda":
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     return options
 
 
 class OnnxRuntime(Backend):
     name = "onnxruntime"
+    formats = ("onnx", "torch")
+    targets = ("cpu", "cuda")
     levels = tuple(_LEVELS)
     defaults: ClassVar[Mapping[str, Any]] = {"threads": 1, "disabled_optimizers": ()}
     install = "pip install onnxruntime"
@@ -54,18 +72,41 @@ class OnnxRuntime(Backend):
     def load(self) -> str:
         import onnxruntime
 
+        if self.spec.format == "torch":
+            import onnxscript  # noqa: F401
         return str(onnxruntime.__version__)
 
-    def compile(self, model: bytes, level: str, enter: Callable[[str], None]) -> Compiled:
+    def _providers(self) -> list[Any]:
         import onnxruntime as ort
 
+        if self.spec.target == "cpu":
+            return ["CPUExecutionProvider"]
+        if _CUDA not in ort.get_available_providers():
+            raise RuntimeError("this build has no CUDA provider; install onnxruntime-gpu")
+        return [(_CUDA, {"use_tf32": "0"})]
+
+    def compile(self, model: Any, level: str, enter: Callable[[str], None]) -> Compiled:
+        import onnxruntime as ort
+
+        if self.spec.format == "torch":
+            enter("export")
+            model = _exported(model)
+            enter("compile")
         session = ort.InferenceSession(
             model,
-            _session_options(level, self.options["threads"]),
-            providers=["CPUExecutionProvider"],
+            _session_options(level, self.options["threads"], self.spec.target),
+            providers=self._providers(),
             disabled_optimizers=list(self.options["disabled_optimizers"]),
+            # It would try again on the CPU.
+            enable_fallback=0,
         )
-        return lambda inputs: session.run(None, inputs)
+        if self.spec.target == "cuda" and session.get_providers()[0] != _CUDA:
+            raise RuntimeError("the CUDA provider did not start; is there a GPU?")
+        if self.spec.format == "onnx":
+            return lambda inputs: session.run(None, inputs)
+        # The exporter drops an input that no output depends on.
+        names = [info.name for info in session.get_inputs()]
+        return lambda inputs: session.run(None, {name: inputs[name] for name in names})
 
     def unsupported(self, stage: str, error: Exception) -> bool:
         return type(error).__name__ == "NotImplemented" or bool(_STATED_LIMITS.search(str(error)))

@@ -2,22 +2,26 @@
 
 import importlib
 import runpy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
+from neuri.abstract.dtypes import ALL, DType
 from neuri.backends.base import Backend, BackendSpec
 from neuri.errors import UsageError, unknown
 
-_BUILT_IN = ("onnxruntime", "tvm")
+_BUILT_IN = ("onnxruntime", "tvm", "pt2", "torchjit", "xla", "tflite", "torch_eager", "tf_eager")
+# The back end that runs each framework's models with no compiler.
+EAGER = {"torch": "torch_eager", "tensorflow": "tf_eager"}
 _ENTRY_POINT_GROUP = "neuri.backends"
 _TARGETS = ("cpu", "cuda")
 
 
 @cache
-def _find(name: str) -> type[Backend]:
+def find(name: str) -> type[Backend]:
     if name in _BUILT_IN:
         return importlib.import_module(f"neuri.backends.{name}").BACKEND
     plug_ins = entry_points(group=_ENTRY_POINT_GROUP)
@@ -58,10 +62,38 @@ def _check_options(kind: type[Backend], options: Mapping[str, Any]) -> None:
 
 
 def create(spec: BackendSpec) -> Backend:
-    kind = _find(spec.type)
+    kind = find(spec.type)
     if spec.target not in (*_TARGETS, *kind.targets):
         raise unknown("target", spec.target, _TARGETS)
     if spec.target not in kind.targets:
         raise UsageError(f"the {kind.name} back end runs on {', '.join(kind.targets)} only")
+    if spec.format not in kind.formats:
+        raise UsageError(
+            f"{kind.name} takes {' and '.join(kind.formats)} models, not {spec.format}"
+        )
+    if spec.gradients and not kind.has_gradients:
+        raise UsageError(f"{kind.name} has no gradients; mgen.grad_check is for pt2 and torchjit")
     _check_options(kind, spec.options)
     return kind(spec)
+
+
+def eager_of(backend: Backend) -> Backend | None:
+    """The framework in which a back end's models are written, run with no compiler."""
+    spec = backend.spec
+    if spec.format == "onnx" or spec.type == EAGER[spec.format]:
+        return None
+    # An exporter runs on the CPU, wherever its model then goes.
+    target = spec.target if spec.format == backend.formats[0] else "cpu"
+    return create(replace(spec, type=EAGER[spec.format], optmax=True, target=target, options={}))
+
+
+def usable_dtypes(specs: Sequence[BackendSpec], among: Sequence[DType] = ALL) -> tuple[DType, ...]:
+    return tuple(d for d in among if not any(d in find(spec.type).lacks for spec in specs))
+
+
+def with_eager(specs: Sequence[BackendSpec]) -> list[BackendSpec]:
+    """All that a sandbox must load for these."""
+    everything = list(specs)
+    for eager in map(eager_of, map(create, specs)):
+        everything += [eager.spec] if eager and eager.spec not in everything else []
+    return everything

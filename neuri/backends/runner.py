@@ -1,53 +1,50 @@
 """Running one model on one back end, inside a worker."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
 import numpy as np
 
-from neuri.abstract.graph import Case
 from neuri.abstract.tensor import Arrays
-from neuri.backends.base import Backend
+from neuri.backends.base import Backend, Compiled
+from neuri.backends.jobs import Job
 from neuri.backends.monitor import Monitor
-from neuri.formats.onnx_writer import to_onnx
+from neuri.backends.remote import driver
 from neuri.oracles.verdict import Outcome, Verdict
 
 _LONGEST_MESSAGE = 4000
-
-
-class Job(NamedTuple):
-    """A model in the form that a compiler takes."""
-
-    model: bytes
-    inputs: Arrays
-    outputs: Sequence[str]
-
-    @classmethod
-    def of(cls, case: Case) -> "Job":
-        return cls(to_onnx(case.graph).SerializeToString(), case.inputs, case.graph.outputs)
 
 
 class _FarEnough(BaseException):
     pass
 
 
+def _abridged(text: str) -> str:
+    """A compiler's log can have the point at either end."""
+    half = _LONGEST_MESSAGE // 2
+    return text if len(text) <= _LONGEST_MESSAGE else f"{text[:half]}\n...\n{text[-half:]}"
+
+
 class Runner:
     def __init__(self, backend: Backend, monitor: Monitor) -> None:
         self.backend = backend
         self.monitor = monitor
+        self._driver = driver(backend)
+        self._compiled: Compiled | None = None
 
-    def run(self, job: Job) -> Arrays | Outcome:
-        """Return the outputs, or how it failed."""
+    def run(self, job: Job, keep: bool = False) -> Arrays | Outcome:
+        """Return the outputs, or how it failed. With `keep`, `rerun` may follow."""
         backend = self.backend
-        result = self._attempt(job, backend.level)
+        result = self._attempt(job, backend.level, keep=keep)
         lacking = isinstance(result, Outcome) and result.verdict is Verdict.UNSUPPORTED
-        if lacking and backend.level != backend.levels[0]:
+        if lacking and backend.level != backend.levels[0] and not backend.one_level_per_process:
             assert isinstance(result, Outcome)
             if not isinstance(self._attempt(job, backend.levels[0]), Outcome):
                 # The optimiser itself made something that the compiler cannot run.
                 text = f"{result.message}\nThe model runs at level {backend.levels[0]}."
                 return Outcome(Verdict.ERROR, result.stage, text)
         return result
+
+    def rerun(self, job: Job) -> Arrays | Outcome:
+        """Run the model that was kept, on the job's inputs."""
+        return self._attempt(job, None, keep=True)
 
     def probe(self, job: Job, stage: str) -> Outcome | None:
         """Run unoptimised to the end of `stage`. Return any failure, cut to its gist."""
@@ -59,7 +56,9 @@ class Runner:
             return None
         return result._replace(message=self.backend.gist(result.message))
 
-    def _attempt(self, job: Job, level: str, last_stage: str | None = None) -> Arrays | Outcome:
+    def _attempt(
+        self, job: Job, level: str | None, last_stage: str | None = None, keep: bool = False
+    ) -> Arrays | Outcome:
         named: list[str] = []
 
         def enter(stage: str) -> None:
@@ -70,18 +69,17 @@ class Runner:
 
         self.monitor.enter("compile")
         try:
-            compiled = self.backend.compile(job.model, level, enter)
+            if level or not self._compiled:
+                self._compiled = self._driver.compile(job.model, level or self.backend.level, enter)
             enter("run")
-            results = [np.asarray(result) for result in compiled(job.inputs)]
+            results = [np.asarray(result) for result in self._compiled(job.inputs)]
             # Freeing a model is the compiler's code too, and can crash.
-            del compiled
+            self._compiled = self._compiled if keep else None
         except Exception as error:
             stage = self.monitor.stage
-            verdict = (
-                Verdict.UNSUPPORTED if self.backend.unsupported(stage, error) else Verdict.ERROR
-            )
-            text = f"{type(error).__name__}: {str(error).strip()}"
-            return Outcome(verdict, stage, text[:_LONGEST_MESSAGE])
+            lacking = self._driver.unsupported(stage, error)
+            text = _abridged(f"{type(error).__name__}: {str(error).strip()}")
+            return Outcome(Verdict.UNSUPPORTED if lacking else Verdict.ERROR, stage, text)
         finally:
             self.monitor.enter("oracle")
         return dict(zip(job.outputs, results, strict=False))

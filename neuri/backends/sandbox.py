@@ -4,17 +4,20 @@ import contextlib
 import io
 import os
 import pickle
+import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from multiprocessing.connection import Pipe
 from typing import Any, NamedTuple, Self, TypeVar
 
-from neuri.backends.base import BackendSpec
+from neuri.backends.base import SCRATCH_VARIABLE, BackendSpec
 from neuri.backends.keeper import STOP, Ending
 from neuri.backends.monitor import Monitor, log_file, output_tail
+from neuri.backends.registry import with_eager
 from neuri.errors import UsageError
 from neuri.oracles.verdict import Outcome, Verdict
 
@@ -33,6 +36,7 @@ class Death(NamedTuple):
     outcome: Outcome
     # What the task last packed for `Monitor.hold`.
     held: Any
+    cpu_seconds: float
 
 
 class Result(NamedTuple):
@@ -59,7 +63,8 @@ def _death(ending: Ending) -> Death:
     held = None
     with contextlib.suppress(EOFError, pickle.UnpicklingError):
         held = pickle.loads(ending.held)
-    return Death(Outcome(verdict, ending.stage, f"{ending.cause}\n{output}".strip()), held)
+    outcome = Outcome(verdict, ending.stage, f"{ending.cause}\n{output}".strip())
+    return Death(outcome, held, ending.cpu_seconds)
 
 
 class Sandbox:
@@ -69,6 +74,8 @@ class Sandbox:
         self, specs: Sequence[BackendSpec], timeout: float, modules: Sequence[str] = ()
     ) -> None:
         self._names = " and ".join(spec.type for spec in specs)
+        self._specs = with_eager(specs)
+        self._scratch = tempfile.mkdtemp(prefix="neuri-")
         self._connection, theirs = Pipe()
         self._output = log_file()
         self._sending = threading.Lock()
@@ -79,12 +86,12 @@ class Sandbox:
             stdout=self._output,
             stderr=self._output,
             pass_fds=[theirs.fileno()],
-            env=os.environ | dict.fromkeys(_ONE_THREAD, "1"),
+            env=os.environ | dict.fromkeys(_ONE_THREAD, "1") | {SCRATCH_VARIABLE: self._scratch},
             # Ctrl-C is for the supervisor alone, or it would pass for a crash.
             start_new_session=True,
         )
         theirs.close()
-        self._connection.send((specs, modules, timeout))
+        self._connection.send((self._specs, modules, timeout))
 
     def __enter__(self) -> Self:
         return self
@@ -97,6 +104,7 @@ class Sandbox:
             self._keeper.kill()
             self._keeper.wait()
         self._output.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)
 
     @property
     def pid(self) -> int:
@@ -112,8 +120,11 @@ class Sandbox:
                 + (f": {lines[-1]}" if lines else "")
             ) from None
 
+    def version(self, spec: BackendSpec) -> str:
+        return self._versions[self._specs.index(spec)]
+
     @cached_property
-    def versions(self) -> list[str]:
+    def _versions(self) -> list[str]:
         """Wait until the compilers are imported, and return their versions."""
         answer = self._receive()
         if isinstance(answer, UsageError):
@@ -123,7 +134,7 @@ class Sandbox:
 
     def run(self, task: Callable[[Monitor, T], None], argument: T) -> Result:
         """Call a module-level function in the worker. After `stop` it does nothing."""
-        self.versions  # noqa: B018
+        self._versions  # noqa: B018
         with self._sending, contextlib.suppress(OSError):
             if self._stopped:
                 return Result([])

@@ -53,6 +53,8 @@ class SupportCache:
             "version": version,
             "target": backend.spec.target,
             "level": backend.level,
+            "model_type": backend.spec.format,
+            "gradients": backend.spec.gradients,
             "options": backend.options,
             "catalogue": fingerprint(),
             "source": _source_digest(backend),

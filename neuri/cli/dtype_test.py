@@ -10,6 +10,7 @@ import time
 
 from neuri.backends.registry import create
 from neuri.cli import options
+from neuri.cli.backend_keys import backend_specs
 from neuri.cli.console import say, warn
 from neuri.cli.launch import OK, Command, launch
 from neuri.cli.schema import Config
@@ -21,7 +22,7 @@ _PROGRESS_EVERY = 10.0
 
 
 def run(config: Config) -> int:
-    spec, last = options.backend_specs(config)[0], time.monotonic()
+    spec, last = backend_specs(config)[0], time.monotonic()
     root = None if config.fuzz.root is None else options.path(config.fuzz.root)
 
     def progress(done: int, total: int) -> None:

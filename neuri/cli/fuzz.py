@@ -7,6 +7,7 @@ if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).resolve().parents[2])
 
 from neuri.cli import options
+from neuri.cli.backend_keys import backend_specs
 from neuri.cli.launch import BUG, INTERRUPTED, OK, Command, launch
 from neuri.cli.schema import Config, FuzzKeys, GeneratorKeys
 from neuri.cli.screen import Screen, conclude
@@ -17,9 +18,9 @@ _ROOT = "fuzz_report"
 
 
 def _settings(config: Config) -> CampaignSettings:
-    keys, specs = config.fuzz, options.backend_specs(config)
+    keys, specs = config.fuzz, backend_specs(config)
     return CampaignSettings(
-        generator=options.generator_settings(config.mgen),
+        generator=options.generator_settings(config.mgen, specs),
         specs=specs,
         root=options.path(_ROOT if keys.root is None else keys.root),
         seed=options.seed("fuzz.seed", config.mgen.seed if keys.seed is None else keys.seed),
@@ -43,7 +44,7 @@ def run(config: Config) -> int:
     return BUG if config.fuzz.fail_on_finding and (failed or campaign.findings.hit) else OK
 
 
-_DEFAULTS = Config(mgen=GeneratorKeys(max_nodes=10), fuzz=FuzzKeys(root=_ROOT))
+_DEFAULTS = Config(mgen=GeneratorKeys(max_nodes=None), fuzz=FuzzKeys(root=_ROOT))
 COMMAND = Command("fuzz", run, _DEFAULTS, __doc__)
 
 if __name__ == "__main__":

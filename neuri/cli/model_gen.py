@@ -6,46 +6,72 @@ from pathlib import Path
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).resolve().parents[2])
 
+from contextlib import nullcontext
+
+from neuri.abstract.graph import Case
 from neuri.abstract.usage import Usage
-from neuri.backends.registry import create
+from neuri.analysis.driving import native_files, run_job
+from neuri.analysis.gradients import reference_gradients
+from neuri.backends.base import Backend
+from neuri.backends.jobs import Job
+from neuri.backends.registry import create, eager_of
 from neuri.backends.sandbox import Sandbox
 from neuri.backends.support import SupportCache
 from neuri.cli import options
-from neuri.cli.console import plural, say, warn
+from neuri.cli.backend_keys import backend_specs
+from neuri.cli.console import plural, say, shorten, warn
 from neuri.cli.launch import OK, Command, launch
 from neuri.cli.schema import Config
+from neuri.errors import UsageError
 from neuri.formats.drawing import INSTALL_HINT
-from neuri.formats.folder import save_test
+from neuri.formats.folder import Written, save_test
 from neuri.generators.generate import drop_unsatisfiable, generate
 from neuri.generators.portable import unportable
 from neuri.generators.space import Space
 from neuri.ops import record
+from neuri.oracles.verdict import Outcome
 
 
-def _backend_and_gaps(config: Config) -> tuple[str | None, tuple[Usage, ...]]:
-    if config.backend.type is None:
-        chose = config.mgen.include is not None or config.mgen.dtype_choices is not None
-        return None, () if chose else unportable()
-    spec = options.backend_specs(config)[0]
-    backend = create(spec)
-    with Sandbox([spec], backend.timeout) as sandbox:
-        return backend.name, SupportCache(backend, sandbox.versions[0]).usages()
+def _gaps(config: Config, backend: Backend, sandbox: Sandbox | None) -> tuple[Usage, ...]:
+    if config.backend.type and sandbox:
+        return SupportCache(backend, sandbox.version(backend.spec)).usages()
+    chose = config.mgen.include is not None or config.mgen.dtype_choices is not None
+    return () if chose or backend.spec.format != "onnx" else unportable()
+
+
+def _written(case: Case, backend: Backend, sandbox: Sandbox | None) -> Written:
+    spec, job, eager = backend.spec, Job.of(case, backend), eager_of(backend) or backend
+    if spec.format == "onnx" or sandbox is None:
+        return Written(spec.format, job.model)
+    written = Written(spec.format, job.model, native_files(sandbox, eager, job))
+    if not spec.gradients:
+        return written
+    gradients = reference_gradients(case, lambda wide: run_job(sandbox, eager, Job.of(wide, eager)))
+    if isinstance(gradients, Outcome):
+        raise UsageError(f"PyTorch cannot compute the gradients: {eager.gist(gradients.message)}")
+    return written._replace(gradients=gradients)
 
 
 def run(config: Config) -> int:
-    options.check_model_type(config)
+    specs = backend_specs(config, compiled=False)
+    backend = create(specs[0])
     folder, picture = options.path(config.mgen.save), options.picture(config)
     seed = options.seed("mgen.seed", config.mgen.seed)
-    space = Space(options.generator_settings(config.mgen), *_backend_and_gaps(config))
-    drop_unsatisfiable(space)
-    for warning in space.warnings():
-        warn(f"warning: {warning}")
-    case, values = generate(space, seed)
-    written = save_test(folder, case, values, picture)
-    types = ", ".join(record(node.op).onnx for node in case.graph.nodes)
-    say(f"{plural(len(case.graph.nodes), 'node')} from mgen.seed={seed}: {types}")
-    say(f"Wrote {', '.join(sorted(written))} to {folder}")
-    if "graph.dot" in written:
+    settings = options.generator_settings(config.mgen, specs)
+    space = Space(settings, config.backend.type and backend.name)
+    needs_one = config.backend.type or specs[0].format != "onnx"
+    timeout = options.test_timeout(config, specs, factor=3)
+    with Sandbox(specs[:1], timeout) if needs_one else nullcontext() as sandbox:
+        space.avoid(_gaps(config, backend, sandbox))
+        drop_unsatisfiable(space)
+        for warning in space.warnings():
+            warn(f"warning: {warning}")
+        case, values = generate(space, seed)
+        names = save_test(folder, case, values, picture, _written(case, backend, sandbox))
+    kinds = ", ".join(record(node.op).kind for node in case.graph.nodes)
+    say(f"{plural(len(case.graph.nodes), 'node')} from mgen.seed={seed}: {shorten(kinds, 400)}")
+    say(f"Wrote {', '.join(sorted({name.partition('/')[0] for name in names}))} to {folder}")
+    if "graph.dot" in names:
         warn(INSTALL_HINT)
     return OK
 

@@ -8,16 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from neuri.abstract.dtypes import DType
+from neuri.abstract.dtypes import ALL, DType
 from neuri.backends.base import BackendSpec
-from neuri.backends.registry import create
-from neuri.cli.schema import BackendKeys, Config, GeneratorKeys
+from neuri.backends.registry import create, find, usable_dtypes, with_eager
+from neuri.cli.schema import Config, GeneratorKeys
 from neuri.errors import UsageError, unknown
 from neuri.formats import drawing
 from neuri.generators.settings import Settings
 
-DEFAULT_BACKEND = "onnxruntime"
-_MODEL_TYPES = ("onnx", "torch", "tensorflow")
 _UNITS = {"d": 86_400, "h": 3_600, "m": 60, "s": 1}
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 
@@ -65,7 +63,7 @@ def jobs(config: Config) -> int:
 
 def test_timeout(config: Config, specs: Sequence[BackendSpec], factor: float = 1) -> float:
     given = positive("fuzz.test_timeout", config.fuzz.test_timeout)
-    return float(given or factor * sum(create(spec).timeout for spec in specs))
+    return float(given or factor * sum(create(spec).timeout for spec in with_eager(specs)))
 
 
 def picture(config: Config) -> str | None:
@@ -74,17 +72,23 @@ def picture(config: Config) -> str | None:
     return config.debug.viz_fmt if config.debug.viz else None
 
 
-def generator_settings(keys: GeneratorKeys) -> Settings:
+def generator_settings(keys: GeneratorKeys, specs: Sequence[BackendSpec]) -> Settings:
     def names(value: Any) -> tuple[str, ...]:
         return tuple(map(str, listed(value)))
 
     choices: dict[str, Any] = {}
     if keys.rank_choices is not None:
         choices["rank_choices"] = listed(keys.rank_choices)
-    if keys.dtype_choices is not None:
-        choices["dtype_choices"] = tuple(map(DType.parse, names(keys.dtype_choices)))
+    wanted = ALL if keys.dtype_choices is None else [*map(DType.parse, names(keys.dtype_choices))]
+    if wanted and not usable_dtypes(specs, wanted):
+        usable = ", ".join(dtype.short for dtype in usable_dtypes(specs))
+        raise UsageError(f"mgen.dtype_choices: this back end takes {usable}, not {wanted[0]}")
     return Settings(
-        max_nodes=keys.max_nodes,
+        max_nodes=min(find(spec.type).nodes for spec in specs)
+        if keys.max_nodes is None
+        else keys.max_nodes,
+        formats=tuple(dict.fromkeys(spec.format for spec in specs)),
+        dtype_choices=usable_dtypes(specs, wanted),
         method=keys.method,
         include=None if keys.include is None else names(keys.include),
         exclude=names(keys.exclude),
@@ -93,29 +97,3 @@ def generator_settings(keys: GeneratorKeys) -> Settings:
         timeout_ms=keys.timeout_ms,
         **choices,
     )
-
-
-def check_model_type(config: Config) -> None:
-    kind = config.model.type
-    if kind is not None and kind not in _MODEL_TYPES:
-        raise unknown("model.type", kind, _MODEL_TYPES)
-    if kind not in (None, "onnx"):
-        raise UsageError(f"this release has no {kind} models yet; use model.type=onnx")
-
-
-def _spec(keys: BackendKeys, kind: str) -> BackendSpec:
-    kind = str(path(kind).absolute()) if kind.endswith(".py") else kind
-    spec = BackendSpec(kind, keys.optmax, keys.target, keys.options)
-    create(spec)
-    return spec
-
-
-def backend_specs(config: Config) -> tuple[BackendSpec, ...]:
-    """The back end under test, then the one to compare with if there is one."""
-    check_model_type(config)
-    specs = [_spec(config.backend, config.backend.type or DEFAULT_BACKEND)]
-    if second := config.cmp.with_:
-        if second.type is None:
-            raise UsageError("cmp.with needs a type, as in cmp.with='{type:tvm}'")
-        specs.append(_spec(second, second.type))
-    return tuple(specs)

@@ -18,11 +18,12 @@ class BackendKeys:
     optmax: bool = True
     target: str = "cpu"
     options: dict[str, Any] = field(default_factory=dict)
+    python: str | None = None
 
 
 @dataclass
 class GeneratorKeys:
-    max_nodes: int = Settings.max_nodes
+    max_nodes: int | None = Settings.max_nodes
     seed: int | None = None
     save: str = "neuri_output"
     timeout_ms: int | None = None
@@ -34,6 +35,7 @@ class GeneratorKeys:
     rank_choices: Any = None
     dtype_choices: Any = None
     patch_requires: Any = None
+    grad_check: bool = False
 
 
 @dataclass

@@ -23,13 +23,14 @@ def print_survey(survey: Survey) -> None:
     by_op: dict[str, dict[str, str]] = defaultdict(dict)
     for row in survey.rows:
         by_op[row["op"]][row["dtype"]] = row["status"]
-    table = Table("operator", *[dtype.short for dtype in DType], box=box.SIMPLE_HEAD, padding=0)
+    dtypes = [dtype for dtype in DType if any(dtype in row for row in by_op.values())]
+    table = Table("operator", *[dtype.short for dtype in dtypes], box=box.SIMPLE_HEAD, padding=0)
     for op, statuses in by_op.items():
-        table.add_row(f"{op} ", *[_CELLS[statuses[d]] if d in statuses else "" for d in DType])
+        table.add_row(f"{op} ", *[_CELLS[statuses[d]] if d in statuses else "" for d in dtypes])
     for column in table.columns[1:]:
         column.min_width = 4
     console().print(table)
-    say("ok: supported; part: at some ranks; no: unsupported; BUG: a finding; blank: not in ONNX\n")
+    say("ok: supported; part: at some ranks; no: unsupported; BUG: a finding; blank: not valid\n")
 
     reasons: dict[tuple[str, str], list[str]] = defaultdict(list)
     for gap in survey.gaps:

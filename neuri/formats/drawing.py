@@ -25,7 +25,7 @@ def _node_label(node: Node) -> str:
         )
 
     return _label(
-        record(node.op).onnx, *[f"{key}={show(value)}" for key, value in node.attrs.items()]
+        record(node.op).kind, *[f"{key}={show(value)}" for key, value in node.attrs.items()]
     )
 
 

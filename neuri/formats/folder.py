@@ -1,11 +1,18 @@
 """The folder that holds one test: its model, its Graph and its oracle."""
 
+import io
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from neuri.abstract.graph import Case
 from neuri.abstract.intervals import Value
+from neuri.abstract.source import Source
+from neuri.abstract.tensor import Arrays
 from neuri.errors import UsageError
 from neuri.files import write_atomic
 from neuri.formats import drawing
@@ -14,28 +21,61 @@ from neuri.formats.onnx_writer import to_onnx
 from neuri.formats.oracle_file import Oracle
 
 MODEL, GRAPH, ORACLE = "model.onnx", "graph.json", "oracle.pkl"
-_PICTURES = ("graph.png", "graph.svg", "graph.dot")
+SOURCE, WEIGHTS, STATE, SAVED_MODEL = "model.py", "weights.npz", "model.pth", "saved_model"
+# A list of files that someone has edited must not lead to any other.
+_OURS = re.compile(
+    r"model\.(onnx|py|pth)|graph\.(json|png|svg|dot)|oracle\.pkl|weights\.npz"
+    r"|saved_model/(variables/)?\w[\w.-]*"
+)
+
+
+class Written(NamedTuple):
+    """A model as a back end gets it, and what else is to be saved with it."""
+
+    model_type: str
+    model: bytes | Source
+    # The files that its framework saves it in.
+    native: Mapping[str, bytes] = {}
+    gradients: Arrays = {}  # noqa: RUF012
 
 
 def _own_files(folder: Path) -> list[str]:
     """The files that an earlier save here recorded as written."""
     try:
         files = json.loads((folder / GRAPH).read_bytes())["files"]
-        return [name for name in (MODEL, GRAPH, ORACLE, *_PICTURES) if name in files]
+        return [name for name in files if _OURS.fullmatch(name)]
     except (OSError, ValueError, KeyError, TypeError):
         return []
 
 
+def _model_files(model: bytes | Source) -> dict[str, bytes]:
+    if isinstance(model, bytes):
+        return {MODEL: model}
+    weights = io.BytesIO()
+    np.savez(weights, **model.weights)
+    return {SOURCE: model.text.encode(), WEIGHTS: weights.getvalue()}
+
+
+def _remove(folder: Path, name: str) -> None:
+    (folder / name).unlink(missing_ok=True)
+    for parent in list(Path(name).parents)[:-1]:
+        if (folder / parent).is_dir() and not any((folder / parent).iterdir()):
+            (folder / parent).rmdir()
+
+
 def save_test(
-    folder: Path, case: Case, values: Mapping[str, Value], picture: str | None = None
+    folder: Path,
+    case: Case,
+    values: Mapping[str, Value],
+    picture: str | None = None,
+    written: Written | None = None,
 ) -> list[str]:
     """Write a test, replacing an earlier one and nothing else. Return the files' names."""
     graph = case.graph
-    outputs = {name: values[name].stored() for name in graph.outputs}
-    files = {
-        MODEL: to_onnx(graph).SerializeToString(),
-        ORACLE: Oracle(case.inputs, outputs, "neuri reference").to_bytes(),
-    }
+    written = written or Written("onnx", to_onnx(graph).SerializeToString())
+    outputs = {name: values[name].stored() for name in graph.outputs} | written.gradients
+    files = _model_files(written.model) | dict(written.native)
+    files[ORACLE] = Oracle(case.inputs, outputs, "neuri reference").to_bytes()
     if picture:
         files.update([drawing.draw(graph, picture)])
     names = [GRAPH, *files]
@@ -45,13 +85,15 @@ def save_test(
             raise UsageError(
                 f"{folder / name} was not written by neuri; move it or choose another folder"
             )
+    document = to_json(graph) | {"model_type": written.model_type, "files": names}
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name in set(own) - set(names):
-            (folder / name).unlink(missing_ok=True)
+            _remove(folder, name)
         # The list of files goes first, so that a save that is cut short can be replaced.
-        write_atomic(folder / GRAPH, json.dumps(to_json(graph) | {"files": names}).encode() + b"\n")
+        write_atomic(folder / GRAPH, json.dumps(document).encode() + b"\n")
         for name, content in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             write_atomic(folder / name, content)
     except OSError as error:
         raise UsageError(f"cannot write to {folder}: {error.strerror}") from error

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from neuri.abstract.dtypes import DType
-from neuri.abstract.graph import Graph, Node
+from neuri.abstract.graph import Graph, Idiom, Node
 from neuri.abstract.tensor import TensorType
 from neuri.errors import UsageError
 from neuri.files import read_json
@@ -46,6 +46,7 @@ def to_json(graph: Graph) -> dict[str, Any]:
         "types": {name: tensor._asdict() for name, tensor in graph.types.items()},
         "constants": encode(graph.constants),
         "pinned": encode(graph.pinned),
+        "idioms": graph.idioms,
     }
 
 
@@ -80,6 +81,7 @@ def from_json(document: dict[str, Any]) -> Graph:
         types=types,
         opset=int(document["opset"]),
         pinned=decode(document["pinned"]),
+        idioms={name: Idiom(idiom) for name, idiom in document.get("idioms", {}).items()},
     )
     _check_names(graph)
     return graph

@@ -6,14 +6,16 @@ from typing import Any
 
 from onnx import AttributeProto, ModelProto, TensorShapeProto, helper
 
-from neuri.abstract.dtypes import DType
-from neuri.abstract.graph import Graph
+from neuri.abstract.dtypes import BF16, DType
+from neuri.abstract.graph import Graph, InvalidGraph
 from neuri.ops import record
 
 PRODUCER = "neuri"
 # The key of the metadata entry that holds the values of the inputs that decide shapes.
 PINNED_KEY = "neuri.pinned"
-ELEMENT_TYPES = {dtype: helper.np_dtype_to_tensor_dtype(dtype.numpy) for dtype in DType}
+ELEMENT_TYPES = {
+    dtype: helper.np_dtype_to_tensor_dtype(dtype.numpy) for dtype in DType if dtype is not BF16
+}
 _IR_VERSION = 10
 
 
@@ -38,6 +40,8 @@ def _dimension(size: int) -> bytes:
 
 
 def to_onnx(graph: Graph) -> ModelProto:
+    if any(dtype is BF16 for dtype, _ in graph.types.values()):
+        raise InvalidGraph("only PyTorch models have bfloat16")
     # The messages are filled in place: onnx.helper copies each one, which triples the time.
     model = ModelProto(ir_version=_IR_VERSION, producer_name=PRODUCER)
     model.opset_import.add(domain="", version=graph.opset)

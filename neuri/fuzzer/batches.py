@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from neuri.backends.sandbox import Death, Sandbox
 from neuri.backends.support import Gap
-from neuri.fuzzer.events import PHASES, Attempt, Failure, Spent, Tested, onnx_types
+from neuri.fuzzer.events import PHASES, Attempt, Failure, Spent, Tested, kinds
 from neuri.fuzzer.trials import Batch, run_cuts, run_trials
 from neuri.oracles.verdict import Verdict
 
@@ -27,22 +27,24 @@ def _locate(sandbox: Sandbox, failure: Failure, attempt: Attempt) -> Failure:
     if death is None or death.outcome.verdict is not Verdict.CRASH:
         return failure
     case = death.held.case
-    return failure._replace(outcome=death.outcome, case=case, operator=onnx_types(case)[-1])
+    return failure._replace(outcome=death.outcome, case=case, operator=kinds(case)[-1])
 
 
 def _account(sandbox: Sandbox, batch: Batch, death: Death, index: int, result: BatchResult) -> None:
-    outcome, attempt = death
+    outcome, attempt, cpu_seconds = death
     counted = any(tested.test == index for tested in result.tested)
+    phase = "triage" if counted else "generate" if outcome.verdict is Verdict.INVALID else "backend"
+    result.cpu_seconds[phase] += max(cpu_seconds - sum(result.cpu_seconds.values()), 0.0)
     if outcome.verdict is Verdict.INVALID:
         if not counted:
             reason = f"in the {outcome.stage} stage: {outcome.message}"
             result.tested.append(Tested(index, Verdict.INVALID, reason=reason))
         return
     if not counted:
-        result.tested.append(Tested(index, outcome.verdict, onnx_types(attempt.case)))
+        result.tested.append(Tested(index, outcome.verdict, kinds(attempt.case)))
     failure = Failure(batch.plan.seed(index), attempt.spec, outcome, attempt.case)
     if len(attempt.case.graph.nodes) == 1:
-        failure = failure._replace(operator=onnx_types(attempt.case)[0])
+        failure = failure._replace(operator=kinds(attempt.case)[0])
     elif outcome.verdict is Verdict.CRASH:
         failure = _locate(sandbox, failure, attempt)
     result.failures.append(failure)

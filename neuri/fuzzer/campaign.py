@@ -74,14 +74,12 @@ class Campaign:
         jobs = min(settings.jobs, settings.max_tests or settings.jobs)
         with Pool(settings.specs, jobs, settings.test_timeout) as pool:
             generator = self._vetted(pool)
-            self.versions = pool.start()
+            pool.start()
+            self.versions = [pool.version(spec) for spec in settings.specs]
             self.support = SupportCache(self.backends[0], self.versions[0])
             with holding(settings.root):
                 self._earlier = Summary.load(settings.root)
-                versions = {
-                    spec.type: v for spec, v in zip(settings.specs, self.versions, strict=True)
-                }
-                self.findings = Findings(settings.root, versions, settings.picture)
+                self.findings = Findings(settings.root, pool.version, settings.picture)
                 self._fuzz(pool, generator, watch)
         if not self.summary.judged and not self.interrupted:
             raise UsageError(f"no test was judged: {self._why_no_test()}")
@@ -104,7 +102,7 @@ class Campaign:
         self._started = self._saved = time.monotonic()
 
         def batch_of(indexes: range) -> Batch:
-            gaps, familiar = self.support.usages(), self.findings.familiar()
+            gaps, familiar = self.support.usages(), frozenset(self.findings.all)
             return replace(template, indexes=indexes, gaps=gaps, familiar=familiar)
 
         def on_tick(results: list[BatchResult]) -> None:

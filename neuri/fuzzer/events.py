@@ -37,6 +37,12 @@ class Failure(NamedTuple):
     # The ONNX type of the node at fault, if it is known.
     operator: str = ""
 
+    @classmethod
+    def of(cls, seed: int, spec: BackendSpec, case: Case, outcome: Outcome) -> "Failure":
+        """A wrong output is its producer's fault, and any other wrong result the last node's."""
+        node = case.graph.producer(outcome.output) or case.graph.nodes[-1]
+        return cls(seed, spec, outcome, case, CATALOGUE[node.op].kind if outcome.output else "")
+
 
 class Attempt(NamedTuple):
     """What a worker is about to run."""
@@ -46,5 +52,5 @@ class Attempt(NamedTuple):
     case: Case
 
 
-def onnx_types(case: Case) -> tuple[str, ...]:
-    return tuple([CATALOGUE[node.op].onnx for node in case.graph.nodes])
+def kinds(case: Case) -> tuple[str, ...]:
+    return tuple([CATALOGUE[node.op].kind for node in case.graph.nodes])

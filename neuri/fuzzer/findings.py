@@ -5,7 +5,7 @@ import platform
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,12 @@ import onnx
 
 from neuri import __version__
 from neuri.backends.base import BackendSpec
+from neuri.backends.jobs import Job
 from neuri.backends.registry import create
 from neuri.errors import UsageError
 from neuri.files import read_json, write_json
-from neuri.formats.folder import save_test
-from neuri.fuzzer.events import Failure, onnx_types
+from neuri.formats.folder import Written, save_test
+from neuri.fuzzer.events import Failure, kinds
 from neuri.fuzzer.signature import finding_id, signature
 from neuri.oracles.reference import evaluate
 
@@ -35,9 +36,9 @@ def read_finding(path: Path) -> dict[str, Any]:
     return finding
 
 
-def stored_backend(model_path: Path) -> BackendSpec | None:
-    """The back end on which a saved finding, given by its folder or its model, was seen."""
-    path = (model_path if model_path.is_dir() else model_path.parent) / FINDING
+def stored_backend(folder: Path) -> BackendSpec | None:
+    """The back end on which the finding in this folder was seen, if there is one."""
+    path = folder / FINDING
     if not path.is_file():
         return None
     try:
@@ -47,11 +48,13 @@ def stored_backend(model_path: Path) -> BackendSpec | None:
 
 
 class Findings:
-    """`versions` maps a back end's type to its version. `picture` is the format to draw in."""
+    """`version` gives a back end's. `picture` is the format to draw in."""
 
-    def __init__(self, root: Path, versions: Mapping[str, str], picture: str | None = None) -> None:
+    def __init__(
+        self, root: Path, version: Callable[[BackendSpec], str], picture: str | None = None
+    ) -> None:
         self.folder = root / "findings"
-        self._versions = versions
+        self._version = version
         self._picture = picture
         self.all = {
             path.parent.name: read_finding(path)
@@ -65,10 +68,6 @@ class Findings:
 
     def is_new(self, identifier: str) -> bool:
         return identifier not in self._earlier
-
-    def familiar(self) -> frozenset[str]:
-        """Those of which a further hit is only counted."""
-        return frozenset(name for name, found in self.all.items() if found["hits"] > _MORE_EXAMPLES)
 
     def add(self, failure: Failure) -> str:
         identifier = finding_id(failure)
@@ -100,19 +99,20 @@ class Findings:
             "hits": 1,
             "seed": failure.seed,
             "versions": {
-                name: self._versions[spec.type],
+                name: self._version(spec),
                 "neuri": __version__,
                 "onnx": onnx.__version__,
                 "numpy": np.__version__,
                 "python": platform.python_version(),
             },
-            "ops": onnx_types(failure.case),
+            "ops": kinds(failure.case),
         }
         # The folder appears whole or not at all.
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
             draft = Path(scratch) / "draft"
-            written = save_test(draft, failure.case, evaluate(failure.case), self._picture)
+            model = Written(spec.format, Job.of(failure.case, create(spec)).model)
+            written = save_test(draft, failure.case, evaluate(failure.case), self._picture, model)
             write_json(draft / FINDING, finding)
             if folder.exists():
                 shutil.copytree(draft, folder, dirs_exist_ok=True)

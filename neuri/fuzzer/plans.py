@@ -1,7 +1,7 @@
 """Which test has which number."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import NamedTuple, Protocol
 
@@ -49,11 +49,11 @@ class Probe(NamedTuple):
     plain: bool = True
 
 
-def _probes_of(op: Op) -> list[Probe]:
+def _probes_of(op: Op, dtypes: list[DType]) -> list[Probe]:
     ranks = sorted({op.ranks[0], op.ranks[len(op.ranks) // 2], op.ranks[-1]})
-    listed = [Probe(op.name, dtype, rank) for dtype in op.dtypes for rank in ranks]
+    listed = [Probe(op.name, dtype, rank) for dtype in dtypes for rank in ranks]
     unusual = sum(isinstance(slot, Param) or slot.usually_constant for slot in op.operands)
-    dtype = F32 if F32 in op.dtypes else op.dtypes[0]
+    dtype = F32 if F32 in dtypes else dtypes[0]
     count = 2 * unusual + len(op.attrs)
     return listed + [
         Probe(op.name, dtype, op.ranks[-1 - n % len(op.ranks)], False) for n in range(count)
@@ -61,21 +61,26 @@ def _probes_of(op: Op) -> list[Probe]:
 
 
 @cache
-def all_probes() -> list[Probe]:
-    return [probe for op in CATALOGUE.values() for probe in _probes_of(op)]
+def all_probes(settings: Settings) -> list[Probe]:
+    listed = []
+    for op in CATALOGUE.values():
+        dtypes = [d for d in op.dtypes_in(settings.formats) if d in settings.dtype_choices]
+        listed += _probes_of(op, dtypes) if dtypes else []
+    return listed
 
 
 @dataclass(frozen=True)
 class ProbePlan:
-    """Test number n is `all_probes()[n]`."""
+    """Test number n is `all_probes(settings)[n]`."""
 
-    settings: Settings = field(default_factory=Settings)
+    settings: Settings
 
     def seed(self, index: int) -> int:
         return index
 
     def make(self, index: int, space: Space) -> Generated | None:
-        op, dtype, rank, plain = all_probes()[index]
-        stream = partial(probes, Usage(op, dtype, rank), 0.0 if plain else 0.4, index)
+        op, dtype, rank, plain = all_probes(self.settings)[index]
+        share, (name,) = 0.0 if plain else 0.4, self.settings.formats
+        stream = partial(probes, Usage(op, dtype, rank), share, index, format_name=name)
         # A known gap is probed again only when it leaves nothing else, for the table's sake.
         return next(stream(lambda usage: not space.lacks(usage)), None) or next(stream(), None)

@@ -37,11 +37,15 @@ class Pool:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def start(self) -> list[str]:
-        """Wait until the compilers are imported and seen to work. Return their versions."""
+    def start(self) -> None:
+        """Wait until the compilers are imported and seen to work."""
         for spec in self._specs:
             check_health(self.sandboxes[0], spec)
-        return [sandbox.versions for sandbox in self.sandboxes][0]  # noqa: RUF015
+        for sandbox in self.sandboxes:
+            sandbox.version(self._specs[0])
+
+    def version(self, spec: BackendSpec) -> str:
+        return self.sandboxes[0].version(spec)
 
     def stop(self) -> None:
         self._stopping = True

@@ -3,6 +3,7 @@
 import hashlib
 import re
 
+from neuri.backends.jobs import AFTERWARDS, GRADIENT
 from neuri.backends.registry import create
 from neuri.fuzzer.events import Failure
 from neuri.oracles.verdict import Verdict
@@ -36,7 +37,9 @@ def scrub(text: str) -> str:
 def signature(failure: Failure) -> str:
     outcome = failure.outcome
     if outcome.verdict is Verdict.MISMATCH:
-        return f"wrong {outcome.aspect} from {failure.operator}"
+        what = " of a gradient" * outcome.output.startswith(GRADIENT)
+        what += " of an input afterwards" * outcome.output.endswith(AFTERWARDS)
+        return f"wrong {outcome.aspect}{what} from {failure.operator}"
     if outcome.verdict is Verdict.ERROR:
         return f"in {outcome.stage}: {scrub(create(failure.spec).gist(outcome.message))}"
     where = f" at {failure.operator}" if failure.operator else ""

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from neuri.backends.base import BackendSpec
-from neuri.backends.registry import create
+from neuri.backends.registry import create, usable_dtypes
 from neuri.backends.support import Gap, SupportCache
 from neuri.fuzzer.batches import BatchResult
 from neuri.fuzzer.findings import Findings
@@ -15,6 +15,7 @@ from neuri.fuzzer.plans import ProbePlan, all_probes
 from neuri.fuzzer.pool import Pool
 from neuri.fuzzer.report import holding
 from neuri.fuzzer.trials import Batch
+from neuri.generators.settings import Settings
 from neuri.oracles.verdict import Verdict
 
 
@@ -43,7 +44,8 @@ def _probe(
     findings: Findings,
     progress: Callable[[int, int], None],
 ) -> list[dict[str, Any]]:
-    probes, done = all_probes(), 0
+    plan = ProbePlan(Settings(formats=(spec.format,), dtype_choices=usable_dtypes([spec])))
+    probes, done = all_probes(plan.settings), 0
     cells: dict[tuple[str, str], dict[str, Any]] = defaultdict(
         lambda: {"ranks": {}, "reasons": set(), "findings": set()}
     )
@@ -65,7 +67,7 @@ def _probe(
             cache.add(result.gaps)
         progress(done, len(probes))
 
-    template = Batch(ProbePlan(), (spec,))
+    template = Batch(plan, (spec,))
     pool.run(
         range(len(probes)),
         lambda part: replace(template, indexes=part, gaps=cache.usages()),
@@ -94,7 +96,8 @@ def survey(
 ) -> Survey:
     """Findings go to `root`, or else beside the cache. A cached table spares the probing."""
     with Pool([spec], jobs, timeout) as pool:
-        version = pool.start()[0]
+        pool.start()
+        version = pool.version(spec)
         cache = SupportCache(create(spec), version)
         folders = [Path(folder) for row in cache.table or () for folder in row["findings"]]
         usable = all(
@@ -105,7 +108,7 @@ def survey(
         if not from_cache:
             root = root or cache.path.with_suffix("")
             with holding(root):
-                findings = Findings(root, {spec.type: version})
+                findings = Findings(root, pool.version)
                 rows = _probe(pool, spec, cache, findings, progress)
                 findings.flush()
             cache.table = None if pool.interrupted else rows

@@ -1,5 +1,6 @@
 """What a worker does with a batch: generate, run, judge, and look into each failure."""
 
+import resource
 import time
 import traceback
 from collections.abc import Mapping
@@ -10,24 +11,26 @@ from typing import NamedTuple
 
 from neuri.abstract.graph import Case
 from neuri.abstract.intervals import Value
+from neuri.abstract.tensor import Arrays
 from neuri.abstract.usage import Usage
+from neuri.analysis.examine import blame, examine
 from neuri.analysis.gaps import GapFinder
 from neuri.analysis.locate import locate
-from neuri.backends.base import BackendSpec
+from neuri.backends.base import Backend, BackendSpec
+from neuri.backends.jobs import Job
 from neuri.backends.monitor import Monitor, pack
 from neuri.backends.registry import create
-from neuri.backends.runner import Job, Runner
+from neuri.backends.runner import Runner
 from neuri.errors import UsageError
-from neuri.formats.folder import save_test
-from neuri.fuzzer.events import PHASES, Attempt, Failure, Spent, Tested, onnx_types
+from neuri.formats.folder import Written, save_test
+from neuri.fuzzer.events import PHASES, Attempt, Failure, Spent, Tested, kinds
 from neuri.fuzzer.plans import Plan
 from neuri.fuzzer.signature import finding_id
 from neuri.generators.builder import Generated
+from neuri.generators.inputs import variations
 from neuri.generators.search import GaveUp
 from neuri.generators.settings import Settings
 from neuri.generators.space import Space
-from neuri.ops import CATALOGUE
-from neuri.oracles.compare import judge
 from neuri.oracles.verdict import Outcome, Verdict
 
 # Taking turns test by test, the generator and the compiler evict each other from the processor's
@@ -42,23 +45,17 @@ class Batch:
     specs: tuple[BackendSpec, ...]
     indexes: range = range(0)
     gaps: tuple[Usage, ...] = ()
-    # IDs of the findings that have all the examples they need.
+    # IDs of the findings that are saved already.
     familiar: frozenset[str] = frozenset()
     save_to: Path | None = None
 
 
 class _Made(NamedTuple):
-    """A test that is ready for its turn."""
+    """A test that is ready for its turn: for each back end, its Job and its packed Attempt."""
 
     generated: Generated
-    job: Job
-    # A packed Attempt for each back end.
+    jobs: list[Job]
     attempts: list[bytes]
-
-
-def _failure(seed: int, spec: BackendSpec, case: Case, outcome: Outcome) -> Failure:
-    node = case.graph.producer(outcome.output)
-    return Failure(seed, spec, outcome, case, CATALOGUE[node.op].onnx if node else "")
 
 
 @lru_cache(maxsize=1)
@@ -74,11 +71,11 @@ class _Trials:
         self._space = _space(batch.plan.settings, self._runners[0].backend.name)
         self._space.avoid(batch.gaps)
         self._seconds = dict.fromkeys(PHASES, 0.0)
-        self._mark = time.process_time()
+        self._mark = _cpu_time()
         self._index = self._reported = -1
 
     def _charge(self, phase: str) -> None:
-        before, self._mark = self._mark, time.process_time()
+        before, self._mark = self._mark, _cpu_time()
         self._seconds[phase] += self._mark - before
 
     def _spent(self) -> tuple[float, ...]:
@@ -97,9 +94,9 @@ class _Trials:
         self._monitor.hold(pack(index))
         try:
             if generated := self._batch.plan.make(index, self._space):
-                case = generated.case
-                attempts = [pack(Attempt(index, spec, case)) for spec in self._batch.specs]
-                return _Made(generated, Job.of(case), attempts)
+                jobs = [Job.of(generated.case, runner.backend) for runner in self._runners]
+                held = [pack(Attempt(index, spec, generated.case)) for spec in self._batch.specs]
+                return _Made(generated, jobs, held)
         except GaveUp as error:
             return str(error)
         except UsageError:
@@ -122,58 +119,91 @@ class _Trials:
             self._report(Verdict.INVALID, reason=traceback.format_exc())
 
     def _test(self, made: _Made) -> None:
-        batch, index, (case, values) = self._batch, self._index, made.generated
+        batch, index = self._batch, self._index
         self._monitor.begin("oracle")
-        for runner, attempt in zip(self._runners, made.attempts, strict=True):
-            is_first = runner is self._runners[0]
+        for runner, job, attempt in zip(self._runners, made.jobs, made.attempts, strict=True):
+            backend, is_first = runner.backend, runner is self._runners[0]
             self._monitor.hold(attempt)
             if batch.save_to and is_first:
-                save_test(batch.save_to / f"{index:06d}-{batch.plan.seed(index)}", case, values)
+                folder = batch.save_to / f"{index:06d}-{batch.plan.seed(index)}"
+                save_test(folder, *made.generated, None, Written(backend.spec.format, job.model))
             self._charge("generate")
-            result = runner.run(made.job)
-            self._charge("backend")
-            outcome = judge(result, case.graph, values)
-            self._charge("oracle")
+            (case, values), outcome = self._on_each_input(runner, job, made.generated)
+            if outcome.verdict is Verdict.PASS:
+                continue
+            backend, outcome = blame(backend, case, values, outcome, self._run)
             if outcome.verdict.is_bug:
-                failure = _failure(batch.plan.seed(index), runner.backend.spec, case, outcome)
-                self._report(outcome.verdict, onnx_types(case), "", failure)
-                self._triage(runner, failure, values)
-            elif outcome.verdict is Verdict.UNSUPPORTED and is_first:
-                reason = runner.backend.gist(outcome.message)
-                self._report(outcome.verdict, onnx_types(case), reason)
-                self._learn(runner, outcome, case, values)
+                failure = Failure.of(batch.plan.seed(index), backend.spec, case, outcome)
+                self._report(outcome.verdict, kinds(case), "", failure)
+                self._triage(backend, failure, values)
+            elif is_first:
+                self._report(outcome.verdict, kinds(case), backend.gist(outcome.message))
+                self._learn(backend, outcome, case, values)
             else:
                 continue
             self._charge("triage")
             return self._monitor.emit(Spent(self._spent()))
-        return self._report(Verdict.PASS, onnx_types(case))
+        return self._report(Verdict.PASS, kinds(made.generated.case))
 
-    def _prepare(self, runner: Runner, case: Case) -> Job:
+    def _on_each_input(
+        self, runner: Runner, job: Job, test: Generated
+    ) -> tuple[Generated, Outcome]:
+        """Stop at the first set of inputs that does not pass."""
+        backend, more = runner.backend, None
+        result = runner.run(job, keep=backend.input_sets > 1)
+        while True:
+            self._charge("backend")
+            outcome = examine(backend, *test, job, result, self._run)
+            self._charge("oracle")
+            if outcome.verdict is not Verdict.PASS or backend.input_sets == 1:
+                return test, outcome
+            seed = self._batch.plan.seed(self._index)
+            more = more or variations(test.case, seed, backend.input_sets - 1)
+            if (varied := next(more, None)) is None:
+                return test, outcome
+            test = varied
+            self._hold(backend, test.case)
+            self._charge("generate")
+            result = runner.rerun(job._replace(inputs=test.case.inputs))
+
+    def _hold(self, backend: Backend, case: Case) -> None:
         """Each further run has a timeout of its own, and is the finding if it kills the worker."""
         self._monitor.begin("oracle")
-        self._monitor.hold(pack(Attempt(self._index, runner.backend.spec, case)))
-        return Job.of(case)
+        self._monitor.hold(pack(Attempt(self._index, backend.spec, case)))
 
-    def _examine(self, runner: Runner, values: Mapping[str, Value], case: Case) -> Outcome:
-        return judge(runner.run(self._prepare(runner, case)), case.graph, values)
+    def _run(self, backend: Backend, case: Case) -> Arrays | Outcome:
+        self._hold(backend, case)
+        return Runner(backend, self._monitor).run(Job.of(case, backend))
 
-    def _triage(self, runner: Runner, failure: Failure, values: Mapping[str, Value]) -> None:
+    def _examine(self, backend: Backend, values: Mapping[str, Value], case: Case) -> Outcome:
+        result = self._run(backend, case)
+        return examine(backend, case, values, Job.of(case, backend), result, self._run)
+
+    def _triage(self, backend: Backend, failure: Failure, values: Mapping[str, Value]) -> None:
         case, outcome = failure.case, failure.outcome
         # An error's message identifies it, but a mismatch is known by the node where it starts.
         is_repeat = outcome.verdict is Verdict.ERROR and finding_id(failure) in self._batch.familiar
         if len(case.graph.nodes) > 1 and not is_repeat:
-            located = locate(case, outcome, partial(self._examine, runner, values))
-            self._monitor.emit(_failure(failure.seed, failure.spec, *located))
+            located = locate(case, outcome, partial(self._examine, backend, values))
+            self._monitor.emit(Failure.of(failure.seed, failure.spec, *located))
 
     def _learn(
-        self, runner: Runner, outcome: Outcome, case: Case, values: Mapping[str, Value]
+        self, backend: Backend, outcome: Outcome, case: Case, values: Mapping[str, Value]
     ) -> None:
         def attempt(probe: Case) -> Outcome | None:
-            return runner.probe(self._prepare(runner, probe), outcome.stage)
+            self._hold(backend, probe)
+            return Runner(backend, self._monitor).probe(Job.of(probe, backend), outcome.stage)
 
-        if gap := GapFinder(attempt, self._space.lacks).find(case, values, outcome.message):
+        finder = GapFinder(attempt, self._space.lacks, backend.spec.format)
+        if gap := finder.find(case, values, outcome.message):
             self._space.avoid([gap.usage])
             self._monitor.emit(gap)
+
+
+def _cpu_time() -> float:
+    """With that of finished child processes, such as a C++ compiler."""
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
 
 
 def run_trials(monitor: Monitor, batch: Batch) -> None:
@@ -191,4 +221,4 @@ def run_cuts(monitor: Monitor, attempt: Attempt) -> None:
         monitor.begin("oracle")
         cut = attempt.case.computing(node.outputs)
         monitor.hold(pack(attempt._replace(case=cut)))
-        runner.run(Job.of(cut))
+        runner.run(Job.of(cut, runner.backend))

@@ -113,6 +113,7 @@ class Builder:
             for param in op.params
             if param.name in call.attrs
             and param.since <= call.opset
+            and not space.frameworks
             and draw.chance(self.param_share)
             and space.may_be_input(_param_type(param, call.attrs[param.name]))
         ]

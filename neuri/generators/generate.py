@@ -4,8 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from neuri.abstract.graph import Case
 from neuri.generators import concolic, symbolic
 from neuri.generators.builder import Generated
+from neuri.generators.idioms import with_idioms
 from neuri.generators.search import GaveUp, Search
 from neuri.generators.space import Space
 
@@ -22,6 +24,9 @@ def generate(space: Space, seed: int) -> Generated:
                 generated = concolic.grow(search)
             else:
                 generated = symbolic.grow(search, concrete_start=method == "symbolic-cinit")
+            if generated is not None and "torch" in space.formats:
+                (graph, inputs), values = generated
+                return Generated(Case(with_idioms(graph, search.draw), inputs), values)
             if generated is not None:
                 return generated
     raise GaveUp(

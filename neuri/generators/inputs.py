@@ -1,17 +1,19 @@
 """New inputs for a model that exists."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from neuri.abstract.binding import bind
 from neuri.abstract.draw import Draw
+from neuri.abstract.dtypes import BOOL
 from neuri.abstract.graph import Case, Graph
 from neuri.abstract.intervals import Undefined
 from neuri.abstract.op import Domain
 from neuri.abstract.tensor import Arrays
 from neuri.errors import UsageError
+from neuri.generators.builder import Generated
 from neuri.generators.values import random_array
 from neuri.ops import record
 from neuri.oracles.reference import evaluate
@@ -30,27 +32,42 @@ def _domains(graph: Graph) -> dict[str, Domain | None]:
     return domains
 
 
-def inputs_for_graph(graph: Graph, seed: int) -> Arrays:
-    """Of several random draws, the one on which the most can be judged."""
+def _draws(graph: Graph, seed: int, count: int) -> Iterator[Generated]:
+    """The draws that have a defined result."""
     draw, rng = Draw(seed, (), (), 0, graph.opset), np.random.default_rng(seed)
-    domains, best, best_share = _domains(graph), None, -1.0
-    for _ in range(_TRIES):
+    domains = _domains(graph)
+    for _ in range(count):
         inputs = {
             name: random_array(graph.types[name], domains.get(name), draw, rng)
             for name in graph.inputs
-        } | graph.pinned
+        }
+        case = Case(graph, inputs | graph.pinned)
         try:
-            values = evaluate(Case(graph, inputs))
+            yield Generated(case, evaluate(case))
         except Undefined:
             continue
+
+
+def inputs_for_graph(graph: Graph, seed: int) -> Arrays:
+    """Of several random draws, the one on which the most can be judged."""
+    best, best_share = None, -1.0
+    for case, values in _draws(graph, seed, _TRIES):
         share = float(np.mean([values[name].determined().mean() for name in graph.outputs]))
         if share > best_share:
-            best, best_share = inputs, share
+            best, best_share = case.inputs, share
         if share == 1:
             break
     if best is None:
         raise UsageError("no random inputs have a defined result; give some with cmp.raw_input")
     return best
+
+
+def variations(case: Case, seed: int, count: int) -> Iterator[Generated]:
+    """The graph on other inputs, on which no float is undetermined and no integer overflows."""
+    for varied in _draws(case.graph, seed, count):
+        numbers = [value for value in varied.values.values() if value.dtype is not BOOL]
+        if all(value.determined().all() for value in numbers):
+            yield varied
 
 
 def inputs_for_types(

@@ -20,8 +20,8 @@ _PICKY_DRAWS = 100
 
 
 @cache
-def _space() -> Space:
-    return Space(Settings(max_nodes=1, max_elem_per_tensor=2048))
+def _space(format_name: str) -> Space:
+    return Space(Settings(max_nodes=1, max_elem_per_tensor=2048, formats=(format_name,)))
 
 
 def probes(
@@ -29,15 +29,16 @@ def probes(
     run_time_share: float = 0.0,
     seed: int = 0,
     wanted: Callable[[Usage], bool] = lambda usage: True,
+    format_name: str = "onnx",
 ) -> Iterator[Generated]:
     """A bounded stream of tests that a pattern with a dtype and a rank covers.
 
     `run_time_share` is how often a usual constant is an input, unless the pattern asks for one.
     """
-    op, search = record(pattern.op), Search(_space(), seed)
+    op, search = record(pattern.op), Search(_space(format_name), seed)
     assert pattern.dtype is not None and pattern.rank is not None
     run_time = [trait.removeprefix(RUN_TIME) for trait in pattern.traits if RUN_TIME in trait]
-    for attempt in range(_DRAWS):
+    for attempt in range(_DRAWS if pattern.dtype in op.dtypes_in([format_name]) else 0):
         proposal = search.propose(op, TensorType(pattern.dtype, search.draw.shape(pattern.rank)))
         if proposal is None or not pattern.covers(Usage.of(proposal[0], run_time)):
             continue

@@ -14,9 +14,11 @@ from neuri.errors import UsageError
 from neuri.generators.builder import Builder
 from neuri.generators.sketch import Sketch, Step
 from neuri.generators.solver import Solver
-from neuri.generators.space import OWN_RULES, Space
+from neuri.generators.space import INEXPRESSIBLE, OWN_RULES, Space
 
 _DRAWS_BEFORE_SOLVING = 6
+# A framework expresses few of the uses of an operator such as Resize.
+_DRAWS_FOR_A_FRAMEWORK = 16
 
 
 class GaveUp(UsageError):
@@ -71,7 +73,8 @@ class Search:
         self.check_time()
         space, unmet = self.space, None
         patched = op.name in space.patches
-        for _ in range(_DRAWS_BEFORE_SOLVING if patched else 1):
+        draws = _DRAWS_BEFORE_SOLVING if patched else 1
+        for _ in range(_DRAWS_FOR_A_FRAMEWORK if space.frameworks else draws):
             drawn = op.draw(self.draw, x)
             if drawn is None:
                 continue
@@ -81,7 +84,7 @@ class Search:
             if objection is None:
                 return call, positions
             self.refusals[objection] += 1
-            if patched and objection != OWN_RULES:
+            if patched and objection not in (OWN_RULES, INEXPRESSIBLE):
                 unmet = call, positions
         return unmet and self._repair(*unmet, resize)
 

@@ -24,6 +24,8 @@ class Settings:
     patch_requires: tuple[str, ...] = ()
     timeout_ms: int | None = None
     opset: int = DEFAULT_OPSET
+    # The model types that must all be able to express each graph.
+    formats: tuple[str, ...] = ("onnx",)
 
     def __post_init__(self) -> None:
         if self.method not in METHODS:

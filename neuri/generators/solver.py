@@ -65,6 +65,9 @@ class _Problem:
     def _constrain(self, call: Call) -> bool:
         if not all(map(self._require, call.op.requires(call))):
             return False
+        for name in self._space.frameworks:
+            if not all(map(self._require, call.expressible(name))):
+                return False
         patches = self._space.patches.get(call.op.name, ())
         return all(self._require(item) for patch in patches for item in patch.conditions(call))
 

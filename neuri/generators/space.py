@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import ALL, DType
-from neuri.abstract.op import Call, Op
+from neuri.abstract.op import FORMAT_DTYPES, Call, Op
 from neuri.abstract.tensor import MAX_RANK, TensorType
 from neuri.abstract.usage import Usage
 from neuri.errors import UsageError
@@ -15,6 +15,7 @@ from neuri.generators.settings import Settings
 from neuri.ops import CATALOGUE, select
 
 OWN_RULES = "the operator's own constraints"
+INEXPRESSIBLE = "what the model type can express"
 NO_SUPPORT = "the back end's lack of support"
 # An arithmetic step is about this much cheaper than producing an element.
 _STEPS_PER_ELEMENT = 16
@@ -39,7 +40,16 @@ class Space:
     ) -> None:
         self.settings = settings
         self.ranks = sorted(set(settings.rank_choices))
-        self.dtypes = [dtype for dtype in ALL if dtype in settings.dtype_choices]
+        self.formats = settings.formats
+        # The formats that are written as source, and express only part of each operator.
+        self.frameworks = [name for name in self.formats if name != "onnx"]
+        self.dtypes = [
+            dtype
+            for dtype in ALL
+            if dtype in settings.dtype_choices
+            and all(dtype in FORMAT_DTYPES[f] for f in self.formats)
+        ]
+        self.dtypes_of = {op: op.dtypes_in(self.formats) for op in CATALOGUE.values()}
         self.max_size = settings.max_elem_per_tensor
         # What a graph's nodes may cost beyond one pass over their largest operand.
         self.budget = 4 * self.max_size + 1024 * settings.max_nodes
@@ -64,8 +74,12 @@ class Space:
     def _obstacle(self, op: Op) -> str | None:
         if op.since > self.settings.opset:
             return f"it needs opset {op.since}"
-        if not any(dtype in op.dtypes for dtype in self.dtypes):
-            return f"it takes {', '.join(d.short for d in op.dtypes)}, outside mgen.dtype_choices"
+        dtypes, formats = self.dtypes_of[op], " and ".join(self.formats)
+        if not dtypes:
+            return f"it cannot be written in {formats}"
+        if not any(dtype in dtypes for dtype in self.dtypes):
+            shorts = ", ".join(dtype.short for dtype in dtypes)
+            return f"in {formats} it takes {shorts}, outside mgen.dtype_choices"
         if not any(rank in op.ranks for rank in self.ranks):
             return f"it takes rank {', '.join(map(str, op.ranks))}, outside mgen.rank_choices"
         return None
@@ -87,13 +101,13 @@ class Space:
     def warnings(self) -> list[str]:
         """About operators that the user named or patched and will not get."""
         named = [name.lower().removeprefix("core.") for name in self.settings.include or ()]
-        used = {op.onnx.lower() for op in self.menu.ops}
+        used = {op.kind.lower() for op in self.menu.ops}
         return [
             f"{name} is left out: {reason}"
             for name, reason in self.unusable.items()
             if name in self.patches
             or name.lower().removeprefix("core.") in named
-            or CATALOGUE[name].onnx.lower() in set(named) - used
+            or CATALOGUE[name].kind.lower() in set(named) - used
         ]
 
     def avoid(self, gaps: Iterable[Usage]) -> None:
@@ -111,12 +125,14 @@ class Space:
         key = dtype, rank = tensor.dtype, len(tensor.shape)
         if key not in self._menus:
             self._menus[key] = Menu(
-                op for op in self.menu.ops if dtype in op.dtypes and rank in op.ranks
+                op for op in self.menu.ops if dtype in self.dtypes_of[op] and rank in op.ranks
             )
         return self._menus[key]
 
     def first_operand(self, op: Op, draw: Draw) -> TensorType:
-        return TensorType(draw.dtype(op.dtypes), draw.shape(draw.rank(op.ranks[0], op.ranks[-1])))
+        return TensorType(
+            draw.dtype(self.dtypes_of[op]), draw.shape(draw.rank(op.ranks[0], op.ranks[-1]))
+        )
 
     def may_be_input(self, tensor: TensorType) -> bool:
         return tensor.dtype in self.dtypes and len(tensor.shape) in self.ranks
@@ -126,6 +142,8 @@ class Space:
         op = call.op
         if not all(op.requires(call)):
             return OWN_RULES
+        if self.frameworks and not all(all(call.expressible(name)) for name in self.formats):
+            return INEXPRESSIBLE
         for tensor in call.outputs:
             shape = tensor.shape
             if len(shape) not in self.ranks:

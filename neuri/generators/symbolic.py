@@ -131,7 +131,8 @@ class _Growth:
         target = search.draw.pick(targets)
         wanted, op = self.types[target], search.space.menu.pick(search.draw)
         x = search.space.first_operand(op, search.draw)
-        if wanted.dtype in op.dtypes and wanted.rank in op.ranks and search.draw.chance(0.7):
+        fits = wanted.dtype in search.space.dtypes_of[op] and wanted.rank in op.ranks
+        if fits and search.draw.chance(0.7):
             x = TensorType(*wanted)
         proposal = search.propose(op, x, resize=True)
         if proposal is None:

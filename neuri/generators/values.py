@@ -42,4 +42,4 @@ def random_array(
         data = np.floor(data * (high - low + 1)) + low
     if domain.nonzero:
         data[np.abs(data) < 0.125] = 1
-    return data.astype(dtype.numpy).reshape(tensor.shape)
+    return dtype.cast(data).reshape(tensor.shape)

@@ -19,6 +19,7 @@ from neuri.ops import (
     reshaping,
     resize,
     unary,
+    updates,
     windows,
 )
 
@@ -34,6 +35,7 @@ _FAMILIES = (
     resize,
     reshaping,
     indexing,
+    updates,
 )
 CATALOGUE: dict[str, Op] = {op.name: op for family in _FAMILIES for op in family.OPS}
 
@@ -53,10 +55,10 @@ def select(names: Iterable[str]) -> list[Op]:
         matches = [
             op.name
             for op in CATALOGUE.values()
-            if wanted in (op.name.lower().removeprefix("core."), op.onnx.lower())
+            if wanted in (op.name.lower().removeprefix("core."), op.kind.lower())
         ]
         if not matches:
-            onnx_types = dict.fromkeys(op.onnx for op in CATALOGUE.values())
+            onnx_types = dict.fromkeys(op.kind for op in CATALOGUE.values())
             raise unknown("operator", name, CATALOGUE if "." in name else onnx_types)
         chosen.update(matches)
     return [op for op in CATALOGUE.values() if op.name in chosen]

@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from neuri.abstract.draw import Draw
-from neuri.abstract.dtypes import F32, FLOATS, NUMBERS, SIGNED, WIDE_NUMBERS
+from neuri.abstract.dtypes import F16, F64, FLOATS, NUMBERS, SIGNED, WIDE_NUMBERS
 from neuri.abstract.intervals import Value, correctly_rounded, rounded
-from neuri.abstract.op import Call, Domain, Drawn, Operand, Rule
+from neuri.abstract.op import Call, Domain, Drawn, Operand, Rule, Spelling
 from neuri.abstract.tensor import TensorType
+from neuri.ops import _kinks
 from neuri.ops._family import define, partner_shape, single, stretches_to, unary
 from neuri.ops._rules import by_kind, coarse, corners, extremes, ordered, smooth
+from neuri.ops._spelling import torch_function
 from neuri.ops.unary import LIBRARY_ULPS, erf
 
 
@@ -68,6 +70,32 @@ def _clip(call: Call, x: Any, low: Any = None, high: Any = None) -> Any:
     return x if high is None else np.minimum(x, high)
 
 
+def _torch_hard_sigmoid(call: Call, x: str) -> str:
+    if (call["alpha"], call["beta"]) == single(1 / 6, 0.5):
+        return f"F.hardsigmoid({x})"
+    return f"torch.clamp({call['alpha']} * {x} + {call['beta']}, 0, 1)"
+
+
+def _tf_elu(x: str, alpha: float) -> str:
+    return f"tf.nn.elu({x})" if alpha == 1 else f"tf.where({x} > 0, {x}, {alpha} * tf.nn.elu({x}))"
+
+
+def _torch_prelu(call: Call, x: str, slope: str) -> str:
+    shape = call.inputs[1].shape
+    per_channel = call.x.rank > 1 and shape == (call.x.shape[1],) + (1,) * (call.x.rank - 2)
+    if call.x.dtype.is_float and (per_channel or call.inputs[1].size == 1):
+        return f"F.prelu({x}, {slope}.flatten())"
+    return f"torch.where({x} < 0, {x} * {slope}, {x})"
+
+
+def _tf_clip(call: Call, x: str, low: str | None = None, high: str | None = None) -> str:
+    # tf.clip_by_value lets the lower limit win where ONNX lets the upper one.
+    text = f"tf.maximum({x}, {low})" if low else f"tf.identity({x})"
+    return f"tf.minimum({text if low else x}, {high})" if high else text
+
+
+_AT_ZERO = _kinks.at([0.0])
+_SELU = single(1.67326319, 1.05070102)
 # exp(x) - 1 cancels near zero, and the attributes scale what is left by up to six.
 _exponential_unit = smooth(LIBRARY_ULPS, absolute=8, turns=(0.0,), float32_constants=True)
 
@@ -79,7 +107,8 @@ OPS = (
         FLOATS + SIGNED,
         name="ReLU",
         weight=4,
-        torch="torch.relu({0})",
+        kinks=_AT_ZERO,
+        torch=torch_function("relu"),
         tf="tf.nn.relu({0})",
     ),
     unary(
@@ -88,7 +117,9 @@ OPS = (
         smooth(2, turns=(0.0,), float32_constants=True),
         name="LeakyReLU",
         choices={"alpha": single(0.01, 0.0, 0.1, 0.2, 1.0, 2.0, -0.5)},
-        torch="torch.nn.functional.leaky_relu({0}, {alpha})",
+        kinks=_AT_ZERO,
+        torch=Spelling("F.leaky_relu({0}, {alpha})", in_place="F.leaky_relu_({0}, {alpha})"),
+        tf="tf.nn.leaky_relu({0}, {alpha})",
     ),
     unary(
         "ThresholdedRelu",
@@ -97,36 +128,87 @@ OPS = (
         # Thresholds that every float type holds exactly.
         choices={"alpha": (1.0, 0.0, 0.25, 0.5, 2.0)},
         since=10,
+        kinks=_kinks.at(lambda call: [call["alpha"]]),
+        torch=Spelling("F.threshold({0}, {alpha}, 0)", in_place="F.threshold_({0}, {alpha}, 0)"),
+        tf="tf.where({0} > {alpha}, {0}, tf.zeros_like({0}))",
     ),
-    unary("Sigmoid", lambda x: 1 / (1 + np.exp(-x)), smooth(LIBRARY_ULPS, absolute=2), weight=3),
+    unary(
+        "Sigmoid",
+        lambda x: 1 / (1 + np.exp(-x)),
+        smooth(LIBRARY_ULPS, absolute=2),
+        weight=3,
+        torch=torch_function("sigmoid"),
+        tf="tf.sigmoid({0})",
+    ),
     unary(
         "HardSigmoid",
         _hard_sigmoid,
         smooth(2, absolute=2, float32_constants=True),
         choices={"alpha": single(0.2, 1 / 6, 0.5, 1.0, -0.25), "beta": single(0.5, 0.0, 0.6, 1.0)},
+        kinks=_kinks.at(lambda call: [(end - call["beta"]) / call["alpha"] for end in (0, 1)]),
+        torch=_torch_hard_sigmoid,
+        tf="tf.clip_by_value({alpha} * {0} + {beta}, 0, 1)",
     ),
-    unary("HardSwish", lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5), _gated(-1.5), since=14),
+    unary(
+        "HardSwish",
+        lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5),
+        _gated(-1.5),
+        since=14,
+        kinks=_kinks.at([-3.0, 3.0]),
+        torch="F.hardswish({0})",
+        tf="{0} * (tf.nn.relu6({0} + 3) / 6)",
+    ),
     unary(
         "Softplus",
         _softplus,
         # ONNX's own formula, log(exp(x) + 1), overflows where exp does.
         smooth(LIBRARY_ULPS, absolute=2, defined=lambda x: x.hi < math.log(x.dtype.highest)),
+        # Past its threshold PyTorch returns x, and the default of 20 is too low for float64.
+        torch=lambda call, x: f"F.softplus({x}{', threshold=40' * (call.x.dtype is F64)})",
+        tf="tf.nn.softplus({0})",
     ),
-    unary("Softsign", lambda x: x / (1 + np.abs(x)), smooth(LIBRARY_ULPS)),
-    unary("Elu", _elu, _exponential_unit, choices={"alpha": single(1.0, 0.1, 0.5, 2.0)}),
+    unary(
+        "Softsign",
+        lambda x: x / (1 + np.abs(x)),
+        smooth(LIBRARY_ULPS),
+        torch="F.softsign({0})",
+        tf="tf.nn.softsign({0})",
+    ),
+    unary(
+        "Elu",
+        _elu,
+        _exponential_unit,
+        choices={"alpha": single(1.0, 0.1, 0.5, 2.0)},
+        kinks=_AT_ZERO,
+        torch=Spelling("F.elu({0}, {alpha})", in_place="F.elu_({0}, {alpha})"),
+        tf=lambda call, x: _tf_elu(x, call["alpha"]),
+    ),
     unary(
         "Selu",
         lambda x, alpha, gamma: gamma * _elu(x, alpha),
         _exponential_unit,
-        choices={"alpha": single(1.67326319, 1.0, 2.0), "gamma": single(1.05070102, 0.5, 3.0)},
+        choices={"alpha": (_SELU[0], 1.0, 2.0), "gamma": (_SELU[1], 0.5, 3.0)},
+        kinks=_AT_ZERO,
+        torch=lambda call, x: (
+            f"F.selu({x})"
+            if (call["alpha"], call["gamma"]) == _SELU
+            else f"{call['gamma']} * F.elu({x}, {call['alpha']})"
+        ),
+        tf=lambda call, x: (
+            f"tf.nn.selu({x})"
+            if (call["alpha"], call["gamma"]) == _SELU
+            else f"{call['gamma']} * {_tf_elu(x, call['alpha'])}"
+        ),
     ),
     unary(
         "Celu",
         lambda x, alpha: alpha * _elu(x / alpha, 1.0),
         _exponential_unit,
-        (F32,),
+        beyond_onnx=(F16, F64),
         choices={"alpha": single(1.0, 0.3, 0.5, 2.0)},
         since=12,
+        torch="F.celu({0}, {alpha})",
+        tf="{alpha} * tf.nn.elu({0} / {alpha})",
     ),
     unary(
         "Gelu",
@@ -135,9 +217,17 @@ OPS = (
         name="GELU",
         choices={"approximate": ("none", "tanh")},
         since=20,
-        torch="torch.nn.functional.gelu({0}, approximate={approximate!r})",
+        torch="F.gelu({0}, approximate={approximate!r})",
+        tf=lambda call, x: f"tf.nn.gelu({x}, approximate={call['approximate'] == 'tanh'})",
     ),
-    unary("Mish", lambda x: x * np.tanh(_softplus(x)), _gated(-1.1924), since=18),
+    unary(
+        "Mish",
+        lambda x: x * np.tanh(_softplus(x)),
+        _gated(-1.1924),
+        since=18,
+        torch="F.mish({0})",
+        tf="{0} * tf.tanh(tf.nn.softplus({0}))",
+    ),
     define(
         "PRelu",
         name="PReLU",
@@ -149,6 +239,9 @@ OPS = (
         reference=lambda call, x, slope: np.where(x < 0, x * slope, x),
         bounds=by_kind(_prelu_bounds),
         traits=lambda call: [f"slope of rank {call.inputs[1].rank}"],
+        kinks=_AT_ZERO,
+        torch=_torch_prelu,
+        tf="tf.where({0} < 0, {0} * {1}, {0})",
     ),
     define(
         "Clip",
@@ -164,6 +257,13 @@ OPS = (
         reference=_clip,
         bounds=ordered,
         traits=lambda call: ["with a limit"] * any(call.inputs[1:]),
+        kinks=_kinks.crossings,
+        torch=Spelling(
+            lambda call, x, *limits: f"torch.clamp({x}, {', '.join(map(str, limits))})",
+            lambda call: [any(call.inputs[1:])],
+            in_place=lambda call, x, *limits: f"{x}.clamp_({', '.join(map(str, limits))})",
+        ),
+        tf=_tf_clip,
         weight=3,
     ),
 )

@@ -1,18 +1,21 @@
 """Elementwise arithmetic on two or more operands."""
 
 import math
+from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from neuri.abstract.draw import Draw
-from neuri.abstract.dtypes import FLOATS, NUMBERS, WIDE_NUMBERS
+from neuri.abstract.dtypes import F32, F64, FLOATS, I32, I64, NUMBERS, WIDE_NUMBERS
 from neuri.abstract.intervals import Undefined, Value, correctly_rounded, rounded
-from neuri.abstract.op import Call, Conditions, Domain, Drawn, Operand, Spelling
+from neuri.abstract.op import Call, Conditions, Domain, Drawn, Op, Operand, Spelling
 from neuri.abstract.tensor import TensorType
+from neuri.ops import _kinks
 from neuri.ops._family import broadcastable, broadcasting, draw_operands, partner_shape, within
 from neuri.ops._rules import bitwise, by_kind, corners, hull, ordered, summing
+from neuri.ops._spelling import folded, torch_operator
 from neuri.ops.unary import LIBRARY_ULPS
 
 
@@ -132,6 +135,36 @@ def _operand_count(call: Call) -> int:
     return len(call.inputs)
 
 
+def _by_kind_text(floats: str, integers: str) -> Callable[..., str]:
+    return lambda call, *names: (floats if call.x.dtype.is_float else integers).format(*names)
+
+
+def _torch_sum(call: Call, *names: str) -> str:
+    return " + ".join(names) if len(names) > 1 else f"{names[0]}.clone()"
+
+
+def _tf_sum(call: Call, *names: str) -> str:
+    alike = all(tensor == call.x for tensor in call.inputs)
+    return f"tf.add_n([{', '.join(names)}])" if alike else " + ".join(names)
+
+
+def _mean_text(call: Call, *names: str) -> str:
+    return f"({' + '.join(names)}) / {len(names)}"
+
+
+def _extremum(onnx: str, function: np.ufunc) -> Op:
+    return broadcasting(
+        onnx,
+        _fold(function),
+        ordered,
+        NUMBERS,
+        kinks=_kinks.crossings,
+        torch=folded(f"torch.{function.__name__}({{}}, {{}})", "{}.clone()"),
+        tf=folded(f"tf.{function.__name__}({{}}, {{}})", "tf.identity({})"),
+        **_VARIADIC,
+    )
+
+
 _DIVISION = (Operand("a"), Operand("b", within(-math.inf, math.inf, nonzero=True), traps=True))
 _VARIADIC: dict[str, Any] = {
     "since": 8,
@@ -141,10 +174,32 @@ _VARIADIC: dict[str, Any] = {
 
 OPS = (
     broadcasting(
-        "Add", np.add, by_kind(_add), NUMBERS, weight=7, torch="{0} + {1}", tf="{0} + {1}"
+        "Add",
+        np.add,
+        by_kind(_add),
+        NUMBERS,
+        weight=7,
+        torch=torch_operator("+", "add_"),
+        tf="{0} + {1}",
     ),
-    broadcasting("Sub", np.subtract, by_kind(_subtract), NUMBERS, weight=4),
-    broadcasting("Mul", np.multiply, by_kind(_multiply), NUMBERS, weight=7),
+    broadcasting(
+        "Sub",
+        np.subtract,
+        by_kind(_subtract),
+        NUMBERS,
+        weight=4,
+        torch=torch_operator("-", "sub_"),
+        tf="{0} - {1}",
+    ),
+    broadcasting(
+        "Mul",
+        np.multiply,
+        by_kind(_multiply),
+        NUMBERS,
+        weight=7,
+        torch=torch_operator("*", "mul_"),
+        tf="{0} * {1}",
+    ),
     broadcasting(
         "Div",
         _divide,
@@ -152,10 +207,12 @@ OPS = (
         NUMBERS,
         operands=_DIVISION,
         weight=5,
-        torch=lambda call, a, b: (
-            f"{a} / {b}" if call.x.dtype.is_float else f"torch.div({a}, {b}, rounding_mode='trunc')"
+        torch=Spelling(
+            _by_kind_text("{0} / {1}", "torch.div({0}, {1}, rounding_mode='trunc')"),
+            in_place=_by_kind_text("{0}.div_({1})", "{0}.div_({1}, rounding_mode='trunc')"),
+            promotes=True,
         ),
-        tf=Spelling("{0} / {1}", lambda call: [call.x.dtype.is_float]),
+        tf=_by_kind_text("{0} / {1}", "tf.truncatediv({0}, {1})"),
     ),
     broadcasting(
         "Mod",
@@ -169,6 +226,15 @@ OPS = (
         requires=_mod_requires,
         reference=lambda call, a, b: np.fmod(a, b) if call["fmod"] else np.mod(a, b),
         traits=lambda call: [f"fmod={call['fmod']}"],
+        # The remainder is zero at its jumps.
+        kinks=lambda call, a, b: [
+            np.full(x.ref.shape, not call.apply(a.ref, b.ref).all()) for x in (a, b)
+        ],
+        torch=lambda call, a, b: f"torch.{'fmod' if call['fmod'] else 'remainder'}({a}, {b})",
+        tf=Spelling(
+            lambda call, a, b: f"tf.truncatemod({a}, {b})" if call["fmod"] else f"{a} % {b}",
+            lambda call: [not call["fmod"] or call.x.dtype in (F32, F64, I32, I64)],
+        ),
     ),
     broadcasting(
         "Pow",
@@ -182,15 +248,39 @@ OPS = (
             [] if call.inputs[1].dtype is call.x.dtype else [f"{call.inputs[1].dtype} exponent"]
         ),
         weight=3,
+        kinks=lambda call, base, exponent: [
+            base.lo * base.hi <= 0,
+            np.full(exponent.ref.shape, (base.lo <= 0).any()),
+        ],
+        torch=torch_operator(
+            "**",
+            "pow_",
+            # A float exponent of another dtype would change the result's.
+            requires=lambda call: [
+                call.inputs[1].dtype is call.x.dtype
+                or (call.x.dtype.is_float and call.inputs[1].dtype.is_integer)
+            ],
+        ),
+        tf=Spelling("tf.pow({0}, {1})", lambda call: [call.inputs[1].dtype is call.x.dtype]),
     ),
-    broadcasting("Max", _fold(np.maximum), ordered, NUMBERS, **_VARIADIC),
-    broadcasting("Min", _fold(np.minimum), ordered, NUMBERS, **_VARIADIC),
-    broadcasting("Sum", _fold(np.add), summing(_operand_count), FLOATS, **_VARIADIC),
+    _extremum("Max", np.maximum),
+    _extremum("Min", np.minimum),
+    broadcasting(
+        "Sum",
+        _fold(np.add),
+        summing(_operand_count),
+        FLOATS,
+        torch=_torch_sum,
+        tf=_tf_sum,
+        **_VARIADIC,
+    ),
     broadcasting(
         "Mean",
         lambda *arrays: reduce(np.add, arrays) / len(arrays),
         summing(_operand_count, mean=True),
         FLOATS,
+        torch=_mean_text,
+        tf=_mean_text,
         **_VARIADIC,
     ),
 )

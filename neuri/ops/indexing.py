@@ -8,13 +8,14 @@ import numpy as np
 
 from neuri.abstract.arith import nnsmith_max, nnsmith_min
 from neuri.abstract.draw import Draw
-from neuri.abstract.dtypes import ALL, I32, I64
+from neuri.abstract.dtypes import ALL, BOOL, I32, I64
 from neuri.abstract.intervals import Undefined, Value
-from neuri.abstract.op import Attrs, Call, Conditions, Domain, Drawn, Operand, Param
+from neuri.abstract.op import Attrs, Call, Conditions, Domain, Drawn, Operand, Param, Spelling
 from neuri.abstract.tensor import MAX_RANK, Dim, TensorType
 from neuri.abstract.term import choose
 from neuri.ops._family import define, normal_axes, ranks_from, replaced, some_of, valid_axes
 from neuri.ops._rules import ordered
+from neuri.ops._spelling import span, subscript
 
 
 def _draw_slice(draw: Draw, x: TensorType) -> Drawn:
@@ -73,6 +74,13 @@ def _slice(call: Call, x: Any) -> Any:
     for axis, start, end, step in _slices(call):
         index[axis] = slice(start, None if end < 0 else end, step)
     return x[tuple(index)]
+
+
+def _sliced(call: Call, x: str) -> str:
+    entries = [":"] * call.x.rank
+    for axis, start, end, step in _slices(call):
+        entries[axis] = span(start, None if end < 0 else end, step)
+    return subscript(x, entries)
 
 
 def _draw_concat(draw: Draw, x: TensorType) -> Drawn:
@@ -159,6 +167,14 @@ def _gather_bounds(call: Call, x: Value, indices: Value) -> Value:
     return ordered(call, x, Value.exactly(indices.dtype, indices.ref))
 
 
+def _torch_gather(call: Call, x: str, indices: str) -> str:
+    lead = [":"] * (call["axis"] % call.x.rank)
+    if call.inputs[1].rank:
+        return subscript(x, [*lead, indices])
+    # PyTorch would turn a rank-0 index into a Python number, which no graph can hold.
+    return f"{subscript(x, [*lead, f'{indices}[None]'])}.squeeze({len(lead)})"
+
+
 def _draw_pad(draw: Draw, x: TensorType) -> Drawn:
     attrs = some_of(draw, {"mode": ("constant", "reflect", "edge", "wrap")}, 0.7)
     mode = attrs.get("mode", "constant")
@@ -217,6 +233,48 @@ def _pad(call: Call, x: Any, fill: Any = None) -> Any:
     return x
 
 
+def _sides(call: Call) -> list[list[Dim]]:
+    """[before, after] for every axis."""
+    padded = {axis: [before, after] for axis, before, after in _margins(call)}
+    return [padded.get(axis, [0, 0]) for axis in range(call.x.rank)]
+
+
+def _torch_unpadded_axes(call: Call) -> int:
+    """Other than with a constant, PyTorch pads only the spatial axes."""
+    return 0 if call["mode"] == "constant" else min(call.x.rank - 1, 2)
+
+
+def _torch_pad(call: Call, x: str, fill: None = None) -> str:
+    sides = [n for pair in reversed(_sides(call)[_torch_unpadded_axes(call) :]) for n in pair]
+    mode = {"edge": "replicate", "wrap": "circular"}.get(call["mode"], call["mode"])
+    return f"F.pad({x}, {sides}, {mode!r})"
+
+
+def _torch_pad_requires(call: Call) -> Conditions:
+    # The value would have to be a Python number.
+    yield not any(call.inputs[1:])
+    yield call["mode"] == "constant" or (call.x.rank > 1 and call.x.dtype is not BOOL)
+    for axis, (before, after) in enumerate(_sides(call)):
+        if axis < _torch_unpadded_axes(call):
+            yield (before == 0) & (after == 0)
+        if call["mode"] == "wrap":
+            yield (before <= call.x.shape[axis]) & (after <= call.x.shape[axis])
+
+
+def _tf_pad(call: Call, x: str, fill: str | None = None) -> str:
+    value = f", constant_values={fill}" if fill else ""
+    return f"tf.pad({x}, {_sides(call)}, {call['mode'].upper()!r}{value})"
+
+
+def _tf_pad_requires(call: Call) -> Conditions:
+    yield call["mode"] in ("constant", "reflect")
+    yield from (amount >= 0 for amount in call["pads"])
+
+
+def _triangle(call: Call) -> str:
+    return "triu" if call["upper"] else "tril"
+
+
 def _trilu(call: Call, x: Any) -> Any:
     return (np.triu if call["upper"] else np.tril)(x, call["k"])
 
@@ -239,6 +297,8 @@ OPS = (
         reference=_slice,
         bounds=ordered,
         traits=lambda call: ["negative step"] * (min(call["steps"] or (1,)) < 0),
+        torch=Spelling(_sliced, lambda call: [min(call["steps"] or (1,)) > 0], view=True),
+        tf=_sliced,
         weight=4,
     ),
     define(
@@ -272,7 +332,9 @@ OPS = (
         reference=_split,
         bounds=ordered,
         weight=3,
-        torch=lambda call, x: f"torch.split({x}, {_split_sizes(call)}, {call['axis']})",
+        torch=Spelling(
+            lambda call, x: f"torch.split({x}, {_split_sizes(call)}, {call['axis']})", view=True
+        ),
         tf=lambda call, x: f"tf.split({x}, {_split_sizes(call)}, {call['axis']})",
     ),
     define(
@@ -286,6 +348,11 @@ OPS = (
         infer=_gather_type,
         reference=lambda call, x, indices: x.take(indices, call["axis"]),
         bounds=_gather_bounds,
+        torch=_torch_gather,
+        # TensorFlow does not count indices from the end.
+        tf=lambda call, x, indices: (
+            f"tf.gather({x}, {indices} % {call.x.shape[call['axis']]}, axis={call['axis']})"
+        ),
         weight=3,
     ),
     define(
@@ -307,6 +374,8 @@ OPS = (
         reference=_pad,
         bounds=ordered,
         traits=lambda call: ["axes"] * bool(call["axes"]) + ["crops"] * (min(call["pads"]) < 0),
+        torch=Spelling(_torch_pad, _torch_pad_requires),
+        tf=Spelling(_tf_pad, _tf_pad_requires),
         weight=4,
     ),
     define(
@@ -318,6 +387,14 @@ OPS = (
         attrs={"k": 0, "upper": 1},
         draw=lambda draw, x: (some_of(draw, {"k": range(-3, 4), "upper": (0, 1)}, 0.7), [x]),
         reference=_trilu,
+        torch=Spelling(
+            lambda call, x: f"{x}.{_triangle(call)}({call['k']})",
+            in_place=lambda call, x: f"{x}.{_triangle(call)}_({call['k']})",
+        ),
+        tf=Spelling(
+            lambda call, x: f"tf.experimental.numpy.{_triangle(call)}({x}, {call['k']})",
+            lacks=(BOOL,),
+        ),
         bounds=ordered,
     ),
 )

@@ -7,7 +7,7 @@ import numpy as np
 
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import WIDE_NUMBERS
-from neuri.abstract.op import Call, Conditions, Drawn, Operand, Spelling
+from neuri.abstract.op import Call, Conditions, Drawn, Operand
 from neuri.abstract.tensor import MAX_RANK, Dim, Shape, TensorType
 from neuri.ops._family import (
     broadcast,
@@ -98,6 +98,33 @@ def _gemm_terms(call: Call) -> Dim:
     return _gemm_shapes(call)[0][1] + 3
 
 
+def _tf_matmul(call: Call, a: str, b: str) -> str:
+    left, right = (tensor.rank for tensor in call.inputs)
+    if min(left, right) > 1:
+        return f"tf.matmul({a}, {b})"
+    if left == right:
+        return f"tf.tensordot({a}, {b}, 1)"
+    return f"tf.linalg.matvec({a}, {b})" if right == 1 else f"tf.linalg.matvec({b}, {a}, True)"
+
+
+def _scaled(factor: float, text: str) -> str:
+    return text if factor == 1 else f"{factor} * {text}"
+
+
+def _torch_gemm(call: Call, a: str, b: str, c: str | None = None) -> str:
+    a, b = a + ".T" * call["transA"], b + ".T" * call["transB"]
+    if c is None:
+        return _scaled(call["alpha"], f"torch.mm({a}, {b})")
+    factors = [f", {name}={call[name]}" for name in ("alpha", "beta") if call[name] != 1]
+    return f"torch.addmm({c}, {a}, {b}{''.join(factors)})"
+
+
+def _tf_gemm(call: Call, a: str, b: str, c: str | None = None) -> str:
+    flags = [f", transpose_{side.lower()}=True" for side in "AB" if call[f"trans{side}"]]
+    product = _scaled(call["alpha"], f"tf.matmul({a}, {b}{''.join(flags)})")
+    return f"{product} + {_scaled(call['beta'], c)}" if c else product
+
+
 OPS = (
     define(
         "MatMul",
@@ -114,7 +141,7 @@ OPS = (
         traits=lambda call: ["1-D right operand"] * (call.inputs[1].rank == 1),
         weight=8,
         torch="torch.matmul({0}, {1})",
-        tf=Spelling("tf.matmul({0}, {1})", lambda call: [t.rank > 1 for t in call.inputs]),
+        tf=_tf_matmul,
     ),
     define(
         "Gemm",
@@ -134,5 +161,7 @@ OPS = (
             absolute=partial(_gemm, scale=lambda factor: max(abs(factor), 1)),
         ),
         weight=12,
+        torch=_torch_gemm,
+        tf=_tf_gemm,
     ),
 )

@@ -7,13 +7,14 @@ import numpy as np
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import ALL, BOOL, INTEGERS, NUMBERS, DType
 from neuri.abstract.intervals import Value, correctly_rounded
-from neuri.abstract.op import Call, Drawn, Op, Operand
+from neuri.abstract.op import Call, Drawn, Op, Operand, Rule, Spelling
 from neuri.abstract.tensor import TensorType
 from neuri.ops._family import broadcasting, define, partner_shape, unary
 from neuri.ops._rules import bitwise, hull, ordered
+from neuri.ops._spelling import torch_function, torch_operator
 
 
-def _comparison(onnx: str, holds: np.ufunc, fails: np.ufunc, **fields: Any) -> Op:
+def _comparison(onnx: str, symbol: str, holds: np.ufunc, fails: np.ufunc, **fields: Any) -> Op:
     """`holds` and `fails` are opposites, except that NaN, an unknown, satisfies neither."""
 
     def bounds(call: Call, a: Value, b: Value) -> Value:
@@ -24,7 +25,18 @@ def _comparison(onnx: str, holds: np.ufunc, fails: np.ufunc, **fields: Any) -> O
         never = fails(a.lo, b.hi) & fails(a.hi, b.lo)
         return Value(BOOL, ref, always, ~never)
 
-    return broadcasting(onnx, holds, bounds, NUMBERS, result=BOOL, **fields)
+    spelt = {"torch": torch_operator(symbol), "tf": f"{{0}} {symbol} {{1}}"}
+    return broadcasting(onnx, holds, bounds, NUMBERS, result=BOOL, **(spelt | fields))
+
+
+def _connective(onnx: str, function: np.ufunc, bounds: Rule) -> Op:
+    name = function.__name__
+    torch = Spelling(f"torch.{name}({{0}}, {{1}})", in_place=f"{{0}}.{name}_({{1}})")
+    if name.startswith("logical"):
+        tf = f"tf.math.{name}({{0}}, {{1}})"
+        return broadcasting(onnx, function, bounds, (BOOL,), weight=6, torch=torch, tf=tf)
+    tf = f"tf.bitwise.{name}({{0}}, {{1}})"
+    return broadcasting(onnx, function, bounds, INTEGERS, since=18, torch=torch, tf=tf)
 
 
 def _equal(call: Call, a: Value, b: Value) -> Value:
@@ -76,26 +88,51 @@ def _cast_bounds(call: Call, x: Value) -> Value:
     if not target.is_float:
         # A float outside the integer's range has no defined cast.
         return value.only_where((x.lo >= target.lowest) & (x.hi < target.highest + 1.0))
-    if source.is_float and source.eps >= target.eps:
+    if source.is_float and source.eps >= target.eps and source.highest <= target.highest:
         return value
     # The interval holds the unrounded value too, since a compiler may keep it wide.
     return correctly_rounded(target, value.ref, value.lo, value.hi).only_where(x.determined())
 
 
 OPS = (
-    broadcasting("Equal", np.equal, _equal, ALL, result=BOOL),
-    _comparison("Greater", np.greater, np.less_equal, torch="{0} > {1}", tf="{0} > {1}"),
-    _comparison("Less", np.less, np.greater_equal),
-    _comparison("GreaterOrEqual", np.greater_equal, np.less, since=12),
-    _comparison("LessOrEqual", np.less_equal, np.greater, since=12),
-    unary("Not", np.logical_not, bitwise, (BOOL,), since=1, weight=6),
-    broadcasting("And", np.logical_and, ordered, (BOOL,), weight=6),
-    broadcasting("Or", np.logical_or, ordered, (BOOL,), weight=6),
-    broadcasting("Xor", np.logical_xor, bitwise, (BOOL,), weight=6),
-    unary("BitwiseNot", np.invert, bitwise, INTEGERS, since=18),
-    broadcasting("BitwiseAnd", np.bitwise_and, bitwise, INTEGERS, since=18),
-    broadcasting("BitwiseOr", np.bitwise_or, bitwise, INTEGERS, since=18),
-    broadcasting("BitwiseXor", np.bitwise_xor, bitwise, INTEGERS, since=18),
+    broadcasting(
+        "Equal",
+        np.equal,
+        _equal,
+        ALL,
+        result=BOOL,
+        torch=torch_operator("=="),
+        tf="tf.equal({0}, {1})",
+    ),
+    _comparison("Greater", ">", np.greater, np.less_equal),
+    _comparison("Less", "<", np.less, np.greater_equal),
+    _comparison("GreaterOrEqual", ">=", np.greater_equal, np.less, since=12),
+    _comparison("LessOrEqual", "<=", np.less_equal, np.greater, since=12),
+    unary(
+        "Not",
+        np.logical_not,
+        bitwise,
+        (BOOL,),
+        since=1,
+        weight=6,
+        torch=torch_function("logical_not"),
+        tf="tf.logical_not({0})",
+    ),
+    _connective("And", np.logical_and, ordered),
+    _connective("Or", np.logical_or, ordered),
+    _connective("Xor", np.logical_xor, bitwise),
+    unary(
+        "BitwiseNot",
+        np.invert,
+        bitwise,
+        INTEGERS,
+        since=18,
+        torch=torch_function("bitwise_not"),
+        tf="tf.bitwise.invert({0})",
+    ),
+    _connective("BitwiseAnd", np.bitwise_and, bitwise),
+    _connective("BitwiseOr", np.bitwise_or, bitwise),
+    _connective("BitwiseXor", np.bitwise_xor, bitwise),
     broadcasting(
         "Where",
         np.where,
@@ -118,7 +155,7 @@ OPS = (
         reference=_cast,
         bounds=_cast_bounds,
         weight=5,
-        torch="{0}.to(torch.{to})",
+        torch=Spelling("{0}.to(torch.{to})", view=None),
         tf="tf.cast({0}, tf.{to})",
     ),
 )

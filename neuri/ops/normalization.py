@@ -103,6 +103,12 @@ def _batch_norm_bounds(
     return widened(dtype, ref, ref, ref, error, np.maximum(peak, normalised))
 
 
+def _tf_batch_norm(call: Call, x: str, scale: str, bias: str, mean: str, variance: str) -> str:
+    spread = f"[:{', None' * (call.x.rank - 2)}]" * (call.x.rank > 2)
+    vectors = ", ".join(name + spread for name in (mean, variance, bias, scale))
+    return f"tf.nn.batch_normalization({x}, {vectors}, {call['epsilon']})"
+
+
 OPS = (
     _along_axis(
         "Softmax",
@@ -112,7 +118,13 @@ OPS = (
         torch="torch.softmax({0}, {axis})",
         tf="tf.nn.softmax({0}, {axis})",
     ),
-    _along_axis("LogSoftmax", _log_softmax, _log_softmax_bounds),
+    _along_axis(
+        "LogSoftmax",
+        _log_softmax,
+        _log_softmax_bounds,
+        torch="torch.log_softmax({0}, {axis})",
+        tf="tf.nn.log_softmax({0}, {axis})",
+    ),
     define(
         "BatchNormalization",
         name="BatchNorm",
@@ -131,6 +143,9 @@ OPS = (
         requires=_batch_norm_requires,
         reference=_batch_norm,
         bounds=_batch_norm_bounds,
+        # PyTorch refuses statistics that need a gradient.
+        torch="F.batch_norm({0}, {3}.detach(), {4}.detach(), {1}, {2}, eps={epsilon})",
+        tf=_tf_batch_norm,
         weight=3,
     ),
 )

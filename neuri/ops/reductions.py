@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from neuri.abstract.draw import Draw
-from neuri.abstract.dtypes import BOOL, FLOATS, I8, I64, NUMBERS, U8, WIDE_NUMBERS, DType
+from neuri.abstract.dtypes import BOOL, FLOATS, I8, I64, INTEGERS, NUMBERS, U8, WIDE_NUMBERS, DType
 from neuri.abstract.intervals import Value, rounded, widened
-from neuri.abstract.op import Call, Drawn, Op, Operand, Param, Rule, Spelling
+from neuri.abstract.op import Call, Conditions, Drawn, Op, Operand, Param, Rule, Spelling
 from neuri.abstract.tensor import Shape, TensorType
+from neuri.ops import _kinks
 from neuri.ops._family import define, normal_axes, ranks_from, some_of, valid_axes
 from neuri.ops._rules import by_kind, extremes, growth, integer_magnitude, ordered, summing
 from neuri.ops.unary import LIBRARY_ULPS
@@ -165,6 +166,13 @@ def _arg_extreme(onnx: str, largest: bool, **fields: Any) -> Op:
         value = Value(I64, ref, np.minimum(one, other), np.maximum(one, other))
         return value.only_where(x.determined().all(axis).reshape(ref.shape))
 
+    def first_wins(call: Call) -> Conditions:
+        return [not call["select_last_index"]]
+
+    def tf_text(call: Call, x: str) -> str:
+        text = f"tf.{onnx.lower()}({x}, {call['axis']})"
+        return f"tf.expand_dims({text}, {call['axis']})" if _keep(call) else text
+
     def draw_axis(draw: Draw, x: TensorType) -> Drawn:
         attrs = some_of(draw, {"axis": (draw.axis(x.rank),), "keepdims": _FLAG}, 0.85)
         return attrs | some_of(draw, {"select_last_index": _FLAG}), [x]
@@ -182,6 +190,10 @@ def _arg_extreme(onnx: str, largest: bool, **fields: Any) -> Op:
         reference=reference,
         bounds=bounds,
         traits=lambda call: ["select_last_index"] * call["select_last_index"],
+        torch=Spelling(
+            lambda call, x: f"{x}.{onnx.lower()}({call['axis']}, {_keep(call)})", first_wins
+        ),
+        tf=Spelling(tf_text, first_wins),
         **fields,
     )
 
@@ -200,8 +212,61 @@ def _cumulative_magnitude(call: Call, x: Any) -> Any:
     return _cumulative_sum(call, x) + x * call["exclusive"]
 
 
-_SUM_SQUARE = _reduction("ReduceSumSquare", _sum_square, summing(_count), plain=False)
-_ORDERED_TYPES = (*WIDE_NUMBERS, I8, U8, BOOL)
+def _torch(text: str | Callable[[Call], str], **fields: Any) -> Spelling:
+    """`text` has the fields {x}, {axes}, {keep} and {dtype}, the last only for integers."""
+
+    def spell(call: Call, x: str) -> str:
+        # PyTorch widens the sum or product of integers unless it is told not to.
+        dtype = f", dtype=torch.{call.x.dtype}" * call.x.dtype.is_integer
+        template = text(call) if callable(text) else text
+        return template.format(x=x, axes=list(_axes(call)), keep=_keep(call), dtype=dtype)
+
+    # To PyTorch, no axes means all of them.
+    return Spelling(spell, lambda call: [bool(_axes(call)) or not call.x.rank], **fields)
+
+
+def _keep(call: Call) -> bool:
+    return bool(call["keepdims"])
+
+
+def _torch_product(call: Call) -> str:
+    steps = [f".prod({axis}, {{keep}}{{dtype}})" for axis in sorted(_axes(call), reverse=True)]
+    return "{x}" + ("".join(steps) or ".prod(0{dtype})")
+
+
+def _tf(function: str, operand: str = "{}", for_bool: str = "") -> Callable[[Call, str], str]:
+    return lambda call, x: (
+        f"tf.{for_bool if call.x.dtype is BOOL else function}"
+        f"({operand.format(x)}, {list(_axes(call))}, {_keep(call)})"
+    )
+
+
+def _extremum(onnx: str, function: np.ufunc, name: str, for_bool: str) -> Op:
+    return _reduction(
+        onnx,
+        lambda call, x: _over(function, call, x),
+        ordered,
+        (*WIDE_NUMBERS, I8, U8, BOOL),
+        kinks=_kinks.ties,
+        torch=_torch(f"{{x}}.a{name}({{axes}}, {{keep}})"),
+        tf=_tf(f"reduce_{name}", for_bool=for_bool),
+    )
+
+
+def _torch_cumulative_sum(call: Call, x: str) -> str:
+    axis, dtype = call["axis"], f", dtype=torch.{call.x.dtype}" * call.x.dtype.is_integer
+    flip = f".flip({axis})" * call["reverse"]
+    return f"{x}{flip}.cumsum({axis}{dtype}){flip}" + f" - {x}" * call["exclusive"]
+
+
+_SUM_SQUARE = _reduction(
+    "ReduceSumSquare",
+    _sum_square,
+    summing(_count),
+    plain=False,
+    torch=_torch("{x}.square().sum({axes}, {keep}{dtype})"),
+    tf=_tf("reduce_sum", "tf.square({})"),
+)
 
 OPS = (
     _reduction(
@@ -210,25 +275,55 @@ OPS = (
         summing(_count),
         axes_since=13,
         weight=3,
-        torch=Spelling(
-            lambda call, x: (
-                f"torch.sum({x}, {_axes(call)}, {bool(call['keepdims'])}, dtype={x}.dtype)"
-            ),
-            # To PyTorch, no axes means all of them.
-            lambda call: [bool(_axes(call))],
-        ),
-        tf=lambda call, x: f"tf.reduce_sum({x}, {list(_axes(call))}, {bool(call['keepdims'])})",
+        torch=_torch("{x}.sum({axes}, {keep}{dtype})"),
+        tf=_tf("reduce_sum"),
     ),
-    _reduction("ReduceMean", _mean, by_kind(summing(_count, mean=True), _integer_mean), weight=3),
-    _reduction("ReduceMax", lambda call, x: _over(np.maximum, call, x), ordered, _ORDERED_TYPES),
-    _reduction("ReduceMin", lambda call, x: _over(np.minimum, call, x), ordered, _ORDERED_TYPES),
-    _reduction("ReduceProd", lambda call, x: _over(np.multiply, call, x), _product),
-    _reduction("ReduceL1", lambda call, x: _sum(call, np.abs(x)), summing(_count), plain=False),
     _reduction(
-        "ReduceL2", lambda call, x: np.sqrt(_sum_square(call, x)), _l2_norm, FLOATS, plain=False
+        "ReduceMean",
+        _mean,
+        by_kind(summing(_count, mean=True), _integer_mean),
+        weight=3,
+        torch=_torch("{x}.mean({axes}, {keep})", lacks=INTEGERS),
+        tf=_tf("reduce_mean"),
+    ),
+    _extremum("ReduceMax", np.maximum, "max", "reduce_any"),
+    _extremum("ReduceMin", np.minimum, "min", "reduce_all"),
+    _reduction(
+        "ReduceProd",
+        lambda call, x: _over(np.multiply, call, x),
+        _product,
+        torch=_torch(_torch_product),
+        tf=_tf("reduce_prod"),
+    ),
+    _reduction(
+        "ReduceL1",
+        lambda call, x: _sum(call, np.abs(x)),
+        summing(_count),
+        plain=False,
+        kinks=_kinks.at([0.0]),
+        torch=_torch("{x}.abs().sum({axes}, {keep}{dtype})"),
+        tf=_tf("reduce_sum", "tf.abs({})"),
+    ),
+    _reduction(
+        "ReduceL2",
+        lambda call, x: np.sqrt(_sum_square(call, x)),
+        _l2_norm,
+        FLOATS,
+        plain=False,
+        kinks=_kinks.at([0.0]),
+        torch=_torch("torch.linalg.vector_norm({x}, 2, {axes}, {keep})"),
+        tf=_tf("math.reduce_euclidean_norm"),
     ),
     _SUM_SQUARE,
-    _reduction("ReduceLogSumExp", _log_sum_exp, _log_sum_exp_bounds, FLOATS, plain=False),
+    _reduction(
+        "ReduceLogSumExp",
+        _log_sum_exp,
+        _log_sum_exp_bounds,
+        FLOATS,
+        plain=False,
+        torch=_torch(lambda call: f"{{x}}.logsumexp({list(_axes(call)) or 0}, {{keep}})"),
+        tf=_tf("reduce_logsumexp"),
+    ),
     _arg_extreme("ArgMax", largest=True),
     _arg_extreme("ArgMin", largest=False),
     define(
@@ -246,5 +341,9 @@ OPS = (
         reference=_cumulative_sum,
         bounds=summing(lambda call: call.x.shape[call["axis"]], absolute=_cumulative_magnitude),
         traits=lambda call: [name for name in ("exclusive", "reverse") if call[name]],
+        torch=_torch_cumulative_sum,
+        tf=lambda call, x: (
+            f"tf.cumsum({x}, {call['axis']}, {bool(call['exclusive'])}, {bool(call['reverse'])})"
+        ),
     ),
 )

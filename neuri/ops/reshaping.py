@@ -7,7 +7,7 @@ import numpy as np
 
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import ALL
-from neuri.abstract.op import Call, Conditions, Drawn, Op, Operand, Param
+from neuri.abstract.op import Call, Conditions, Drawn, Op, Operand, Param, Spelling
 from neuri.abstract.tensor import MAX_RANK, Shape, TensorType
 from neuri.ops._family import (
     broadcast,
@@ -20,6 +20,7 @@ from neuri.ops._family import (
     valid_axes,
 )
 from neuri.ops._rules import ordered
+from neuri.ops._spelling import channels_last, output_shape, subscript
 
 
 def _to_output_shape(call: Call, x: Any) -> Any:
@@ -176,6 +177,41 @@ def _space_to_depth(call: Call, x: Any) -> Any:
     return _to_output_shape(call, x.transpose(0, 3, 5, 1, 2, 4))
 
 
+def _unsqueezed(call: Call, x: str) -> str:
+    rank = call.outputs[0].rank
+    return subscript(
+        x, ["None" if a in normal_axes(call["axes"], rank) else ":" for a in range(rank)]
+    )
+
+
+def _torch_depth_to_space(call: Call, x: str) -> str:
+    (batch, _, height, width), block = call.x.shape, call["blocksize"]
+    if call["mode"] == "CRD":
+        return f"F.pixel_shuffle({x}, {block})"
+    split = [batch, block, block, -1, height, width]
+    return f"{x}.reshape({split}).permute(0, 3, 4, 1, 5, 2).reshape({output_shape(call)})"
+
+
+def _torch_space_to_depth(call: Call, x: str) -> str:
+    (batch, channels, height, _), block = call.x.shape, call["blocksize"]
+    split = [batch, channels, height // block, block, -1, block]
+    return f"{x}.reshape({split}).permute(0, 3, 5, 1, 2, 4).reshape({output_shape(call)})"
+
+
+def _tf_blocks(function: str) -> Spelling:
+    return Spelling(
+        lambda call, x: channels_last(
+            call, x, lambda t: f"tf.nn.{function}({t}, {call['blocksize']})"
+        ),
+        lambda call: [call["blocksize"] > 1, call.attrs.get("mode") != "CRD"],
+    )
+
+
+_RESHAPED = {
+    "torch": Spelling(lambda call, x: f"{x}.reshape({output_shape(call)})", view=None),
+    "tf": lambda call, x: f"tf.reshape({x}, {output_shape(call)})",
+}
+
 OPS = (
     _movement(
         "Reshape",
@@ -186,8 +222,7 @@ OPS = (
         requires=_reshape_requires,
         infer=_reshape_type,
         weight=5,
-        torch=lambda call, x: f"{x}.reshape({list(call.outputs[0].shape)})",
-        tf=lambda call, x: f"tf.reshape({x}, {list(call.outputs[0].shape)})",
+        **_RESHAPED,
     ),
     _movement(
         "Flatten",
@@ -196,6 +231,7 @@ OPS = (
         draw=lambda draw, x: (some_of(draw, {"axis": range(-x.rank, x.rank + 1)}, 0.85), [x]),
         requires=lambda call: [-call.x.rank <= call["axis"] <= call.x.rank],
         infer=_flatten_type,
+        **_RESHAPED,
     ),
     _movement(
         "Squeeze",
@@ -205,6 +241,10 @@ OPS = (
         draw=_draw_squeeze,
         requires=_squeeze_requires,
         infer=_squeeze_type,
+        torch=Spelling(
+            lambda call, x: f"{x}.squeeze({list(_squeezed_axes(call)) or ''})", view=True
+        ),
+        tf=lambda call, x: f"tf.squeeze({x}, {list(_squeezed_axes(call))})",
         weight=4,
     ),
     _movement(
@@ -215,6 +255,8 @@ OPS = (
         draw=_draw_unsqueeze,
         requires=lambda call: [valid_axes(call["axes"], call.x.rank + len(call["axes"]))],
         infer=_unsqueeze_type,
+        torch=Spelling(_unsqueezed, view=True),
+        tf=_unsqueezed,
     ),
     _movement(
         "Transpose",
@@ -224,7 +266,7 @@ OPS = (
         requires=lambda call: [sorted(_permutation(call)) == list(range(call.x.rank))],
         infer=lambda call: call.x.with_shape([call.x.shape[axis] for axis in _permutation(call)]),
         weight=7,
-        torch=lambda call, x: f"{x}.permute({list(_permutation(call))})",
+        torch=Spelling(lambda call, x: f"{x}.permute({list(_permutation(call))})", view=True),
         tf=lambda call, x: f"tf.transpose({x}, {list(_permutation(call))})",
     ),
     _movement(
@@ -237,6 +279,8 @@ OPS = (
         draw=_draw_expand,
         requires=lambda call: broadcastable(call.x.shape, call["shape"]),
         infer=lambda call: call.x.with_shape(broadcast(call.x.shape, call["shape"])),
+        torch=Spelling(lambda call, x: f"{x}.expand({output_shape(call)})", view=True),
+        tf=lambda call, x: f"tf.broadcast_to({x}, {output_shape(call)})",
     ),
     _movement(
         "Tile",
@@ -253,6 +297,8 @@ OPS = (
         infer=lambda call: call.x.with_shape(
             [dim * count for dim, count in zip(call.x.shape, call["repeats"], strict=True)]
         ),
+        torch=lambda call, x: f"{x}.repeat({list(call['repeats'])})",
+        tf=lambda call, x: f"tf.tile({x}, {list(call['repeats'])})",
     ),
     _movement(
         "DepthToSpace",
@@ -263,6 +309,8 @@ OPS = (
         draw=lambda draw, x: _draw_block(draw, x, to_space=True),
         requires=lambda call: [call.x.shape[1] % (call["blocksize"] * call["blocksize"]) == 0],
         infer=lambda call: call.x.with_shape(_regrouped(call, to_space=True)),
+        torch=Spelling(_torch_depth_to_space, view=None),
+        tf=_tf_blocks("depth_to_space"),
         weight=8,
     ),
     _movement(
@@ -274,6 +322,8 @@ OPS = (
         draw=lambda draw, x: _draw_block(draw, x, to_space=False),
         requires=lambda call: [dim % call["blocksize"] == 0 for dim in call.x.shape[2:]],
         infer=lambda call: call.x.with_shape(_regrouped(call, to_space=False)),
+        torch=Spelling(_torch_space_to_depth, view=None),
+        tf=_tf_blocks("space_to_depth"),
         weight=8,
     ),
 )

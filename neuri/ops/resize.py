@@ -9,10 +9,11 @@ import numpy as np
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import F32, FLOATS, I8, I32, U8
 from neuri.abstract.intervals import Value, widened
-from neuri.abstract.op import Attrs, Call, Conditions, Drawn, Operand, Param
+from neuri.abstract.op import Attrs, Call, Conditions, Drawn, Operand, Param, Spelling
 from neuri.abstract.tensor import Array, TensorType
 from neuri.ops._family import define, normal_axes, ranks_from, some_of, valid_axes
 from neuri.ops._rules import coarse, hull
+from neuri.ops._spelling import channels_last, output_shape
 
 _TRANSFORM = "coordinate_transformation_mode"
 _TRANSFORMS = (
@@ -187,6 +188,71 @@ def _traits(call: Call) -> list[str]:
     return traits + ["resizes axis 1 and the last"] * ({1, call.x.rank - 1} <= moved)
 
 
+def _convention(call: Call) -> tuple[str, ...]:
+    rounding = (call["nearest_mode"],) * (call["mode"] == "nearest")
+    return (call["mode"], call[_TRANSFORM], *rounding)
+
+
+def _by_size(call: Call) -> Conditions:
+    """The frameworks resize the spatial axes, to a size from which they derive the scale."""
+    scales = dict(zip(_axes(call), call["scales"] or (), strict=False))
+    for axis, (before, after) in enumerate(zip(call.x.shape, call.outputs[0].shape, strict=True)):
+        if axis < 2:
+            yield before == after
+        if axis in scales:
+            numerator, denominator = scales[axis].as_integer_ratio()
+            yield before * numerator == after * denominator
+
+
+_TORCH_NEAREST: dict[tuple[str, ...], str] = {
+    ("nearest", "asymmetric", "floor"): "nearest",
+    ("nearest", "half_pixel", "round_prefer_ceil"): "nearest-exact",
+}
+
+
+def _torch(call: Call, x: str, roi: None = None) -> str:
+    size = output_shape(call)[2:]
+    if mode := _TORCH_NEAREST.get(_convention(call)):
+        return f"F.interpolate({x}, {size}, mode={mode!r})"
+    mode = ("", "bi", "tri")[len(size) - 1] + call["mode"]
+    aligned = call[_TRANSFORM] == "align_corners"
+    return f"F.interpolate({x}, {size}, mode={mode!r}, align_corners={aligned})"
+
+
+def _torch_requires(call: Call) -> Conditions:
+    yield call.x.rank > 2
+    if call["mode"] == "nearest":
+        yield _convention(call) in _TORCH_NEAREST
+    else:
+        yield call[_TRANSFORM] in ("half_pixel", "align_corners")
+    if call["mode"] == "cubic":
+        yield call.x.rank == 4 and call["cubic_coeff_a"] == -0.75 and not call["exclude_outside"]
+    yield from _by_size(call)
+
+
+_TF_FLAGS = {
+    ("linear", "asymmetric"): "",
+    ("linear", "half_pixel"): ", half_pixel_centers=True",
+    ("linear", "align_corners"): ", align_corners=True",
+    ("nearest", "asymmetric", "floor"): "",
+    ("nearest", "half_pixel", "round_prefer_ceil"): ", half_pixel_centers=True",
+    ("nearest", "align_corners", "round_prefer_ceil"): ", align_corners=True",
+}
+
+
+def _tf(call: Call, x: str, roi: None = None) -> str:
+    function = "bilinear" if call["mode"] == "linear" else "nearest_neighbor"
+    rest = f"{output_shape(call)[2:]}{_TF_FLAGS[_convention(call)]}"
+    return channels_last(call, x, lambda t: f"tf.compat.v1.image.resize_{function}({t}, {rest})")
+
+
+def _tf_requires(call: Call) -> Conditions:
+    yield call.x.rank == 4 and _convention(call) in _TF_FLAGS
+    # Its interpolation gives float32, whatever it is given.
+    yield call["mode"] == "nearest" or call.x.dtype is F32
+    yield from _by_size(call)
+
+
 OPS = (
     define(
         "Resize",
@@ -212,6 +278,8 @@ OPS = (
         reference=_resize,
         bounds=_bounds,
         traits=_traits,
+        torch=Spelling(_torch, _torch_requires, lacks=(I8, I32)),
+        tf=Spelling(_tf, _tf_requires),
         weight=4,
     ),
 )

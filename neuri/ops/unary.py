@@ -1,15 +1,18 @@
 """Elementwise mathematical functions of one operand."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from neuri.abstract.dtypes import ALL, FLOATS, NUMBERS, SIGNED
+from neuri.abstract.dtypes import ALL, NUMBERS, U8, DType
 from neuri.abstract.intervals import Value, rounded, widened
-from neuri.abstract.op import Call
+from neuri.abstract.op import Call, Op, Rule, Spelling
+from neuri.ops import _kinks
 from neuri.ops._family import unary, within
 from neuri.ops._rules import by_kind, extremes, ordered, smooth
+from neuri.ops._spelling import torch_function
 
 # ONNX states no accuracy. Vectorised maths libraries promise about so many ulps.
 LIBRARY_ULPS = 4
@@ -57,35 +60,59 @@ _library = smooth(LIBRARY_ULPS)
 _fitted = smooth(LIBRARY_ULPS, absolute=2)
 _POSITIVE = within(0, math.inf, nonzero=True)
 
+
+def _function(
+    onnx: str, function: Callable[..., Any], bounds: Rule, *dtypes: tuple[DType, ...], **fields: Any
+) -> Op:
+    """One that both frameworks have under its ONNX name in lower case."""
+    name, lacks = onnx.lower(), fields.pop("tf_lacks", ())
+    spelt: dict[str, Any] = {
+        "torch": torch_function(name),
+        "tf": Spelling(f"tf.math.{name}({{0}})", lacks=lacks),
+    }
+    return unary(onnx, function, bounds, *dtypes, **(spelt | fields))
+
+
+_AT_ZERO, _AT_ONE = _kinks.at([0.0]), _kinks.at([-1.0, 1.0])
+
 OPS = (
     unary("Identity", lambda x: x, ordered, ALL, torch="{0}.clone()", tf="tf.identity({0})"),
-    unary("Abs", np.abs, by_kind(_sign_change), NUMBERS, torch="torch.abs({0})", tf="tf.abs({0})"),
-    unary("Neg", np.negative, by_kind(_sign_change), FLOATS + SIGNED),
-    unary("Sign", np.sign, ordered, NUMBERS, since=9),
-    unary("Floor", np.floor, ordered, torch="torch.floor({0})", tf="tf.floor({0})"),
-    unary("Ceil", np.ceil, ordered),
-    unary("Round", np.rint, ordered, since=11),
-    unary(
+    _function("Abs", np.abs, by_kind(_sign_change), NUMBERS, kinks=_AT_ZERO, tf_lacks=(U8,)),
+    _function(
+        "Neg",
+        np.negative,
+        by_kind(_sign_change),
+        NUMBERS,
+        beyond_onnx=(U8,),
+        tf=Spelling("-{0}", lacks=(U8,)),
+    ),
+    _function("Sign", np.sign, ordered, NUMBERS, since=9, tf_lacks=(U8,)),
+    _function("Floor", np.floor, ordered),
+    _function("Ceil", np.ceil, ordered),
+    _function("Round", np.rint, ordered, since=11),
+    _function(
         "Reciprocal",
         np.reciprocal,
         smooth(2, defined=lambda x: (x.lo > 0) | (x.hi < 0)),
         domain=within(-math.inf, math.inf, nonzero=True),
         weight=3,
     ),
-    unary("Sqrt", np.sqrt, smooth(2), domain=within(0, math.inf), weight=6),
-    unary("Exp", np.exp, _exponential, torch="torch.exp({0})", tf="tf.exp({0})"),
-    unary("Log", np.log, _fitted, domain=_POSITIVE, weight=6),
-    unary("Erf", erf, _fitted, since=9),
-    unary("Sin", np.sin, _wave),
-    unary("Cos", np.cos, _wave),
-    unary("Tan", np.tan, _tangent),
-    unary("Asin", np.arcsin, _fitted, domain=within(-1, 1), weight=5),
-    unary("Acos", np.arccos, _fitted, domain=within(-1, 1), weight=5),
-    unary("Atan", np.arctan, _library),
-    unary("Sinh", np.sinh, smooth(LIBRARY_ULPS, absolute=2, defined=exp_fits), since=9),
-    unary("Cosh", np.cosh, smooth(LIBRARY_ULPS, turns=(0.0,), defined=exp_fits), since=9),
-    unary("Tanh", np.tanh, _fitted),
-    unary("Asinh", np.arcsinh, _fitted, since=9),
-    unary("Acosh", np.arccosh, _fitted, domain=within(1, math.inf), since=9, weight=6),
-    unary("Atanh", np.arctanh, _fitted, domain=within(-0.999, 0.999), since=9, weight=5),
+    _function("Sqrt", np.sqrt, smooth(2), domain=within(0, math.inf), kinks=_AT_ZERO, weight=6),
+    _function("Exp", np.exp, _exponential),
+    _function("Log", np.log, _fitted, domain=_POSITIVE, weight=6),
+    _function("Erf", erf, _fitted, since=9),
+    _function("Sin", np.sin, _wave),
+    _function("Cos", np.cos, _wave),
+    _function("Tan", np.tan, _tangent),
+    _function("Asin", np.arcsin, _fitted, domain=within(-1, 1), kinks=_AT_ONE, weight=5),
+    _function("Acos", np.arccos, _fitted, domain=within(-1, 1), kinks=_AT_ONE, weight=5),
+    _function("Atan", np.arctan, _library),
+    _function("Sinh", np.sinh, smooth(LIBRARY_ULPS, absolute=2, defined=exp_fits), since=9),
+    _function("Cosh", np.cosh, smooth(LIBRARY_ULPS, turns=(0.0,), defined=exp_fits), since=9),
+    _function("Tanh", np.tanh, _fitted),
+    _function("Asinh", np.arcsinh, _fitted, since=9),
+    _function(
+        "Acosh", np.arccosh, _fitted, domain=within(1, math.inf), kinks=_AT_ONE, since=9, weight=6
+    ),
+    _function("Atanh", np.arctanh, _fitted, domain=within(-0.999, 0.999), since=9, weight=5),
 )

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from neuri.abstract.draw import Draw
-from neuri.abstract.dtypes import FLOATS, I8, U8, DType
+from neuri.abstract.dtypes import BF16, F16, F64, FLOATS, I8, U8, DType
 from neuri.abstract.intervals import Value
 from neuri.abstract.op import Call, Conditions, Drawn, Op, Operand, Rule, Spelling
 from neuri.abstract.tensor import Dim, TensorType
+from neuri.ops import _kinks
 from neuri.ops._family import define, ranks_from, some_of
 from neuri.ops._rules import hull, ordered, summing
 from neuri.ops._sliding import (
@@ -23,6 +24,7 @@ from neuri.ops._sliding import (
     window_traits,
     windows,
 )
+from neuri.ops._spelling import channels_last
 
 
 def _draw_conv(draw: Draw, x: TensorType) -> Drawn:
@@ -71,25 +73,36 @@ def _torch_conv(call: Call, x: str, weight: str, bias: str | None = None) -> str
     padding: Any = [axis.before for axis in axes]
     if any(axis.before != axis.after for axis in axes):
         sides = [side for axis in reversed(axes) for side in (axis.before, axis.after)]
-        x, padding = f"torch.nn.functional.pad({x}, {sides})", 0
+        x, padding = f"F.pad({x}, {sides})", 0
     return (
         f"torch.conv{len(axes)}d({x}, {weight}, {bias}, stride={[axis.stride for axis in axes]}, "
         f"padding={padding}, dilation={[axis.dilation for axis in axes]}, groups={call['group']})"
     )
 
 
+def _tf_padded(call: Call, x: str, value: str = "") -> str:
+    """`x` has its channels last."""
+    pads = [[0, 0], *[[axis.before, axis.after] for axis in sweeps(call)], [0, 0]]
+    return f"tf.pad({x}, {pads}{value})" if any(map(any, pads)) else x
+
+
+def _tf_padding(call: Call) -> str:
+    return "SAME" if call["auto_pad"] == "SAME_UPPER" else "VALID"
+
+
 def _tf_conv(call: Call, x: str, weight: str, bias: str | None = None) -> str:
-    """TensorFlow's CPU kernels want the channels last."""
-    axes = sweeps(call)
-    spatial = list(range(2, call.x.rank))
-    pads = [[0, 0], *[[axis.before, axis.after] for axis in axes], [0, 0]]
-    text = (
-        f"tf.nn.convolution(tf.pad(tf.transpose({x}, {[0, *spatial, 1]}), {pads}), "
-        f"tf.transpose({weight}, {[*spatial, 1, 0]}), strides={[axis.stride for axis in axes]}, "
-        f"dilations={[axis.dilation for axis in axes]})"
-    )
-    text = f"{text} + {bias}" if bias else text
-    return f"tf.transpose({text}, {[0, len(axes) + 1, *range(1, len(axes) + 1)]})"
+    axes, padding = sweeps(call), _tf_padding(call)
+
+    def convolved(t: str) -> str:
+        text = (
+            f"tf.nn.convolution({t if padding == 'SAME' else _tf_padded(call, t)}, "
+            f"tf.transpose({weight}, {[*range(2, call.x.rank), 1, 0]}), "
+            f"{[axis.stride for axis in axes]}, {padding!r}, "
+            f"dilations={[axis.dilation for axis in axes]})"
+        )
+        return f"{text} + {bias}" if bias else text
+
+    return channels_last(call, x, convolved)
 
 
 def _tf_conv_requires(call: Call) -> Conditions:
@@ -178,6 +191,52 @@ def _average_pool_bounds(call: Call, x: Value) -> Value:
     return Value(x.dtype, value.ref, lo, hi)
 
 
+_TORCH_LACKS = {("MaxPool", 1): (I8, U8), ("AveragePool", 3): (F16, BF16)}
+
+
+def _torch_pool(call: Call, x: str) -> str:
+    axes = sweeps(call)
+    window = [[getattr(axis, part) for axis in axes] for part in ("kernel", "stride", "before")]
+    operands = f"{x}, {', '.join(map(str, window))}"
+    ceil = bool(call["ceil_mode"])
+    if call.op.onnx == "MaxPool":
+        return f"F.max_pool{len(axes)}d({operands}, {[axis.dilation for axis in axes]}, {ceil})"
+    return f"F.avg_pool{len(axes)}d({operands}, {ceil}, {bool(call['count_include_pad'])})"
+
+
+def _torch_pool_requires(call: Call) -> Conditions:
+    for axis in sweeps(call):
+        yield (axis.before == axis.after) & (2 * axis.before <= axis.kernel)
+        if call.op.onnx == "AveragePool":
+            yield axis.dilation == 1
+            yield (axis.kernel <= axis.size) | (call.x.rank < 5)
+
+
+def _tf_pool(call: Call, x: str) -> str:
+    axes, is_max = sweeps(call), call.op.onnx == "MaxPool"
+    # SAME leaves the padding out of an average.
+    padding = "VALID" if call.attrs.get("count_include_pad") else _tf_padding(call)
+    lowest = f", constant_values=tf.{call.x.dtype}.min" * is_max
+    return channels_last(
+        call,
+        x,
+        lambda t: (
+            f"tf.nn.{'max' if is_max else 'avg'}_pool"
+            f"({t if padding == 'SAME' else _tf_padded(call, t, lowest)}, "
+            f"{[axis.kernel for axis in axes]}, {[axis.stride for axis in axes]}, {padding!r})"
+        ),
+    )
+
+
+def _tf_pool_requires(call: Call) -> Conditions:
+    yield not call["ceil_mode"]
+    counts_padding = call.op.onnx == "MaxPool" or call["count_include_pad"]
+    for axis in sweeps(call):
+        yield axis.dilation == 1
+        if not counts_padding and _tf_padding(call) != "SAME":
+            yield axis.before + axis.after == 0
+
+
 def _pooling(
     onnx: str,
     name: str,
@@ -185,6 +244,7 @@ def _pooling(
     reference: Callable[..., Any],
     bounds: Rule,
     flag: str,
+    **fields: Any,
 ) -> list[Op]:
     def draw_pool(draw: Draw, x: TensorType) -> Drawn:
         attrs = draw_window(draw, x.shape[2:], pad_beyond_kernel=False)
@@ -209,12 +269,16 @@ def _pooling(
             bounds=bounds,
             traits=window_traits,
             weight=6,
+            torch=Spelling(_torch_pool, _torch_pool_requires, _TORCH_LACKS.get((onnx, count), ())),
+            tf=Spelling(_tf_pool, _tf_pool_requires, (F16, F64, I8, U8) * (count == 3)),
+            **fields,
         )
         for count in (1, 2, 3)
     ]
 
 
-def _global_pooling(onnx: str, function: Callable[..., Any], bounds: Rule) -> Op:
+def _global_pooling(onnx: str, function: Callable[..., Any], bounds: Rule, **fields: Any) -> Op:
+    name = function.__name__
     return define(
         onnx,
         dtypes=FLOATS,
@@ -222,6 +286,11 @@ def _global_pooling(onnx: str, function: Callable[..., Any], bounds: Rule) -> Op
         infer=lambda call: call.x.with_shape(call.x.shape[:2] + (1,) * (call.x.rank - 2)),
         reference=lambda call, x: function(x, tuple(range(2, x.ndim)), keepdims=True),
         bounds=bounds,
+        torch=lambda call, x: (
+            f"F.adaptive_{name.replace('mean', 'avg')}_pool{call.x.rank - 2}d({x}, 1)"
+        ),
+        tf=lambda call, x: f"tf.reduce_{name}({x}, {list(range(2, call.x.rank))}, True)",
+        **fields,
     )
 
 
@@ -229,7 +298,15 @@ OPS = (
     _convolution("Conv1d", 1),
     _convolution("NCHWConv2d", 2),
     _convolution("Conv3d", 3),
-    *_pooling("MaxPool", "MaxPool", (*FLOATS, I8, U8), _max_pool, ordered, "storage_order"),
+    *_pooling(
+        "MaxPool",
+        "MaxPool",
+        (*FLOATS, I8, U8),
+        _max_pool,
+        ordered,
+        "storage_order",
+        kinks=_kinks.ties,
+    ),
     *_pooling(
         "AveragePool",
         "AvgPool",
@@ -238,7 +315,7 @@ OPS = (
         _average_pool_bounds,
         "count_include_pad",
     ),
-    _global_pooling("GlobalMaxPool", np.max, ordered),
+    _global_pooling("GlobalMaxPool", np.max, ordered, kinks=_kinks.ties),
     _global_pooling(
         "GlobalAveragePool", np.mean, summing(lambda call: prod(call.x.shape[2:]), mean=True)
     ),

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from neuri.abstract.dtypes import BF16
 from neuri.abstract.graph import Graph
 from neuri.abstract.intervals import Value
 from neuri.abstract.tensor import Array, Arrays
@@ -21,11 +22,17 @@ def _mismatch(name: str, aspect: str, text: str) -> Outcome:
     return Outcome(Verdict.MISMATCH, "compare", f"output {name} {text}", name, aspect)
 
 
+def plain(data: Array) -> Array:
+    """bfloat16 comes as a float32 field of that name."""
+    return data[data.dtype.names[0]] if data.dtype.names else data
+
+
 def _wrong_type(name: str, got: Array | None, dtype: Any, shape: tuple[int, ...]) -> Outcome | None:
     if got is None:
         return _mismatch(name, "shape", "is missing")
-    if got.dtype != dtype:
-        return _mismatch(name, "dtype", f"has dtype {got.dtype}, expected {dtype}")
+    if got.dtype != dtype and (got.dtype.names or (None,))[0] != dtype:
+        actual = got.dtype.names[0] if got.dtype.names else got.dtype
+        return _mismatch(name, "dtype", f"has dtype {actual}, expected {dtype}")
     if got.shape != shape:
         return _mismatch(name, "shape", f"has shape {list(got.shape)}, expected {list(shape)}")
     return None
@@ -55,9 +62,10 @@ def _wrong_values(name: str, got: Array, off: Array, ref: Array, lo: Array, hi: 
 def within_intervals(outputs: Arrays, expected: Mapping[str, Value]) -> Outcome:
     for name, value in expected.items():
         ref, lo, hi = value.ref, value.lo, value.hi
-        if wrong := _wrong_type(name, outputs.get(name), value.dtype.numpy, ref.shape):
+        dtype = value.dtype if value.dtype is BF16 else value.dtype.numpy
+        if wrong := _wrong_type(name, outputs.get(name), dtype, ref.shape):
             return wrong
-        got = outputs[name]
+        got = plain(outputs[name])
         if (got == lo if lo is hi else (lo <= got) & (got <= hi)).all():
             continue
         with np.errstate(all="ignore"):
@@ -77,6 +85,7 @@ def judge(result: Arrays | Outcome, graph: Graph, values: Mapping[str, Value]) -
 
 
 def within_tolerance(outputs: Arrays, expected: Arrays) -> Outcome:
+    outputs = {name: plain(data) for name, data in outputs.items()}
     for name, ref in expected.items():
         if wrong := _wrong_type(name, outputs.get(name), ref.dtype, ref.shape):
             return wrong

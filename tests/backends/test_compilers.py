@@ -65,7 +65,8 @@ def test_tvm_fuses_only_with_optmax(optmax, monkeypatch):
 def test_importing_the_package_switches_telemetry_off_and_loads_no_compiler():
     script = (
         "import os, sys, neuri.cli.fuzz, neuri.cli.model_exec, neuri.backends.tvm;"
-        "print(os.environ['ORT_DISABLE_TELEMETRY'], {'onnxruntime', 'tvm'} & set(sys.modules))"
+        "print(os.environ['ORT_DISABLE_TELEMETRY'],"
+        "{'onnxruntime', 'tvm', 'torch'} & set(sys.modules))"
     )
     environment = {key: value for key, value in os.environ.items() if "TELEMETRY" not in key}
     printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)

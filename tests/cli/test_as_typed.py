@@ -72,7 +72,7 @@ def test_missing_extra_gives_the_install_command():
     [
         ("--help", 0, "model_gen"),
         ("fuz", 2, "did you mean 'fuzz'"),
-        ("fuzz --help", 0, "max_nodes: 10"),
+        ("fuzz --help", 0, "test_timeout"),
         ("model_gen --cfg job mgen.seed=7", 0, "seed: 7"),
         ("fuzz --config-name convnets --cfg job", 0, "BatchNormalization"),
         ("fuzz --config-name convnet", 2, "did you mean 'convnets'"),

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from neuri.abstract.dtypes import ALL, BOOL, F32, I8
+from neuri.abstract.dtypes import ALL, BF16, BOOL, F32, I8
 from neuri.abstract.usage import Usage
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
@@ -64,9 +64,11 @@ def test_seed_alone_decides_the_graph(method):
 
 def test_every_operator_dtype_and_rank_turns_up(many):
     graphs = [case.graph for case, _ in many]
-    assert {node.op for graph in graphs for node in graph.nodes} == set(CATALOGUE)
+    assert {node.op for graph in graphs for node in graph.nodes} == {
+        name for name, op in CATALOGUE.items() if op.onnx
+    }
     inputs = [graph.types[name] for graph in graphs for name in graph.inputs]
-    assert {tensor.dtype for tensor in inputs} == set(ALL)
+    assert {tensor.dtype for tensor in inputs} == set(ALL) - {BF16}
     assert {tensor.rank for tensor in inputs} == set(range(6))
     sizes = np.array([tensor.size for graph in graphs for tensor in graph.types.values()])
     assert np.mean(sizes > 1000) >= 0.1

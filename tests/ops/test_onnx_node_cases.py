@@ -15,7 +15,7 @@ from neuri.formats.onnx_reader import from_onnx
 from neuri.ops import CATALOGUE
 from neuri.oracles.reference import evaluate
 
-TYPES = sorted({op.onnx for op in CATALOGUE.values()})
+TYPES = sorted({op.onnx for op in CATALOGUE.values() if op.onnx})
 # The specification allows two answers here, and the interval must hold the official one.
 TWO_ANSWERS = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
 

@@ -20,14 +20,15 @@ from neuri.oracles.compare import judge
 from neuri.oracles.verdict import Verdict
 from tests.helpers import run_on
 
-every_op = pytest.mark.parametrize("op", CATALOGUE.values(), ids=list(CATALOGUE))
-SPELT = [(op, framework) for op in CATALOGUE.values() for framework in op.spellings]
+ONNX_OPS = [op for op in CATALOGUE.values() if op.onnx]
+every_op = pytest.mark.parametrize("op", ONNX_OPS, ids=lambda op: op.name)
 
 
-def samples(op, dtypes=None, each=3):
+def samples(op, dtypes=None, each=3, format_name="onnx"):
     for dtype in dtypes or op.dtypes:
         for rank in op.ranks:
-            for case, values in islice(probes(Usage(op.name, dtype, rank), 0.2, rank), each):
+            stream = probes(Usage(op.name, dtype, rank), 0.2, rank, format_name=format_name)
+            for case, values in islice(stream, each):
                 call, names = bind(op, case.graph.nodes[0], case.graph, _arrays(case))
                 yield case, values, call, names
 
@@ -50,7 +51,7 @@ def _meets_a_bug_of_onnxruntime(call):
 
 
 def test_catalogue_is_broad():
-    assert len({op.onnx for op in CATALOGUE.values()}) >= 70
+    assert len({op.onnx for op in ONNX_OPS}) >= 70
     assert {dtype for op in CATALOGUE.values() for dtype in op.dtypes} == set(ALL)
 
 
@@ -77,7 +78,7 @@ def test_models_are_valid_and_onnxruntime_stays_inside_the_intervals(op):
 )
 def test_interval_holds_the_result_for_any_operands_within_theirs(op):
     rng, checked = np.random.default_rng(0), 0
-    for _, values, call, names in samples(op, [F32]):
+    for _, values, call, names in samples(op, [F32], format_name="onnx" if op.onnx else "torch"):
         blurred, moved = [], []
         for value in [name and values[name] for name in names]:
             if value is None or not value.dtype.is_float:
@@ -97,24 +98,6 @@ def test_interval_holds_the_result_for_any_operands_within_theirs(op):
             assert ((bound.lo <= result.ref) & (result.ref <= bound.hi))[known].all(), call.attrs
             checked += np.count_nonzero(known)
     assert checked
-
-
-@pytest.mark.parametrize(("op", "framework"), SPELT, ids=[f"{op.name}-{f}" for op, f in SPELT])
-def test_spelling_agrees_with_the_reference(op, framework):
-    library = pytest.importorskip(framework)
-    tensor = library.tensor if framework == "torch" else library.constant
-    judged = 0
-    for case, values, call, names in samples(op, [F32], each=6):
-        if (text := call.spell(framework, names)) is None:
-            continue
-        scope = {name: tensor(data) for name, data in _arrays(case).items()}
-        result = eval(text, {"torch": library, "tf": library, **scope})
-        results = result if isinstance(result, list | tuple) else [result]
-        outputs = dict(zip(case.graph.outputs, map(np.asarray, results), strict=True))
-        outcome = judge(outputs, case.graph, values)
-        assert outcome.verdict is Verdict.PASS, (text, outcome.message)
-        judged += 1
-    assert judged
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,57 @@
+"""Using the back ends in a sandbox one request at a time, from outside it."""
+
+from pathlib import Path
+from typing import Any
+
+from neuri.abstract.tensor import Arrays
+from neuri.backends.base import Backend, BackendSpec
+from neuri.backends.health import check_health
+from neuri.backends.jobs import Job
+from neuri.backends.monitor import Monitor
+from neuri.backends.registry import create
+from neuri.backends.remote import driver
+from neuri.backends.runner import Runner
+from neuri.backends.sandbox import Sandbox
+from neuri.errors import UsageError
+from neuri.oracles.compare import plain
+from neuri.oracles.verdict import Outcome, Verdict
+
+
+def _run(monitor: Monitor, argument: tuple[BackendSpec, Job]) -> None:
+    spec, job = argument
+    monitor.emit(Runner(create(spec), monitor).run(job))
+
+
+def run_job(sandbox: Sandbox, backend: Backend, job: Job) -> Arrays | Outcome:
+    events, death = sandbox.run(_run, (backend.spec, job))
+    answer: Arrays | Outcome = death.outcome if death else events[0]
+    if isinstance(answer, Outcome):
+        if answer.verdict is Verdict.INVALID:
+            raise UsageError(f"the run failed outside the compiler: {answer.message}")
+        check_health(sandbox, backend.spec)
+    return answer
+
+
+def _call(monitor: Monitor, argument: tuple[BackendSpec, str, Any, str]) -> None:
+    spec, method, parameter, failing = argument
+    try:
+        monitor.emit(getattr(driver(create(spec)), method)(parameter))
+    except Exception as error:
+        raise UsageError(f"{failing}: {create(spec).gist(str(error) or repr(error))}") from error
+
+
+def _ask(sandbox: Sandbox, eager: Backend, method: str, parameter: Any, failing: str) -> Any:
+    events, death = sandbox.run(_call, (eager.spec, method, parameter, failing))
+    if death:
+        raise UsageError(f"{failing}: {death.outcome.message.splitlines()[0]}")
+    return events[0]
+
+
+def native_files(sandbox: Sandbox, eager: Backend, job: Job) -> dict[str, bytes]:
+    return dict(_ask(sandbox, eager, "native", job.model, "the framework cannot save the model"))
+
+
+def native_weights(sandbox: Sandbox, eager: Backend, path: Path) -> Arrays:
+    failing = f"{path} does not hold plain tensors by name, and nothing else is loaded"
+    weights = _ask(sandbox, eager, "native_weights", str(path.absolute()), failing)
+    return {name: plain(data) for name, data in (weights or {}).items()}

@@ -1,0 +1,70 @@
+"""Running PyTorch source: what the back ends that take it share."""
+
+from collections.abc import Callable
+from typing import Any
+
+from neuri.abstract.source import Source
+from neuri.backends.base import BFLOAT16, Backend, Compiled
+
+INSTALL = "pip install 'neuri-fuzz[torch]' (in a checkout: make install)"
+
+
+def as_array(tensor: Any) -> Any:
+    import torch
+
+    tensor = tensor.detach().cpu()
+    if tensor.dtype == torch.bfloat16:
+        return tensor.float().contiguous().numpy().view(BFLOAT16)
+    return tensor.numpy()
+
+
+def instantiate(source: Source, device: str = "cpu") -> tuple[Any, Any]:
+    """Return the source's module, and its model on the device."""
+    import torch
+
+    if device == "cuda":
+        if not torch.cuda.is_available():
+            raise RuntimeError(f"PyTorch {torch.__version__} sees no CUDA device")
+        # These keep 10 bits of a float32, or sum float16 in float16.
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    module = source.module()
+    torch.set_grad_enabled(hasattr(module, "gradients"))
+    return module, module.Model(source.weights).to(device).eval()
+
+
+class PyTorchBackend(Backend):
+    formats = ("torch",)
+    targets = ("cpu", "cuda")
+    install = INSTALL
+    lacks = ()
+    writes_inputs = True
+    has_gradients = True
+
+    def load(self) -> str:
+        import torch
+
+        return str(torch.__version__)
+
+    def transform(self, model: Any, example: Callable[[], Any], level: str) -> Any:
+        """Return what to call in place of the model. `example()` makes fresh arguments."""
+        return model
+
+    def compile(self, model: Any, level: str, enter: Callable[[str], None]) -> Compiled:
+        device = self.spec.target
+        module, instance = instantiate(model, device)
+        function = self.transform(instance, lambda: module.arguments(model.example, device), level)
+
+        def run(inputs: Any) -> list[Any]:
+            arguments = module.arguments(inputs, device)
+            outputs = function(*arguments)
+            gradients = (
+                module.gradients(instance, arguments, outputs) if self.spec.gradients else ()
+            )
+            return [as_array(tensor) for tensor in (*outputs, *arguments, *gradients)]
+
+        return run
+
+    def unsupported(self, stage: str, error: Exception) -> bool:
+        return isinstance(error, NotImplementedError) or "not implemented for" in str(error)

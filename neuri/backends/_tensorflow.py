@@ -1,0 +1,58 @@
+"""Running TensorFlow source: what the back ends that take it share."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+from neuri.backends.base import Backend, Compiled
+
+_NO_KERNEL = re.compile(r"Could not find device for node|No OpKernel was registered")
+
+
+class TensorFlowBackend(Backend):
+    formats = ("tensorflow",)
+    install = "pip install 'neuri-fuzz[tensorflow]' (in a checkout: make install)"
+
+    def load(self) -> str:
+        os.environ.update(
+            TF_NUM_INTRAOP_THREADS="1",
+            TF_NUM_INTEROP_THREADS="1",
+            TF_CPP_MIN_LOG_LEVEL="2",
+            # Workers share a GPU, and each would otherwise take all of its memory.
+            TF_FORCE_GPU_ALLOW_GROWTH="true",
+        )
+        import tensorflow as tf
+
+        return str(tf.__version__)
+
+    def device(self) -> Any:
+        import tensorflow as tf
+
+        if self.spec.target == "cpu":
+            return tf.device("/CPU:0")
+        if not tf.config.list_physical_devices("GPU"):
+            raise RuntimeError(f"TensorFlow {tf.__version__} sees no CUDA device")
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+        return tf.device("/GPU:0")
+
+    def transform(self, model: Any, signature: list[Any], level: str) -> Any:
+        """Return what to call in place of the model."""
+        return model
+
+    def compile(self, model: Any, level: str, enter: Callable[[str], None]) -> Compiled:
+        module = model.module()
+        with self.device():
+            function = self.transform(module.Model(model.weights), module.SIGNATURE, level)
+
+        def run(inputs: Any) -> list[Any]:
+            with self.device():
+                return [tensor.numpy() for tensor in function(*module.arguments(inputs))]
+
+        return run
+
+    def unsupported(self, stage: str, error: Exception) -> bool:
+        return type(error).__name__ == "UnimplementedError" or bool(_NO_KERNEL.search(str(error)))
+
+    def gist(self, message: str) -> str:
+        return super().gist(re.sub(r"\{\{\w*node [^}]*\}\} ?", "", message))

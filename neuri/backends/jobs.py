@@ -1,0 +1,36 @@
+"""A case in the form that a back end takes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from neuri.abstract.graph import Case
+from neuri.abstract.source import Source
+from neuri.abstract.tensor import Arrays
+from neuri.backends.base import Backend
+from neuri.formats.onnx_writer import to_onnx
+from neuri.formats.tensorflow_writer import to_tensorflow
+from neuri.formats.torch_idioms import Write
+from neuri.formats.torch_writer import to_torch
+
+AFTERWARDS = " after the call"
+GRADIENT = "grad_"
+
+
+class Job(NamedTuple):
+    model: bytes | Source
+    inputs: Arrays
+    # The names of what a run returns: outputs, then any inputs afterwards, then any gradients.
+    outputs: Sequence[str]
+    writes: Sequence[Write] = ()
+
+    @classmethod
+    def of(cls, case: Case, backend: Backend) -> "Job":
+        graph, spec = case.graph, backend.spec
+        if spec.format == "onnx":
+            return cls(to_onnx(graph).SerializeToString(), case.inputs, graph.outputs)
+        if spec.format == "tensorflow":
+            return cls(to_tensorflow(case), case.inputs, graph.outputs)
+        source, writes, leaves = to_torch(case, spec.gradients, backend.writes_inputs)
+        afterwards = [name + AFTERWARDS for name in graph.inputs] * backend.writes_inputs
+        names = [*graph.outputs, *afterwards, *[GRADIENT + name for name in leaves]]
+        return cls(source, case.inputs, names, writes)

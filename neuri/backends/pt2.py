@@ -1,0 +1,100 @@
+"""torch.compile."""
+
+import os
+import shutil
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+from neuri.backends._pytorch import PyTorchBackend
+from neuri.backends.base import Compiled, scratch_folder
+
+
+class Pt2(PyTorchBackend):
+    name = "pt2"
+    levels = ("eager", "aot_eager", "inductor")
+    # Inductor's own settings, with `__` for a dot.
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "cpp__simdlen": 0,
+        "cpp_wrapper": False,
+        "freezing": False,
+        "layout_optimization": True,
+        "max_autotune": False,
+        "max_fusion_size": 64,
+        "pattern_matcher": True,
+    }
+    timeout = 180.0
+    input_sets = 4
+    nodes = 40
+
+    def load(self) -> str:
+        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(scratch_folder(), "inductor")
+        os.environ["TRITON_CACHE_DIR"] = os.path.join(scratch_folder(), "inductor", "triton")
+        import torch._dynamo
+        import torch._inductor.compile_fx  # noqa: F401
+
+        return super().load()
+
+    def _settings(self) -> dict[str, Any]:
+        changed = {
+            name.replace("__", "."): value
+            for name, value in self.options.items()
+            if value != Pt2.defaults.get(name, value)
+        }
+        # No graph comes twice, and a replay must compile again.
+        return {"fx_graph_cache": False, **changed}
+
+    def transform(self, model: Any, example: Callable[[], Any], level: str) -> Any:
+        import torch
+
+        # Otherwise graphs that share a `forward` run eagerly after the eighth.
+        torch._dynamo.reset()
+        torch._dynamo.config.suppress_errors = False
+
+        def witnessed(*arguments: Any) -> tuple[Any, bool]:
+            return model(*arguments), torch.compiler.is_compiling()
+
+        compiled = torch.compile(witnessed, backend=level, fullgraph=True, dynamic=False)
+
+        def call(*arguments: Any) -> Any:
+            outputs, was_compiled = compiled(*arguments)
+            if not was_compiled:
+                raise RuntimeError("torch.compile ran the model eagerly; is it switched off?")
+            return outputs
+
+        return call
+
+    def compile(self, model: Any, level: str, enter: Callable[[str], None]) -> Compiled:
+        import torch
+
+        _trim_cache()
+        run = super().compile(model, level, enter)
+        # Compiling happens in the first call, and for gradients in the first backward pass.
+        with torch._inductor.config.patch(self._settings()):
+            run(model.example)
+        return run
+
+    def gist(self, message: str) -> str:
+        lines = [line for line in message.splitlines() if line.strip()]
+        if "C++ compile error" in lines[0]:
+            lines = [
+                line.partition(": error: ")[2] for line in lines if ": error: " in line
+            ] or lines
+            return f"C++ compile error: {lines[0]}"
+        return " ".join(lines[:2]) if lines[0].endswith("raised:") else lines[0]
+
+
+_KERNEL_FOLDERS = 200
+
+
+def _trim_cache() -> None:
+    """Each graph leaves 0.4 MB of kernels, in folders with two-letter names."""
+    from torch._inductor.utils import clear_caches
+
+    folder = os.environ["TORCHINDUCTOR_CACHE_DIR"]
+    if os.path.isdir(folder) and len(os.listdir(folder)) > _KERNEL_FOLDERS:
+        clear_caches()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+BACKEND = Pt2

@@ -1,0 +1,61 @@
+"""TensorFlow Lite: its converter, then its interpreter."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from neuri.backends._tensorflow import TensorFlowBackend
+from neuri.backends.base import Compiled
+
+_RESOLVERS = {
+    "reference": "BUILTIN_REF",
+    "builtin": "BUILTIN_WITHOUT_DEFAULT_DELEGATES",
+    "xnnpack": "AUTO",
+}
+_STATED_LIMITS = re.compile(
+    r"neither a custom op nor a flex op|not (currently |yet )?supported|unsupported"
+    r"|only supports?|does not support",
+    re.IGNORECASE,
+)
+
+
+class TfLite(TensorFlowBackend):
+    name = "tflite"
+    levels = tuple(_RESOLVERS)
+    # Its kernels are for float32 and for quantised integers, so most other uses are refused.
+    lacks = ("bfloat16", "float16", "float64", "int8", "int16", "uint8")
+    input_sets = 4
+    nodes = 20
+
+    def compile(self, model: Any, level: str, enter: Callable[[str], None]) -> Compiled:
+        import tensorflow as tf
+
+        enter("convert")
+        module = model.module()
+        instance = module.Model(model.weights)
+        function = tf.function(instance, module.SIGNATURE, autograph=False).get_concrete_function()
+        content = tf.lite.TFLiteConverter.from_concrete_functions([function], instance).convert()
+
+        enter("compile")
+        resolver = getattr(tf.lite.experimental.OpResolverType, _RESOLVERS[level])
+        interpreter = tf.lite.Interpreter(
+            model_content=content, num_threads=1, experimental_op_resolver_type=resolver
+        )
+        interpreter.allocate_tensors()
+        signature = interpreter.get_signature_runner()
+
+        def run(inputs: Any) -> list[Any]:
+            outputs = signature(**inputs)
+            return [outputs[f"output_{index}"] for index in range(len(outputs))]
+
+        return run
+
+    def unsupported(self, stage: str, error: Exception) -> bool:
+        return bool(_STATED_LIMITS.search(self.gist(str(error))))
+
+    def gist(self, message: str) -> str:
+        errors = re.findall(r": error: (?:loc\(.*\): )?(.*)", message)
+        return errors[0] if errors else super().gist(message)
+
+
+BACKEND = TfLite

@@ -1,0 +1,45 @@
+"""TorchScript, by tracing."""
+
+from collections.abc import Callable
+from typing import Any
+
+from neuri.backends._pytorch import PyTorchBackend
+from neuri.backends.base import BackendSpec
+
+# The executor profiles a graph's first run, and optimises it for the second.
+_WARM_UP = 2
+
+
+class TorchJit(PyTorchBackend):
+    name = "torchjit"
+    levels = ("trace", "freeze", "optimize_for_inference")
+    timeout = 30.0
+    input_sets = 2
+
+    def __init__(self, spec: BackendSpec) -> None:
+        super().__init__(spec)
+        if spec.gradients:
+            # A frozen module has no parameters.
+            self.level = "trace"
+
+    def transform(self, model: Any, example: Callable[[], Any], level: str) -> Any:
+        import torch
+
+        script = torch.jit.trace(model, example(), check_trace=False)
+        if not isinstance(script, torch.jit.ScriptModule):
+            raise RuntimeError("TorchScript is switched off; unset PYTORCH_JIT")
+        if level != "trace":
+            script = torch.jit.freeze(script)
+        if level == "optimize_for_inference":
+            script = torch.jit.optimize_for_inference(script)
+        for _ in range(_WARM_UP):
+            script(*example())
+        return script
+
+    def gist(self, message: str) -> str:
+        """The interpreter puts a traceback between its heading and the error."""
+        is_wrapped = "failed in the TorchScript interpreter" in message
+        return message.strip().splitlines()[-1] if is_wrapped else super().gist(message)
+
+
+BACKEND = TorchJit

@@ -1,0 +1,65 @@
+"""The far end of `backend.python`, and the messages that both ends exchange.
+
+It runs in the compiler's own environment, which has NumPy and none of our other dependencies.
+"""
+
+import faulthandler
+import io
+import pickle
+import runpy
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+
+
+def from_npy(data: bytes) -> Any:
+    return np.load(io.BytesIO(data))
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, item: Any) -> Any:
+        """NumPy 1 cannot unpickle the arrays of NumPy 2, but both read its file format."""
+        if not isinstance(item, np.ndarray | np.generic):
+            return NotImplemented
+        buffer = io.BytesIO()
+        np.save(buffer, item, allow_pickle=False)
+        return from_npy, (buffer.getvalue(),)
+
+
+def send(connection: Connection, *message: Any) -> None:
+    buffer = io.BytesIO()
+    _Pickler(buffer, 4).dump(message)
+    connection.send_bytes(buffer.getvalue())
+
+
+def serve(descriptor: int) -> None:
+    """Answer each request with any number of `stage` messages, then `done` or `failed`."""
+    connection = Connection(descriptor)
+    path, class_name, spec = connection.recv()
+    backend, compiled, stage = runpy.run_path(path)[class_name](spec), None, ""
+
+    def enter(name: str) -> None:
+        nonlocal stage
+        stage = name
+        send(connection, "stage", name)
+
+    while True:
+        try:
+            stage, *arguments = connection.recv()
+        except EOFError:
+            return
+        try:
+            result: Any = None
+            if stage == "compile":
+                compiled = backend.compile(*arguments, enter)
+            elif stage == "run" and compiled:
+                result = [np.asarray(output) for output in compiled(*arguments)]
+            else:
+                result = getattr(backend, stage)(*arguments)
+                faulthandler.enable(all_threads=False)
+        except Exception as error:
+            lacking = backend.unsupported(stage, error)
+            send(connection, "failed", (type(error).__name__, str(error), lacking))
+        else:
+            send(connection, "done", result)

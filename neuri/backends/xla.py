@@ -1,0 +1,46 @@
+"""XLA, through TensorFlow."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+from neuri.backends._tensorflow import TensorFlowBackend
+from neuri.backends.base import Compiled
+
+_LEAST = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+_STATED_LIMITS = re.compile(r"Detected unsupported operations|UNIMPLEMENTED")
+
+
+class Xla(TensorFlowBackend):
+    name = "xla"
+    targets = ("cpu", "cuda")
+    levels = ("none", "all")
+    # XLA reads its flags once.
+    one_level_per_process = True
+    input_sets = 4
+    nodes = 40
+
+    def load(self) -> str:
+        if self.level == "none":
+            os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_LEAST}".strip()
+        return super().load()
+
+    def transform(self, model: Any, signature: list[Any], level: str) -> Any:
+        import tensorflow as tf
+
+        # A concrete function never runs eagerly, and `jit_compile` fails rather than fall back.
+        function = tf.function(model, signature, autograph=False, jit_compile=True)
+        return function.get_concrete_function()
+
+    def compile(self, model: Any, level: str, enter: Callable[[str], None]) -> Compiled:
+        run = super().compile(model, level, enter)
+        # Compiling happens in the first call.
+        run(model.example)
+        return run
+
+    def unsupported(self, stage: str, error: Exception) -> bool:
+        return super().unsupported(stage, error) or bool(_STATED_LIMITS.search(str(error)))
+
+
+BACKEND = Xla

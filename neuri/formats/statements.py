@@ -1,0 +1,85 @@
+"""What the writers of Python source share."""
+
+import keyword
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from neuri.abstract.binding import bind
+from neuri.abstract.graph import Graph, InvalidGraph, Node
+from neuri.abstract.op import Call, Spelling
+from neuri.abstract.tensor import Arrays
+from neuri.ops import record
+
+_TAKEN = {"self", "torch", "tf", "np", "F", "inputs", "device", "weights", "forward", "training"}
+MAIN = """
+
+if __name__ == "__main__":
+    import pickle
+    from pathlib import Path
+
+    import numpy as np
+
+    here = Path(__file__).parent
+    inputs = pickle.loads((here / "oracle.pkl").read_bytes())["input"]
+    print(Model(np.load(here / "weights.npz"))(*arguments(inputs)))
+"""
+
+
+class Step(NamedTuple):
+    node: Node
+    call: Call
+    # The data operands.
+    operands: list[str | None]
+    spelling: Spelling
+
+
+def _check_words(graph: Graph) -> None:
+    """Names and attributes become code, and a graph may come from anyone."""
+    for name in graph.types:
+        if not re.fullmatch(r"[A-Za-z]\w*", name) or keyword.iskeyword(name) or name in _TAKEN:
+            raise InvalidGraph(f"the tensor name {name!r} cannot be a Python variable")
+    for node in graph.nodes:
+        for value in node.attrs.values():
+            for item in value if isinstance(value, tuple) else (value,):
+                is_word = isinstance(item, str) and re.fullmatch(r"\w+", item)
+                if not (is_word or isinstance(item, int | float)):
+                    raise InvalidGraph(f"{node.op} has the attribute value {value!r}")
+
+
+def steps(graph: Graph, framework: str) -> list[Step]:
+    """Raises InvalidGraph if the framework cannot express a node."""
+    _check_words(graph)
+    found, known = [], graph.constants | graph.pinned
+    for node in graph.nodes:
+        call, operands = bind(record(node.op), node, graph, known)
+        if not all(call.expressible(framework)):
+            raise InvalidGraph(
+                f"{framework} cannot express {node.op} on {call.x} with {call.attrs}"
+            )
+        found.append(Step(node, call, operands, call.op.spellings[framework]))
+    return found
+
+
+def weights_of(graph: Graph, plan: list[Step]) -> Arrays:
+    """The constants that are data. Those that decide shapes are written out as numbers."""
+    used = {name for step in plan for name in step.operands}
+    return {name: data for name, data in graph.constants.items() if name in used}
+
+
+def tuple_of(items: list[str]) -> str:
+    return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"
+
+
+def assignment(graph: Graph, step: Step, texts: Mapping[str, str]) -> str:
+    """`texts` has the expression for each operand that is not simply its name."""
+    outputs = list(step.node.outputs)
+    operands = [name and texts.get(name, name) for name in step.operands]
+    is_list = isinstance(step.call.op.infer(step.call), list)
+    target = tuple_of(outputs) if is_list else outputs[0]
+    types = ", ".join(str(graph.types[name]) for name in outputs)
+    return f"{target} = {step.call.spell(step.spelling.text, operands)}  # {types}"
+
+
+def block(lines: list[str], depth: int) -> str:
+    return "".join(f"{'    ' * depth}{line}\n" for line in lines)

@@ -1,0 +1,54 @@
+"""Where an operator has no single derivative, so that any choice of gradient is right.
+
+A rule takes the call and its operands' Values, and returns a mask for each operand that has kinks.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from neuri.abstract.intervals import Value
+from neuri.abstract.op import Call, Rule
+from neuri.abstract.tensor import Array
+
+# A compiler compares with a threshold, or with another element, after its own rounding.
+_REACH = 4
+
+
+def _ends(value: Value) -> tuple[Any, Any]:
+    reach = _REACH * (value.radius() + value.magnitude() * value.dtype.eps)
+    return value.ref - reach, value.ref + reach
+
+
+def at(points: Sequence[float] | Callable[[Call], Sequence[float]]) -> Rule:
+    """At these values of the first operand."""
+
+    def rule(call: Call, x: Value, *others: Value) -> list[Array]:
+        lo, hi = _ends(x)
+        places = points(call) if callable(points) else points
+        return [np.any([(lo <= place) & (place <= hi) for place in places], 0)]
+
+    return rule
+
+
+def ties(call: Call, x: Value) -> list[Array]:
+    """At each element that may equal another one, wherever in the tensor that is."""
+    lo, hi = (np.ravel(end) for end in _ends(x))
+    overlapping = np.searchsorted(np.sort(lo), hi, "right") - np.searchsorted(np.sort(hi), lo)
+    return [(overlapping > 1).reshape(x.ref.shape)]
+
+
+def crossings(call: Call, *values: Value | None) -> list[Array | None]:
+    """Where one operand may equal another that it is broadcast with."""
+    ends = [_ends(value) for value in values if value is not None]
+    meet = np.zeros(call.outputs[0].shape, bool)
+    for index, (lo, hi) in enumerate(ends):
+        for other_lo, other_hi in ends[:index]:
+            meet |= (lo <= other_hi) & (other_lo <= hi)
+
+    def unbroadcast(shape: tuple[int, ...]) -> Array:
+        padded = (1,) * (meet.ndim - len(shape)) + shape
+        return np.reshape(meet.any(tuple(a for a, n in enumerate(padded) if n == 1)), shape)
+
+    return [None if value is None else unbroadcast(value.ref.shape) for value in values]

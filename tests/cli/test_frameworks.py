@@ -1,0 +1,137 @@
+"""PyTorch and TensorFlow models, from the command line."""
+
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from neuri.formats.oracle_file import load_oracle
+from tests.helpers import SAFE, findings, planted_torch, read
+
+SUMMARY = "fuzz_report/summary.json"
+COMMON = {"graph.json", "model.py", "oracle.pkl", "weights.npz"}
+FEW = (*SAFE, "mgen.max_nodes=4", "fuzz.seed=0", "fuzz.jobs=1")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "native", "backend"),
+    [("torch", "model.pth", "torchjit"), ("tensorflow", "saved_model", "xla")],
+)
+def test_whatever_model_gen_wrote_can_be_run(cli, model_type, native, backend):
+    assert cli("model_gen", f"model.type={model_type}", "mgen.seed=0", "mgen.save=out").code == 0
+    assert set(os.listdir("out")) == {*COMMON, native}
+    paths = f"model.path=[out,out/model.py,out/{native},out/graph.json]"
+    done = cli("model_exec", paths, f"backend.type={backend}")
+    assert (done.code, done.out.count("agrees with the reference")) == (0, 4)
+    subprocess.run([sys.executable, "out/model.py"], check=True, capture_output=True)
+    cli("model_gen", "mgen.save=out")
+    assert set(os.listdir("out")) == {"graph.json", "model.onnx", "oracle.pkl"}
+
+
+class Touches:
+    def __reduce__(self):
+        return open, (os.path.abspath("touched"), "w")
+
+
+def test_model_pth_runs_no_code(cli):
+    import torch
+
+    cli("model_gen", "model.type=torch", "mgen.save=out")
+    torch.save({"c0": Touches()}, "out/model.pth")
+    done = cli("model_exec", "model.path=out/model.pth", "backend.type=torchjit")
+    assert (done.code, "plain tensors" in done.err) == (2, True)
+    assert not Path("touched").exists()
+
+
+def test_fault_in_the_framework_is_not_blamed_on_its_compiler(cli):
+    cli("model_gen", "model.type=torch", "mgen.include=[Tanh]", "mgen.save=out", "mgen.seed=1")
+    source = Path("out/model.py")
+    source.write_text(source.read_text().replace("tanh", "sin"))
+    done = cli("model_exec", f"model.path={source}", "backend.type=torchjit")
+    assert done.code == 1
+    assert "torchjit is not at fault" in done.out
+    assert "torch_eager" in done.out
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ("backend.type=pt2",),
+        ("backend.type=pt2", "backend.options.level=aot_eager", "mgen.grad_check=true"),
+        ("backend.type=torchjit",),
+        ("backend.type=xla", "cmp.with={type:onnxruntime}"),
+        ("backend.type=xla", "cmp.with={type:xla,optmax:false}"),
+        ("backend.type=tflite",),
+        ("model.type=torch", "backend.type=onnxruntime"),
+        ("model.type=torch", "backend.type=tvm"),
+    ],
+    ids=" ".join,
+)
+def test_each_route_gives_right_answers_on_a_simple_model(cli, keys):
+    assert cli("fuzz", *keys, *FEW, "fuzz.max_tests=2").code == 0
+    assert read(SUMMARY)["verdicts"]["pass"] == 2
+
+
+@pytest.mark.parametrize(
+    ("backend", "variable", "value"),
+    [("pt2", "TORCHDYNAMO_DISABLE", "1"), ("torchjit", "PYTORCH_JIT", "0")],
+)
+def test_compiler_that_is_switched_off_is_noticed(cli, monkeypatch, backend, variable, value):
+    monkeypatch.setenv(variable, value)
+    done = cli("fuzz", f"backend.type={backend}", *FEW, "fuzz.max_tests=2")
+    assert (done.code, "switched off" in done.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("fault", "keys", "message"),
+    [
+        ("gradient", ["mgen.grad_check=true"], "grad_"),
+        ("input", [], "x0 after the call"),
+        ("stale", [], "output"),
+    ],
+)
+def test_planted_fault_is_caught_and_replays(cli, fault, keys, message):
+    cli("fuzz", *planted_torch(fault), *keys, *FEW, "fuzz.max_tests=12")
+    found = findings()
+    assert {(finding["backend"], finding["symptom"]) for finding in found} == {
+        ("planted", "mismatch")
+    }
+    assert any(message in finding["message"] for finding in found)
+    if fault != "stale":
+        path = f"model.path=fuzz_report/findings/{found[0]['id']}"
+        assert cli("model_exec", path, *planted_torch(fault)).code == 1
+        assert cli("model_exec", path, "backend.type=torchjit").code == 0
+
+
+def test_another_subgradient_at_a_kink_raises_no_alarm(cli):
+    keys = ("mgen.include=[Relu,Add,Mul,MaxPool,ReduceMax]", "mgen.grad_check=true")
+    cli("fuzz", *planted_torch("kink"), *keys, "fuzz.seed=0", "fuzz.max_tests=40")
+    assert read(SUMMARY)["verdicts"]["pass"] == 40
+
+
+def test_stored_gradients_are_checked(cli):
+    cli("model_gen", "model.type=torch", *SAFE, "mgen.grad_check=true", "mgen.seed=1")
+    run = ("model_exec", "model.path=neuri_output", "backend.type=torchjit", "mgen.grad_check=true")
+    assert cli(*run).code == 0
+    oracle = load_oracle(Path("neuri_output/oracle.pkl"))
+    oracle.output["grad_x0"] += 1
+    Path("neuri_output/oracle.pkl").write_bytes(pickle.dumps(oracle._asdict()))
+    assert cli(*run).code == 1
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (("backend.type=xla", "mgen.grad_check=true"), "is for pt2 and torchjit"),
+        (("backend.type=pt2", "model.type=onnx"), "takes torch models"),
+        (("backend.type=tflite", "backend.target=cuda"), "runs on cpu only"),
+        (("mgen.dtype_choices=[bf16]",), "bfloat16"),
+        (("backend.python=nowhere/python",), "not a program"),
+    ],
+)
+def test_impossible_combination_exits_with_2(cli, keys, message):
+    done = cli("fuzz", *keys)
+    assert (done.code, message in done.err) == (2, True)
