@@ -91,8 +91,10 @@ def _instrumented(case: Case, values: Mapping[str, Value]) -> tuple[Case, list[_
 
 def _noise(uses: list[_Use], exact: Arrays) -> dict[str, Any] | None:
     """The size of each use's backward rounding, or None if a gradient may overflow."""
-    peaks = {use.name: np.abs(exact[f"{GRADIENT}{use.name}_blur"]) for use in uses}
-    peaks = {name: np.max(size, initial=0, where=np.isfinite(size)) for name, size in peaks.items()}
+    peaks = {use.name: np.abs(exact[f"{GRADIENT}{use.name}_blur"]).max() for use in uses}
+    # An infinite slope times a zero one is NaN or zero, as the zero is multiplied or selected.
+    if not np.isfinite(list(peaks.values())).all():
+        return None
     sizes = {}
     for use in uses:
         # A derivative such as 1 - tanh(x) ** 2 errs by a share of the gradient that reaches it.
