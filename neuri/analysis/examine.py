@@ -46,7 +46,7 @@ def examine(
     if outcome.verdict is Verdict.PASS and backend.writes_inputs:
         outcome = within_intervals(result, inputs_afterwards(case, values, job))
     if outcome.verdict is Verdict.PASS and backend.spec.gradients:
-        eager = eager_of(backend) or backend
+        eager = eager_of(backend)
         outcome = judge_gradients(result, case, values, lambda probe: run(eager, probe))
     return outcome
 
@@ -56,7 +56,7 @@ def blame(
 ) -> tuple[Backend, Outcome]:
     """Where the framework itself fails on a model, its compiler is not at fault."""
     eager = eager_of(backend)
-    if eager is None or not outcome.verdict.is_bug:
+    if eager is backend or not outcome.verdict.is_bug:
         return backend, outcome
     uncompiled = examine(eager, case, values, Job.of(case, eager), run(eager, case), run)
     return (backend, outcome) if uncompiled.verdict is Verdict.PASS else (eager, uncompiled)

@@ -55,8 +55,10 @@ class _Execution:
 
     def run(self, backend: Backend, case: Case | None) -> Arrays | Outcome:
         try:
-            is_own = case is None or case is self._subject.case
-            job = self.job(backend) if is_own or case is None else Job.of(case, backend)
+            if case is None or case is self._subject.case:
+                job = self.job(backend)
+            else:
+                job = Job.of(case, backend)
         except InvalidGraph as error:
             return Outcome(Verdict.UNSUPPORTED, "write", str(error))
         answer = run_job(self._sandbox, backend, job)
@@ -79,7 +81,7 @@ class _Execution:
             outcome = answer
         else:
             outcome = examine(backend, case, values, self.job(backend), answer, self.run)
-            stored, eager = subject.stored_gradients, eager_of(backend) or backend
+            stored, eager = subject.stored_gradients, eager_of(backend)
             checked = outcome.verdict is Verdict.PASS and backend.spec.gradients and stored
             if checked and gradients_differ(stored, case, values, partial(self.run, eager)):
                 return Judgement(backend, within_tolerance(answer, stored), _FILE)

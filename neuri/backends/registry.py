@@ -77,11 +77,11 @@ def create(spec: BackendSpec) -> Backend:
     return kind(spec)
 
 
-def eager_of(backend: Backend) -> Backend | None:
-    """The framework in which a back end's models are written, run with no compiler."""
+def eager_of(backend: Backend) -> Backend:
+    """Its models' framework with no compiler, or the back end itself if there is no other."""
     spec = backend.spec
     if spec.format == "onnx" or spec.type == EAGER[spec.format]:
-        return None
+        return backend
     # An exporter runs on the CPU, wherever its model then goes.
     target = spec.target if spec.format == backend.formats[0] else "cpu"
     return create(replace(spec, type=EAGER[spec.format], optmax=True, target=target, options={}))
@@ -95,5 +95,6 @@ def with_eager(specs: Sequence[BackendSpec]) -> list[BackendSpec]:
     """All that a sandbox must load for these."""
     everything = list(specs)
     for eager in map(eager_of, map(create, specs)):
-        everything += [eager.spec] if eager and eager.spec not in everything else []
+        if eager.spec not in everything:
+            everything.append(eager.spec)
     return everything

@@ -106,10 +106,6 @@ class Sandbox:
         self._output.close()
         shutil.rmtree(self._scratch, ignore_errors=True)
 
-    @property
-    def pid(self) -> int:
-        return self._keeper.pid
-
     def _receive(self) -> Any:
         try:
             return self._connection.recv()

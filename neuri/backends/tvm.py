@@ -2,8 +2,8 @@
 
 import re
 import sys
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -75,7 +75,6 @@ class Tvm(Backend):
     input_sets = 4
     # TVM's default pipeline does not fuse on the CPU; its pipeline for the target does.
     levels = ("none", "default", "fused", "all")
-    defaults: ClassVar[Mapping[str, Any]] = {}
     install = "pip install 'neuri-fuzz[tvm]' (in a checkout: make install)"
 
     def load(self) -> str:

@@ -12,7 +12,6 @@ from neuri.cli.launch import BUG, INTERRUPTED, OK, Command, launch
 from neuri.cli.schema import Config, FuzzKeys, GeneratorKeys
 from neuri.cli.screen import Screen, conclude
 from neuri.fuzzer.campaign import Campaign, CampaignSettings
-from neuri.oracles.verdict import Verdict
 
 _ROOT = "fuzz_report"
 
@@ -40,8 +39,8 @@ def run(config: Config) -> int:
     conclude(campaign)
     if campaign.interrupted:
         return INTERRUPTED
-    failed = any(Verdict(name).is_bug for name in campaign.summary.verdicts)
-    return BUG if config.fuzz.fail_on_finding and (failed or campaign.findings.hit) else OK
+    found = campaign.summary.failed or campaign.findings.hit
+    return BUG if config.fuzz.fail_on_finding and found else OK
 
 
 _DEFAULTS = Config(mgen=GeneratorKeys(max_nodes=None), fuzz=FuzzKeys(root=_ROOT))

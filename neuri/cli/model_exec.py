@@ -85,7 +85,7 @@ def run(config: Config) -> int:
                     sandboxes[repr(specs)] = stack.enter_context(Sandbox(specs, timeout))
                 sandbox = sandboxes[repr(specs)]
                 backends = [create(spec) for spec in specs]
-                weights = partial(native_weights, sandbox, eager_of(backends[0]) or backends[0])
+                weights = partial(native_weights, sandbox, eager_of(backends[0]))
                 subject = load_subject(file, config.cmp.oracle, raw_input, seed, weights)
                 judgements = execute(subject, sandbox, backends)
             except UsageError as error:

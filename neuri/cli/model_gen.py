@@ -40,7 +40,7 @@ def _gaps(config: Config, backend: Backend, sandbox: Sandbox | None) -> tuple[Us
 
 
 def _written(case: Case, backend: Backend, sandbox: Sandbox | None) -> Written:
-    spec, job, eager = backend.spec, Job.of(case, backend), eager_of(backend) or backend
+    spec, job, eager = backend.spec, Job.of(case, backend), eager_of(backend)
     if spec.format == "onnx" or sandbox is None:
         return Written(spec.format, job.model)
     written = Written(spec.format, job.model, native_files(sandbox, eager, job))

@@ -125,7 +125,6 @@ class Screen:
 
 def _list_findings(campaign: Campaign) -> None:
     findings, ranked = campaign.findings, _ranked(campaign)
-    failures = sum(n for name, n in campaign.summary.verdicts.items() if Verdict(name).is_bug)
     if ranked:
         new = sum(findings.is_new(name) for name, _ in ranked)
         say(f"{plural(len(ranked), 'finding')} ({new} new) in {findings.folder}:")
@@ -134,7 +133,7 @@ def _list_findings(campaign: Campaign) -> None:
             say(f"      {shorten(finding['summary'], 150)}")
         first = shlex.quote(f"model.path={findings.folder / ranked[0][0]}")
         say(f"Replay one with: {invocation()} model_exec {first}")
-    elif failures:
+    elif failures := campaign.summary.failed:
         say(f"{plural(failures, 'test')} failed, but none could be saved.")
     else:
         say("No bug was found.")

@@ -21,7 +21,7 @@ from neuri.formats.onnx_writer import to_onnx
 from neuri.formats.oracle_file import Oracle
 
 MODEL, GRAPH, ORACLE = "model.onnx", "graph.json", "oracle.pkl"
-SOURCE, WEIGHTS, STATE, SAVED_MODEL = "model.py", "weights.npz", "model.pth", "saved_model"
+SOURCE, WEIGHTS = "model.py", "weights.npz"
 # A list of files that someone has edited must not lead to any other.
 _OURS = re.compile(
     r"model\.(onnx|py|pth)|graph\.(json|png|svg|dot)|oracle\.pkl|weights\.npz"

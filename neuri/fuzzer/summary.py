@@ -31,6 +31,10 @@ class Summary:
     def judged(self) -> int:
         return self.tests - self.verdicts[Verdict.INVALID] - self.verdicts[Verdict.UNSUPPORTED]
 
+    @property
+    def failed(self) -> int:
+        return sum(self.verdicts[verdict] for verdict in Verdict if verdict.is_bug)
+
     def count(self, result: BatchResult) -> None:
         for tested in result.tested:
             if tested.verdict is not None:

@@ -25,10 +25,6 @@ class GaveUp(UsageError):
     """The limits allowed no graph, or none in time."""
 
 
-class TimedOut(GaveUp):
-    pass
-
-
 class _Seeds(ISeedSequence):
     """NumPy's own way to spread a seed costs as much as a quarter of a node."""
 
@@ -59,7 +55,7 @@ class Search:
     def check_time(self) -> None:
         if self._deadline is not None and time.monotonic() > self._deadline:
             limit = self.space.settings.timeout_ms
-            raise TimedOut(f"no graph was finished within mgen.timeout_ms={limit}")
+            raise GaveUp(f"no graph was finished within mgen.timeout_ms={limit}")
 
     def main_obstacle(self) -> str:
         causes = [cause for cause, _ in self.refusals.most_common() if cause != OWN_RULES]

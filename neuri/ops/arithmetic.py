@@ -139,10 +139,6 @@ def _by_kind_text(floats: str, integers: str) -> Callable[..., str]:
     return lambda call, *names: (floats if call.x.dtype.is_float else integers).format(*names)
 
 
-def _torch_sum(call: Call, *names: str) -> str:
-    return " + ".join(names) if len(names) > 1 else f"{names[0]}.clone()"
-
-
 def _tf_sum(call: Call, *names: str) -> str:
     alike = all(tensor == call.x for tensor in call.inputs)
     return f"tf.add_n([{', '.join(names)}])" if alike else " + ".join(names)
@@ -270,7 +266,7 @@ OPS = (
         _fold(np.add),
         summing(_operand_count),
         FLOATS,
-        torch=_torch_sum,
+        torch=folded("{} + {}", "{}.clone()"),
         tf=_tf_sum,
         **_VARIADIC,
     ),
