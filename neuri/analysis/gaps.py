@@ -1,23 +1,43 @@
 """Learning, from a model that a back end refused, which uses of an operator it lacks."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import combinations, islice
+from itertools import chain, combinations, islice
+from typing import NamedTuple
 
 from neuri.abstract.binding import usage_of
-from neuri.abstract.graph import Case
+from neuri.abstract.dtypes import F32
+from neuri.abstract.graph import Case, Node
 from neuri.abstract.intervals import Value
 from neuri.abstract.usage import Usage
-from neuri.analysis.locate import isolate
+from neuri.analysis.parts import part
+from neuri.backends.base import Backend
 from neuri.backends.support import Gap
 from neuri.generators.probes import probes
 from neuri.ops import record
 from neuri.oracles.verdict import Outcome, Verdict
 
-# So many probes must be refused before a gap is said to hold at all, without one of its traits,
-# and at another rank or dtype.
-_TO_CONFIRM, _PER_TRAIT, _PER_VARIANT = 6, 8, 2
 # A limit is rarely about more than this many traits together.
 _MOST_TRAITS = 2
+# Of the nodes whose operator the refusal names, so many are tried before the graph is halved.
+_NAMED_TRIED = 2
+
+
+class _Effort(NamedTuple):
+    """How many probes must be refused before a gap is said to hold."""
+
+    at_all: int
+    without_a_trait: int
+    at_another_type: int
+
+
+_THOROUGH, _THRIFTY = _Effort(6, 8, 2), _Effort(2, 4, 1)
+
+
+def _bisected(nodes: Sequence[Node], refused: Callable[[Sequence[Node]], object]) -> Iterator[Node]:
+    while len(nodes) > 1:
+        first, second = nodes[: len(nodes) // 2], nodes[len(nodes) // 2 :]
+        nodes = first if refused(first) else second
+    yield nodes[0]
 
 
 class GapFinder:
@@ -27,20 +47,25 @@ class GapFinder:
         self,
         attempt: Callable[[Case], Outcome | None],
         known: Callable[[Usage], bool],
-        format_name: str,
+        backend: Backend,
     ) -> None:
         self._attempt = attempt
         self._known = known
-        self._format = format_name
+        self._format = backend.spec.format
+        self._effort = _THRIFTY if backend.is_slow else _THOROUGH
 
     def find(self, case: Case, values: Mapping[str, Value], message: str) -> Gap | None:
-        graph, words = case.graph, message.lower()
-        for node in sorted(graph.nodes, key=lambda n: record(n.op).kind.lower() not in words):
-            outcome = self._attempt(isolate(case, node, values))
-            if outcome and outcome.verdict is Verdict.UNSUPPORTED:
-                usage = usage_of(record(node.op), node, graph)
+        def refusal(nodes: Sequence[Node]) -> str | None:
+            outcome = self._attempt(part(case, nodes, values))
+            return outcome.message if outcome and outcome.verdict is Verdict.UNSUPPORTED else None
+
+        nodes, words = case.graph.nodes, message.lower()
+        named = [node for node in nodes if record(node.op).kind.lower() in words][:_NAMED_TRIED]
+        for node in chain(named, _bisected(nodes, refusal)):
+            if reason := refusal([node]):
+                usage = usage_of(record(node.op), node, case.graph)
                 widest = None if self._known(usage) else self._widest(usage)
-                return widest and Gap(widest, outcome.message)
+                return widest and Gap(widest, reason)
         return None
 
     def _probes(self, pattern: Usage) -> Iterator[tuple[Usage, Case]]:
@@ -57,7 +82,7 @@ class GapFinder:
 
     def _holds(self, pattern: Usage, without: Sequence[str]) -> bool:
         """Whether the pattern's probes are refused, also those that lack each of these traits."""
-        owed = {"": _TO_CONFIRM} | dict.fromkeys(without, _PER_TRAIT)
+        owed = {"": self._effort.at_all} | dict.fromkeys(without, self._effort.without_a_trait)
         for usage, case in self._probes(pattern):
             if tells := [trait for trait in owed if owed[trait] and trait not in usage.traits]:
                 if self._accepted(case):
@@ -83,12 +108,15 @@ class GapFinder:
 
     def _across_types(self, usage: Usage) -> Usage:
         def holds_for(variants: Iterable[Usage]) -> bool:
-            cases = (c for each in variants for _, c in islice(self._probes(each), _PER_VARIANT))
+            count = self._effort.at_another_type
+            cases = (case for each in variants for _, case in islice(self._probes(each), count))
             return not any(map(self._accepted, cases))
 
         op = record(usage.op)
         any_rank = holds_for(usage._replace(rank=rank) for rank in op.ranks if rank != usage.rank)
-        any_dtype = holds_for(usage._replace(dtype=d) for d in op.dtypes if d is not usage.dtype)
+        # One probe that is accepted settles it, and float32 is the likeliest.
+        dtypes = sorted(op.dtypes, key=lambda dtype: dtype is not F32)
+        any_dtype = holds_for(usage._replace(dtype=d) for d in dtypes if d is not usage.dtype)
         return usage._replace(
             rank=None if any_rank else usage.rank, dtype=None if any_dtype else usage.dtype
         )

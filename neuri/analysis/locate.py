@@ -1,31 +1,9 @@
 """Finding the operator at which a generated case goes wrong."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
-from neuri.abstract.graph import Case, Graph, Node
-from neuri.abstract.intervals import Value
+from neuri.abstract.graph import Case
 from neuri.oracles.verdict import Outcome, Verdict
-
-
-def isolate(case: Case, node: Node, values: Mapping[str, Value]) -> Case:
-    """The node alone, with each computed operand turned into an input that holds its value."""
-    graph = case.graph
-    inputs = {
-        name: case.inputs[name] if name in case.inputs else values[name].stored()
-        for name in node.inputs
-        if name and name not in graph.constants
-    }
-    single = Graph(
-        tuple(inputs),
-        graph.constants,
-        (node,),
-        (),
-        graph.types,
-        graph.opset,
-        graph.pinned,
-        graph.idioms,
-    )
-    return Case(single, inputs).computing(node.outputs)
 
 
 def _first_divergence(

@@ -59,6 +59,8 @@ class Backend(ABC):
     input_sets: ClassVar[int] = 1
     # Dtypes that it can neither take nor return.
     lacks: ClassVar[tuple[str, ...]] = ("bfloat16",)
+    # Dtypes for which it has so few kernels that they are drawn only when the user names them.
+    rare: ClassVar[tuple[str, ...]] = ()
     # A model may write to its inputs, and a run returns them after the outputs.
     writes_inputs: ClassVar[bool] = False
     # On request a run returns gradients, last.
@@ -69,6 +71,11 @@ class Backend(ABC):
         self.spec = spec
         self.options: dict[str, Any] = {**self.defaults, **spec.options}
         self.level: str = self.options.pop("level", self.levels[-1 if spec.optmax else 0])
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether a compile is worth sparing. An exporter makes any back end slow."""
+        return self.input_sets > 1 or self.spec.format != self.formats[0]
 
     def describe(self, version: str = "") -> str:
         spec, notes = self.spec, [f"optimisation: {self.level}"] * (len(self.levels) > 1)

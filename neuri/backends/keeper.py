@@ -11,6 +11,7 @@ import os
 import resource
 import shutil
 import signal
+import tempfile
 import time
 import traceback
 from multiprocessing.connection import Connection, Pipe, wait
@@ -49,7 +50,14 @@ class Reply(NamedTuple):
     end: Any = None
 
 
+def _temporary_folder() -> str:
+    return os.path.join(os.environ[SCRATCH_VARIABLE], "tmp")
+
+
 def _serve(connection: Connection, monitor: Monitor) -> None:
+    # A worker never ends in order, so its compiler never removes its own temporary files.
+    os.environ["TMPDIR"] = tempfile.tempdir = _temporary_folder()
+    os.makedirs(tempfile.tempdir, exist_ok=True)
     # TVM installs a handler of its own on import, which this one then calls.
     faulthandler.enable(all_threads=False)
     while True:
@@ -103,6 +111,7 @@ class _Worker:
                 kill(self.pid, signal.SIGKILL)
         self.connection.close()
         code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        shutil.rmtree(_temporary_folder(), ignore_errors=True)
         if code >= 0:
             return f"the process exited with code {code}"
         names = {number.value: number.name for number in signal.Signals}

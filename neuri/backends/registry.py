@@ -87,8 +87,13 @@ def eager_of(backend: Backend) -> Backend:
     return create(replace(spec, type=EAGER[spec.format], optmax=True, target=target, options={}))
 
 
-def usable_dtypes(specs: Sequence[BackendSpec], among: Sequence[DType] = ALL) -> tuple[DType, ...]:
-    return tuple(d for d in among if not any(d in find(spec.type).lacks for spec in specs))
+def usable_dtypes(
+    specs: Sequence[BackendSpec], named: Sequence[DType] | None = None
+) -> tuple[DType, ...]:
+    """Those of the named dtypes that the back ends take, or else their usual ones."""
+    kinds = [find(spec.type) for spec in specs]
+    left_out = {name for kind in kinds for name in kind.lacks + kind.rare * (named is None)}
+    return tuple(dtype for dtype in (ALL if named is None else named) if dtype not in left_out)
 
 
 def with_eager(specs: Sequence[BackendSpec]) -> list[BackendSpec]:

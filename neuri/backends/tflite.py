@@ -23,7 +23,7 @@ class TfLite(TensorFlowBackend):
     name = "tflite"
     levels = tuple(_RESOLVERS)
     # Its kernels are for float32 and for quantised integers, so most other uses are refused.
-    lacks = ("bfloat16", "float16", "float64", "int8", "int16", "uint8")
+    rare = ("float16", "float64", "int8", "int16", "uint8")
     input_sets = 4
     nodes = 20
 

@@ -31,9 +31,8 @@ def run(config: Config) -> int:
             last = time.monotonic()
             warn(f"{done:,} of {total:,} probes")
 
-    result = survey(
-        spec, root, options.jobs(config), options.test_timeout(config, [spec]), progress
-    )
+    dtypes, timeout = options.dtypes(config.mgen, [spec]), options.test_timeout(config, [spec])
+    result = survey(spec, dtypes, root, options.jobs(config), timeout, progress)
     backend = create(spec)
     say(backend.describe(result.version))
     print_survey(result)

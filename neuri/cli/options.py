@@ -72,28 +72,35 @@ def picture(config: Config) -> str | None:
     return config.debug.viz_fmt if config.debug.viz else None
 
 
-def generator_settings(keys: GeneratorKeys, specs: Sequence[BackendSpec]) -> Settings:
-    def names(value: Any) -> tuple[str, ...]:
-        return tuple(map(str, listed(value)))
+def _names(value: Any) -> tuple[str, ...]:
+    return tuple(map(str, listed(value)))
 
+
+def dtypes(keys: GeneratorKeys, specs: Sequence[BackendSpec]) -> tuple[DType, ...]:
+    if keys.dtype_choices is None:
+        return usable_dtypes(specs)
+    wanted = [DType.parse(name) for name in _names(keys.dtype_choices)]
+    if wanted and not usable_dtypes(specs, wanted):
+        usable = ", ".join(dtype.short for dtype in usable_dtypes(specs, ALL))
+        raise UsageError(f"mgen.dtype_choices: this back end takes {usable}, not {wanted[0]}")
+    return usable_dtypes(specs, wanted)
+
+
+def generator_settings(keys: GeneratorKeys, specs: Sequence[BackendSpec]) -> Settings:
     choices: dict[str, Any] = {}
     if keys.rank_choices is not None:
         choices["rank_choices"] = listed(keys.rank_choices)
-    wanted = ALL if keys.dtype_choices is None else [*map(DType.parse, names(keys.dtype_choices))]
-    if wanted and not usable_dtypes(specs, wanted):
-        usable = ", ".join(dtype.short for dtype in usable_dtypes(specs))
-        raise UsageError(f"mgen.dtype_choices: this back end takes {usable}, not {wanted[0]}")
     return Settings(
         max_nodes=min(find(spec.type).nodes for spec in specs)
         if keys.max_nodes is None
         else keys.max_nodes,
         formats=tuple(dict.fromkeys(spec.format for spec in specs)),
-        dtype_choices=usable_dtypes(specs, wanted),
+        dtype_choices=dtypes(keys, specs),
         method=keys.method,
-        include=None if keys.include is None else names(keys.include),
-        exclude=names(keys.exclude),
+        include=None if keys.include is None else _names(keys.include),
+        exclude=_names(keys.exclude),
         max_elem_per_tensor=keys.max_elem_per_tensor,
-        patch_requires=names(keys.patch_requires),
+        patch_requires=_names(keys.patch_requires),
         timeout_ms=keys.timeout_ms,
         **choices,
     )

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from neuri.abstract.dtypes import DType
 from neuri.backends.base import BackendSpec
-from neuri.backends.registry import create, usable_dtypes
+from neuri.backends.registry import create
 from neuri.backends.support import Gap, SupportCache
 from neuri.fuzzer.batches import BatchResult
 from neuri.fuzzer.findings import Findings
@@ -40,11 +41,11 @@ def _status(verdicts: set[str]) -> str:
 def _probe(
     pool: Pool,
     spec: BackendSpec,
+    plan: ProbePlan,
     cache: SupportCache,
     findings: Findings,
     progress: Callable[[int, int], None],
 ) -> list[dict[str, Any]]:
-    plan = ProbePlan(Settings(formats=(spec.format,), dtype_choices=usable_dtypes([spec])))
     probes, done = all_probes(plan.settings), 0
     cells: dict[tuple[str, str], dict[str, Any]] = defaultdict(
         lambda: {"ranks": {}, "reasons": set(), "findings": set()}
@@ -89,12 +90,14 @@ def _probe(
 
 def survey(
     spec: BackendSpec,
+    dtypes: tuple[DType, ...],
     root: Path | None,
     jobs: int,
     timeout: float,
     progress: Callable[[int, int], None],
 ) -> Survey:
     """Findings go to `root`, or else beside the cache. A cached table spares the probing."""
+    plan = ProbePlan(Settings(formats=(spec.format,), dtype_choices=dtypes))
     with Pool([spec], jobs, timeout) as pool:
         pool.start()
         version = pool.version(spec)
@@ -104,12 +107,13 @@ def survey(
             folder.is_dir() and (root is None or folder.is_relative_to(root.absolute()))
             for folder in folders
         )
-        from_cache = bool(cache.table) and usable
+        probed = {row["dtype"] for row in cache.table or ()}
+        from_cache = usable and probed == {probe.dtype for probe in all_probes(plan.settings)}
         if not from_cache:
             root = root or cache.path.with_suffix("")
             with holding(root):
                 findings = Findings(root, pool.version)
-                rows = _probe(pool, spec, cache, findings, progress)
+                rows = _probe(pool, spec, plan, cache, findings, progress)
                 findings.flush()
             cache.table = None if pool.interrupted else rows
             cache.save()

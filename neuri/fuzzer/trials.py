@@ -194,7 +194,7 @@ class _Trials:
             self._hold(backend, probe)
             return Runner(backend, self._monitor).probe(Job.of(probe, backend), outcome.stage)
 
-        finder = GapFinder(attempt, self._space.lacks, backend.spec.format)
+        finder = GapFinder(attempt, self._space.lacks, backend)
         if gap := finder.find(case, values, outcome.message):
             self._space.avoid([gap.usage])
             self._monitor.emit(gap)

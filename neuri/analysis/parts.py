@@ -1,0 +1,26 @@
+"""Taking part of a case, with the values that flow into it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from neuri.abstract.graph import Case, Node
+from neuri.abstract.intervals import Value
+
+
+def part(case: Case, nodes: Sequence[Node], values: Mapping[str, Value]) -> Case:
+    """These nodes alone. What they read from the others becomes an input with its real value.
+
+    The outputs are the graph's own among their results, and the last result of each chain.
+    """
+    graph = case.graph
+    made = [name for node in nodes for name in node.outputs]
+    read = dict.fromkeys(name for node in nodes for name in node.inputs if name)
+    inputs = {
+        name: case.inputs[name] if name in case.inputs else values[name].stored()
+        for name in read
+        if name not in graph.constants and name not in made
+    }
+    ends = {name for node in nodes if read.keys().isdisjoint(node.outputs) for name in node.outputs}
+    outputs = [name for name in made if name in ends or name in graph.outputs]
+    whole = replace(graph, inputs=tuple(inputs), nodes=tuple(nodes))
+    return Case(whole, inputs).computing(outputs)
