@@ -11,7 +11,8 @@ fuzz: .venv/.core
 install: .venv/.all
 
 test: .venv/.all
-	$(BIN)/pytest
+	$(BIN)/python -m compileall -q neuri
+	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: .venv/.all
 	$(BIN)/ruff check .

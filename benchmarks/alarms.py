@@ -23,8 +23,12 @@ from neuri.abstract.dtypes import I64
 from neuri.abstract.graph import Case, Node
 from neuri.abstract.op import Call
 from neuri.abstract.tensor import Array
-from neuri.analysis.locate import isolate
+from neuri.analysis.bench import Bench
+from neuri.analysis.diagnosis import alike
+from neuri.analysis.parts import part
+from neuri.analysis.reduction.reducer import Reducer
 from neuri.backends.base import BackendSpec
+from neuri.backends.registry import create
 from neuri.backends.support import Gap
 from neuri.formats.folder import save_test
 from neuri.formats.onnx_writer import to_onnx
@@ -32,15 +36,15 @@ from neuri.fuzzer.batches import BatchResult
 from neuri.fuzzer.events import Failure
 from neuri.fuzzer.plans import RandomPlan
 from neuri.fuzzer.pool import Pool
-from neuri.fuzzer.signature import signature
 from neuri.fuzzer.summary import Summary
+from neuri.fuzzer.triage import TriageResult
 from neuri.fuzzer.trials import Batch
 from neuri.generators.settings import Settings
 from neuri.ops import record
 from neuri.ops._sliding import sweeps
 from neuri.oracles.compare import judge
 from neuri.oracles.reference import evaluate
-from neuri.oracles.verdict import Verdict
+from neuri.oracles.verdict import Outcome, Verdict
 
 # Each cause, and the condition on the node at fault and its right result under which it applies.
 CAUSES: dict[str, Callable[[Call, Array], bool]] = {
@@ -66,6 +70,22 @@ CAUSES: dict[str, Callable[[Call, Array], bool]] = {
 }
 
 
+def cut(bench: Bench, failure: Failure) -> Failure:
+    """Only nodes are taken away, so that what is examined is what the generator made."""
+
+    def failing(case: Case, wanted: Callable[[Outcome], bool]) -> Outcome | None:
+        return outcome if wanted(outcome := bench.examine(failure.spec, case)) else None
+
+    def same(case: Case) -> Outcome | None:
+        return failing(case, lambda other: alike(create(failure.spec), reducer.outcome, other))
+
+    reducer = Reducer(failure.case, failure.outcome, same, "onnx")
+    reducer.cut()
+    if reducer.trace_to(lambda case: failing(case, lambda other: other.aspect == "shape")):
+        reducer.cut()
+    return failure._replace(case=reducer.case, outcome=reducer.outcome)
+
+
 def at_fault(failure: Failure) -> tuple[Node, Call]:
     graph = failure.case.graph
     node = graph.producer(failure.outcome.output) or graph.nodes[-1]
@@ -82,7 +102,7 @@ def forms(failure: Failure) -> Iterator[Case]:
     """The case, then its last node alone, so that another engine's own bugs matter less."""
     yield failure.case
     node, call = at_fault(failure)
-    yield (alone := isolate(failure.case, node, evaluate(failure.case)))
+    yield (alone := part(failure.case, [node], evaluate(failure.case)))
     if node.attrs.get("auto_pad", "").startswith("SAME"):
         # The checker has confirmed the output's shape, and the least padding that gives it is this.
         pads = tuple(getattr(axis, side) for side in ("before", "after") for axis in sweeps(call))
@@ -137,8 +157,9 @@ def main() -> None:
     failures: list[Failure] = []
     gaps: list[Gap] = []
 
-    def collect(results: list[BatchResult]) -> None:
+    def collect(results: list[BatchResult | TriageResult]) -> None:
         for result in results:
+            assert isinstance(result, BatchResult)
             summary.count(result)
             failures.extend(result.failures)
             gaps.extend(result.gaps)
@@ -151,16 +172,17 @@ def main() -> None:
 
     with Pool([spec], arguments.jobs, timeout=60) as pool:
         pool.start()
-        pool.run(range(arguments.tests), batch_of, collect)
+        pool.run(range(arguments.tests), batch_of, None, collect)
+        failures = [cut(Bench(pool.sandboxes[0]), failure) for failure in failures]
 
     print(dict(summary.verdicts))
     table: Counter[tuple[str, str]] = Counter()
     for failure in failures:
         known = cause(failure) if spec.type == "onnxruntime" else None
-        opinion = second_opinion(failure)
-        table[known or f"UNEXPLAINED {signature(failure)}", opinion] += 1
+        opinion, operator = second_opinion(failure), at_fault(failure)[1].op.kind
+        table[known or f"UNEXPLAINED {failure.outcome.verdict} at {operator}", opinion] += 1
         if arguments.save and (known is None or opinion.startswith("NO")):
-            name = f"{failure.outcome.verdict}-{failure.operator}-{failure.seed}"
+            name = f"{failure.outcome.verdict}-{operator}-{failure.seed}"
             save_test(arguments.save / name, failure.case, evaluate(failure.case))
             (arguments.save / name / "message.txt").write_text(failure.outcome.message)
     for (name, opinion), count in sorted(table.items()):

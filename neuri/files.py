@@ -17,8 +17,12 @@ def write_atomic(path: Path, data: bytes) -> None:
         scratch.unlink(missing_ok=True)
 
 
+def json_bytes(document: Any) -> bytes:
+    return json.dumps(document, indent=2).encode() + b"\n"
+
+
 def write_json(path: Path, document: Any) -> None:
-    write_atomic(path, json.dumps(document, indent=2).encode() + b"\n")
+    write_atomic(path, json_bytes(document))
 
 
 def read_json(path: Path, newest_format: int) -> dict[str, Any]:

@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +12,7 @@ from neuri.analysis.examine import examine
 from neuri.backends.base import BackendSpec
 from neuri.backends.jobs import Job
 from neuri.backends.registry import create, find
+from neuri.formats.folder import Written, save_test
 from neuri.formats.onnx_reader import declared_inputs, from_onnx
 from neuri.generators.generate import generate
 from neuri.generators.settings import Settings
@@ -29,6 +33,26 @@ def planted_torch(fault):
 def planted(fault, op="Tanh"):
     """The keys of an ONNX Runtime that has the fault in every model with the operator."""
     return f"backend.type={PLANTED}", f"backend.options.fault={fault}", f"backend.options.op={op}"
+
+
+def plant(monkeypatch, fault):
+    """Give ONNX Runtime itself, in new processes, a fault wherever Neg reads a Tanh."""
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests" / "faulty"))
+    monkeypatch.setenv("PLANTED_FAULT", fault)
+
+
+def run_script(path, **variables):
+    """It must do without neuri."""
+    assert "neuri" not in Path(path).read_text()
+    command, environment = [sys.executable, str(path)], os.environ | variables
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+def saved(folder, case, backend="onnxruntime", **spec):
+    compiler = create(BackendSpec(backend, **({"format": find(backend).formats[0]} | spec)))
+    written = Written(compiler.spec.format, Job.of(case, compiler).model)
+    save_test(Path(folder), case, evaluate(case), None, written)
+    return f"model.path={folder}"
 
 
 def generated(count, **settings):

@@ -12,6 +12,7 @@ from neuri.backends.onnxruntime import OnnxRuntime
 
 class Planted(OnnxRuntime):
     name = "planted"
+    compiled = 0
     defaults: ClassVar = {**OnnxRuntime.defaults, "fault": "none", "op": "Tanh"}
 
     def load(self):
@@ -24,6 +25,9 @@ class Planted(OnnxRuntime):
         nodes = [node for node in proto.graph.node if node.op_type == self.options["op"]]
         if fault == "everything":
             raise RuntimeError("no device")
+        Planted.compiled += 1
+        if fault == "third" and Planted.compiled % 3 == 0:
+            raise RuntimeError("worn out")
         if not nodes:
             return super().compile(model, level, enter)
         if fault == "segfault":

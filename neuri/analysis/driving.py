@@ -5,26 +5,19 @@ from typing import Any
 
 from neuri.abstract.tensor import Arrays
 from neuri.backends.base import Backend, BackendSpec
-from neuri.backends.health import check_health
+from neuri.backends.health import check_health, run_in
 from neuri.backends.jobs import Job
 from neuri.backends.monitor import Monitor
 from neuri.backends.registry import create
 from neuri.backends.remote import driver
-from neuri.backends.runner import Runner
 from neuri.backends.sandbox import Sandbox
 from neuri.errors import UsageError
 from neuri.oracles.compare import plain
 from neuri.oracles.verdict import Outcome, Verdict
 
 
-def _run(monitor: Monitor, argument: tuple[BackendSpec, Job]) -> None:
-    spec, job = argument
-    monitor.emit(Runner(create(spec), monitor).run(job))
-
-
 def run_job(sandbox: Sandbox, backend: Backend, job: Job) -> Arrays | Outcome:
-    events, death = sandbox.run(_run, (backend.spec, job))
-    answer: Arrays | Outcome = death.outcome if death else events[0]
+    answer = run_in(sandbox, backend.spec, job)
     if isinstance(answer, Outcome):
         if answer.verdict is Verdict.INVALID:
             raise UsageError(f"the run failed outside the compiler: {answer.message}")
@@ -41,7 +34,7 @@ def _call(monitor: Monitor, argument: tuple[BackendSpec, str, Any, str]) -> None
 
 
 def _ask(sandbox: Sandbox, eager: Backend, method: str, parameter: Any, failing: str) -> Any:
-    events, death = sandbox.run(_call, (eager.spec, method, parameter, failing))
+    events, death, _ = sandbox.run(_call, (eager.spec, method, parameter, failing))
     if death:
         raise UsageError(f"{failing}: {death.outcome.message.splitlines()[0]}")
     return events[0]

@@ -78,7 +78,8 @@ def _add_reference(subject: Subject, read_weights: Callable[[Path], Arrays]) -> 
     file, graph = subject.file, subject.file.graph
     if graph is None:
         return
-    if file.weights and (changed := with_weights(graph, read_weights(file.weights), file.weights)):
+    read = load_inputs if file.text else read_weights
+    if file.weights and (changed := with_weights(graph, read(file.weights), file.weights)):
         graph, subject.stored, subject.stored_gradients = changed, None, {}
         subject.notes.append(f"{file.weights} has other weights than the graph, and they are used")
     inputs = {name: graph.types[name].dtype.cast(subject.inputs[name]) for name in graph.inputs}

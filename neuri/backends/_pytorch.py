@@ -4,9 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 from neuri.abstract.source import Source
-from neuri.backends.base import BFLOAT16, Backend, Compiled
+from neuri.backends.base import BFLOAT16, Backend, Compiled, Script
 
 INSTALL = "pip install 'neuri-fuzz[torch]' (in a checkout: make install)"
+# How a reproducer makes the model.
+MODEL_LINES = ("torch.set_grad_enabled(False)", "model = Model(weights).eval()")
+_PRECISE_CUDA_LINES = (
+    "torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False",
+    "torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False",
+    "torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False",
+    "model = model.cuda()",
+)
 
 
 def as_array(tensor: Any) -> Any:
@@ -65,6 +73,24 @@ class PyTorchBackend(Backend):
             return [as_array(tensor) for tensor in (*outputs, *arguments, *gradients)]
 
         return run
+
+    def transform_lines(self, example: str) -> list[str]:
+        """`transform` as source that sets `compiled`. `example` is an expression."""
+        return ["compiled = model"]
+
+    def script(self) -> Script:
+        on_gpu, gradients = self.spec.target == "cuda", self.spec.gradients
+        device = ', "cuda"' * on_gpu
+        lines = [
+            "torch.set_num_threads(1)",
+            *MODEL_LINES[gradients:],
+            *_PRECISE_CUDA_LINES * on_gpu,
+            *self.transform_lines(f"arguments(example{device})"),
+            f"args = arguments(inputs{device})",
+            "outputs = compiled(*args)",
+            f"return [*outputs, *args{', *gradients(model, args, outputs)' * gradients}]",
+        ]
+        return Script("", "\n".join(lines))
 
     def unsupported(self, stage: str, error: Exception) -> bool:
         return isinstance(error, NotImplementedError) or "not implemented for" in str(error)

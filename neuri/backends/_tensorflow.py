@@ -2,10 +2,10 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from neuri.backends.base import Backend, Compiled
+from neuri.backends.base import Backend, Compiled, Script
 
 _NO_KERNEL = re.compile(r"Could not find device for node|No OpKernel was registered")
 
@@ -50,6 +50,25 @@ class TensorFlowBackend(Backend):
                 return [tensor.numpy() for tensor in function(*module.arguments(inputs))]
 
         return run
+
+    def transform_lines(self) -> list[str]:
+        """`transform` as source that sets `compiled`."""
+        return ["compiled = model"]
+
+    def script(self) -> Script:
+        on_gpu = self.spec.target == "cuda"
+        inside = ["model = Model(weights)", *self.transform_lines()]
+        lines = [
+            *["tf.config.experimental.enable_tensor_float_32_execution(False)"] * on_gpu,
+            f'with tf.device("/{"GPU" if on_gpu else "CPU"}:0"):',
+            *[f"    {line}" for line in inside],
+            "    return [y.numpy() for y in compiled(*arguments(inputs))]",
+        ]
+        return Script("", "\n".join(lines))
+
+    def origin(self, stack: Sequence[str]) -> str:
+        """TensorFlow filters its tracebacks, and raises every error from one place."""
+        return ""
 
     def unsupported(self, stage: str, error: Exception) -> bool:
         return type(error).__name__ == "UnimplementedError" or bool(_NO_KERNEL.search(str(error)))

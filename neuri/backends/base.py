@@ -6,12 +6,13 @@ imports this file, so it needs nothing beyond the standard library.
 
 import os
 import tempfile
+import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
-__all__ = ["Backend", "Compiled"]
+__all__ = ["Backend", "Compiled", "Script"]
 
 # NumPy arrays: inputs by name -> outputs in the model's order.
 Compiled: TypeAlias = Callable[[dict[str, Any]], list[Any]]
@@ -23,6 +24,27 @@ SCRATCH_VARIABLE = "NEURI_SCRATCH"
 def scratch_folder() -> str:
     """For a compiler's caches. Each sandbox has one, which is deleted with it."""
     return os.environ.get(SCRATCH_VARIABLE) or os.path.join(tempfile.gettempdir(), "neuri")
+
+
+def stack_of(error: BaseException) -> tuple[str, ...]:
+    """`file:function` for each frame outside this package, the innermost last."""
+    ours = os.path.dirname(os.path.dirname(__file__)) + os.sep
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return tuple(
+        f"{os.path.basename(code.co_filename)}:{getattr(code, 'co_qualname', code.co_name)}"
+        for code in codes
+        if not code.co_filename.startswith(ours)
+    )
+
+
+class Script(NamedTuple):
+    """A back end's part of a reproducer."""
+
+    # Lines for the top of the file, which already imports `os`.
+    imports: str
+    # The body of a function that returns the list of results. It sees `inputs`, and for ONNX the
+    # ModelProto `model`; otherwise the model's source, `weights`, and `example` to trace with.
+    run: str
 
 
 @dataclass(frozen=True)
@@ -38,6 +60,8 @@ class BackendSpec:
     gradients: bool = False
     # The interpreter of the environment that holds the compiler, if that is another one.
     python: str | None = None
+    # A model is traced with other inputs than it is then run on.
+    other_example: bool = False
 
 
 class Backend(ABC):
@@ -48,6 +72,10 @@ class Backend(ABC):
     targets: ClassVar[tuple[str, ...]] = ("cpu",)
     # From the least optimisation to the most.
     levels: ClassVar[tuple[str, ...]] = ("default",)
+    # What a fault is blamed on if it first shows at this level, and no pass's removal cures it.
+    culprits: ClassVar[Mapping[str, str]] = {}
+    # The option that takes the names of passes to switch off, if there is one.
+    pass_switch: ClassVar[str] = ""
     # Each option with its default, which also gives its type. A tuple is a list of strings.
     defaults: ClassVar[Mapping[str, Any]] = {}
     # The command that installs the compiler.
@@ -95,6 +123,18 @@ class Backend(ABC):
     def unsupported(self, stage: str, error: Exception) -> bool:
         """Whether the error is the compiler saying that it lacks a feature."""
         return isinstance(error, NotImplementedError)
+
+    def passes(self, level: str) -> list[str]:
+        """The passes that can be switched off at this level, in the order in which they run."""
+        return []
+
+    def script(self) -> Script | None:
+        """What `compile` does, as source that needs only the compiler."""
+        return None
+
+    def origin(self, stack: Sequence[str]) -> str:
+        """The frame by which errors with one message are told apart."""
+        return stack[-1] if stack else ""
 
     def native(self, model: Any) -> dict[str, bytes]:
         """The model as its framework saves it, by file name."""

@@ -4,7 +4,7 @@ import numpy as np
 
 from neuri.abstract.dtypes import F32
 from neuri.abstract.graph import Case, Graph, Node
-from neuri.abstract.tensor import TensorType
+from neuri.abstract.tensor import Arrays, TensorType
 from neuri.backends.base import BackendSpec
 from neuri.backends.jobs import Job
 from neuri.backends.monitor import Monitor
@@ -18,24 +18,33 @@ from neuri.oracles.verdict import Outcome
 _TRIVIAL = (("core.Add", 2), ("core.ReLU", 1), ("core.Mul", 2), ("core.Neg", 1))
 
 
-def _run_trivial(monitor: Monitor, argument: tuple[BackendSpec, str, int]) -> None:
-    spec, op, operands = argument
+def _run(monitor: Monitor, argument: tuple[BackendSpec, Job]) -> None:
+    spec, job = argument
+    monitor.emit(Runner(create(spec), monitor).run(job))
+
+
+def run_in(sandbox: Sandbox, spec: BackendSpec, job: Job) -> Arrays | Outcome:
+    events, death, _ = sandbox.run(_run, (spec, job))
+    return death.outcome if death else events[0]
+
+
+def _trivial(op: str, operands: int) -> Case:
     tensor = TensorType(F32, (2, 3))
     node = Node(op, ("x",) * operands, ("y",), {})
     graph = Graph(("x",), {}, (node,), ("y",), {"x": tensor, "y": tensor})
-    case = Case(graph, {"x": np.ones(tensor.shape, np.float32)})
-    backend = create(spec)
-    monitor.emit(Runner(backend, monitor).run(Job.of(case, backend)))
+    return Case(graph, {"x": np.ones(tensor.shape, np.float32)})
 
 
 def check_health(sandbox: Sandbox, spec: BackendSpec) -> None:
     """Raise UsageError if the back end runs no model at all."""
+    if spec in sandbox.seen_to_work:
+        return
     for op, operands in _TRIVIAL:
-        events, death = sandbox.run(_run_trivial, (spec, op, operands))
-        result = death.outcome if death else events[0]
+        result = run_in(sandbox, spec, Job.of(_trivial(op, operands), create(spec)))
         if not isinstance(result, Outcome):
-            return
+            return sandbox.seen_to_work.append(spec)
+        reason = create(spec).gist(result.message)
     raise UsageError(
         f"{spec.type} cannot run even a one-node model, so its installation or its options are "
-        f"at fault: {create(spec).gist(result.message)}"
+        f"at fault: {reason}"
     )

@@ -1,7 +1,9 @@
 """A case in the form that a back end takes."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from neuri.abstract.graph import Case
 from neuri.abstract.source import Source
@@ -16,6 +18,16 @@ AFTERWARDS = " after the call"
 GRADIENT = "grad_"
 
 
+def _with_other_inputs(case: Case) -> Case:
+    """Integers only change places, since they may be indices or divisors."""
+    changes: dict[str, Any] = {"f": lambda data: data / 2, "b": np.logical_not}
+    inputs = {
+        name: np.array(changes.get(data.dtype.kind, np.flip)(data), data.dtype, order="C")
+        for name, data in case.inputs.items()
+    }
+    return Case(case.graph, inputs)
+
+
 class Job(NamedTuple):
     model: bytes | Source
     inputs: Arrays
@@ -28,9 +40,10 @@ class Job(NamedTuple):
         graph, spec = case.graph, backend.spec
         if spec.format == "onnx":
             return cls(to_onnx(graph).SerializeToString(), case.inputs, graph.outputs)
+        traced = _with_other_inputs(case) if spec.other_example else case
         if spec.format == "tensorflow":
-            return cls(to_tensorflow(case), case.inputs, graph.outputs)
-        source, writes, leaves = to_torch(case, spec.gradients, backend.writes_inputs)
+            return cls(to_tensorflow(traced), case.inputs, graph.outputs)
+        source, writes, leaves = to_torch(traced, spec.gradients, backend.writes_inputs)
         afterwards = [name + AFTERWARDS for name in graph.inputs] * backend.writes_inputs
         names = [*graph.outputs, *afterwards, *[GRADIENT + name for name in leaves]]
         return cls(source, case.inputs, names, writes)

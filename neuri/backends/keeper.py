@@ -8,6 +8,7 @@ import faulthandler
 import gc
 import importlib
 import os
+import pickle
 import resource
 import shutil
 import signal
@@ -40,14 +41,29 @@ class Ending(NamedTuple):
     stage: str
     output: str
     held: bytes
-    # Spent on the task that it died in.
-    cpu_seconds: float
+
+
+class Request(NamedTuple):
+    # A function and its argument, which only the worker unpickles.
+    task: bytes
+    # Seconds for each test in it.
+    timeout: float
+    # It needs a worker that has run nothing yet.
+    fresh: bool
 
 
 class Reply(NamedTuple):
     journal: bytes
     # An Ending, an exception that the task raised, or None.
-    end: Any = None
+    end: Any
+    cpu_seconds: float
+
+
+class _Lost(NamedTuple):
+    """A worker that has died or must be killed. With no cause, its exit status tells."""
+
+    cause: str = ""
+    timed_out: bool = False
 
 
 def _temporary_folder() -> str:
@@ -119,20 +135,16 @@ class _Worker:
 
 
 class _Keeper:
-    def __init__(self, supervisor: Connection, timeout: float) -> None:
+    def __init__(self, supervisor: Connection) -> None:
         self._supervisor = supervisor
-        self._timeout = timeout
         self._monitor = Monitor()
         self._worker: _Worker | None = None
-        self._spent_before = 0.0
 
     def serve(self) -> None:
         try:
             while True:
-                if (request := self._supervisor.recv_bytes()) != STOP:
-                    self._monitor.reset()
-                    end = self._attend(request)
-                    self._supervisor.send(Reply(self._monitor.journal(), end))
+                if (message := self._supervisor.recv_bytes()) != STOP:
+                    self._supervisor.send(self._answer(pickle.loads(message)))
         except (EOFError, OSError):
             self._dismiss()
 
@@ -140,39 +152,43 @@ class _Keeper:
         worker, self._worker = self._worker, None
         return worker.end() if worker else ""
 
-    def _died(self, cause: str = "", timed_out: bool = False) -> Ending:
-        spent = self._worker.cpu_seconds() - self._spent_before if self._worker else 0.0
-        ending, monitor = self._dismiss(), self._monitor
-        stage, held = monitor.stage, monitor.held()
-        return Ending(timed_out, cause or ending, stage, output_tail(2), held, spent)
-
-    def _attend(self, request: bytes) -> Any:
-        if self._worker and self._worker.connection.poll():
+    def _answer(self, request: Request) -> Reply:
+        monitor = self._monitor
+        if self._worker and (request.fresh or self._worker.connection.poll()):
             self._dismiss()
-        worker = self._worker = self._worker or _Worker(self._supervisor, self._monitor)
-        self._spent_before = worker.cpu_seconds()
-        worker.connection.send_bytes(request)
+        monitor.reset()
+        worker = self._worker = self._worker or _Worker(self._supervisor, monitor)
+        before = worker.cpu_seconds()
+        worker.connection.send_bytes(request.task)
+        end = self._attend(worker, request.timeout)
+        spent = max(worker.cpu_seconds() - before, 0.0)
+        if isinstance(end, _Lost):
+            ending = self._dismiss()
+            cause, output = end.cause or ending, output_tail(2)
+            end = Ending(end.timed_out, cause, monitor.stage, output, monitor.held())
+        elif worker.growth() > _RECYCLE_AT:
+            self._dismiss()
+        return Reply(monitor.journal(), end, spent)
+
+    def _attend(self, worker: _Worker, timeout: float) -> Any:
         beat, waited, before = -1, 0.0, time.monotonic()
         while not (ready := wait([worker.connection, self._supervisor], _TICK)):
             now = time.monotonic()
             # A long gap between ticks means that the machine slept, not that the test hangs.
             waited = waited + min(now - before, 10 * _TICK) if beat == self._monitor.beat else 0.0
             beat, before = self._monitor.beat, now
-            if waited >= self._timeout:
-                return self._died(f"no result within {self._timeout:g} s", timed_out=True)
+            if waited >= timeout:
+                return _Lost(f"no result within {timeout:g} s", timed_out=True)
             if worker.growth() > _KILL_AT:
-                return self._died(f"the process took more than {_KILL_AT // _GIB} GiB of memory")
+                return _Lost(f"the process took more than {_KILL_AT // _GIB} GiB of memory")
         if worker.connection not in ready:
             self._supervisor.recv_bytes()
             self._dismiss()
             return None
         try:
-            error = worker.connection.recv()
+            return worker.connection.recv()
         except (EOFError, OSError):
-            return self._died()
-        if worker.growth() > _RECYCLE_AT:
-            self._dismiss()
-        return error
+            return _Lost()
 
 
 def _load(spec: BackendSpec) -> str:
@@ -192,7 +208,7 @@ def _load(spec: BackendSpec) -> str:
 def main(descriptor: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     supervisor = Connection(descriptor)
-    specs, modules, timeout = supervisor.recv()
+    specs, modules = supervisor.recv()
     try:
         versions = [_load(spec) for spec in specs]
     except UsageError as error:
@@ -205,7 +221,7 @@ def main(descriptor: int) -> None:
     # Tests make many objects and hardly a cycle.
     gc.set_threshold(20_000)
     supervisor.send(versions)
-    _Keeper(supervisor, timeout).serve()
+    _Keeper(supervisor).serve()
     # The supervisor may have been killed. A framework's own clean-up takes seconds, for nothing.
     shutil.rmtree(os.environ[SCRATCH_VARIABLE], ignore_errors=True)
     os._exit(0)

@@ -1,21 +1,39 @@
 """ONNX Runtime."""
 
+import os
 import re
-from collections.abc import Callable, Mapping
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, ClassVar
 
 from neuri.abstract.source import Source
-from neuri.backends._pytorch import instantiate
-from neuri.backends.base import Backend, Compiled
+from neuri.backends._pytorch import MODEL_LINES, instantiate
+from neuri.backends.base import Backend, Compiled, Script
 
 _CUDA = "CUDAExecutionProvider"
+_CUDA_PROVIDERS: list[Any] = [(_CUDA, {"use_tf32": "0"})]
 _LEVELS = {
     "none": "ORT_DISABLE_ALL",
     "basic": "ORT_ENABLE_BASIC",
     "extended": "ORT_ENABLE_EXTENDED",
     "all": "ORT_ENABLE_ALL",
 }
+# The log names only the transformer that applies these, and not each of them.
+_REWRITE_RULES = {
+    "Level1_RuleBasedTransformer": (
+        "EliminateIdentity EliminateSlice UnsqueezeElimination EliminateDropout ExpandElimination "
+        "CastElimination CastChainElimination PreShapeNodeElimination NoopElimination DivMulFusion "
+        "FuseReluClip GemmSumFusion GemmTransposeFusion NotWhereFusion ConvAddFusion ConvMulFusion "
+        "ConvBNFusion Pad_Fusion MatMul_BatchNormalization_Fusion LabelEncoderFusion"
+    ),
+    "Level2_RuleBasedTransformer": "ClipQuantRewrite ReluQuantRewrite",
+}
+# `y = Neg(x)` on a float, at opset 13. It is bytes, as the compiler's environment may lack onnx.
+_ONE_NODE = bytes.fromhex(
+    "08073a2c0a0d0a017812017922034e65673a001201675a0b0a017812060a"
+    "0408011200620b0a017912060a040801120042040a00100d"
+)
 # Limits that ONNX Runtime states in an error of another class than NotImplemented.
 _STATED_LIMITS = re.compile(
     r"Unsupported model IR version"
@@ -60,12 +78,32 @@ def _session_options(level: str, threads: int, target: str) -> Any:
     return options
 
 
+@cache
+def _transformers(level: str) -> list[str]:
+    """This build's own, from the log of a session."""
+    import onnxruntime as ort
+
+    options = _session_options.__wrapped__(level, 1, "cpu")
+    options.log_severity_level = 1
+    with tempfile.TemporaryFile() as log:
+        standard_error = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        try:
+            ort.InferenceSession(_ONE_NODE, options, providers=["CPUExecutionProvider"])
+        finally:
+            os.dup2(standard_error, 2)
+            os.close(standard_error)
+        log.seek(0)
+        return re.findall(r"GraphTransformer (\S+) modified", log.read().decode(errors="replace"))
+
+
 class OnnxRuntime(Backend):
     name = "onnxruntime"
     formats = ("onnx", "torch")
     targets = ("cpu", "cuda")
     levels = tuple(_LEVELS)
     defaults: ClassVar[Mapping[str, Any]] = {"threads": 1, "disabled_optimizers": ()}
+    pass_switch = "disabled_optimizers"
     install = "pip install onnxruntime"
     timeout = 10.0
 
@@ -83,7 +121,7 @@ class OnnxRuntime(Backend):
             return ["CPUExecutionProvider"]
         if _CUDA not in ort.get_available_providers():
             raise RuntimeError("this build has no CUDA provider; install onnxruntime-gpu")
-        return [(_CUDA, {"use_tf32": "0"})]
+        return _CUDA_PROVIDERS
 
     def compile(self, model: Any, level: str, enter: Callable[[str], None]) -> Compiled:
         import onnxruntime as ort
@@ -107,6 +145,39 @@ class OnnxRuntime(Backend):
         # The exporter drops an input that no output depends on.
         names = [info.name for info in session.get_inputs()]
         return lambda inputs: session.run(None, {name: inputs[name] for name in names})
+
+    def passes(self, level: str) -> list[str]:
+        names = [(name, *_REWRITE_RULES.get(name, "").split()) for name in _transformers(level)]
+        return list(dict.fromkeys(name for group in names for name in group))
+
+    def script(self) -> Script:
+        lines, feed = [], "inputs"
+        if self.spec.format == "torch":
+            feed = "{x.name: inputs[x.name] for x in session.get_inputs()}"
+            lines = [
+                *MODEL_LINES,
+                "args, names = arguments(example), list(inputs)",
+                "model = torch.onnx.export(model, args, input_names=names).model_proto",
+            ]
+        lines += [
+            "options = ort.SessionOptions()",
+            f"options.graph_optimization_level = ort.GraphOptimizationLevel.{_LEVELS[self.level]}",
+            f"options.intra_op_num_threads = {self.options['threads']}",
+        ]
+        providers = _CUDA_PROVIDERS if self.spec.target == "cuda" else ["CPUExecutionProvider"]
+        disabled = list(self.options["disabled_optimizers"])
+        more = f", disabled_optimizers={disabled}" * bool(disabled)
+        lines += [
+            f"providers = {providers}",
+            f"session = ort.InferenceSession(model.SerializeToString(), options, providers{more})",
+            f"return session.run(None, {feed})",
+        ]
+        imports = 'os.environ["ORT_DISABLE_TELEMETRY"] = "1"\n\nimport onnxruntime as ort'
+        return Script(imports, "\n".join(lines))
+
+    def origin(self, stack: Sequence[str]) -> str:
+        """The Python frames only wrap one native call."""
+        return ""
 
     def unsupported(self, stage: str, error: Exception) -> bool:
         return type(error).__name__ == "NotImplemented" or bool(_STATED_LIMITS.search(str(error)))

@@ -6,14 +6,27 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from neuri.backends._pytorch import PyTorchBackend
-from neuri.backends.base import Compiled, scratch_folder
+from neuri.backends.base import Compiled, Script, scratch_folder
+
+# Inductor's optimisations in the order in which they act, and the settings that switch each off.
+_SWITCHES: dict[str, dict[str, Any]] = {
+    "constant folding": {"joint_graph_constant_folding": False},
+    "pattern matcher": {"pattern_matcher": False},
+    "layout optimisation": {"layout_optimization": False},
+    "buffer reuse": {"inplace_buffers": False, "allow_buffer_reuse": False},
+    "fusion": {"max_fusion_size": 1},
+    "vectorisation": {"cpp.simdlen": 1},
+}
 
 
 class Pt2(PyTorchBackend):
     name = "pt2"
     levels = ("eager", "aot_eager", "inductor")
-    # Inductor's own settings, with `__` for a dot.
+    culprits: ClassVar = {"eager": "dynamo", "aot_eager": "aot_autograd", "inductor": "inductor"}
+    pass_switch = "disabled_passes"
+    # The rest are Inductor's own settings, with `__` for a dot.
     defaults: ClassVar[Mapping[str, Any]] = {
+        "disabled_passes": (),
         "cpp__simdlen": 0,
         "cpp_wrapper": False,
         "freezing": False,
@@ -36,13 +49,28 @@ class Pt2(PyTorchBackend):
         return super().load()
 
     def _settings(self) -> dict[str, Any]:
-        changed = {
+        settings = {
             name.replace("__", "."): value
             for name, value in self.options.items()
-            if value != Pt2.defaults.get(name, value)
+            if name != self.pass_switch and value != Pt2.defaults.get(name, value)
         }
-        # No graph comes twice, and a replay must compile again.
-        return {"fx_graph_cache": False, **changed}
+        for name in self.options[self.pass_switch]:
+            settings |= _SWITCHES[name.removeprefix("inductor: ")]
+        return settings
+
+    def passes(self, level: str) -> list[str]:
+        return [f"inductor: {name}" for name in _SWITCHES] * (level == "inductor")
+
+    def transform_lines(self, example: str) -> list[str]:
+        return [
+            *[f"torch._inductor.config.{key} = {value}" for key, value in self._settings().items()],
+            f'compiled = torch.compile(model, backend="{self.level}", fullgraph=True)',
+            *[f"compiled(*{example})"] * self.spec.other_example,
+        ]
+
+    def script(self) -> Script:
+        imports = "import torch._inductor.config" * bool(self._settings())
+        return super().script()._replace(imports=imports)
 
     def transform(self, model: Any, example: Callable[[], Any], level: str) -> Any:
         import torch
@@ -70,7 +98,8 @@ class Pt2(PyTorchBackend):
         _trim_cache()
         run = super().compile(model, level, enter)
         # Compiling happens in the first call, and for gradients in the first backward pass.
-        with torch._inductor.config.patch(self._settings()):
+        # No graph comes twice, and a replay must compile again.
+        with torch._inductor.config.patch({"fx_graph_cache": False, **self._settings()}):
             run(model.example)
         return run
 

@@ -2,6 +2,7 @@
 
 import importlib
 import runpy
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
@@ -85,6 +86,18 @@ def eager_of(backend: Backend) -> Backend:
     # An exporter runs on the CPU, wherever its model then goes.
     target = spec.target if spec.format == backend.formats[0] else "cpu"
     return create(replace(spec, type=EAGER[spec.format], optmax=True, target=target, options={}))
+
+
+def at_level(spec: BackendSpec, level: str, without: Sequence[str] = ()) -> BackendSpec:
+    """The back end at a level of its ladder, with some of its passes switched off."""
+    backend = create(spec)
+    if level == backend.level and not without:
+        return spec
+    options = {**spec.options, "level": level}
+    if without:
+        options[backend.pass_switch] = (*backend.options[backend.pass_switch], *without)
+    python = spec.python or (sys.executable if backend.one_level_per_process else None)
+    return replace(spec, options=options, python=python)
 
 
 def usable_dtypes(

@@ -29,6 +29,7 @@ class RemoteError(Exception):
     """Raised under the name of the original's class."""
 
     is_unsupported = False
+    stack: tuple[str, ...] = ()
 
 
 class _Process:
@@ -61,8 +62,8 @@ class _Process:
         if interruption:
             raise interruption
         if answer[0] == "failed":
-            name, text, lacking = answer[1]
-            raise type(name, (RemoteError,), {"is_unsupported": lacking})(text)
+            name, text, lacking, stack = answer[1]
+            raise type(name, (RemoteError,), {"is_unsupported": lacking, "stack": stack})(text)
         return answer[1]
 
     def _die_likewise(self) -> None:
@@ -76,7 +77,8 @@ class _Process:
         os._exit(code)
 
 
-# By worker and back end. A worker's processes are in its group, and die with it.
+_MOST_PROCESSES = 4
+# By worker and back end, the last used last. They are in their worker's group, and die with it.
 _processes: dict[tuple[int, str], _Process] = {}
 
 
@@ -89,6 +91,9 @@ class Remote(Backend):
         if self._key not in _processes:
             _processes[self._key] = _Process(self._backend)
             _processes[self._key].ask("load")
+        _processes[self._key] = _processes.pop(self._key)
+        if len(_processes) > _MOST_PROCESSES:
+            _processes.pop(next(iter(_processes))).close()
         return _processes[self._key]
 
     def load(self) -> str:
@@ -105,6 +110,9 @@ class Remote(Backend):
 
     def unsupported(self, stage: str, error: Exception) -> bool:
         return isinstance(error, RemoteError) and error.is_unsupported
+
+    def passes(self, level: str) -> list[str]:
+        return list(self._process().ask("passes", level))
 
     def native(self, model: Any) -> dict[str, bytes]:
         return dict(self._process().ask("native", model))

@@ -3,10 +3,10 @@
 import numpy as np
 
 from neuri.abstract.tensor import Arrays
-from neuri.backends.base import Backend, Compiled
+from neuri.backends.base import Backend, Compiled, stack_of
 from neuri.backends.jobs import Job
 from neuri.backends.monitor import Monitor
-from neuri.backends.remote import driver
+from neuri.backends.remote import RemoteError, driver
 from neuri.oracles.verdict import Outcome, Verdict
 
 _LONGEST_MESSAGE = 4000
@@ -39,7 +39,7 @@ class Runner:
             if not isinstance(self._attempt(job, backend.levels[0]), Outcome):
                 # The optimiser itself made something that the compiler cannot run.
                 text = f"{result.message}\nThe model runs at level {backend.levels[0]}."
-                return Outcome(Verdict.ERROR, result.stage, text)
+                return result._replace(verdict=Verdict.ERROR, message=text)
         return result
 
     def rerun(self, job: Job) -> Arrays | Outcome:
@@ -79,7 +79,9 @@ class Runner:
             stage = self.monitor.stage
             lacking = self._driver.unsupported(stage, error)
             text = _abridged(f"{type(error).__name__}: {str(error).strip()}")
-            return Outcome(Verdict.UNSUPPORTED if lacking else Verdict.ERROR, stage, text)
+            stack = error.stack if isinstance(error, RemoteError) else stack_of(error)
+            verdict = Verdict.UNSUPPORTED if lacking else Verdict.ERROR
+            return Outcome(verdict, stage, text, stack=stack)
         finally:
             self.monitor.enter("oracle")
         return dict(zip(job.outputs, results, strict=False))

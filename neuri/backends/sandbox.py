@@ -15,8 +15,8 @@ from multiprocessing.connection import Pipe
 from typing import Any, NamedTuple, Self, TypeVar
 
 from neuri.backends.base import SCRATCH_VARIABLE, BackendSpec
-from neuri.backends.keeper import STOP, Ending
-from neuri.backends.monitor import Monitor, log_file, output_tail
+from neuri.backends.keeper import STOP, Ending, Request
+from neuri.backends.monitor import Monitor, log_file, output_tail, pack
 from neuri.backends.registry import with_eager
 from neuri.errors import UsageError
 from neuri.oracles.verdict import Outcome, Verdict
@@ -24,7 +24,9 @@ from neuri.oracles.verdict import Outcome, Verdict
 T = TypeVar("T")
 
 # Workers are the parallelism, so no library may start threads of its own.
-_ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "TVM_NUM_THREADS")
+ONE_THREAD = dict.fromkeys(
+    ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "TVM_NUM_THREADS"), "1"
+)
 _OWN_STAGES = ("setup", "generate", "oracle")
 _START = (
     "import sys; sys.path[:] = sys.argv[2:]; "
@@ -36,7 +38,6 @@ class Death(NamedTuple):
     outcome: Outcome
     # What the task last packed for `Monitor.hold`.
     held: Any
-    cpu_seconds: float
 
 
 class Result(NamedTuple):
@@ -44,6 +45,7 @@ class Result(NamedTuple):
 
     events: list[Any]
     death: Death | None = None
+    cpu_seconds: float = 0.0
 
 
 def _unpickled(data: bytes) -> list[Any]:
@@ -64,7 +66,7 @@ def _death(ending: Ending) -> Death:
     with contextlib.suppress(EOFError, pickle.UnpicklingError):
         held = pickle.loads(ending.held)
     outcome = Outcome(verdict, ending.stage, f"{ending.cause}\n{output}".strip())
-    return Death(outcome, held, ending.cpu_seconds)
+    return Death(outcome, held)
 
 
 class Sandbox:
@@ -75,23 +77,28 @@ class Sandbox:
     ) -> None:
         self._names = " and ".join(spec.type for spec in specs)
         self._specs = with_eager(specs)
-        self._scratch = tempfile.mkdtemp(prefix="neuri-")
+        self.timeout = timeout
+        self.seen_to_work: list[BackendSpec] = []
+        self.scratch = tempfile.mkdtemp(prefix="neuri-")
         self._connection, theirs = Pipe()
         self._output = log_file()
         self._sending = threading.Lock()
-        self._stopped = self._ready = False
+        self._ready = False
+        # Whether a task is refused, by its `lingers`; and that of the task that was last sent.
+        self._stopped = {False: False, True: False}
+        self._lingering = False
         self._keeper = subprocess.Popen(
             [sys.executable, "-c", _START, str(theirs.fileno()), *map(os.path.abspath, sys.path)],
             stdin=subprocess.DEVNULL,
             stdout=self._output,
             stderr=self._output,
             pass_fds=[theirs.fileno()],
-            env=os.environ | dict.fromkeys(_ONE_THREAD, "1") | {SCRATCH_VARIABLE: self._scratch},
+            env=os.environ | ONE_THREAD | {SCRATCH_VARIABLE: self.scratch},
             # Ctrl-C is for the supervisor alone, or it would pass for a crash.
             start_new_session=True,
         )
         theirs.close()
-        self._connection.send((self._specs, modules, timeout))
+        self._connection.send((self._specs, modules))
 
     def __enter__(self) -> Self:
         return self
@@ -104,7 +111,7 @@ class Sandbox:
             self._keeper.kill()
             self._keeper.wait()
         self._output.close()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        shutil.rmtree(self.scratch, ignore_errors=True)
 
     def _receive(self) -> Any:
         try:
@@ -117,7 +124,9 @@ class Sandbox:
             ) from None
 
     def version(self, spec: BackendSpec) -> str:
-        return self._versions[self._specs.index(spec)]
+        """Options make no difference to it."""
+        builds = [(loaded.type, loaded.python) for loaded in self._specs]
+        return self._versions[builds.index((spec.type, spec.python))]
 
     @cached_property
     def _versions(self) -> list[str]:
@@ -128,20 +137,34 @@ class Sandbox:
         self._ready = True
         return list(answer)
 
-    def run(self, task: Callable[[Monitor, T], None], argument: T) -> Result:
-        """Call a module-level function in the worker. After `stop` it does nothing."""
+    def run(
+        self,
+        task: Callable[[Monitor, T], None],
+        argument: T,
+        *,
+        fresh: bool = False,
+        timeout: float | None = None,
+        lingers: bool = False,
+    ) -> Result:
+        """Call a module-level function in the worker, or with `fresh` in a new one.
+
+        After `stop` it does nothing. A task that `lingers` waits for `stop(everything=True)`.
+        """
         self._versions  # noqa: B018
+        request = Request(pack((task, argument)), timeout or self.timeout, fresh)
         with self._sending, contextlib.suppress(OSError):
-            if self._stopped:
+            if self._stopped[lingers]:
                 return Result([])
-            self._connection.send((task, argument))
-        journal, end = self._receive()
+            self._lingering = lingers
+            self._connection.send(request)
+        journal, end, cpu_seconds = self._receive()
         if isinstance(end, Exception):
             raise end
-        return Result(_unpickled(journal), None if end is None else _death(end))
+        return Result(_unpickled(journal), None if end is None else _death(end), cpu_seconds)
 
-    def stop(self) -> None:
+    def stop(self, everything: bool = True) -> None:
         """From any thread: end the running task, whose events so far are still returned."""
         with self._sending, contextlib.suppress(OSError):
-            self._stopped = True
-            self._connection.send_bytes(STOP)
+            self._stopped = {False: True, True: everything or self._stopped[True]}
+            if self._stopped[self._lingering]:
+                self._connection.send_bytes(STOP)

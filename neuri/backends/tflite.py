@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from neuri.backends._tensorflow import TensorFlowBackend
-from neuri.backends.base import Compiled
+from neuri.backends.base import Compiled, Script
 
 _RESOLVERS = {
     "reference": "BUILTIN_REF",
@@ -19,13 +19,31 @@ _STATED_LIMITS = re.compile(
 )
 
 
+_SCRIPT = """\
+model = Model(weights)
+function = tf.function(model, SIGNATURE, autograph=False).get_concrete_function()
+content = tf.lite.TFLiteConverter.from_concrete_functions([function], model).convert()
+kernels = tf.lite.experimental.OpResolverType.{resolver}
+interpreter = tf.lite.Interpreter(
+    model_content=content, num_threads=1, experimental_op_resolver_type=kernels
+)
+interpreter.allocate_tensors()
+outputs = interpreter.get_signature_runner()(**inputs)
+return [outputs[f"output_{{index}}"] for index in range(len(outputs))]"""
+
+
 class TfLite(TensorFlowBackend):
     name = "tflite"
     levels = tuple(_RESOLVERS)
+    culprits: ClassVar = {
+        "reference": "the converter or the reference kernels",
+        "builtin": "the optimised kernels",
+        "xnnpack": "XNNPACK",
+    }
     # Its kernels are for float32 and for quantised integers, so most other uses are refused.
     rare = ("float16", "float64", "int8", "int16", "uint8")
     input_sets = 4
-    nodes = 20
+    nodes = 80
 
     def compile(self, model: Any, level: str, enter: Callable[[str], None]) -> Compiled:
         import tensorflow as tf
@@ -49,6 +67,9 @@ class TfLite(TensorFlowBackend):
             return [outputs[f"output_{index}"] for index in range(len(outputs))]
 
         return run
+
+    def script(self) -> Script:
+        return Script("", _SCRIPT.format(resolver=_RESOLVERS[self.level]))
 
     def unsupported(self, stage: str, error: Exception) -> bool:
         return bool(_STATED_LIMITS.search(self.gist(str(error))))

@@ -1,7 +1,7 @@
 """TorchScript, by tracing."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from neuri.backends._pytorch import PyTorchBackend
 from neuri.backends.base import BackendSpec
@@ -13,8 +13,10 @@ _WARM_UP = 2
 class TorchJit(PyTorchBackend):
     name = "torchjit"
     levels = ("trace", "freeze", "optimize_for_inference")
+    culprits: ClassVar = {"trace": "trace, or the executor"} | {name: name for name in levels[1:]}
     timeout = 30.0
     input_sets = 2
+    nodes = 20
 
     def __init__(self, spec: BackendSpec) -> None:
         super().__init__(spec)
@@ -35,6 +37,15 @@ class TorchJit(PyTorchBackend):
         for _ in range(_WARM_UP):
             script(*example())
         return script
+
+    def transform_lines(self, example: str) -> list[str]:
+        steps = self.levels[1 : self.levels.index(self.level) + 1]
+        return [
+            f"compiled = torch.jit.trace(model, {example}, check_trace=False)",
+            *[f"compiled = torch.jit.{step}(compiled)" for step in steps],
+            f"for _ in range({_WARM_UP}):  # The executor optimises after its first run.",
+            f"    compiled(*{example})",
+        ]
 
     def gist(self, message: str) -> str:
         """The interpreter puts a traceback between its heading and the error."""

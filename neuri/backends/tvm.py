@@ -2,14 +2,14 @@
 
 import re
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 
 from neuri.abstract.source import Source
-from neuri.backends._pytorch import instantiate
-from neuri.backends.base import Backend, Compiled
+from neuri.backends._pytorch import MODEL_LINES, instantiate
+from neuri.backends.base import Backend, Compiled, Script
 
 _GRAPH_PASSES = (
     "DecomposeOpsForInference",
@@ -24,6 +24,9 @@ _GRAPH_PASSES = (
     "CombineParallelMatmul",
     "DeadCodeElimination",
 )
+# Those of the pipelines' passes that a model can do without. The last stands for LLVM's own.
+_FUSING_PASSES = ("FoldConstant", "FuseOps")
+_LOOP_PASSES = ("tirx.StorageRewrite", "tirx.CommonSubexprElim", "LLVM")
 # TVM raises the same classes for a missing feature and for a bug, so the words decide.
 _IMPORTER_LIMITS = re.compile(
     r"not (yet |currently )?supported|unsupported|only .*(supported|supports?)|unknown dtype"
@@ -33,6 +36,7 @@ _IMPORTER_LIMITS = re.compile(
 _CODEGEN_LIMITS = re.compile(
     r"power only applies to float|unknown intrinsic|Unsupported coordinate_transformation_mode"
 )
+_CONVERTER = re.compile(r"onnx_frontend\.py:(?!ONNXGraphImporter)\w+\.")
 # Messages quote whole IR nodes, which bury the point and differ from one model to the next.
 _VERBOSE = [
     (re.compile(pattern), replacement)
@@ -75,6 +79,8 @@ class Tvm(Backend):
     input_sets = 4
     # TVM's default pipeline does not fuse on the CPU; its pipeline for the target does.
     levels = ("none", "default", "fused", "all")
+    defaults: ClassVar[Mapping[str, Any]] = {"disabled_passes": ()}
+    pass_switch = "disabled_passes"
     install = "pip install 'neuri-fuzz[tvm]' (in a checkout: make install)"
 
     def load(self) -> str:
@@ -90,16 +96,38 @@ class Tvm(Backend):
                 del sys.modules["torch"]
         return str(tvm.__version__)
 
+    def _host(self, level: str) -> dict[str, Any]:
+        is_plain = level == "none" or "LLVM" in self.options[self.pass_switch]
+        return {"kind": "llvm"} | ({"opt-level": 0} if is_plain else {})
+
     def _place(self, level: str) -> tuple[Any, Any]:
         """The device, and the target to compile for."""
         import tvm
 
-        host = tvm.target.Target({"kind": "llvm"} | ({"opt-level": 0} if level == "none" else {}))
+        host = tvm.target.Target(self._host(level))
         if self.spec.target == "cpu":
             return tvm.cpu(), host
         if not tvm.cuda().exist:
             raise RuntimeError("TVM sees no CUDA device, or was built without CUDA")
         return tvm.cuda(), tvm.target.Target(tvm.target.Target.from_device(tvm.cuda()), host)
+
+    def _fuses(self, level: str) -> bool:
+        # Only the target's pipeline binds loops to a GPU's threads.
+        return level in ("fused", "all") or self.spec.target == "cuda"
+
+    def _graph_passes(self, level: str) -> list[str]:
+        # BatchNorm has no kernel until it is decomposed.
+        names = _GRAPH_PASSES if level == "all" else _GRAPH_PASSES[:1]
+        return [name for name in names if name not in self.options[self.pass_switch]]
+
+    def _context(self, level: str) -> dict[str, Any]:
+        context: dict[str, Any] = {"opt_level": 0 if level == "none" else 3}
+        disabled = list(self.options[self.pass_switch])
+        return context | ({"disabled_pass": disabled} if disabled else {})
+
+    def passes(self, level: str) -> list[str]:
+        added = {"default": _LOOP_PASSES, "fused": _FUSING_PASSES, "all": _GRAPH_PASSES[1:]}
+        return list(added.get(level, ()))
 
     def compile(self, model: Any, level: str, enter: Callable[[str], None]) -> Compiled:
         import tvm
@@ -110,13 +138,9 @@ class Tvm(Backend):
         module, names, returns_tuple = front_end(model, enter)
 
         enter("compile")
-        # Only the target's pipeline binds loops to a GPU's threads.
-        fuses = level in ("fused", "all") or self.spec.target == "cuda"
-        pipeline = relax.get_default_pipeline(target) if fuses else "default"
-        # BatchNorm has no kernel until it is decomposed.
-        passes = _GRAPH_PASSES if level == "all" else _GRAPH_PASSES[:1]
-        with tvm.transform.PassContext(opt_level=0 if level == "none" else 3):
-            for name in passes:
+        pipeline = relax.get_default_pipeline(target) if self._fuses(level) else "default"
+        with tvm.transform.PassContext(**self._context(level)):
+            for name in self._graph_passes(level):
                 module = getattr(relax.transform, name)()(module)
             executable = tvm.compile(module, target, relax_pipeline=pipeline)
         machine = relax.VirtualMachine(executable, device)
@@ -127,6 +151,39 @@ class Tvm(Backend):
             return [item.numpy() if hasattr(item, "numpy") else np.array(item) for item in results]
 
         return run
+
+    def script(self) -> Script:
+        level, imported = self.level, "from tvm.relax.frontend.onnx import from_onnx"
+        lines = ["module = from_onnx(model)"]
+        if self.spec.format == "torch":
+            imported = "from tvm.relax.frontend.torch import from_exported_program"
+            exported = "torch.export.export(model, arguments(example))"
+            lines = [*MODEL_LINES, f"module = from_exported_program({exported})"]
+        lines += [
+            f"device, target = tvm.{self.spec.target}(), tvm.target.Target({self._host(level)})"
+        ]
+        if self.spec.target == "cuda":
+            lines += ["target = tvm.target.Target(tvm.target.Target.from_device(device), target)"]
+        context = ", ".join(f"{key}={value}" for key, value in self._context(level).items())
+        pipeline = ", relax_pipeline=relax.get_default_pipeline(target)" * self._fuses(level)
+        lines += [
+            f"with tvm.transform.PassContext({context}):",
+            *[
+                f"    module = relax.transform.{name}()(module)"
+                for name in self._graph_passes(level)
+            ],
+            f"    executable = tvm.compile(module, target{pipeline})",
+            'main = relax.VirtualMachine(executable, device)["main"]',
+            "result = main(*[tvm.runtime.tensor(x, device) for x in inputs.values()])",
+            "results = result if isinstance(result, tvm.ir.Array) else [result]",
+            'return [y.numpy() if hasattr(y, "numpy") else np.array(y) for y in results]',
+        ]
+        return Script(f"import tvm\nfrom tvm import relax\n{imported}", "\n".join(lines))
+
+    def origin(self, stack: Sequence[str]) -> str:
+        """An importer's fault lies in its converter, whatever that then called."""
+        converters = [frame for frame in stack if _CONVERTER.match(frame)]
+        return super().origin(converters or stack)
 
     def unsupported(self, stage: str, error: Exception) -> bool:
         if isinstance(error, NotImplementedError):

@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from neuri.backends.base import stack_of
+
 
 def from_npy(data: bytes) -> Any:
     return np.load(io.BytesIO(data))
@@ -60,6 +62,6 @@ def serve(descriptor: int) -> None:
                 faulthandler.enable(all_threads=False)
         except Exception as error:
             lacking = backend.unsupported(stage, error)
-            send(connection, "failed", (type(error).__name__, str(error), lacking))
+            send(connection, "failed", (type(error).__name__, str(error), lacking, stack_of(error)))
         else:
             send(connection, "done", result)

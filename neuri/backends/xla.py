@@ -3,10 +3,10 @@
 import os
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from neuri.backends._tensorflow import TensorFlowBackend
-from neuri.backends.base import Compiled
+from neuri.backends.base import Compiled, Script
 
 _LEAST = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 _STATED_LIMITS = re.compile(r"Detected unsupported operations|UNIMPLEMENTED")
@@ -16,10 +16,11 @@ class Xla(TensorFlowBackend):
     name = "xla"
     targets = ("cpu", "cuda")
     levels = ("none", "all")
+    culprits: ClassVar = {"none": "the bridge or the HLO passes", "all": "LLVM's optimisation"}
     # XLA reads its flags once.
     one_level_per_process = True
     input_sets = 4
-    nodes = 40
+    nodes = 20
 
     def load(self) -> str:
         if self.level == "none":
@@ -38,6 +39,14 @@ class Xla(TensorFlowBackend):
         # Compiling happens in the first call.
         run(model.example)
         return run
+
+    def transform_lines(self) -> list[str]:
+        lines = ["compiled = tf.function(model, SIGNATURE, autograph=False, jit_compile=True)"]
+        return lines + ["compiled(*arguments(example))"] * self.spec.other_example
+
+    def script(self) -> Script:
+        imports = f'os.environ["XLA_FLAGS"] = "{_LEAST}"' * (self.level == "none")
+        return super().script()._replace(imports=imports)
 
     def unsupported(self, stage: str, error: Exception) -> bool:
         return super().unsupported(stage, error) or bool(_STATED_LIMITS.search(str(error)))

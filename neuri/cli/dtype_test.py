@@ -15,7 +15,6 @@ from neuri.cli.console import say, warn
 from neuri.cli.launch import OK, Command, launch
 from neuri.cli.schema import Config
 from neuri.cli.support_table import print_survey
-from neuri.files import write_json
 from neuri.fuzzer.survey import survey
 
 _PROGRESS_EVERY = 10.0
@@ -36,12 +35,9 @@ def run(config: Config) -> int:
     backend = create(spec)
     say(backend.describe(result.version))
     print_survey(result)
-    if config.out.json is not None:
-        target = options.path(config.out.json)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        gaps = [gap.to_json() for gap in result.gaps]
-        identity = {"backend": backend.name, "version": result.version, "level": backend.level}
-        write_json(target, {"format": 1, **identity, "table": result.rows, "gaps": gaps})
+    identity = {"backend": backend.name, "version": result.version, "level": backend.level}
+    gaps = [gap.to_json() for gap in result.gaps]
+    options.write_json_if_asked(config, {**identity, "table": result.rows, "gaps": gaps})
     return OK
 
 

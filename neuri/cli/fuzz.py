@@ -9,11 +9,9 @@ if __name__ == "__main__":
 from neuri.cli import options
 from neuri.cli.backend_keys import backend_specs
 from neuri.cli.launch import BUG, INTERRUPTED, OK, Command, launch
-from neuri.cli.schema import Config, FuzzKeys, GeneratorKeys
+from neuri.cli.schema import REPORT_ROOT, Config, FuzzKeys, GeneratorKeys
 from neuri.cli.screen import Screen, conclude
 from neuri.fuzzer.campaign import Campaign, CampaignSettings
-
-_ROOT = "fuzz_report"
 
 
 def _settings(config: Config) -> CampaignSettings:
@@ -21,14 +19,17 @@ def _settings(config: Config) -> CampaignSettings:
     return CampaignSettings(
         generator=options.generator_settings(config.mgen, specs),
         specs=specs,
-        root=options.path(_ROOT if keys.root is None else keys.root),
+        root=options.root(config),
         seed=options.seed("fuzz.seed", config.mgen.seed if keys.seed is None else keys.seed),
         jobs=options.jobs(config),
         test_timeout=options.test_timeout(config, specs),
-        seconds=None if keys.time is None else options.duration(keys.time),
+        seconds=None if keys.time is None else options.duration("fuzz.time", keys.time),
         max_tests=options.positive("fuzz.max_tests", keys.max_tests),
         save_test=None if keys.save_test is None else options.path(keys.save_test),
         picture=options.picture(config),
+        known=options.known_bugs(config),
+        reduce=keys.reduce,
+        reduce_seconds=options.reduce_seconds(config),
     )
 
 
@@ -39,11 +40,10 @@ def run(config: Config) -> int:
     conclude(campaign)
     if campaign.interrupted:
         return INTERRUPTED
-    found = campaign.summary.failed or campaign.findings.hit
-    return BUG if config.fuzz.fail_on_finding and found else OK
+    return BUG if config.fuzz.fail_on_finding and campaign.found_unknown else OK
 
 
-_DEFAULTS = Config(mgen=GeneratorKeys(max_nodes=None), fuzz=FuzzKeys(root=_ROOT))
+_DEFAULTS = Config(mgen=GeneratorKeys(max_nodes=None), fuzz=FuzzKeys(root=REPORT_ROOT))
 COMMAND = Command("fuzz", run, _DEFAULTS, __doc__)
 
 if __name__ == "__main__":

@@ -10,12 +10,16 @@ _COMMANDS = {
     "fuzz": "fuzz a back end and save the findings",
     "model_gen": "generate one model",
     "model_exec": "run and judge a model, or replay a finding",
+    "model_reduce": "reduce a failing model, and name the pass at fault",
+    "report": "write a report folder's page afresh",
+    "recheck": "say which of a report folder's findings are fixed",
+    "mark_known": "mark a finding as a known bug",
     "dtype_test": "show which operators and dtypes a back end supports",
 }
 _USAGE = "\n".join(
     [
         "usage: neuri COMMAND [key=value ...]\n",
-        *[f"  {name:<12}{summary}" for name, summary in _COMMANDS.items()],
+        *[f"  {name:<14}{summary}" for name, summary in _COMMANDS.items()],
         "\n`neuri COMMAND --help` lists the keys.",
     ]
 )

@@ -11,9 +11,11 @@ from typing import Any
 from neuri.abstract.dtypes import ALL, DType
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create, find, usable_dtypes, with_eager
-from neuri.cli.schema import Config, GeneratorKeys
+from neuri.cli.schema import REPORT_ROOT, Config, GeneratorKeys, KnownKeys
 from neuri.errors import UsageError, unknown
+from neuri.files import write_json
 from neuri.formats import drawing
+from neuri.fuzzer.known import KnownBugs
 from neuri.generators.settings import Settings
 
 _UNITS = {"d": 86_400, "h": 3_600, "m": 60, "s": 1}
@@ -30,7 +32,7 @@ def path(text: Any) -> Path:
     return Path(str(text)).expanduser()
 
 
-def duration(text: str) -> float:
+def duration(key: str, text: str) -> float:
     """Seconds, from `90`, `30s`, `10m` or `1h30m`."""
     match = re.fullmatch(
         rf"(?:{_NUMBER}d)?(?:{_NUMBER}h)?(?:{_NUMBER}m)?(?:{_NUMBER}s?)?", text.strip()
@@ -39,9 +41,32 @@ def duration(text: str) -> float:
     seconds = sum(float(amount) * unit for amount, unit in parts)
     if seconds <= 0:
         raise UsageError(
-            f"fuzz.time must be a time above zero, such as 90, 30s, 10m or 1h30m, not {text!r}"
+            f"{key} must be a time above zero, such as 90, 30s, 10m or 1h30m, not {text!r}"
         )
     return seconds
+
+
+def reduce_seconds(config: Config) -> float | None:
+    text = config.fuzz.reduce_time
+    return None if text is None else duration("fuzz.reduce_time", text)
+
+
+def root(config: Config) -> Path:
+    return path(REPORT_ROOT if config.fuzz.root is None else config.fuzz.root)
+
+
+def known_bugs(config: Config) -> KnownBugs:
+    folder = path(config.known.folder)
+    if config.known.folder != KnownKeys.folder and not folder.is_dir():
+        raise UsageError(f"known.folder: there is no folder {folder}")
+    return KnownBugs.load(folder)
+
+
+def write_json_if_asked(config: Config, document: dict[str, Any]) -> None:
+    if config.out.json is not None:
+        target = path(config.out.json)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        write_json(target, {"format": 1, **document})
 
 
 def seed(key: str, value: int | None) -> int:

@@ -5,6 +5,8 @@ from typing import Any
 
 from neuri.generators.settings import Settings
 
+REPORT_ROOT = "fuzz_report"
+
 
 @dataclass
 class ModelKeys:
@@ -44,6 +46,7 @@ class CompareKeys:
     with_: BackendKeys | None = None
     oracle: str | None = "auto"
     raw_input: str | None = None
+    save: str | None = None
 
 
 @dataclass
@@ -56,6 +59,15 @@ class FuzzKeys:
     test_timeout: float | None = None
     save_test: str | None = None
     fail_on_finding: bool = False
+    reduce: bool = True
+    reduce_time: str | None = None
+
+
+@dataclass
+class KnownKeys:
+    folder: str = "patches"
+    link: str | None = None
+    versions: str | None = None
 
 
 @dataclass
@@ -67,6 +79,7 @@ class DebugKeys:
 @dataclass
 class OutKeys:
     json: str | None = None
+    junit: str | None = None
 
 
 @dataclass
@@ -76,5 +89,6 @@ class Config:
     mgen: GeneratorKeys = field(default_factory=GeneratorKeys)
     cmp: CompareKeys = field(default_factory=CompareKeys)
     fuzz: FuzzKeys = field(default_factory=FuzzKeys)
+    known: KnownKeys = field(default_factory=KnownKeys)
     debug: DebugKeys = field(default_factory=DebugKeys)
     out: OutKeys = field(default_factory=OutKeys)

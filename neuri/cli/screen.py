@@ -1,27 +1,24 @@
 """What a campaign shows while it runs and when it ends."""
 
 import shlex
-from typing import Any, Self
+from typing import Self
 
 from rich.live import Live
 from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
-from neuri.cli.console import console, invocation, plural, say, shorten, warn
+from neuri.cli.console import console, invocation, plural, say, warn
+from neuri.cli.listing import print_findings
 from neuri.formats.drawing import INSTALL_HINT
 from neuri.fuzzer.campaign import Campaign
-from neuri.fuzzer.summary import Summary
+from neuri.fuzzer.finding import Finding, ranked
+from neuri.fuzzer.page import Page
+from neuri.fuzzer.summary import Summary, clock
 from neuri.oracles.verdict import Verdict
 
 _FIRST_LINE_AFTER, _LONGEST_PAUSE = 5.0, 60.0
 _LIVE_FINDINGS = 8
-_GRAVITY = {Verdict.MISMATCH.value: 0, Verdict.CRASH.value: 1, Verdict.TIMEOUT.value: 2}
-
-
-def _clock(seconds: float) -> str:
-    minutes, rest = divmod(int(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}"
 
 
 def _speed(summary: Summary) -> str:
@@ -39,12 +36,9 @@ def _title(campaign: Campaign) -> str:
     return " and ".join(backend.describe(version) for backend, version in pairs)
 
 
-def _ranked(campaign: Campaign) -> list[tuple[str, dict[str, Any]]]:
-    """This run's findings, silent wrong results and crashes first."""
-    findings = [(name, campaign.findings.all[name]) for name in campaign.findings.hit]
-    return sorted(
-        findings, key=lambda pair: (_GRAVITY.get(pair[1]["symptom"], 3), -pair[1]["hits"])
-    )
+def _hit(campaign: Campaign) -> dict[str, Finding]:
+    """This run's findings."""
+    return {name: campaign.findings.all[name] for name in campaign.findings.hit}
 
 
 def _panel(campaign: Campaign) -> Panel:
@@ -54,7 +48,7 @@ def _panel(campaign: Campaign) -> Panel:
     grid.add_column()
     grid.add_row(
         "time",
-        _clock(summary.seconds) + (f" of {_clock(settings.seconds)}" if settings.seconds else ""),
+        clock(summary.seconds) + (f" of {clock(settings.seconds)}" if settings.seconds else ""),
     )
     limit = f" of {settings.max_tests:,}" if settings.max_tests else ""
     grid.add_row(
@@ -69,15 +63,17 @@ def _panel(campaign: Campaign) -> Panel:
     if campaign.last_find is None:
         grid.add_row("findings", "none yet")
     else:
-        ago = _clock(summary.seconds - campaign.last_find)
+        ago = clock(summary.seconds - campaign.last_find)
         grid.add_row(
             "findings",
             Text(
                 f"{len(hit)} from {plural(hit.total(), 'failure')}, the last {ago} ago", "bold red"
             ),
         )
-    for name, _ in _ranked(campaign)[:_LIVE_FINDINGS]:
-        grid.add_row("", Text(f"{hit[name]:>5} x {name}", no_wrap=True))
+    for name, finding in ranked(_hit(campaign))[:_LIVE_FINDINGS]:
+        grid.add_row(
+            "", Text(f"{hit[name]:>5} x {name}{' (known)' * finding['known']}", no_wrap=True)
+        )
     if len(hit) > _LIVE_FINDINGS:
         grid.add_row("", f"and {len(hit) - _LIVE_FINDINGS} more")
     return Panel(grid, title=Text(f"neuri: {_title(campaign)}"), subtitle="Ctrl-C stops and saves")
@@ -113,31 +109,34 @@ class Screen:
             return
         for name in sorted(campaign.findings.hit.keys() - self._announced):
             self._announced.add(name)
-            say(f"[{_clock(summary.seconds)}] found {name}")
+            known = " (known)" * campaign.findings.all[name]["known"]
+            say(f"[{clock(summary.seconds)}] found {name}{known}")
         if summary.seconds >= self._next:
             self._next += min(max(_FIRST_LINE_AFTER, summary.seconds / 10), _LONGEST_PAUSE)
             say(
-                f"[{_clock(summary.seconds)}] {plural(summary.tests, 'test')} "
+                f"[{clock(summary.seconds)}] {plural(summary.tests, 'test')} "
                 f"at {_speed(summary)}: {_verdicts(summary)}; "
                 f"{plural(len(self._announced), 'finding')}"
             )
 
 
 def _list_findings(campaign: Campaign) -> None:
-    findings, ranked = campaign.findings, _ranked(campaign)
-    if ranked:
-        new = sum(findings.is_new(name) for name, _ in ranked)
-        say(f"{plural(len(ranked), 'finding')} ({new} new) in {findings.folder}:")
-        for name, finding in ranked:
-            say(f"  {name}  ({plural(findings.hit[name], 'hit')})")
-            say(f"      {shorten(finding['summary'], 150)}")
-        first = shlex.quote(f"model.path={findings.folder / ranked[0][0]}")
+    findings, hit = campaign.findings, _hit(campaign)
+    if hit:
+        new = sum(findings.is_new(name) and not finding["known"] for name, finding in hit.items())
+        known = sum(finding["known"] for finding in hit.values())
+        counts = f"{new} new" + f", {known} known" * bool(known)
+        say(f"{plural(len(hit), 'finding')} ({counts}) in {findings.folder}:")
+        print_findings(hit, findings.hit)
+        if not all(finding["finished"] for finding in hit.values()):
+            say("The next run on this folder examines the unfinished ones first.")
+        first = shlex.quote(f"model.path={findings.folder / ranked(hit)[0][0]}")
         say(f"Replay one with: {invocation()} model_exec {first}")
     elif failures := campaign.summary.failed:
         say(f"{plural(failures, 'test')} failed, but none could be saved.")
     else:
         say("No bug was found.")
-    if earlier := len(findings.all) - len(ranked):
+    if earlier := len(findings.all) - len(hit):
         say(f"{findings.folder} also holds {plural(earlier, 'finding')} that this run did not hit.")
 
 
@@ -152,6 +151,6 @@ def conclude(campaign: Campaign) -> None:
         say(f"{plural(count, 'test')} could not be made or judged, by no fault of the compiler:")
         say(f"  {reason.strip().splitlines()[-1]}")
     _list_findings(campaign)
-    say(f"The counts are in {campaign.settings.root / 'summary.json'}.")
+    say(f"The report is {Page(campaign.settings.root).path}, and the counts are in summary.json.")
     if campaign.findings.drawn_as_source:
         warn(INSTALL_HINT)

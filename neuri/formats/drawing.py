@@ -13,20 +13,27 @@ INSTALL_HINT = (
 
 
 def _label(*lines: str) -> str:
-    return graphviz.nohtml("\\n".join(line.replace("\\", "\\\\") for line in lines))
+    """Graphviz gives a meaning to backslashes and to HTML's entities."""
+    escaped = (line.replace("\\", "\\\\").replace("&", "&amp;") for line in lines)
+    return graphviz.nohtml("\\n".join(escaped))
 
 
-def _node_label(node: Node) -> str:
+def node_lines(node: Node) -> list[str]:
     def show(value: object) -> str:
-        return (
-            f"{value:.4g}"
-            if isinstance(value, float)
-            else str(list(value) if isinstance(value, tuple) else value)
-        )
+        if isinstance(value, float):
+            return f"{value:.4g}"
+        return str(list(value) if isinstance(value, tuple) else value)
 
-    return _label(
-        record(node.op).kind, *[f"{key}={show(value)}" for key, value in node.attrs.items()]
-    )
+    return [record(node.op).kind, *[f"{key}={show(value)}" for key, value in node.attrs.items()]]
+
+
+def leaf_lines(graph: Graph, name: str) -> list[str]:
+    lines = [f"{name}: {graph.types[name]}"]
+    data = graph.constants.get(name, graph.pinned.get(name))
+    if data is not None and 0 < data.size <= (4 if data.dtype.kind == "f" else 10):
+        numbers = data.ravel().tolist()
+        lines.append(", ".join(f"{n:.3g}" if isinstance(n, float) else str(n) for n in numbers))
+    return [*lines, str(graph.idioms[name])] if name in graph.idioms else lines
 
 
 def draw(graph: Graph, file_format: str) -> tuple[str, bytes]:
@@ -35,18 +42,18 @@ def draw(graph: Graph, file_format: str) -> tuple[str, bytes]:
     picture = graphviz.Digraph(node_attr=font | {"style": "filled"}, edge_attr=font)
     ids = {name: f"t{index}" for index, name in enumerate((*graph.inputs, *graph.constants))}
     for name, identifier in ids.items():
-        lines = [f"{name}: {graph.types[name]}"]
-        data = graph.constants.get(name, graph.pinned.get(name))
-        if data is not None and data.size <= 10 and (data.dtype.kind != "f" or data.size <= 4):
-            numbers = data.ravel().tolist()
-            lines.append(", ".join(f"{n:.3g}" if isinstance(n, float) else str(n) for n in numbers))
+        lines = leaf_lines(graph, name)
         colour = "#eeeeee" if name in graph.constants else "#d5e8d4"
         picture.node(identifier, _label(*lines), shape="box", fillcolor=colour, color="#999999")
     leaves = set(ids)
     for index, node in enumerate(graph.nodes):
         identifier = f"n{index}"
         picture.node(
-            identifier, _node_label(node), shape="box", style="filled,rounded", fillcolor="#dae8fc"
+            identifier,
+            _label(*node_lines(node)),
+            shape="box",
+            style="filled,rounded",
+            fillcolor="#dae8fc",
         )
         for position, operand in enumerate(node.inputs):
             if operand is not None:

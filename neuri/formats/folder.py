@@ -25,7 +25,7 @@ SOURCE, WEIGHTS = "model.py", "weights.npz"
 # A list of files that someone has edited must not lead to any other.
 _OURS = re.compile(
     r"model\.(onnx|py|pth)|graph\.(json|png|svg|dot)|oracle\.pkl|weights\.npz"
-    r"|saved_model/(variables/)?\w[\w.-]*"
+    r"|finding\.json|repro\.py|issue\.md|saved_model/(variables/)?\w[\w.-]*"
 )
 
 
@@ -34,8 +34,8 @@ class Written(NamedTuple):
 
     model_type: str
     model: bytes | Source
-    # The files that its framework saves it in.
-    native: Mapping[str, bytes] = {}
+    # The files that its framework saves it in, or those of a finding.
+    more: Mapping[str, bytes] = {}
     gradients: Arrays = {}  # noqa: RUF012
 
 
@@ -74,7 +74,7 @@ def save_test(
     graph = case.graph
     written = written or Written("onnx", to_onnx(graph).SerializeToString())
     outputs = {name: values[name].stored() for name in graph.outputs} | written.gradients
-    files = _model_files(written.model) | dict(written.native)
+    files = _model_files(written.model) | dict(written.more)
     files[ORACLE] = Oracle(case.inputs, outputs, "neuri reference").to_bytes()
     if picture:
         files.update([drawing.draw(graph, picture)])

@@ -90,7 +90,8 @@ def open_model(path: Path) -> ModelFile:
         compile(text := path.read_text("utf-8-sig"), path, "exec")
     except (SyntaxError, ValueError) as error:
         raise UsageError(f"{path} is not valid Python: {error}") from error
-    return replace(file, text=text)
+    weights = path.parent / folder.WEIGHTS
+    return replace(file, text=text, weights=weights if weights.is_file() else None)
 
 
 def with_weights(graph: Graph, weights: Arrays, source: Path) -> Graph | None:

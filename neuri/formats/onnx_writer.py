@@ -16,7 +16,7 @@ PINNED_KEY = "neuri.pinned"
 ELEMENT_TYPES = {
     dtype: helper.np_dtype_to_tensor_dtype(dtype.numpy) for dtype in DType if dtype is not BF16
 }
-_IR_VERSION = 10
+IR_VERSION = 10
 
 
 def _add_attribute(node: Any, name: str, value: Any) -> None:
@@ -43,7 +43,7 @@ def to_onnx(graph: Graph) -> ModelProto:
     if any(dtype is BF16 for dtype, _ in graph.types.values()):
         raise InvalidGraph("only PyTorch models have bfloat16")
     # The messages are filled in place: onnx.helper copies each one, which triples the time.
-    model = ModelProto(ir_version=_IR_VERSION, producer_name=PRODUCER)
+    model = ModelProto(ir_version=IR_VERSION, producer_name=PRODUCER)
     model.opset_import.add(domain="", version=graph.opset)
     body = model.graph
     body.name = "test"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from neuri.backends.sandbox import Death, Sandbox
 from neuri.backends.support import Gap
 from neuri.fuzzer.events import PHASES, Attempt, Failure, Spent, Tested, kinds
-from neuri.fuzzer.trials import Batch, run_cuts, run_trials
+from neuri.fuzzer.trials import Batch, run_trials
 from neuri.oracles.verdict import Verdict
 
 
@@ -21,17 +21,10 @@ class BatchResult:
     seconds: float = 0.0
 
 
-def _locate(sandbox: Sandbox, failure: Failure, attempt: Attempt) -> Failure:
-    """Name the operator of a crash, since a signal alone would merge unrelated ones."""
-    death = sandbox.run(run_cuts, attempt).death
-    if death is None or death.outcome.verdict is not Verdict.CRASH:
-        return failure
-    case = death.held.case
-    return failure._replace(outcome=death.outcome, case=case, operator=kinds(case)[-1])
-
-
-def _account(sandbox: Sandbox, batch: Batch, death: Death, index: int, result: BatchResult) -> None:
-    outcome, attempt, cpu_seconds = death
+def _account(
+    batch: Batch, death: Death, index: int, cpu_seconds: float, result: BatchResult
+) -> None:
+    outcome, attempt = death
     counted = any(tested.test == index for tested in result.tested)
     phase = "triage" if counted else "generate" if outcome.verdict is Verdict.INVALID else "backend"
     result.cpu_seconds[phase] += max(cpu_seconds - sum(result.cpu_seconds.values()), 0.0)
@@ -42,35 +35,28 @@ def _account(sandbox: Sandbox, batch: Batch, death: Death, index: int, result: B
         return
     if not counted:
         result.tested.append(Tested(index, outcome.verdict, kinds(attempt.case)))
-    failure = Failure(batch.plan.seed(index), attempt.spec, outcome, attempt.case)
-    if len(attempt.case.graph.nodes) == 1:
-        failure = failure._replace(operator=kinds(attempt.case)[0])
-    elif outcome.verdict is Verdict.CRASH:
-        failure = _locate(sandbox, failure, attempt)
-    result.failures.append(failure)
+    result.failures.append(Failure(batch.plan.seed(index), attempt.spec, attempt.case, outcome))
 
 
 def run_batch(sandbox: Sandbox, batch: Batch) -> BatchResult:
     started = time.monotonic()
-    events, death = sandbox.run(run_trials, batch)
+    events, death, cpu_seconds = sandbox.run(run_trials, batch)
     result = BatchResult()
-    failures: dict[int, Failure] = {}
     for event in events:
         if isinstance(event, Tested | Spent):
             result.tested += [event] if isinstance(event, Tested) else []
             for phase, seconds in zip(PHASES, event.seconds, strict=True):
                 result.cpu_seconds[phase] += seconds
         elif isinstance(event, Failure):
-            failures[event.seed] = event
+            result.failures.append(event)
         else:
             result.gaps.append(event)
-    result.failures = list(failures.values())
     left = [batch.indexes[len(result.tested) :]]
     if death:
         # While it makes a test, ahead of its turn, the worker holds the number alone.
         index = death.held.test if isinstance(death.held, Attempt) else death.held
         index = left[0].start if index is None else index
-        _account(sandbox, batch, death, index, result)
+        _account(batch, death, index, cpu_seconds, result)
         left = [range(left[0].start, index), range(max(left[0].start, index + 1), left[0].stop)]
     result.left = [part for part in left if part]
     result.seconds = time.monotonic() - started

@@ -5,27 +5,34 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from neuri.backends.base import BackendSpec
 from neuri.backends.monitor import Monitor
-from neuri.backends.registry import create
+from neuri.backends.registry import create, with_eager
 from neuri.backends.support import SupportCache
 from neuri.errors import UsageError
 from neuri.fuzzer.batches import BatchResult
+from neuri.fuzzer.events import PHASES, Failure
+from neuri.fuzzer.finding import FINDING, read_finding, stored_backend, stored_case
 from neuri.fuzzer.findings import Findings
+from neuri.fuzzer.known import KnownBugs
+from neuri.fuzzer.lock import holding
+from neuri.fuzzer.page import Page
 from neuri.fuzzer.plans import RandomPlan
 from neuri.fuzzer.pool import Pool
-from neuri.fuzzer.report import holding
+from neuri.fuzzer.steering import Steering
 from neuri.fuzzer.summary import Summary
+from neuri.fuzzer.triage import Diagnosed, Repeat, Triage, TriageResult
 from neuri.fuzzer.trials import Batch
 from neuri.generators.generate import drop_unsatisfiable
+from neuri.generators.patterns import Shunned
 from neuri.generators.settings import Settings
 from neuri.generators.space import Space
-from neuri.oracles.verdict import Verdict
+from neuri.oracles.verdict import Outcome, Verdict
 
-_SAVE_EVERY = 2.0
+_SAVE_EVERY, _PAGE_EVERY = 2.0, 10.0
 # So many invalid tests in a row mean that the settings allow no more.
 _HOPELESS_AFTER = 40
 _REASONS_KEPT = 20
@@ -44,13 +51,16 @@ class CampaignSettings:
     max_tests: int | None = None
     save_test: Path | None = None
     picture: str | None = None
+    known: KnownBugs = field(default_factory=KnownBugs)
+    reduce: bool = True
+    reduce_seconds: float | None = None
 
 
 def _vet(monitor: Monitor, argument: tuple[Settings, str]) -> None:
     """In a worker, because a patch is the user's code and may hang."""
     space = Space(*argument)
     drop_unsatisfiable(space, lambda: monitor.begin("generate"))
-    monitor.emit((space.warnings(), tuple(space.unusable)))
+    monitor.emit((space.warnings(), tuple(space.unusable), {op.kind for op in space.menu.ops}))
 
 
 class Campaign:
@@ -66,7 +76,8 @@ class Campaign:
         self.last_find: float | None = None
         self.interrupted = False
         self._invalid_streak = 0
-        self._started = self._saved = 0.0
+        self._started = self._saved = self._shown = 0.0
+        self._page = Page(settings.root)
         self._save_failed = False
 
     def run(self, watch: Callable[["Campaign"], None] = lambda campaign: None) -> None:
@@ -79,36 +90,63 @@ class Campaign:
             self.support = SupportCache(self.backends[0], self.versions[0])
             with holding(settings.root):
                 self._earlier = Summary.load(settings.root)
-                self.findings = Findings(settings.root, pool.version, settings.picture)
+                self.findings = Findings(
+                    settings.root, pool.version, settings.known, settings.picture
+                )
+                self._steering = Steering(self.findings.all, settings.test_timeout)
                 self._fuzz(pool, generator, watch)
         if not self.summary.judged and not self.interrupted:
             raise UsageError(f"no test was judged: {self._why_no_test()}")
 
     def _vetted(self, pool: Pool) -> Settings:
         generator = self.settings.generator
-        events, death = pool.sandboxes[0].run(_vet, (generator, self.backends[0].name))
+        events, death, _ = pool.sandboxes[0].run(_vet, (generator, self.backends[0].name))
         if death:
             raise UsageError(f"checking the generator's settings failed: {death.outcome.message}")
-        warnings, unusable = events[0]
+        warnings, unusable, offered = events[0]
+        self.summary.offered = frozenset(offered)
         for warning in warnings:
             _log.warning(warning)
         return replace(generator, exclude=(*generator.exclude, *unusable))
 
+    def _unfinished(self) -> list[Failure]:
+        """Those that an earlier run left, and that these back ends can examine."""
+        specs, failures = with_eager(self.settings.specs), []
+        for identifier, folder, hits in self.findings.unfinished():
+            finding, spec = read_finding(folder / FINDING), stored_backend(folder)
+            if spec and replace(spec, other_example=False) in specs:
+                outcome = Outcome(Verdict(finding["symptom"]), finding["stage"], finding["message"])
+                case = stored_case(folder)
+                failures.append(Failure(finding["seed"], spec, case, outcome, identifier, hits))
+        self.findings.resume(failures)
+        return failures
+
+    def _shunned(self) -> tuple[Shunned, ...]:
+        tests = self._earlier.tests + self.summary.tests
+        spent = sum(s.cpu_seconds[p] for s in (self._earlier, self.summary) for p in PHASES[:3])
+        names = {create(spec).name for spec in with_eager(self.settings.specs)}
+        leads = {name: lead for name, lead in self.findings.leads.items() if lead.backend in names}
+        return self._steering.shunned(self.findings.all, leads, tests, spent / max(tests, 1))
+
     def _fuzz(self, pool: Pool, generator: Settings, watch: Callable[["Campaign"], None]) -> None:
         settings, first = self.settings, self._earlier.next_test
-        template = Batch(
-            RandomPlan(generator, settings.seed), settings.specs, save_to=settings.save_test
-        )
         self._started = self._saved = time.monotonic()
 
         def batch_of(indexes: range) -> Batch:
-            gaps, familiar = self.support.usages(), frozenset(self.findings.all)
-            return replace(template, indexes=indexes, gaps=gaps, familiar=familiar)
+            plan = RandomPlan(generator, settings.seed, self._shunned())
+            return Batch(plan, settings.specs, indexes, self.support.usages(), settings.save_test)
 
-        def on_tick(results: list[BatchResult]) -> None:
+        def triage_of(failures: tuple[Failure, ...]) -> Triage:
+            leads = dict(self.findings.leads)
+            return Triage(failures, leads, settings.reduce, settings.reduce_seconds)
+
+        def on_tick(results: list[BatchResult | TriageResult]) -> None:
             self.summary.seconds = time.monotonic() - self._started
             for result in results:
-                self._absorb(result)
+                if isinstance(result, BatchResult):
+                    self._absorb(result)
+                else:
+                    self._merge(result)
             if self._invalid_streak >= _HOPELESS_AFTER:
                 pool.stop()
             if time.monotonic() - self._saved > _SAVE_EVERY:
@@ -120,11 +158,13 @@ class Campaign:
             pool.run(
                 range(first, first + settings.max_tests if settings.max_tests else sys.maxsize),
                 batch_of,
+                triage_of,
                 on_tick,
                 settings.seconds,
+                self._unfinished(),
             )
         finally:
-            self.interrupted = pool.interrupted
+            self.interrupted, self._shown = pool.interrupted, 0.0
             self._guarded(self._save)
         if self._invalid_streak >= _HOPELESS_AFTER and self.summary.judged:
             _log.warning("stopped early, since no more valid tests could be made")
@@ -138,13 +178,28 @@ class Campaign:
             self._invalid_streak += 1
             if tested.reason in self.invalid_reasons or len(self.invalid_reasons) < _REASONS_KEPT:
                 self.invalid_reasons[tested.reason] += 1
-        known = len(self.findings.hit)
-        for failure in result.failures:
-            self._guarded(self.findings.add, failure)
-        if len(self.findings.hit) > known:
-            self.last_find = self.summary.seconds
         if self.support.add(result.gaps):
             self.support.save()
+
+    def _merge(self, result: TriageResult) -> None:
+        self.summary.cpu_seconds["triage"] += result.cpu_seconds
+        before = set(self.findings.hit)
+        for settled in result.settled:
+            self._guarded(self._add, settled)
+        if self.findings.hit.keys() - before:
+            self.last_find, self._shown = self.summary.seconds, 0.0
+
+    def _add(self, settled: Repeat | Diagnosed) -> None:
+        identifier = self.findings.add(settled, self._earlier.seconds + self.summary.seconds)
+        self._steering.count(identifier)
+        if self.findings.all.get(identifier, {}).get("known") and not settled.failure.resumes:
+            self.summary.known_hits += 1
+
+    @property
+    def found_unknown(self) -> bool:
+        """Whether a test failed by a bug that is not marked as known, saved or not."""
+        unknown = any(not self.findings.all[name]["known"] for name in self.findings.hit)
+        return unknown or self.summary.failed > self.summary.known_hits
 
     def _guarded(self, save: Callable[..., object], *arguments: object) -> None:
         """A full disk may clear, so a failed save does not end the campaign."""
@@ -158,7 +213,11 @@ class Campaign:
     def _save(self) -> None:
         self._saved = time.monotonic()
         self.findings.flush()
-        (self._earlier + self.summary).save(self.settings.root)
+        self.summary.sample()
+        (whole := self._earlier + self.summary).save(self.settings.root)
+        if not self._shown or self._saved - self._shown > _PAGE_EVERY:
+            self._shown = self._saved
+            self._page.write(whole, self.findings.all)
 
     def _why_no_test(self) -> str:
         if self.invalid_reasons:

@@ -28,20 +28,13 @@ class Spent(NamedTuple):
 
 
 class Failure(NamedTuple):
-    """A later one with the same seed knows more, and replaces this one."""
-
     seed: int
     spec: BackendSpec
-    outcome: Outcome
     case: Case
-    # The ONNX type of the node at fault, if it is known.
-    operator: str = ""
-
-    @classmethod
-    def of(cls, seed: int, spec: BackendSpec, case: Case, outcome: Outcome) -> "Failure":
-        """A wrong output is its producer's fault, and any other wrong result the last node's."""
-        node = case.graph.producer(outcome.output) or case.graph.nodes[-1]
-        return cls(seed, spec, outcome, case, CATALOGUE[node.op].kind if outcome.output else "")
+    outcome: Outcome
+    # For a case that an earlier run left unfinished: its finding, and the hits that it stands for.
+    resumes: str = ""
+    hits: int = 1
 
 
 class Attempt(NamedTuple):

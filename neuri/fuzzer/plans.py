@@ -1,6 +1,7 @@
 """Which test has which number."""
 
 import hashlib
+import random
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import NamedTuple, Protocol
@@ -10,10 +11,14 @@ from neuri.abstract.op import Op, Param
 from neuri.abstract.usage import Usage
 from neuri.generators.builder import Generated
 from neuri.generators.generate import generate
+from neuri.generators.patterns import Shunned
 from neuri.generators.probes import probes
 from neuri.generators.settings import Settings
 from neuri.generators.space import Space
 from neuri.ops import CATALOGUE
+
+# If so many graphs in a row have a shunned pattern, the settings leave no way round it.
+_DETOURS = 12
 
 
 class Plan(Protocol):
@@ -31,6 +36,7 @@ class Plan(Protocol):
 class RandomPlan:
     settings: Settings
     campaign_seed: int
+    shunned: tuple[Shunned, ...] = ()
 
     def seed(self, index: int) -> int:
         """48 bits, which any JSON reader holds exactly."""
@@ -38,7 +44,16 @@ class RandomPlan:
         return int.from_bytes(digest)
 
     def make(self, index: int, space: Space) -> Generated:
-        return generate(space, self.seed(index))
+        seed = self.seed(index)
+        if not self.shunned:
+            return generate(space, seed)
+        coin = random.Random(seed << 1 | 1).random
+        avoided = [shunned for shunned in self.shunned if coin() > shunned.share]
+        for detour in range(_DETOURS):
+            generated = generate(space, seed + (detour << 48))
+            if not any(shunned.is_in(generated.case.graph) for shunned in avoided):
+                break
+        return generated
 
 
 class Probe(NamedTuple):

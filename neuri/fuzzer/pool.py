@@ -1,4 +1,4 @@
-"""Keeping every worker busy with batches."""
+"""Keeping every worker busy with batches of tests, and first with their failures."""
 
 import signal
 import threading
@@ -7,17 +7,48 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
-from typing import Self
+from typing import Any, Self
 
 from neuri.backends.base import BackendSpec
 from neuri.backends.health import check_health
 from neuri.backends.sandbox import Sandbox
 from neuri.fuzzer.batches import BatchResult, run_batch
+from neuri.fuzzer.events import Failure
+from neuri.fuzzer.triage import Triage, TriageResult, run_triage
 from neuri.fuzzer.trials import Batch
 
 # Long enough that messages cost little, and short enough for a live screen.
 _BATCH_SECONDS = 0.5
 _TICK = 0.2
+# Seconds that triage may go on for after the tests are stopped: at the time limit, and otherwise.
+_GRACE, _HURRIED_GRACE = 5.0, 2.0
+
+
+class _Queue:
+    def __init__(self, indexes: range, failures: Sequence[Failure]) -> None:
+        self.tests = deque([indexes])
+        self.failures = list(failures)
+        self._size = 1
+
+    def to_test(self) -> range:
+        waiting = self.tests.popleft()
+        if waiting[self._size :]:
+            self.tests.appendleft(waiting[self._size :])
+        return waiting[: self._size]
+
+    def to_triage(self) -> tuple[Failure, ...]:
+        """All at once: shared out, the hits of one new bug would each be reduced."""
+        failures, self.failures = self.failures, []
+        return tuple(failures)
+
+    def take_back(self, result: BatchResult | TriageResult) -> None:
+        if isinstance(result, TriageResult):
+            self.failures[:0] = result.left
+            return
+        self.failures += result.failures
+        self.tests.extendleft(reversed(result.left))
+        fitting = len(result.tested) * _BATCH_SECONDS / max(result.seconds, 1e-3)
+        self._size = max(min(int(fitting), 4 * self._size), 1)
 
 
 class Pool:
@@ -25,11 +56,14 @@ class Pool:
         self._specs = specs
         self._stack = ExitStack()
         self.sandboxes = [
-            self._stack.enter_context(Sandbox(specs, timeout, ["neuri.fuzzer.trials"]))
+            self._stack.enter_context(
+                Sandbox(specs, timeout, ["neuri.fuzzer.trials", "neuri.analysis.bench"])
+            )
             for _ in range(jobs)
         ]
         self.interrupted = False
-        self._stopping = False
+        # When triage is to stop too, once the tests have been.
+        self._closing: float | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -47,10 +81,11 @@ class Pool:
     def version(self, spec: BackendSpec) -> str:
         return self.sandboxes[0].version(spec)
 
-    def stop(self) -> None:
-        self._stopping = True
+    def stop(self, grace: float = _HURRIED_GRACE) -> None:
+        now = time.monotonic()
+        self._closing = min(now + grace, self._closing or now + grace)
         for sandbox in self.sandboxes:
-            sandbox.stop()
+            sandbox.stop(everything=self._closing <= now)
 
     @contextmanager
     def _catching_signals(self) -> Iterator[None]:
@@ -74,28 +109,31 @@ class Pool:
         self,
         indexes: range,
         batch_of: Callable[[range], Batch],
-        on_tick: Callable[[list[BatchResult]], None],
+        triage_of: Callable[[tuple[Failure, ...]], Triage] | None,
+        on_tick: Callable[[list[BatchResult | TriageResult]], None],
         seconds: float | None = None,
+        failures: Sequence[Failure] = (),
     ) -> None:
-        """Run the tests until they or the seconds end, calling back several times a second."""
+        """Run the tests until they or the seconds end, calling back several times a second.
+
+        With `triage_of`, each failure comes back from triage, if only unexamined.
+        """
         deadline = None if seconds is None else time.monotonic() + seconds
-        todo, idle, size = deque([indexes]), list(self.sandboxes), 1
-        running: dict[Future[BatchResult], Sandbox] = {}
+        queue, idle = _Queue(indexes, failures), list(self.sandboxes)
+        running: dict[Future[Any], Sandbox] = {}
         error: BaseException | None = None
         with self._catching_signals(), ThreadPoolExecutor(len(idle)) as threads:
             try:
                 while True:
                     late = deadline is not None and time.monotonic() >= deadline
-                    if (late or self.interrupted or error) and not self._stopping:
-                        self.stop()
-                    while idle and todo and not self._stopping:
-                        waiting = todo.popleft()
-                        if waiting[size:]:
-                            todo.appendleft(waiting[size:])
-                        sandbox = idle.pop()
-                        running[threads.submit(run_batch, sandbox, batch_of(waiting[:size]))] = (
-                            sandbox
-                        )
+                    if late or self.interrupted or error or self._closing:
+                        self.stop(_GRACE if late and not self.interrupted else _HURRIED_GRACE)
+                    while idle and queue.failures and triage_of:
+                        sandbox, triage = idle.pop(), triage_of(queue.to_triage())
+                        running[threads.submit(run_triage, sandbox, triage)] = sandbox
+                    while idle and queue.tests and not self._closing:
+                        sandbox, batch = idle.pop(), batch_of(queue.to_test())
+                        running[threads.submit(run_batch, sandbox, batch)] = sandbox
                     if not running:
                         break
                     results = []
@@ -103,14 +141,12 @@ class Pool:
                         idle.append(running.pop(future))
                         if future.exception():
                             error = error or future.exception()
-                            continue
-                        results.append(result := future.result())
-                        todo.extendleft(reversed(result.left))
-                        fitting = len(result.tested) * _BATCH_SECONDS / max(result.seconds, 1e-3)
-                        size = max(min(int(fitting), 4 * size), 1)
+                        else:
+                            results.append(future.result())
+                            queue.take_back(future.result())
                     on_tick(results)
             finally:
                 if running:
-                    self.stop()
+                    self.stop(0)
         if error:
             raise error

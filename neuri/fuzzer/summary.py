@@ -12,6 +12,20 @@ from neuri.oracles.verdict import Verdict
 
 FORMAT = 1
 SUMMARY = "summary.json"
+_MOST_SAMPLES = 240
+
+
+def clock(seconds: float) -> str:
+    minutes, rest = divmod(int(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}"
+
+
+def _thinned(samples: list[list[float]], step: float) -> list[list[float]]:
+    kept = samples[:1]
+    for sample in samples[1:]:
+        if sample[0] - kept[-1][0] >= step or sample is samples[-1]:
+            kept.append(sample)
+    return kept
 
 
 @dataclass
@@ -22,6 +36,12 @@ class Summary:
     cpu_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
     # The number at which a continued campaign starts, so that one seed still gives new tests.
     next_test: int = 0
+    # Samples of [seconds, tests, CPU seconds of triage, all CPU seconds] so far.
+    timeline: list[list[float]] = field(default_factory=list)
+    # The operators that the generator could draw, seen or not.
+    offered: frozenset[str] = frozenset()
+    # The failures that were known bugs when they were hit.
+    known_hits: int = 0
 
     @property
     def tests(self) -> int:
@@ -44,13 +64,26 @@ class Summary:
         for phase, seconds in result.cpu_seconds.items():
             self.cpu_seconds[phase] += seconds
 
+    def _now(self) -> list[float]:
+        spent = self.cpu_seconds
+        return [self.seconds, self.tests, spent["triage"], sum(spent.values())]
+
+    def sample(self) -> None:
+        """The samples thin out as the run grows."""
+        step = self.seconds / _MOST_SAMPLES
+        self.timeline = _thinned([*self.timeline, self._now()], step)
+
     def __add__(self, other: "Summary") -> "Summary":
+        later = [[*map(sum, zip(self._now(), sample, strict=True))] for sample in other.timeline]
         return Summary(
             self.seconds + other.seconds,
             self.verdicts + other.verdicts,
             self.ops + other.ops,
             {phase: self.cpu_seconds[phase] + other.cpu_seconds[phase] for phase in PHASES},
             max(self.next_test, other.next_test),
+            _thinned(self.timeline + later, (self.seconds + other.seconds) / _MOST_SAMPLES),
+            self.offered | other.offered,
+            self.known_hits + other.known_hits,
         )
 
     def save(self, root: Path) -> None:
@@ -62,6 +95,9 @@ class Summary:
             "ops": dict(sorted(self.ops.items())),
             "cpu_seconds": {phase: round(spent, 4) for phase, spent in self.cpu_seconds.items()},
             "next_test": self.next_test,
+            "known_hits": self.known_hits,
+            "unseen_ops": sorted(self.offered - self.ops.keys()),
+            "timeline": [[round(number, 2) for number in sample] for sample in self.timeline],
         }
         write_json(root / SUMMARY, document)
 
@@ -78,6 +114,9 @@ class Summary:
                 Counter({name: int(count) for name, count in document["ops"].items()}),
                 {phase: float(document["cpu_seconds"][phase]) for phase in PHASES},
                 int(document["next_test"]),
+                [[*map(float, (a, b, c, d))] for a, b, c, d in document.get("timeline", ())],
+                frozenset(map(str, [*document["ops"], *document.get("unseen_ops", ())])),
+                int(document.get("known_hits", 0)),
             )
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise UsageError(

@@ -12,9 +12,11 @@ from neuri.backends.registry import create
 from neuri.backends.support import Gap, SupportCache
 from neuri.fuzzer.batches import BatchResult
 from neuri.fuzzer.findings import Findings
+from neuri.fuzzer.known import KnownBugs
+from neuri.fuzzer.lock import holding
 from neuri.fuzzer.plans import ProbePlan, all_probes
 from neuri.fuzzer.pool import Pool
-from neuri.fuzzer.report import holding
+from neuri.fuzzer.triage import Triage, TriageResult
 from neuri.fuzzer.trials import Batch
 from neuri.generators.settings import Settings
 from neuri.oracles.verdict import Verdict
@@ -51,9 +53,17 @@ def _probe(
         lambda: {"ranks": {}, "reasons": set(), "findings": set()}
     )
 
-    def on_tick(results: list[BatchResult]) -> None:
+    def on_tick(results: list[BatchResult | TriageResult]) -> None:
         nonlocal done
         for result in results:
+            if isinstance(result, TriageResult):
+                for settled in result.settled:
+                    probe, folder = (
+                        probes[settled.failure.seed],
+                        findings.folder / findings.add(settled),
+                    )
+                    cells[probe.op, probe.dtype]["findings"].add(str(folder.absolute()))
+                continue
             done += len(result.tested)
             for tested in result.tested:
                 probe = probes[tested.test]
@@ -61,10 +71,6 @@ def _probe(
                     cell = cells[probe.op, probe.dtype]
                     cell["ranks"][str(probe.rank)] = tested.verdict.value
                     cell["reasons"].update(tested.reason.strip().splitlines()[:1])
-            for failure in result.failures:
-                probe = probes[failure.seed]
-                folder = findings.folder / findings.add(failure)
-                cells[probe.op, probe.dtype]["findings"].add(str(folder.absolute()))
             cache.add(result.gaps)
         progress(done, len(probes))
 
@@ -72,6 +78,8 @@ def _probe(
     pool.run(
         range(len(probes)),
         lambda part: replace(template, indexes=part, gaps=cache.usages()),
+        # A probe is one small node already.
+        lambda failures: Triage(failures, dict(findings.leads), reduce=False),
         on_tick,
     )
     return [
@@ -112,7 +120,7 @@ def survey(
         if not from_cache:
             root = root or cache.path.with_suffix("")
             with holding(root):
-                findings = Findings(root, pool.version)
+                findings = Findings(root, pool.version, KnownBugs())
                 rows = _probe(pool, spec, plan, cache, findings, progress)
                 findings.flush()
             cache.table = None if pool.interrupted else rows

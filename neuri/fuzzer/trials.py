@@ -1,11 +1,11 @@
-"""What a worker does with a batch: generate, run, judge, and look into each failure."""
+"""What a worker does with a batch: generate, run, judge, and learn from each refusal."""
 
 import resource
 import time
 import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +15,6 @@ from neuri.abstract.tensor import Arrays
 from neuri.abstract.usage import Usage
 from neuri.analysis.examine import blame, examine
 from neuri.analysis.gaps import GapFinder
-from neuri.analysis.locate import locate
 from neuri.backends.base import Backend, BackendSpec
 from neuri.backends.jobs import Job
 from neuri.backends.monitor import Monitor, pack
@@ -25,7 +24,6 @@ from neuri.errors import UsageError
 from neuri.formats.folder import Written, save_test
 from neuri.fuzzer.events import PHASES, Attempt, Failure, Spent, Tested, kinds
 from neuri.fuzzer.plans import Plan
-from neuri.fuzzer.signature import finding_id
 from neuri.generators.builder import Generated
 from neuri.generators.inputs import variations
 from neuri.generators.search import GaveUp
@@ -45,8 +43,6 @@ class Batch:
     specs: tuple[BackendSpec, ...]
     indexes: range = range(0)
     gaps: tuple[Usage, ...] = ()
-    # IDs of the findings that are saved already.
-    familiar: frozenset[str] = frozenset()
     save_to: Path | None = None
 
 
@@ -133,16 +129,14 @@ class _Trials:
                 continue
             backend, outcome = blame(backend, case, values, outcome, self._run)
             if outcome.verdict.is_bug:
-                failure = Failure.of(batch.plan.seed(index), backend.spec, case, outcome)
-                self._report(outcome.verdict, kinds(case), "", failure)
-                self._triage(backend, failure, values)
-            elif is_first:
+                self._charge("triage")
+                failure = Failure(batch.plan.seed(index), backend.spec, case, outcome)
+                return self._report(outcome.verdict, kinds(case), "", failure)
+            if is_first:
                 self._report(outcome.verdict, kinds(case), backend.gist(outcome.message))
                 self._learn(backend, outcome, case, values)
-            else:
-                continue
-            self._charge("triage")
-            return self._monitor.emit(Spent(self._spent()))
+                self._charge("triage")
+                return self._monitor.emit(Spent(self._spent()))
         return self._report(Verdict.PASS, kinds(made.generated.case))
 
     def _on_each_input(
@@ -175,18 +169,6 @@ class _Trials:
         self._hold(backend, case)
         return Runner(backend, self._monitor).run(Job.of(case, backend))
 
-    def _examine(self, backend: Backend, values: Mapping[str, Value], case: Case) -> Outcome:
-        result = self._run(backend, case)
-        return examine(backend, case, values, Job.of(case, backend), result, self._run)
-
-    def _triage(self, backend: Backend, failure: Failure, values: Mapping[str, Value]) -> None:
-        case, outcome = failure.case, failure.outcome
-        # An error's message identifies it, but a mismatch is known by the node where it starts.
-        is_repeat = outcome.verdict is Verdict.ERROR and finding_id(failure) in self._batch.familiar
-        if len(case.graph.nodes) > 1 and not is_repeat:
-            located = locate(case, outcome, partial(self._examine, backend, values))
-            self._monitor.emit(Failure.of(failure.seed, failure.spec, *located))
-
     def _learn(
         self, backend: Backend, outcome: Outcome, case: Case, values: Mapping[str, Value]
     ) -> None:
@@ -212,13 +194,3 @@ def run_trials(monitor: Monitor, batch: Batch) -> None:
         indexes = batch.indexes[start : start + _MADE_AHEAD]
         for index, made in [(index, trials.make(index)) for index in indexes]:
             trials.run(index, made)
-
-
-def run_cuts(monitor: Monitor, attempt: Attempt) -> None:
-    """Run the graph up to each node in turn, to meet a crash at the first node that has it."""
-    runner = Runner(create(attempt.spec), monitor)
-    for node in attempt.case.graph.nodes:
-        monitor.begin("oracle")
-        cut = attempt.case.computing(node.outputs)
-        monitor.hold(pack(attempt._replace(case=cut)))
-        runner.run(Job.of(cut, runner.backend))

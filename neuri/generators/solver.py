@@ -111,8 +111,25 @@ class Solver:
         """Return the sketch with sizes that pass its check, or None if z3 finds none."""
         problem = _Problem(self._space)
         lifted = problem.lift(sketch)
-        answer = None if lifted is None else self._solve(problem)
-        if lifted is None or answer is None:
+        return lifted and self._solved(problem, lifted)
+
+    def sizes(self, sketch: Sketch) -> list[int]:
+        """The dimensions and attributes that z3 may change."""
+        problem = _Problem(self._space)
+        problem.lift(sketch)
+        return list(problem.drawn.values())
+
+    def shrink(self, sketch: Sketch, wishes: list[int], firm: int | None) -> Sketch | None:
+        """Move its `sizes` towards the wishes, none upwards, and number `firm` all the way."""
+        problem = _Problem(self._space)
+        lifted = problem.lift(sketch)
+        for at, (name, size) in enumerate(problem.drawn.items()):
+            problem.lines.append(f"(assert (<= {name} {wishes[at] if at == firm else size}))")
+        problem.drawn = dict(zip(problem.drawn, wishes, strict=True))
+        return lifted and self._solved(problem, lifted)
+
+    def _solved(self, problem: _Problem, lifted: Sketch) -> Sketch | None:
+        if (answer := self._solve(problem)) is None:
             return None
         leaves = {
             name: TensorType(tensor.dtype, _settled(tensor.shape, answer))
@@ -122,7 +139,7 @@ class Solver:
             step._replace(attrs={key: _settled(item, answer) for key, item in step.attrs.items()})
             for step in lifted.steps
         ]
-        repaired = Sketch(leaves, tuple(steps), sketch.fixed)
+        repaired = Sketch(leaves, tuple(steps), lifted.fixed)
         # A branch in a record or a patch followed the drawn sizes, and may go the other way now.
         return None if isinstance(repaired.check(self._space), str) else repaired
 

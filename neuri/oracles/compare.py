@@ -46,7 +46,8 @@ def _number(value: Any, dtype: Any) -> str:
 
 def _wrong_values(name: str, got: Array, off: Array, ref: Array, lo: Array, hi: Array) -> Outcome:
     """Describe the element that is furthest from the reference."""
-    distance = np.nan_to_num(np.abs(got.astype(np.float64) - ref.astype(np.float64)), nan=np.inf)
+    distance = np.abs(got.astype(np.float64) - ref.astype(np.float64))
+    distance = np.asarray(np.nan_to_num(distance, nan=np.inf))
     at = np.unravel_index(np.where(off, distance, -1.0).argmax(), got.shape)
     actual, expected, low, high = (
         _number(np.asarray(part)[at], got.dtype) for part in (got, ref, lo, hi)
@@ -56,7 +57,15 @@ def _wrong_values(name: str, got: Array, off: Array, ref: Array, lo: Array, hi: 
         "values",
         f"at index {[int(index) for index in at]} is {actual}, expected {expected}, "
         f"allowed interval [{low}, {high}]; {np.count_nonzero(off)} of {got.size} elements are off",
-    )
+    )._replace(distance=float(distance[at]))
+
+
+def allowed(value: Value) -> tuple[Array, Array]:
+    """The bounds beyond which an element is wrong. They are NaN for a float that is not judged."""
+    ref, lo, hi = value.ref, value.lo, value.hi
+    if not value.dtype.is_float:
+        return lo, hi
+    return ref - MARGIN * (ref - lo), ref + MARGIN * (hi - ref)
 
 
 def within_intervals(outputs: Arrays, expected: Mapping[str, Value]) -> Outcome:
@@ -64,16 +73,15 @@ def within_intervals(outputs: Arrays, expected: Mapping[str, Value]) -> Outcome:
         ref, lo, hi = value.ref, value.lo, value.hi
         dtype = value.dtype if value.dtype is BF16 else value.dtype.numpy
         if wrong := _wrong_type(name, outputs.get(name), dtype, ref.shape):
-            return wrong
+            return wrong._replace(expected=value)
         got = plain(outputs[name])
         if (got == lo if lo is hi else (lo <= got) & (got <= hi)).all():
             continue
         with np.errstate(all="ignore"):
-            if value.dtype.is_float:
-                lo, hi = ref - MARGIN * (ref - lo), ref + MARGIN * (hi - ref)
+            lo, hi = allowed(value)
             off = (lo <= hi) & ~((lo <= got) & (got <= hi))
             if off.any():
-                return _wrong_values(name, got, off, ref, lo, hi)
+                return _wrong_values(name, got, off, ref, lo, hi)._replace(expected=value)
     return PASSED
 
 

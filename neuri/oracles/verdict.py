@@ -1,7 +1,7 @@
 """How a test can end."""
 
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Verdict(StrEnum):
@@ -26,6 +26,12 @@ class Outcome(NamedTuple):
     # For a mismatch: the first wrong output, and whether its values, shape or dtype are wrong.
     output: str = ""
     aspect: str = ""
+    # For a mismatch against intervals: that output's Value.
+    expected: Any = None
+    # For wrong values: how far the furthest is from the reference.
+    distance: float = 0.0
+    # For an error: `file:function` for each of the compiler's frames, the innermost last.
+    stack: tuple[str, ...] = ()
 
 
 PASSED = Outcome(Verdict.PASS)

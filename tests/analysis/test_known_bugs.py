@@ -8,12 +8,8 @@ import pytest
 from neuri.abstract.dtypes import F32, I64, U8
 from neuri.abstract.graph import Case, Graph, Idiom, Node
 from neuri.abstract.tensor import TensorType
-from neuri.backends.base import BackendSpec
-from neuri.backends.jobs import Job
-from neuri.backends.registry import create, find
-from neuri.formats.folder import Written, save_test
 from neuri.oracles.reference import evaluate
-from tests.helpers import case_of
+from tests.helpers import case_of, saved
 
 TESTED_VERSIONS = {"pt2": "2.13.0", "tflite": "2.22.0"}
 
@@ -76,13 +72,10 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_bugs_are_flagged_and_blamed_on_the_compiler(cli, tmp_path, name):
-    backend = create(BackendSpec(name, format=find(name).formats[0]))
+def test_bugs_are_flagged_and_blamed_on_the_compiler(cli, name):
     for folder, (case, right) in CASES[name].items():
-        values = evaluate(case)
-        assert values["y"].ref.tolist() == right
-        written = Written(backend.spec.format, Job.of(case, backend).model)
-        save_test(tmp_path / folder, case, values, None, written)
+        assert evaluate(case)["y"].ref.tolist() == right
+        saved(folder, case, name)
     done = cli("model_exec", f"backend.type={name}", f"model.path=[{','.join(CASES[name])}]")
     verdicts = [line for line in done.out.splitlines() if line.startswith(f"  {name} ")]
     assert len(verdicts) == len(CASES[name])

@@ -6,10 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from neuri.formats.oracle_file import load_oracle
-from tests.helpers import SAFE, findings, planted_torch, read
+from tests.helpers import SAFE, case_of, findings, planted_torch, read, saved
 
 SUMMARY = "fuzz_report/summary.json"
 COMMON = {"graph.json", "model.py", "oracle.pkl", "weights.npz"}
@@ -29,6 +30,16 @@ def test_whatever_model_gen_wrote_can_be_run(cli, model_type, native, backend):
     subprocess.run([sys.executable, "out/model.py"], check=True, capture_output=True)
     cli("model_gen", "mgen.save=out")
     assert set(os.listdir("out")) == {"graph.json", "model.onnx", "oracle.pkl"}
+
+
+def test_named_source_takes_the_weights_beside_it(cli):
+    text = "(float[2] x) => (float[2] y) <float[2] c = {2, 3}> { y = Mul(x, c) }"
+    saved("out", case_of(text, x=[1, 2]), "torch_eager")
+    np.savez("out/weights.npz", c=np.float32([5, 7]))
+    source = Path("out/model.py")
+    source.write_text(source.read_text().replace("x * self.c", "x * torch.tensor([5.0, 7.0])"))
+    done = cli("model_exec", f"model.path={source}", "backend.type=torch_eager")
+    assert (done.code, "other weights" in done.out) == (0, True)
 
 
 class Touches:
@@ -94,16 +105,17 @@ def test_compiler_that_is_switched_off_is_noticed(cli, monkeypatch, backend, var
     ],
 )
 def test_planted_fault_is_caught_and_replays(cli, fault, keys, message):
-    cli("fuzz", *planted_torch(fault), *keys, *FEW, "fuzz.max_tests=12")
+    cli("fuzz", *planted_torch(fault), *keys, *FEW, "fuzz.max_tests=6")
     found = findings()
     assert {(finding["backend"], finding["symptom"]) for finding in found} == {
         ("planted", "mismatch")
     }
     assert any(message in finding["message"] for finding in found)
-    if fault != "stale":
-        path = f"model.path=fuzz_report/findings/{found[0]['id']}"
-        assert cli("model_exec", path, *planted_torch(fault)).code == 1
-        assert cli("model_exec", path, "backend.type=torchjit").code == 0
+    finding = found[0]
+    assert (finding["script"], finding["flaky"], len(finding["ops"])) == ("reproduces", False, 1)
+    path = f"model.path=fuzz_report/findings/{finding['id']}"
+    assert cli("model_exec", path, *planted_torch(fault)).code == 1
+    assert cli("model_exec", path, "backend.type=torchjit").code == 0
 
 
 def test_another_subgradient_at_a_kink_raises_no_alarm(cli):

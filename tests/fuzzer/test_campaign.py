@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from neuri.fuzzer.report import holding
+from neuri.fuzzer.lock import holding
 from tests.helpers import ROOT, SAFE, findings, planted, read
 
 SUMMARY = "fuzz_report/summary.json"
@@ -41,6 +41,7 @@ def test_planted_fault_becomes_one_finding_and_the_campaign_goes_on(cli, fault, 
     assert finding["id"] in done.out
     folder = Path("fuzz_report/findings", finding["id"])
     assert len(list(folder.rglob("model.onnx"))) == min(finding["hits"], 3)
+    assert (finding["ops"], finding["script"]) == (["Tanh"], "reproduces")
     assert cli("model_exec", *keys, f"model.path={folder}/model.onnx").code == 1
     assert cli("model_exec", "backend.type=onnxruntime", f"model.path={folder}").code == 0
 
@@ -52,7 +53,8 @@ def test_clean_run_says_so_and_counts_everything(cli):
     assert "No bug was found" in done.out
     assert sum(summary["ops"].values()) == 3000
     assert all(summary["cpu_seconds"][phase] > 0 for phase in ("generate", "oracle", "backend"))
-    assert [str(path) for path in sorted(Path().rglob("*"))] == ["fuzz_report", SUMMARY]
+    written = [str(path) for path in sorted(Path().rglob("*"))]
+    assert written == ["fuzz_report", "fuzz_report/index.html", SUMMARY]
 
 
 def test_fail_on_finding_exits_with_1(cli):

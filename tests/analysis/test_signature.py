@@ -1,8 +1,8 @@
 import pytest
 
+from neuri.analysis.signature import finding_id
 from neuri.backends.base import BackendSpec
-from neuri.fuzzer.events import Failure
-from neuri.fuzzer.signature import finding_id
+from neuri.backends.registry import create
 from neuri.oracles.verdict import Outcome, Verdict
 
 GATHER = (
@@ -36,9 +36,9 @@ SAME_BUG = [
 ]
 
 
-def identifier(backend, message):
-    outcome = Outcome(Verdict.ERROR, "run", message)
-    return finding_id(Failure(0, BackendSpec(backend), outcome, None))
+def identifier(backend, message, verdict=Verdict.ERROR, operators=(), stack=()):
+    outcome = Outcome(verdict, "run", message, stack=stack)
+    return finding_id(create(BackendSpec(backend)), outcome, operators, "Fuse")
 
 
 @pytest.mark.parametrize(("backend", "one", "other"), SAME_BUG)
@@ -48,3 +48,29 @@ def test_names_numbers_and_dtypes_do_not_split_a_finding(backend, one, other):
 
 def test_different_errors_stay_apart():
     assert len({identifier(backend, one) for backend, one, _ in SAME_BUG}) == len(SAME_BUG)
+
+
+def test_one_message_from_two_converters_is_two_findings():
+    def raised_in(converter, helper):
+        stack = ("onnx_frontend.py:ONNXGraphImporter.from_onnx", f"onnx_frontend.py:{converter}")
+        return identifier("tvm", "TypeError: no data", stack=(*stack, helper))
+
+    assert raised_in("Pad._impl_v11", "a.py:f") == raised_in("Pad._impl_v11", "b.py:g")
+    assert raised_in("Pad._impl_v11", "a.py:f") != raised_in("Tile._impl_v13", "a.py:f")
+
+
+def test_crash_is_known_by_its_last_words_or_else_by_its_operators():
+    def crash(words, *operators):
+        message = f"the process was killed by SIGABRT\n{words}"
+        return identifier("tvm", message, Verdict.CRASH, operators)
+
+    assert crash("Check failed: n < 3", "Add") == crash("Check failed: n < 17", "Mul")
+    assert (
+        crash("", "Add", "Mul") == crash("free(): invalid size", "Mul", "Add") != crash("", "Add")
+    )
+
+
+def test_id_is_readable_and_fixed():
+    assert (
+        identifier("tvm", "", Verdict.MISMATCH, ["Pad", "Conv"]) == "tvm-mismatch-Conv-Pad-ac2ef6"
+    )

@@ -1,0 +1,7 @@
+# An hour of new tests that continues last night's report: neuri fuzz --config-name nightly
+defaults: [neuri, _self_]
+
+fuzz:
+  time: 1h
+  root: nightly_report
+  fail_on_finding: true

@@ -1,0 +1,105 @@
+"""Trying cases on back ends in a sandbox, one at a time, from a process that outlives them."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from neuri.abstract.graph import Case
+from neuri.abstract.tensor import Arrays
+from neuri.analysis.examine import examine
+from neuri.backends.base import Backend, BackendSpec
+from neuri.backends.jobs import Job
+from neuri.backends.monitor import Monitor
+from neuri.backends.registry import create
+from neuri.backends.remote import driver
+from neuri.backends.runner import Runner
+from neuri.backends.sandbox import ONE_THREAD, Sandbox
+from neuri.oracles.reference import evaluate
+from neuri.oracles.verdict import Outcome
+
+# A script imports its compiler, and starts with cold caches.
+_SCRIPT_START_UP = 90.0
+
+
+class Stopped(Exception):
+    """The sandbox was stopped, so nothing more can be tried."""
+
+
+class ScriptRun(NamedTuple):
+    code: int
+    output: str
+
+
+def _examine(monitor: Monitor, argument: tuple[BackendSpec, Case]) -> None:
+    def run(backend: Backend, case: Case) -> Arrays | Outcome:
+        monitor.begin("oracle")
+        return Runner(backend, monitor).run(Job.of(case, backend))
+
+    backend, case = create(argument[0]), argument[1]
+    job = Job.of(case, backend)
+    result = Runner(backend, monitor).run(job)
+    monitor.emit(examine(backend, case, evaluate(case), job, result, run))
+
+
+def _passes(monitor: Monitor, argument: tuple[BackendSpec, str]) -> None:
+    monitor.emit(driver(create(argument[0])).passes(argument[1]))
+
+
+def _script(monitor: Monitor, argument: tuple[str, str, dict[str, str]]) -> None:
+    python, text, environment = argument
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "repro.py").write_text(text, "utf-8")
+        done = subprocess.run(
+            [python, "-u", "repro.py"],
+            cwd=folder,
+            env=environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+        output = done.stdout.decode(errors="replace").replace(folder + os.sep, "")
+    monitor.emit(ScriptRun(done.returncode, output))
+
+
+class Bench:
+    """`cpu_seconds` is what the sandbox's workers have spent for it."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        self.sandbox = sandbox
+        self.cpu_seconds = 0.0
+
+    def _ask(self, task: Any, argument: Any, **how: Any) -> Any:
+        """The task's answer, or the Outcome of its worker's death."""
+        events, death, cpu_seconds = self.sandbox.run(task, argument, lingers=True, **how)
+        self.cpu_seconds += cpu_seconds
+        if not (events or death):
+            raise Stopped
+        return death.outcome if death else events[0]
+
+    def examine(
+        self, spec: BackendSpec, case: Case, fresh: bool = False, timeout: float | None = None
+    ) -> Outcome:
+        return self._ask(_examine, (spec, case), fresh=fresh, timeout=timeout)
+
+    def passes(self, spec: BackendSpec, level: str) -> list[str]:
+        answer = self._ask(_passes, (spec, level))
+        return [] if isinstance(answer, Outcome) else answer
+
+    def run_script(self, spec: BackendSpec, text: str) -> ScriptRun:
+        """In a new interpreter and an empty folder, without what `load` has set up."""
+        paths = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+        environment = (
+            os.environ
+            | ONE_THREAD
+            | {
+                "PYTHONPATH": os.pathsep.join(map(os.path.abspath, paths)),
+                # It would leave its kernels in the user's own cache.
+                "TORCHINDUCTOR_CACHE_DIR": os.path.join(self.sandbox.scratch, "inductor"),
+            }
+        )
+        argument = (spec.python or sys.executable, text, environment)
+        answer = self._ask(_script, argument, timeout=self.sandbox.timeout + _SCRIPT_START_UP)
+        return ScriptRun(-signal.SIGKILL, answer.message) if isinstance(answer, Outcome) else answer

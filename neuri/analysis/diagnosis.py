@@ -1,0 +1,290 @@
+"""From a failing case to all that a bug report needs: confirm, reduce, blame and reproduce."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+from neuri.abstract.graph import Case
+from neuri.analysis import signature
+from neuri.analysis.bench import Bench, ScriptRun, Stopped
+from neuri.analysis.culprit import Blame, find_culprit
+from neuri.analysis.reduction.reducer import Reducer
+from neuri.analysis.reproducer import MARKER, reproducer, through_neuri
+from neuri.backends.base import Backend, BackendSpec
+from neuri.backends.jobs import GRADIENT
+from neuri.backends.registry import at_level, create, eager_of
+from neuri.generators.patterns import Pattern
+from neuri.ops import record
+from neuri.oracles.verdict import Outcome, Verdict
+
+# A failure is tried in so many fresh processes, as far as they fit into so many seconds.
+_CONFIRMATIONS, _CONFIRMING_SECONDS = 5, 0.5
+# One that has not come back is tried so often, however long that takes.
+_LEAST_TRIES = 3
+# A flaky failure gets so many chances on each candidate.
+_FLAKY_TRIES = 6
+# While a hang is reduced, a candidate gets this share of the timeout, and at least so many seconds.
+_HANG_SHARE, _HANG_LEAST = 0.05, 2.0
+_NOT_AGAIN, _UNFINISHED = "did not reproduce", "not yet examined"
+
+
+@dataclass
+class Diagnosis:
+    spec: BackendSpec
+    case: Case
+    outcome: Outcome
+    nodes_before: int
+    pattern: Pattern | None = None
+    # The dtype and shape that the pattern's first operator had before and after the reduction.
+    subjects: list[tuple[str, list[int]]] = field(default_factory=list)
+    blame: Blame | None = None
+    # In fresh processes.
+    runs: int = 0
+    failures: int = 0
+    script: str = ""
+    script_run: ScriptRun | None = None
+    out_of_time: bool = False
+    # These stay false if the run ends first: it has its true signature; nothing is left to do.
+    identified: bool = False
+    finished: bool = False
+
+    @property
+    def backend(self) -> Backend:
+        return create(self.spec)
+
+    @property
+    def operators(self) -> tuple[str, ...]:
+        return self.pattern.kinds if self.pattern else ()
+
+    def _identity(self) -> tuple[Backend, Outcome, tuple[str, ...], str]:
+        if not self.identified:
+            producer = self.case.graph.producer(self.outcome.output)
+            nearby = (record(producer.op).kind,) if producer else ()
+            return self.backend, self.outcome, nearby, _UNFINISHED
+        culprit = self.blame.culprit if self.blame else _NOT_AGAIN
+        return self.backend, self.outcome, self.operators, culprit
+
+    @property
+    def signature(self) -> str:
+        return signature.signature(*self._identity())
+
+    @property
+    def id(self) -> str:
+        return signature.finding_id(*self._identity())
+
+    @property
+    def script_fails(self) -> bool:
+        return bool(self.script_run and self.script_run.code and MARKER in self.script_run.output)
+
+    @property
+    def title(self) -> str:
+        backend, outcome = self.backend, self.outcome
+        words = signature.symptom_words(outcome)
+        if (outcome.aspect, words) == ("shape", "wrong result"):
+            words = "wrong shape"
+        names = [name.removeprefix("core.") for name in self.operators]
+        text = words.capitalize() + f" from {' + '.join(names[:5])}" * bool(names)
+        if self.blame and self.blame.passes:
+            text += f" under {self.blame.culprit}"
+        if signature.stated(backend, outcome):
+            summary = signature.summary_of(backend, outcome)
+            text += f": {summary[:117]}..." if len(summary) > 120 else f": {summary}"
+        return text
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+def alike(backend: Backend, failure: Outcome, other: Outcome) -> bool:
+    """A wrong value is often the echo of a wrong shape or dtype, so it may turn into one."""
+    if other.verdict is not failure.verdict:
+        return False
+    if failure.verdict is not Verdict.MISMATCH:
+        return signature.stated(backend, other) == signature.stated(backend, failure)
+    same_kind = other.output.startswith(GRADIENT) == failure.output.startswith(GRADIENT)
+    return same_kind and (failure.aspect != "dtype" or other.aspect == "dtype")
+
+
+def short_timeout(bench: Bench) -> float:
+    whole = bench.sandbox.timeout
+    return min(whole, max(whole * _HANG_SHARE, _HANG_LEAST))
+
+
+class _Inquiry:
+    def __init__(self, bench: Bench, found: Diagnosis, seconds: float) -> None:
+        self._bench = bench
+        self._found = found
+        self._seconds = seconds
+        self._hangs = found.outcome.verdict is Verdict.TIMEOUT
+        self._tries = 1
+        # The back ends on which the case passes, and so must every smaller one.
+        self._controls: list[BackendSpec] = []
+        self._deadline = float("inf")
+
+    def _examine(self, spec: BackendSpec, case: Case, fresh: bool = False) -> Outcome:
+        timeout = short_timeout(self._bench) if self._hangs else None
+        for _ in range(1 if fresh else self._tries):
+            if (outcome := self._bench.examine(spec, case, fresh, timeout)).verdict.is_bug:
+                break
+        return outcome
+
+    def _acquit_compiler(self) -> None:
+        """A worker does this for the failures that it survives."""
+        found, eager = self._found, eager_of(self._found.backend)
+        if found.outcome.verdict in (Verdict.CRASH, Verdict.TIMEOUT) and eager.spec != found.spec:
+            outcome = self._bench.examine(eager.spec, found.case)
+            if outcome.verdict.is_bug:
+                found.spec, found.outcome = eager.spec, outcome
+                self._hangs = outcome.verdict is Verdict.TIMEOUT
+
+    def _count_failures(self) -> None:
+        found, began = self._found, time.monotonic()
+        runs = failures = 0
+        while runs < _CONFIRMATIONS:
+            outcome = self._examine(found.spec, found.case, fresh=True)
+            runs, failures = runs + 1, failures + alike(found.backend, found.outcome, outcome)
+            is_late = time.monotonic() - began > _CONFIRMING_SECONDS
+            if is_late and (failures or runs >= _LEAST_TRIES):
+                break
+        found.runs, found.failures = runs, failures
+
+    def confirm(self) -> bool:
+        found = self._found
+        self._acquit_compiler()
+        self._count_failures()
+        if not found.failures and found.spec.format != "onnx":
+            # It may have come from a later set of inputs than the one that was traced.
+            other = replace(found.spec, other_example=True)
+            if alike(found.backend, found.outcome, self._examine(other, found.case)):
+                found.spec = other
+                self._count_failures()
+        self._tries = 1 if found.failures == found.runs else _FLAKY_TRIES
+        return found.failures > 0
+
+    def _choose_controls(self, case: Case, outcome: Outcome) -> None:
+        found, backend = self._found, self._found.backend
+        specs = [eager_of(backend).spec]
+        # An error's message already keeps it apart from others.
+        if not signature.stated(backend, outcome) and not backend.one_level_per_process:
+            specs.append(at_level(found.spec, backend.levels[0]))
+        self._controls = [
+            spec
+            for spec in specs
+            if spec != found.spec and self._examine(spec, case).verdict is Verdict.PASS
+        ]
+
+    def _failing(self, case: Case, wanted: Callable[[Outcome], bool]) -> Outcome | None:
+        if time.monotonic() > self._deadline:
+            self._found.out_of_time = True
+            raise _OutOfTime
+        outcome = self._examine(self._found.spec, case)
+        verdicts = (self._examine(spec, case).verdict for spec in self._controls)
+        return outcome if wanted(outcome) and all(v is Verdict.PASS for v in verdicts) else None
+
+    def _misshapen(self, case: Case) -> Outcome | None:
+        return self._failing(case, lambda outcome: outcome.aspect in ("shape", "dtype"))
+
+    def reduce(self, wholly: bool) -> None:
+        """Unless `wholly`, only as far as it takes to name the operators, and keep the case."""
+        found, backend = self._found, self._found.backend
+        self._choose_controls(found.case, found.outcome)
+
+        def same(case: Case) -> Outcome | None:
+            return self._failing(case, lambda other: alike(backend, reducer.outcome, other))
+
+        reducer = Reducer(found.case, found.outcome, same, found.spec.format)
+        seconds = self._seconds * (3 if self._hangs else 1)
+        self._deadline, bystanders = time.monotonic() + seconds, set[int]()
+        before = found.case.graph
+        try:
+            with contextlib.suppress(_OutOfTime):
+                reducer.cut()
+                # An error is often the echo of a wrong shape further up, which says more.
+                if reducer.outcome.verdict is Verdict.ERROR and reducer.trace_to(self._misshapen):
+                    self._choose_controls(reducer.case, reducer.outcome)
+                    reducer.cut()
+                before = reducer.case.graph
+                if wholly:
+                    reducer.simplify()
+                bystanders = reducer.bystanders()
+                if wholly:
+                    reducer.shrink()
+        finally:
+            graph = reducer.case.graph
+            found.pattern = pattern = Pattern.of(graph, bystanders)
+            found.subjects = [
+                pattern.subject(nodes, seen)
+                for seen in (graph, before)
+                for nodes in list(pattern.matches(seen))[:1]
+            ]
+            if wholly or reducer.outcome.verdict is not found.outcome.verdict:
+                found.case, found.outcome = reducer.case, reducer.outcome
+
+    def blame(self) -> None:
+        found = self._found
+        found.blame = find_culprit(
+            found.spec,
+            found.outcome,
+            lambda spec: self._examine(spec, found.case).verdict,
+            lambda level: self._bench.passes(found.spec, level),
+        )
+
+    def scripts(self, version: str) -> Iterator[str]:
+        """A plug-in may have inherited a script that does not do what it does."""
+        found, backend = self._found, self._found.backend
+        title, timeout = f"{backend.name} {version}: {found.title}", self._bench.sandbox.timeout
+        is_plug_in = not type(backend).__module__.startswith("neuri.")
+        for script in [*filter(None, [backend.script()]), *[through_neuri(backend)] * is_plug_in]:
+            yield reproducer(backend, script, found.case, found.outcome, title, timeout)
+
+    def reproduce(self, version: str) -> None:
+        found = self._found
+        for script in self.scripts(version):
+            for _ in range(self._tries):
+                found.script_run, found.script = self._bench.run_script(found.spec, script), script
+                if found.script_fails:
+                    return
+
+    def carry_out(self, reduce: bool, is_saved: Callable[[str], bool], version: str) -> None:
+        found, whole = self._found, self._found.case
+        is_stated = bool(signature.stated(found.backend, found.outcome))
+        # Of an error that is saved already, only the pattern is wanted.
+        is_repeat = is_stated and is_saved(found.id)
+        if is_repeat or self.confirm():
+            if reduce or not is_stated:
+                self.reduce(reduce)
+            found.identified = bool(signature.stated(found.backend, found.outcome))
+            if not (found.identified and is_saved(found.id)):
+                self.blame()
+        found.identified = True
+        if is_saved(found.id):
+            return
+        if found.case is not whole:
+            self._count_failures()
+            self._tries = 1 if found.failures == found.runs else _FLAKY_TRIES
+        self.reproduce(version)
+
+
+def diagnose(
+    bench: Bench,
+    spec: BackendSpec,
+    case: Case,
+    outcome: Outcome,
+    reduce: bool = True,
+    seconds: float | None = None,
+    is_saved: Callable[[str], bool] = lambda identifier: False,
+) -> Diagnosis:
+    """`seconds` limits the reduction. If the sandbox is stopped, return what is known by then."""
+    found = Diagnosis(spec, case, outcome, len(case.graph.nodes))
+    inquiry = _Inquiry(bench, found, seconds or max(30.0, found.backend.timeout / 2))
+    version = bench.sandbox.version(spec)
+    try:
+        inquiry.carry_out(reduce, is_saved, version)
+        found.finished = True
+    except Stopped:
+        found.identified |= bool(signature.stated(found.backend, found.outcome))
+        if not is_saved(found.id):
+            found.script, found.script_run = [*inquiry.scripts(version)][-1], None
+    return found

@@ -1,0 +1,197 @@
+"""The search for a small case that fails in the same way."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+import onnx
+
+from neuri.abstract.graph import Case, InvalidGraph, Node
+from neuri.abstract.intervals import Undefined, Value
+from neuri.analysis.parts import part
+from neuri.analysis.reduction import edits
+from neuri.analysis.reduction.draft import Draft
+from neuri.analysis.reduction.ranks import lower_ranks
+from neuri.analysis.reduction.sizes import Sizes
+from neuri.formats.graph_json import to_json
+from neuri.formats.onnx_writer import to_onnx
+from neuri.formats.statements import steps
+from neuri.oracles.reference import evaluate
+from neuri.oracles.verdict import Outcome
+
+# How a case fails, if that is the failure being kept. An exception from it ends the search.
+Test = Callable[[Case], Outcome | None]
+Proposals = Callable[[Draft], Iterable[Draft]]
+
+# A record may raise any of these on operands that no generator would give it.
+_INVALID = (
+    InvalidGraph,
+    Undefined,
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    TypeError,
+    ValueError,
+    onnx.checker.ValidationError,
+    onnx.shape_inference.InferenceError,
+)
+
+
+def _digest(case: Case) -> bytes:
+    data = [repr(to_json(case.graph)).encode(), *[x.tobytes() for x in case.inputs.values()]]
+    return hashlib.blake2b(b"".join(data), digest_size=16).digest()
+
+
+def _all_judged(values: dict[str, Value]) -> bool:
+    numbers = [value for value in values.values() if value.dtype.is_float or value.dtype.is_integer]
+    return all(value.determined().all() for value in numbers)
+
+
+class Reducer:
+    """`case` and `outcome` are always the smallest failure so far."""
+
+    def __init__(self, case: Case, outcome: Outcome, test: Test, format_name: str) -> None:
+        self.case, self.outcome, self.values = case, outcome, evaluate(case)
+        self._test = test
+        self._format = format_name
+        self._sizes = Sizes(format_name, case.graph.opset)
+        self._tried = {_digest(case)}
+
+    def _evaluated(self, case: Case) -> dict[str, Value] | None:
+        """None unless the case is valid, and as well defined as the one that it would replace."""
+        try:
+            values = evaluate(case)
+            if self._format == "onnx":
+                onnx.checker.check_model(to_onnx(case.graph), full_check=True)
+            else:
+                steps(case.graph, self._format)
+        except _INVALID:
+            return None
+        return values if _all_judged(values) or not _all_judged(self.values) else None
+
+    def _built(self, draft: Draft) -> Case | None:
+        with np.errstate(all="ignore"):
+            for attempt in (lambda: draft, lambda: self._sizes.refitted(draft)):
+                try:
+                    if fitting := attempt():
+                        return fitting.built()
+                except _INVALID:
+                    continue
+        return None
+
+    def _failure(self, candidate: Case | Draft | None, test: Test) -> tuple[Case, Outcome] | None:
+        case = self._built(candidate) if isinstance(candidate, Draft) else candidate
+        outcome = test(case) if case and self._evaluated(case) else None
+        return (case, outcome) if case and outcome else None
+
+    def _untried(self, case: Case) -> Outcome | None:
+        if (digest := _digest(case)) in self._tried:
+            return None
+        self._tried.add(digest)
+        return self._test(case)
+
+    def _adopt(self, candidate: Case | Draft | None, test: Test | None = None) -> bool:
+        if failure := self._failure(candidate, test or self._untried):
+            self.case, self.outcome = failure
+            self.values = evaluate(self.case)
+        return failure is not None
+
+    def _keep(self, nodes: Sequence[Node]) -> bool:
+        return self._adopt(part(self.case, nodes, self.values))
+
+    def _exhaust(self, proposals: Proposals) -> bool:
+        """Take each proposal that keeps the failure, and go on from its place in the new list."""
+        start, changed = 0, False
+        while True:
+            for position, draft in enumerate(proposals(Draft.of(self.case))):
+                if position >= start and self._adopt(draft):
+                    start, changed = position, True
+                    break
+            else:
+                return changed
+
+    def _cut_tail(self) -> None:
+        """Bisect for the fewest leading nodes that fail, then keep what the last of them needs."""
+        if self.case.graph.producer(self.outcome.output):
+            self._adopt(self.case.computing([self.outcome.output]))
+        passing = 0
+        while (count := len(self.case.graph.nodes)) - passing > 1:
+            middle = (passing + count) // 2
+            if not self._keep(self.case.graph.nodes[:middle]):
+                passing = middle
+        self._adopt(self.case.computing(self.case.graph.nodes[-1].outputs))
+
+    def _cut_head(self) -> None:
+        """Most faults lie within a step or two of the last node."""
+        graph = self.case.graph
+        near = [graph.nodes[-1]]
+        for depth in range(1, len(graph.nodes)):
+            if depth in (1, 2, 3, 5, 9, 17) and self._keep(near):
+                return
+            read = {name for node in near for name in node.inputs}
+            near = [n for n in graph.nodes if n in near or not read.isdisjoint(n.outputs)]
+
+    def _drop_nodes(self) -> bool:
+        """In ever smaller runs. A node that others read becomes an input with its real value."""
+        before = len(self.case.graph.nodes)
+        size = before // 2
+        while size:
+            start = 0
+            while start < len(nodes := self.case.graph.nodes) and size < len(nodes):
+                if not self._keep([*nodes[:start], *nodes[start + size :]]):
+                    start += size
+            size //= 2
+        return len(self.case.graph.nodes) < before
+
+    def _thin(self) -> bool:
+        dropped = [self._drop_nodes(), self._exhaust(edits.fewer_outputs)]
+        folded = self._exhaust(lambda draft: edits.folds(draft, self.values))
+        return self._exhaust(edits.bypasses) or folded or any(dropped)
+
+    def cut(self) -> None:
+        """Keep only the nodes that the failure needs."""
+        self._cut_tail()
+        self._cut_head()
+        while self._thin():
+            pass
+
+    def _stand_ins(self) -> Iterator[tuple[int, Draft | None]]:
+        for index in range(len(self.case.graph.nodes) * (len(self.case.graph.nodes) > 1)):
+            draft = Draft.of(self.case)
+            if index < len(draft.steps):
+                yield index, edits.stand_in(draft, index, self.values)
+
+    def trace_to(self, cause: Test) -> bool:
+        """Turn to another failure, if a start of the case has it or its last node's stand-in."""
+        nodes = self.case.graph.nodes
+        starts = (part(self.case, nodes[:count], self.values) for count in range(1, len(nodes)))
+        if any(self._adopt(start, cause) for start in starts):
+            return True
+        return any(self._adopt(draft, cause) for _, draft in list(self._stand_ins())[-1:])
+
+    def bystanders(self) -> set[int]:
+        """The nodes that must be there, but may be of any kind. Each is made a plain one."""
+        found = set()
+        for index, draft in self._stand_ins():
+            count = len(self.case.graph.nodes)
+            failure = self._failure(draft, self._test)
+            if failure and len(failure[0].graph.nodes) == count:
+                found.add(index)
+                if len(failure[0].graph.nodes[index].inputs) == 1:
+                    self._adopt(failure[0], lambda case, outcome=failure[1]: outcome)  # type: ignore[misc]
+        return found if len(found) < len(self.case.graph.nodes) else set()
+
+    def simplify(self) -> None:
+        """Plainer attributes, operands and dtypes, and lower ranks, which may free more nodes."""
+        stages = (edits.plainer_nodes, edits.commoner_dtypes, lower_ranks)
+        while any([*map(self._exhaust, stages)]):
+            while self._thin():
+                pass
+
+    def shrink(self) -> None:
+        """Smaller dimensions and plainer values. The nodes stay as they are."""
+        for proposals in (self._sizes.smaller, lower_ranks, edits.plainer_nodes):
+            while self._exhaust(proposals):
+                pass
+        self._exhaust(edits.plainer_values)
+        self._adopt(Draft.of(self.case))

@@ -1,0 +1,63 @@
+"""Smaller dimensions for a draft, with z3 keeping them consistent."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from neuri.abstract.dtypes import ALL
+from neuri.analysis.reduction.draft import Draft, Leaf
+from neuri.generators.settings import Settings
+from neuri.generators.sketch import Sketch
+from neuri.generators.solver import Solver
+from neuri.generators.space import Space
+
+_ANY_SIZE = 1 << 31
+
+
+def _resized(leaf: Leaf, shape: tuple[int, ...]) -> Leaf:
+    data = leaf.data
+    for axis, size in enumerate(shape):
+        data = data.take(np.arange(size), axis, mode="wrap")
+    return leaf.holding(data)
+
+
+def _sketch(draft: Draft) -> Sketch:
+    return Sketch({name: leaf.type for name, leaf in draft.leaves.items()}, draft.steps)
+
+
+def _following(draft: Draft, sketch: Sketch) -> Draft:
+    leaves = {n: _resized(draft.leaves[n], tensor.shape) for n, tensor in sketch.leaves.items()}
+    return replace(draft, leaves=leaves, steps=sketch.steps)
+
+
+class Sizes:
+    def __init__(self, format_name: str, opset: int) -> None:
+        settings = Settings(
+            dtype_choices=ALL, max_elem_per_tensor=_ANY_SIZE, opset=opset, formats=(format_name,)
+        )
+        space = Space(settings)
+        self._solver = Solver(space, space.new_draw(0))
+
+    def refitted(self, draft: Draft) -> Draft | None:
+        """After an edit that changed a shape, the leaves further on may need other sizes."""
+        draft = draft.pruned()
+        sketch = self._solver.repair(_sketch(draft))
+        return sketch and _following(draft, sketch)
+
+    def smaller(self, draft: Draft) -> Iterator[Draft]:
+        """All sizes at once, then each alone. Two is as small as keeps most faults visible."""
+        sketch, solver = _sketch(draft), self._solver
+        sizes = solver.sizes(sketch)
+        wishes: list[tuple[list[int], int | None]] = [
+            ([min(size, most) for size in sizes], None) for most in (2, 3, 8)
+        ]
+        for at in sorted(range(len(sizes)), key=lambda at: -sizes[at]):
+            size = sizes[at]
+            # A fault in vector code needs a whole vector, and perhaps a tail.
+            lower = {1, 2, 17, 33, 65, size // 2} if size > 2 else {size - 1}
+            for wish in sorted(wish for wish in lower if 0 <= wish < size):
+                wishes.append(([*sizes[:at], wish, *sizes[at + 1 :]], at))
+        for wished, firm in wishes:
+            if wished != sizes and (shrunk := solver.shrink(sketch, wished, firm)):
+                yield _following(draft, shrunk)

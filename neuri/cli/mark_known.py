@@ -1,0 +1,71 @@
+"""Mark findings as known bugs, with a file for each in patches/."""
+
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).resolve().parents[2])
+
+import re
+
+from neuri.cli import options
+from neuri.cli.console import say
+from neuri.cli.launch import OK, Command, launch
+from neuri.cli.schema import REPORT_ROOT, Config, FuzzKeys
+from neuri.errors import UsageError, unknown
+from neuri.fuzzer.finding import FINDING, read_finding
+from neuri.fuzzer.findings import finding_folders
+from neuri.fuzzer.known import KnownBug, onwards_from, read_known
+from neuri.fuzzer.report import is_report, refresh
+
+
+def _folder(text: str, root: Path) -> Path:
+    """From a finding's folder, a file in it, or its ID."""
+    given = options.path(text)
+    for folder in (given, given.parent if given.is_file() else given, root / "findings" / text):
+        if (folder / FINDING).is_file():
+            return folder.resolve()
+    if names := [folder.name for folder in finding_folders(root)]:
+        raise unknown("finding", given.name, names)
+    raise UsageError(f"there is no finding at {given}")
+
+
+def _marked(config: Config, folder: Path) -> tuple[Path, KnownBug]:
+    finding, keys = read_finding(folder / FINDING), config.known
+    if not finding["finished"] or not finding["signature"]:
+        raise UsageError(f"{folder} is not fully examined yet; run fuzz on its folder again")
+    version = str(finding["versions"].get(finding["backend"], ""))
+    bug = KnownBug(
+        finding["backend"], finding["signature"], onwards_from(version), "", finding["title"]
+    )
+    path = options.path(keys.folder) / (re.sub(r"[^\w-]", "_", finding["id"]) + ".yaml")
+    if path.exists():
+        earlier = read_known(path)
+        if [other[:2] for other in earlier] != [bug[:2]]:
+            raise UsageError(f"{path} is about another bug; move it or choose another known.folder")
+        bug = earlier[0]
+    stated = {"versions": keys.versions, "link": keys.link}
+    bug = bug._replace(**{key: value for key, value in stated.items() if value is not None})
+    bug.check()
+    return path, bug
+
+
+def run(config: Config) -> int:
+    root = options.root(config)
+    folders = [_folder(str(text), root) for text in options.listed(config.model.path)]
+    if not folders:
+        raise UsageError("name a finding, as in model.path=fuzz_report/findings/ID")
+    for path, bug in [_marked(config, folder) for folder in folders]:
+        bug.save(path)
+        say(f"Wrote {path}: known in {bug.backend} {bug.versions or 'at any version'}.")
+    known = options.known_bugs(config)
+    for report in {folder.parents[1] for folder in folders if folder.parent.name == "findings"}:
+        if is_report(report):
+            refresh(report, known)
+    return OK
+
+
+COMMAND = Command("mark_known", run, Config(fuzz=FuzzKeys(root=REPORT_ROOT)), __doc__)
+
+if __name__ == "__main__":
+    sys.exit(launch(COMMAND))

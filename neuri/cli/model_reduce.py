@@ -1,0 +1,42 @@
+"""Reduce a failing model, name the pass at fault, and write a reproducer and a bug report."""
+
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).resolve().parents[2])
+
+from neuri.cli import options
+from neuri.cli.backend_keys import check_backend_keys
+from neuri.cli.console import say
+from neuri.cli.launch import OK, UNSUPPORTED, Command, launch
+from neuri.cli.replay import Sandboxes, judged, save_finding
+from neuri.cli.schema import CompareKeys, Config
+from neuri.errors import UsageError
+from neuri.oracles.verdict import Verdict
+
+_FOLDER = "neuri_reduced"
+
+
+def run(config: Config) -> int:
+    check_backend_keys(config)
+    paths = options.listed(config.model.path)
+    if len(paths) != 1:
+        raise UsageError("name one model, as in model.path=neuri_output/model.onnx")
+    path, folder = options.path(paths[0]), options.path(config.cmp.save or _FOLDER)
+    with Sandboxes(config) as sandboxes:
+        replayed = judged(config, path, sandboxes)
+        if failed := replayed.failed:
+            save_finding(config, replayed, failed, folder, must_reduce=True)
+            return OK
+    backend, outcome, _ = replayed.judgements[0]
+    if outcome.verdict is Verdict.UNSUPPORTED:
+        say(f"{backend.name} does not support {path}: {backend.gist(outcome.message)}")
+        return UNSUPPORTED
+    raise UsageError(f"{path} does not fail on {backend.describe()}, so there is nothing to reduce")
+
+
+COMMAND = Command("model_reduce", run, Config(cmp=CompareKeys(save=_FOLDER)), __doc__)
+
+if __name__ == "__main__":
+    sys.exit(launch(COMMAND))

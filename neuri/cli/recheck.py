@@ -1,0 +1,88 @@
+"""Replay a report folder on today's compiler, and say which findings are fixed and which live."""
+
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).resolve().parents[2])
+
+import contextlib
+from collections import Counter
+
+from neuri.analysis.bench import Bench
+from neuri.cli import options
+from neuri.cli.console import plural, say, shorten, warn
+from neuri.cli.launch import BUG, OK, USAGE, Command, gravest, launch
+from neuri.cli.replay import Sandboxes, spec_for_recheck
+from neuri.cli.schema import REPORT_ROOT, Config, FuzzKeys
+from neuri.errors import UsageError
+from neuri.files import write_atomic, write_json
+from neuri.fuzzer.finding import FINDING, read_finding
+from neuri.fuzzer.findings import finding_folders
+from neuri.fuzzer.junit import to_junit
+from neuri.fuzzer.known import KnownBugs
+from neuri.fuzzer.recheck import LIVE, RECHECK, UNCHECKED, Rechecked, recheck, to_json
+from neuri.fuzzer.report import is_report, refresh
+
+
+def _one(config: Config, folder: Path, sandboxes: Sandboxes, known: KnownBugs) -> Rechecked | None:
+    backend = ""
+    try:
+        finding = read_finding(folder / FINDING)
+        backend = finding["backend"]
+        if (spec := spec_for_recheck(config, folder, backend)) is None:
+            return None
+        sandbox = sandboxes.of((spec,))
+        known.label(finding, sandbox.version(spec))
+        return recheck(Bench(sandbox), spec, folder, finding)
+    except UsageError as error:
+        return Rechecked(folder.name, backend, UNCHECKED, detail=str(error))
+
+
+def _record(config: Config, root: Path, results: list[Rechecked], known: KnownBugs) -> None:
+    options.write_json_if_asked(config, to_json(results))
+    if config.out.junit is not None:
+        target = options.path(config.out.junit)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        write_atomic(target, to_junit(results))
+    if is_report(root):
+        try:
+            write_json(root / RECHECK, to_json(results))
+            with contextlib.suppress(UsageError):
+                refresh(root, known)
+        except OSError as error:
+            warn(f"warning: the page in {root} is left as it was: {error.strerror}")
+
+
+def run(config: Config) -> int:
+    root, known = options.root(config), options.known_bugs(config)
+    folders, results = finding_folders(root), []
+    if not folders and not is_report(root):
+        raise UsageError(f"{root} is not a report folder; name one with fuzz.root")
+    with Sandboxes(config) as sandboxes:
+        for folder in folders:
+            if result := _one(config, folder, sandboxes, known):
+                results.append(result)
+                say(f"{result.status:<12}{result.id}{' (known)' * result.known}")
+                if result.detail:
+                    say(f"{'':<14}{shorten(result.detail, 200)}")
+    if folders and not results:
+        raise UsageError(f"{root} has no finding of {config.backend.type}")
+    counts = Counter(result.status for result in results)
+    builds = sorted({f"{result.backend} {result.version}" for result in results if result.version})
+    tally = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
+    on = f" on {' and '.join(builds)}" * bool(builds)
+    say(f"Rechecked {plural(len(results), 'finding')}{on}{f': {tally}' * bool(results)}.")
+    _record(config, root, results, known)
+    if counts[UNCHECKED]:
+        reason = next(result.detail for result in results if result.status == UNCHECKED)
+        warn(f"error: {plural(counts[UNCHECKED], 'finding')} could not be checked: {reason}")
+    lives = any(result.status == LIVE and not result.known for result in results)
+    codes = [BUG] * (lives and config.fuzz.fail_on_finding) + [USAGE] * counts[UNCHECKED]
+    return gravest([OK, *codes])
+
+
+COMMAND = Command("recheck", run, Config(fuzz=FuzzKeys(root=REPORT_ROOT)), __doc__)
+
+if __name__ == "__main__":
+    sys.exit(launch(COMMAND))

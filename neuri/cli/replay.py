@@ -1,0 +1,154 @@
+"""What the commands that run a saved model share."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from neuri.abstract.graph import Case, InvalidGraph
+from neuri.abstract.intervals import Undefined
+from neuri.analysis.bench import Bench
+from neuri.analysis.diagnosis import diagnose
+from neuri.analysis.driving import native_weights
+from neuri.analysis.execute import Judgement, execute
+from neuri.analysis.subject import Subject, load_subject
+from neuri.backends.base import Backend, BackendSpec
+from neuri.backends.registry import create, eager_of
+from neuri.backends.sandbox import Sandbox
+from neuri.cli import options
+from neuri.cli.backend_keys import backend_specs
+from neuri.cli.console import plural, say, warn
+from neuri.cli.schema import BackendKeys, Config
+from neuri.errors import UsageError
+from neuri.formats.drawing import INSTALL_HINT
+from neuri.formats.model_file import ModelFile, open_model
+from neuri.formats.onnx_reader import from_onnx
+from neuri.fuzzer.finding import ISSUE, SCRIPT, describe, stored_backend, write_finding
+from neuri.oracles.reference import evaluate
+
+
+class Sandboxes(ExitStack):
+    """One for each choice of back ends."""
+
+    def __init__(self, config: Config, patience: float = 1) -> None:
+        super().__init__()
+        self._config = config
+        self._patience = patience
+        self._open: dict[str, Sandbox] = {}
+
+    def of(self, specs: tuple[BackendSpec, ...]) -> Sandbox:
+        if repr(specs) not in self._open:
+            timeout = options.test_timeout(self._config, specs, self._patience)
+            sandbox = Sandbox(specs, timeout, ["neuri.analysis.bench"])
+            self._open[repr(specs)] = self.enter_context(sandbox)
+        return self._open[repr(specs)]
+
+
+def _trusted(stored: BackendSpec, path: Path) -> BackendSpec:
+    """A report folder may come from anyone, and must not choose code to run."""
+    if stored.type.endswith(".py") or stored.python:
+        python = f" backend.python={stored.python}" if stored.python else ""
+        raise UsageError(
+            f"{path} was found with code outside neuri; name it: backend.type={stored.type}{python}"
+        )
+    return stored
+
+
+def _specs(config: Config, file: ModelFile) -> tuple[BackendSpec, ...]:
+    """With no back end named, a finding replays on its own."""
+    stored = stored_backend(file.folder)
+    first, *others = backend_specs(config, file.model_type)
+    if stored and config.backend == BackendKeys():
+        first = _trusted(stored, file.path)
+    elif stored:
+        # A wrong gradient shows only when gradients are computed.
+        gradients = first.gradients or (stored.gradients and create(first).has_gradients)
+        first = replace(first, gradients=gradients, other_example=stored.other_example)
+    return (first, *others)
+
+
+def spec_for_recheck(config: Config, folder: Path, name: str) -> BackendSpec | None:
+    """The finding's own settings under the user's. None if the user names another back end."""
+    stored, keys = stored_backend(folder), config.backend
+    assert stored is not None
+    asked = backend_specs(replace(config, backend=replace(keys, options={})))[0]
+    if keys.type and create(asked).name != name:
+        return None
+    own_type = asked.type if keys.type else stored.type
+    # The point may be to try another build, so the one that it was found in is not insisted on.
+    _trusted(replace(stored, type="" if keys.type else stored.type, python=None), folder)
+    return replace(
+        stored,
+        type=own_type,
+        python=asked.python,
+        optmax=stored.optmax and keys.optmax,
+        target=stored.target if keys.target == BackendKeys.target else keys.target,
+        options={**stored.options, **keys.options},
+    )
+
+
+class Replayed(NamedTuple):
+    subject: Subject
+    sandbox: Sandbox
+    backends: list[Backend]
+    judgements: list[Judgement]
+
+    @property
+    def failed(self) -> Judgement | None:
+        return next((j for j in self.judgements if j.outcome.verdict.is_bug), None)
+
+
+def judged(config: Config, path: Path, sandboxes: Sandboxes) -> Replayed:
+    raw_input = None if config.cmp.raw_input is None else options.path(config.cmp.raw_input)
+    seed, file = options.seed("mgen.seed", config.mgen.seed), open_model(path)
+    specs = _specs(config, file)
+    sandbox, backends = sandboxes.of(specs), [create(spec) for spec in specs]
+    weights = partial(native_weights, sandbox, eager_of(backends[0]))
+    subject = load_subject(file, config.cmp.oracle, raw_input, seed, weights)
+    return Replayed(subject, sandbox, backends, execute(subject, sandbox, backends))
+
+
+def _case(subject: Subject) -> Case:
+    if subject.case:
+        return subject.case
+    try:
+        graph = from_onnx(subject.file.onnx, subject.inputs)
+        evaluate(case := Case(graph, {name: subject.inputs[name] for name in graph.inputs}))
+    except (InvalidGraph, Undefined) as error:
+        raise UsageError(f"{subject.file.path} cannot be made into a finding: {error}") from error
+    return case
+
+
+def save_finding(
+    config: Config, replayed: Replayed, failed: Judgement, folder: Path, must_reduce: bool = False
+) -> None:
+    subject, spec, bench = replayed.subject, failed.backend.spec, Bench(replayed.sandbox)
+    case, outcome, picture = _case(subject), failed.outcome, options.picture(config)
+    if subject.case is None or subject.stored or subject.stored_gradients or subject.file.text:
+        outcome = bench.examine(spec, case)
+    if not outcome.verdict.is_bug:
+        raise UsageError(
+            f"{subject.file.path} cannot be made into a finding: its graph's results agree with "
+            "the reference, so the difference comes from the file or from what it is compared with"
+        )
+    if folder.resolve() == subject.file.folder.resolve():
+        raise UsageError(f"cmp.save={folder} would replace the model; choose another folder")
+    reduce, seconds = must_reduce or config.fuzz.reduce, options.reduce_seconds(config)
+    diagnosis = diagnose(bench, spec, case, outcome, reduce, seconds)
+    finding = describe(diagnosis, replayed.sandbox.version(spec), None)
+    options.known_bugs(config).label(finding)
+    written = write_finding(folder, diagnosis, finding, picture)
+    count, runs = len(finding["ops"]), finding["reproduced"]
+    say(finding["title"])
+    say(f"  nodes:      {count} of {diagnosis.nodes_before}: {', '.join(finding['ops'][:12])}")
+    say(f"  failure:    {finding['summary']}")
+    say(f"  culprit:    {finding['culprit'] or 'unknown'}")
+    say(f"  reproduced: {runs['failures']} of {plural(runs['runs'], 'time')}")
+    if finding["known"]:
+        say(f"  known:      {finding['link'] or 'yes'}")
+    if diagnosis.out_of_time:
+        say("The reduction ran out of time; fuzz.reduce_time gives it more.")
+    say(f"Wrote {folder}: {SCRIPT} {finding['script']}, and {ISSUE} is the report to file.")
+    if "graph.dot" in written:
+        warn(INSTALL_HINT)

@@ -1,0 +1,163 @@
+"""One finding's folder: `finding.json`, the model, the reproducer and the text to file."""
+
+import dataclasses
+import platform
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from neuri import __version__
+from neuri.abstract.graph import Case
+from neuri.analysis.diagnosis import Diagnosis
+from neuri.analysis.signature import stated, summary_of, symptom_words
+from neuri.backends.base import BackendSpec
+from neuri.backends.jobs import Job
+from neuri.errors import UsageError
+from neuri.files import json_bytes, read_json
+from neuri.formats import folder as files
+from neuri.formats.graph_json import load_graph
+from neuri.formats.oracle_file import load_oracle
+from neuri.fuzzer.events import kinds
+from neuri.fuzzer.issue import issue_text
+from neuri.generators.patterns import Pattern
+from neuri.oracles.reference import evaluate
+from neuri.oracles.verdict import Verdict
+
+FORMAT = 1
+FINDING, SCRIPT, ISSUE = "finding.json", "repro.py", "issue.md"
+Finding = dict[str, Any]
+
+_GRAVITY = {Verdict.MISMATCH.value: 0, Verdict.CRASH.value: 1, Verdict.TIMEOUT.value: 2}
+_REQUIRED = {"id": str, "backend": str, "symptom": str, "summary": str, "hits": int}
+# A folder from before findings were reduced lacks these.
+_OPTIONAL: dict[str, Any] = {
+    "title": "",
+    "signature": "",
+    "message": "",
+    "culprit": "",
+    "passes": [],
+    "levels": {},
+    "ops": [],
+    "versions": {},
+    "dtypes": [],
+    "shapes": [],
+    "variants": [],
+    "reproduced": {},
+    "flaky": False,
+    "script": "",
+    "finished": True,
+    "known": False,
+    "link": "",
+}
+
+
+def read_finding(path: Path) -> Finding:
+    finding = read_json(path, FORMAT)
+    for key, default in _OPTIONAL.items():
+        if finding.get(key) is None:
+            finding[key] = type(default)(default)
+    for key, kind in (_REQUIRED | {key: type(value) for key, value in _OPTIONAL.items()}).items():
+        if not isinstance(finding.get(key), kind):
+            raise UsageError(f"{path} is damaged: it has no valid {key}")
+    try:
+        Verdict(finding["symptom"])
+        for variant in finding["variants"]:
+            Pattern.from_json(variant["pattern"]), frozenset(variant["dtypes"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise UsageError(f"{path} is damaged: {error!r}") from error
+    return finding
+
+
+def ranked(findings: Mapping[str, Finding]) -> list[tuple[str, Finding]]:
+    """Silent wrong results and crashes first, and of those the ones that an optimisation causes."""
+
+    def place(item: tuple[str, Finding]) -> tuple[Any, ...]:
+        name, finding = item
+        is_doubtful = finding["flaky"] or not finding["finished"]
+        gravity = _GRAVITY.get(finding["symptom"], len(_GRAVITY))
+        return finding["known"], gravity, is_doubtful, not finding["passes"], -finding["hits"], name
+
+    return sorted(findings.items(), key=place)
+
+
+def stored_backend(folder: Path) -> BackendSpec | None:
+    """The back end on which the finding in this folder was seen, if there is one."""
+    path = folder / FINDING
+    if not path.is_file():
+        return None
+    try:
+        return BackendSpec(**read_finding(path)["backend_config"])
+    except (KeyError, TypeError) as error:
+        raise UsageError(f"{path} is damaged: it has no valid backend_config") from error
+
+
+def stored_case(folder: Path) -> Case:
+    graph, inputs = load_graph(folder / files.GRAPH), load_oracle(folder / files.ORACLE).input
+    if missing := [name for name in graph.inputs if name not in inputs]:
+        raise UsageError(f"{folder / files.ORACLE} has no value for the input {missing[0]}")
+    return Case(graph, {name: inputs[name] for name in graph.inputs})
+
+
+def _script_state(diagnosis: Diagnosis) -> str:
+    if diagnosis.script_run is None:
+        return "not run" if diagnosis.script else ""
+    return "reproduces" if diagnosis.script_fails else "does not reproduce"
+
+
+def describe(diagnosis: Diagnosis, version: str, seed: int | None) -> Finding:
+    backend, outcome, blame = diagnosis.backend, diagnosis.outcome, diagnosis.blame
+    dtypes = sorted({dtype for dtype, _ in diagnosis.subjects})
+    pattern, shapes = diagnosis.pattern, [shape for _, shape in diagnosis.subjects]
+    return {
+        "format": FORMAT,
+        "id": diagnosis.id,
+        "title": diagnosis.title,
+        "backend": backend.name,
+        "backend_config": dataclasses.asdict(diagnosis.spec),
+        "symptom": outcome.verdict.value,
+        "stage": outcome.stage,
+        "signature": diagnosis.signature,
+        "known_by": "message" if stated(backend, outcome) else symptom_words(outcome),
+        "message": outcome.message,
+        "summary": summary_of(backend, outcome),
+        "culprit": blame.culprit if blame else "",
+        "passes": list(blame.passes) if blame else [],
+        "levels": blame.levels if blame else {},
+        "hits": 1,
+        "seed": seed,
+        "versions": {
+            backend.name: version,
+            "neuri": __version__,
+            "onnx": onnx.__version__,
+            "numpy": np.__version__,
+            "python": platform.python_version(),
+        },
+        "platform": platform.platform(),
+        "ops": list(kinds(diagnosis.case)),
+        "nodes_before": diagnosis.nodes_before,
+        "dtypes": dtypes,
+        "shapes": [shape for at, shape in enumerate(shapes) if shape not in shapes[:at]],
+        "variants": [{"pattern": pattern.to_json(), "dtypes": dtypes}] if pattern else [],
+        "reproduced": {"failures": diagnosis.failures, "runs": diagnosis.runs},
+        "flaky": diagnosis.failures < diagnosis.runs,
+        "script": _script_state(diagnosis),
+        "finished": diagnosis.finished,
+        "known": False,
+        "link": "",
+    }
+
+
+def write_finding(
+    folder: Path, diagnosis: Diagnosis, finding: Finding, picture: str | None = None
+) -> list[str]:
+    """It replaces an earlier finding here, and nothing else. Return the files' names."""
+    case, more = diagnosis.case, {FINDING: json_bytes(finding)}
+    if diagnosis.script:
+        output = diagnosis.script_run.output if diagnosis.script_run else ""
+        more[SCRIPT] = diagnosis.script.encode()
+        more[ISSUE] = issue_text(finding, diagnosis.script, output).encode(errors="replace")
+    written = files.Written(diagnosis.spec.format, Job.of(case, diagnosis.backend).model, more)
+    return files.save_test(folder, case, evaluate(case), picture, written)

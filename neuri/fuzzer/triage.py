@@ -1,0 +1,190 @@
+"""Deciding what each failure is: a repeat of a finding, which is cheap to see, or a new one."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple
+
+from neuri.abstract.graph import Case, Node
+from neuri.analysis.bench import Bench, Stopped
+from neuri.analysis.diagnosis import Diagnosis, alike, diagnose, short_timeout
+from neuri.analysis.parts import part
+from neuri.analysis.signature import finding_id, stated, symptom_words
+from neuri.backends.registry import at_level, create
+from neuri.backends.sandbox import Sandbox
+from neuri.fuzzer.events import Failure
+from neuri.generators.patterns import Pattern
+from neuri.oracles.reference import evaluate
+from neuri.oracles.verdict import Verdict
+
+# So many matches of one pattern are looked at, and so many in all are put to the compiler.
+_MATCHES, _CHECKS = 8, 4
+
+
+class Lead(NamedTuple):
+    """What a finding is recognised by."""
+
+    backend: str
+    verdict: Verdict
+    # It is known by its message. Otherwise `words` is how its signature starts.
+    is_stated: bool
+    words: str
+    patterns: tuple[Pattern, ...]
+    passes: tuple[str, ...]
+    # A repeat that is unlike its patterns is still worth reducing, for the new pattern.
+    is_curious: bool
+
+
+class Match(NamedTuple):
+    id: str
+    # Which of the finding's patterns, and the marks of it that the nodes have.
+    variant: int
+    shared: Pattern
+    is_exact: bool
+    nodes: Sequence[Node]
+
+
+class Repeat(NamedTuple):
+    failure: Failure
+    id: str
+    match: Match | None
+
+
+class Diagnosed(NamedTuple):
+    failure: Failure
+    diagnosis: Diagnosis
+
+
+@dataclass(frozen=True)
+class Triage:
+    """Like a Batch, a plain value."""
+
+    failures: tuple[Failure, ...] = ()
+    leads: Mapping[str, Lead] = field(default_factory=dict)
+    reduce: bool = True
+    reduce_seconds: float | None = None
+
+
+@dataclass
+class TriageResult:
+    settled: list[Repeat | Diagnosed]
+    left: list[Failure]
+    cpu_seconds: float
+
+
+def _matches(case: Case, leads: Mapping[str, Lead]) -> list[Match]:
+    """The exact ones first, and of those the largest."""
+    found = []
+    for identifier, lead in leads.items():
+        for variant, pattern in enumerate(lead.patterns):
+            for nodes in islice(pattern.matches(case.graph), _MATCHES):
+                shared = pattern.shared_with(nodes, case.graph)
+                found.append(Match(identifier, variant, shared, shared == pattern, nodes))
+
+    def weight(match: Match) -> int:
+        return sum(1 + len(piece.marks) for piece in match.shared.pieces)
+
+    return sorted(found, key=lambda match: (not match.is_exact, -weight(match)))
+
+
+def _suspects(failure: Failure, leads: Mapping[str, Lead]) -> list[Match]:
+    """The places in a failing graph that look like a finding with no message of its own."""
+    case, outcome, name = failure.case, failure.outcome, create(failure.spec).name
+
+    def may_explain(lead: Lead) -> bool:
+        if outcome.verdict is Verdict.ERROR:
+            return lead.verdict is Verdict.MISMATCH
+        is_gradient = symptom_words(outcome) == "wrong gradient"
+        return lead.verdict is outcome.verdict and is_gradient == (lead.words == "wrong gradient")
+
+    if case.graph.producer(outcome.output):
+        case = case.computing([outcome.output])
+    ours = {i: lead for i, lead in leads.items() if lead.backend == name and not lead.is_stated}
+    return _matches(case, {i: lead for i, lead in ours.items() if may_explain(lead)})
+
+
+def _by_message(failure: Failure, leads: Mapping[str, Lead]) -> Repeat | None:
+    backend = create(failure.spec)
+    if not stated(backend, failure.outcome):
+        return None
+    identifier = finding_id(backend, failure.outcome, (), "")
+    if identifier not in leads:
+        return None
+    matches = _matches(failure.case, {identifier: leads[identifier]})
+    return Repeat(failure, identifier, matches[0] if matches else None)
+
+
+def guess(failure: Failure, leads: Mapping[str, Lead]) -> Repeat | None:
+    """With no compiler to ask, go by the message or the graph alone."""
+    if stated(create(failure.spec), failure.outcome):
+        return _by_message(failure, leads)
+    matches = _suspects(failure, leads)
+    return Repeat(failure, matches[0].id, matches[0]) if matches and matches[0].is_exact else None
+
+
+def _checked(bench: Bench, failure: Failure, leads: Mapping[str, Lead]) -> Iterator[Match]:
+    """The suspects whose pass cures the failure, or whose nodes alone have it."""
+    spec, case, outcome = failure.spec, failure.case, failure.outcome
+    backend, values = create(spec), None
+    timeout = short_timeout(bench) if outcome.verdict is Verdict.TIMEOUT else None
+    # Each place in the graph is tried once, and each pass.
+    distinct: dict[object, Match] = {}
+    for match in _suspects(failure, leads):
+        distinct.setdefault(leads[match.id].passes or tuple(n.outputs for n in match.nodes), match)
+    for match in list(distinct.values())[:_CHECKS]:
+        lead = leads[match.id]
+        if lead.passes:
+            cured = bench.examine(at_level(spec, backend.level, lead.passes), case, timeout=timeout)
+            explains = cured.verdict is Verdict.PASS
+        else:
+            values = values or evaluate(case)
+            nodes = [node for node in case.graph.nodes if node in match.nodes]
+            alone = bench.examine(spec, part(case, nodes, values), timeout=timeout)
+            is_echo = outcome.verdict is Verdict.ERROR and alone.aspect in ("shape", "dtype")
+            explains = is_echo or alike(backend, outcome, alone)
+            explains &= (alone.aspect == "dtype") == (lead.words == "wrong dtype")
+        if explains:
+            yield match
+
+
+def _recognise(bench: Bench, failure: Failure, leads: Mapping[str, Lead]) -> Repeat | None:
+    def suffices(repeat: Repeat) -> bool:
+        return bool(repeat.match and repeat.match.is_exact) or not leads[repeat.id].is_curious
+
+    if (repeat := _by_message(failure, leads)) and suffices(repeat):
+        return repeat
+    try:
+        match = next(_checked(bench, failure, leads), None)
+    except Stopped:
+        return guess(failure, leads)
+    repeat = match and Repeat(failure, match.id, match)
+    return repeat if repeat and suffices(repeat) else None
+
+
+def _seen_again(bench: Bench, failure: Failure) -> Failure:
+    """A saved finding holds less of an outcome than triage needs."""
+    with contextlib.suppress(Stopped):
+        outcome = bench.examine(failure.spec, failure.case)
+        if outcome.verdict.is_bug:
+            return failure._replace(outcome=outcome)
+    return failure
+
+
+def run_triage(sandbox: Sandbox, triage: Triage) -> TriageResult:
+    """It ends with the first diagnosis, which may explain the failures that are left."""
+    bench, began = Bench(sandbox), time.thread_time()
+    settled: list[Repeat | Diagnosed] = []
+    for failure in triage.failures:
+        if failure.resumes:
+            failure = _seen_again(bench, failure)
+        if repeat := _recognise(bench, failure, triage.leads):
+            settled.append(repeat)
+            continue
+        spec, case, outcome = failure.spec, failure.case, failure.outcome
+        how = (triage.reduce, triage.reduce_seconds, triage.leads.__contains__)
+        settled.append(Diagnosed(failure, diagnose(bench, spec, case, outcome, *how)))
+        break
+    left = list(triage.failures[len(settled) :])
+    return TriageResult(settled, left, bench.cpu_seconds + time.thread_time() - began)

@@ -1,0 +1,34 @@
+"""On PYTHONPATH, this gives ONNX Runtime the fault PLANTED_FAULT wherever Neg reads a Tanh."""
+
+import os
+import random
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import onnx
+import onnxruntime
+
+FAULT = os.environ.get("PLANTED_FAULT")
+HOSTILE = '</pre><script>document.title = "owned"</script> ``` """ @all \\N &amp; \x1b[31m'
+
+
+class Session(onnxruntime.InferenceSession):
+    def __init__(self, model, options, *arguments, **named):
+        proto = onnx.load_from_string(model)
+        made = {node.output[0] for node in proto.graph.node if node.op_type == "Tanh"}
+        hit = [node for node in proto.graph.node if node.op_type == "Neg" and node.input[0] in made]
+        if hit and FAULT == "abort":
+            os.abort()
+        if hit and FAULT == "exception":
+            raise RuntimeError(
+                f"cannot fuse '{hit[0].name}' with {hit[0].input[0]} at {id(self):#x}"
+            )
+        if hit and FAULT == "hostile":
+            raise RuntimeError(f"{HOSTILE}\n# A second line\n```")
+        if FAULT == "wrong" or (FAULT == "flaky" and random.SystemRandom().random() < 0.5):
+            for node in hit:
+                node.op_type = "Identity"
+        super().__init__(proto.SerializeToString(), options, *arguments, **named)
+
+
+onnxruntime.InferenceSession = Session
