@@ -9,7 +9,7 @@ from neuri.abstract.graph import Case
 from neuri.analysis import signature
 from neuri.analysis.bench import Bench, ScriptRun, Stopped
 from neuri.analysis.culprit import Blame, find_culprit
-from neuri.analysis.reduction.reducer import Reducer
+from neuri.analysis.reduction.reducer import Reducer, early_views
 from neuri.analysis.reproducer import MARKER, reproducer, through_neuri
 from neuri.backends.base import Backend, BackendSpec
 from neuri.backends.jobs import GRADIENT
@@ -38,6 +38,8 @@ class Diagnosis:
     pattern: Pattern | None = None
     # The dtype and shape that the pattern's first operator had before and after the reduction.
     subjects: list[tuple[str, list[int]]] = field(default_factory=list)
+    # It needs a write that is seen through a view.
+    through_view: bool = False
     blame: Blame | None = None
     # In fresh processes.
     runs: int = 0
@@ -55,7 +57,7 @@ class Diagnosis:
 
     @property
     def operators(self) -> tuple[str, ...]:
-        return self.pattern.kinds if self.pattern else ()
+        return (*self.pattern.kinds, *["view"] * self.through_view) if self.pattern else ()
 
     def _identity(self) -> tuple[Backend, Outcome, tuple[str, ...], str]:
         if not self.identified:
@@ -214,6 +216,7 @@ class _Inquiry:
         finally:
             graph = reducer.case.graph
             found.pattern = pattern = Pattern.of(graph, bystanders)
+            found.through_view = not bystanders.isdisjoint(early_views(graph))
             found.subjects = [
                 pattern.subject(nodes, seen)
                 for seen in (graph, before)

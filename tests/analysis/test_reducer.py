@@ -1,10 +1,13 @@
 """The reducer against made-up faults. Each is a condition on the graph."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
 
 from neuri.abstract.dtypes import F32
+from neuri.abstract.graph import Case, Idiom
 from neuri.analysis.reduction.reducer import Reducer
 from neuri.formats.onnx_writer import to_onnx
 from neuri.fuzzer.events import kinds
@@ -105,3 +108,15 @@ def test_indices_follow_the_axis_that_shrinks():
     text = "(float[40,3] x, int64[2] i) => (float[2,3] y) { y = Gather(x, i) }"
     small, _ = reduced(case_of(text, x=np.ones((40, 3)), i=[39, -40]), lambda graph: True)
     assert small.inputs["x0"].size == 1
+
+
+def test_any_view_of_a_later_write_is_a_bystander():
+    text = "(float[2,3] x) => (float[3,2] y) { a = Neg(x) b = Transpose(a) y = Exp(b) }"
+    graph, inputs = case_of(text, x=np.ones((2, 3)))
+    case = Case(replace(graph, idioms={"a": Idiom.IN_PLACE, "b": Idiom.EARLY}), inputs)
+
+    def has_fault(graph):
+        return len(graph.idioms) == 2 and feeds(graph, "Transpose", "Exp")
+
+    small, bystanders = reduced(case, has_fault)
+    assert [kinds(small)[index] for index in bystanders] == ["Transpose"]

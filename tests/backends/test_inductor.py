@@ -10,8 +10,8 @@ CASE = case_of("(float[64] x) => (float[64] y) { y = Neg(x) }", x=range(64))
 
 def kernels(**options):
     assert run_on(CASE, "pt2", "inductor", options=options)["y"][5] == -5
-    sources = Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]).rglob("*.cpp")
-    return [text for path in sources if "out_ptr0" in (text := path.read_text())]
+    sources = Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]).rglob("*.main.cpp")
+    return [path.read_text() for path in sources]
 
 
 def test_options_reach_the_kernel_and_a_full_cache_is_emptied(monkeypatch, tmp_path):

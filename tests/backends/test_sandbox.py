@@ -50,10 +50,10 @@ def dawdle(monitor, tests):
     ],
 )
 def test_death_is_explained_and_the_worker_replaced(sandbox, stage, how, verdict, message):
-    (worker, *children), death = sandbox.run(misbehave, (stage, how))
+    (worker, *children), death, _ = sandbox.run(misbehave, (stage, how))
     assert (death.outcome.verdict, death.outcome.stage, death.held) == (verdict, stage, "the case")
     assert message in death.outcome.message
-    events, death = sandbox.run(misbehave, (stage, "nothing"))
+    events, death, _ = sandbox.run(misbehave, (stage, "nothing"))
     assert death is None
     assert events != [worker]
     for pid in children:
@@ -61,7 +61,8 @@ def test_death_is_explained_and_the_worker_replaced(sandbox, stage, how, verdict
 
 
 def test_worker_lives_on_between_tasks(sandbox):
-    assert sandbox.run(misbehave, ("run", "")) == sandbox.run(misbehave, ("run", ""))
+    first, second = (sandbox.run(misbehave, ("run", "")).events for _ in range(2))
+    assert first == second
 
 
 def test_timeout_is_for_each_test_and_not_the_batch(sandbox):

@@ -106,12 +106,16 @@ def _plainer_attributes(attrs: Attrs, x: TensorType, result: TensorType) -> Iter
         yield attrs | {"shape": result.shape}
 
 
-def plainer_nodes(draft: Draft) -> Iterator[Draft]:
-    """Attributes at their defaults, fewer operands, and constants where they are usual."""
+def fewer_idioms(draft: Draft) -> Iterator[Draft]:
     if draft.idioms:
         yield replace(draft, idioms={})
     for name in draft.idioms:
         yield replace(draft, idioms={n: idiom for n, idiom in draft.idioms.items() if n != name})
+
+
+def plainer_nodes(draft: Draft) -> Iterator[Draft]:
+    """Attributes at their defaults, fewer operands, and constants where they are usual."""
+    yield from fewer_idioms(draft)
     for param in sorted(draft.run_time):
         yield replace(draft, run_time=draft.run_time - {param})
     for index, (step, call) in enumerate(draft.calls()):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 import onnx
 
-from neuri.abstract.graph import Case, InvalidGraph, Node
+from neuri.abstract.graph import Case, Graph, Idiom, InvalidGraph, Node
 from neuri.abstract.intervals import Undefined, Value
 from neuri.analysis.parts import part
 from neuri.analysis.reduction import edits
@@ -45,6 +45,12 @@ def _digest(case: Case) -> bytes:
 def _all_judged(values: dict[str, Value]) -> bool:
     numbers = [value for value in values.values() if value.dtype.is_float or value.dtype.is_integer]
     return all(value.determined().all() for value in numbers)
+
+
+def early_views(graph: Graph) -> set[int]:
+    """The nodes that are there to see a later write. Any view would do for that."""
+    idioms = [graph.idioms.get(node.outputs[0]) for node in graph.nodes]
+    return {index for index, idiom in enumerate(idioms) if idiom is Idiom.EARLY}
 
 
 class Reducer:
@@ -171,7 +177,9 @@ class Reducer:
 
     def bystanders(self) -> set[int]:
         """The nodes that must be there, but may be of any kind. Each is made a plain one."""
-        found = set()
+        if self.case.graph.idioms:
+            self._exhaust(edits.fewer_idioms)
+        found = early_views(self.case.graph)
         for index, draft in self._stand_ins():
             count = len(self.case.graph.nodes)
             failure = self._failure(draft, self._test)
