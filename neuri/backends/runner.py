@@ -17,9 +17,13 @@ class _FarEnough(BaseException):
 
 
 def _abridged(text: str) -> str:
-    """A compiler's log can have the point at either end."""
+    """A compiler's log can have the point at either end, or in a line that says `error:`."""
+    if len(text) <= _LONGEST_MESSAGE:
+        return text
     half = _LONGEST_MESSAGE // 2
-    return text if len(text) <= _LONGEST_MESSAGE else f"{text[:half]}\n...\n{text[-half:]}"
+    errors = [line[:half] for line in text.splitlines() if ": error: " in line][:1]
+    start = text[:half].rpartition("\n")[0] or text[:half]
+    return "\n".join([start, "...", *[f"{line}\n..." for line in errors], text[-half:]])
 
 
 class Runner:

@@ -3,6 +3,7 @@ import pytest
 from neuri.analysis.signature import finding_id
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
+from neuri.backends.runner import _abridged
 from neuri.oracles.verdict import Outcome, Verdict
 
 GATHER = (
@@ -44,6 +45,17 @@ def identifier(backend, message, verdict=Verdict.ERROR, operators=(), stack=()):
 @pytest.mark.parametrize(("backend", "one", "other"), SAME_BUG)
 def test_names_numbers_and_dtypes_do_not_split_a_finding(backend, one, other):
     assert identifier(backend, one) == identifier(backend, other)
+
+
+def test_error_in_the_middle_of_a_long_log_is_kept():
+    def log(lines):
+        noise = "in file included from here\n" * lines
+        return _abridged(
+            f"CppCompileError: C++ compile error\n{noise}a.cpp:3: error: no match\n{noise * 3}"
+        )
+
+    pt2 = create(BackendSpec("pt2", format="torch"))
+    assert {pt2.gist(log(lines)) for lines in range(60, 90)} == {"C++ compile error: no match"}
 
 
 def test_different_errors_stay_apart():

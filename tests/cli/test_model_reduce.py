@@ -12,7 +12,7 @@ from neuri.generators.generate import generate
 from neuri.generators.settings import Settings
 from neuri.generators.space import Space
 from neuri.oracles.verdict import Verdict
-from tests.analysis.test_known_bugs import amin, biased
+from tests.analysis.test_known_bugs import amin
 from tests.helpers import SAFE, case_of, examined, parse, plant, read, run_script, saved
 
 FINDING = "neuri_reduced/finding.json"
@@ -77,7 +77,6 @@ BUGS = {
     "importer": ("tvm", POWER, {"x": [1, 3], "n": [2, 2]}, "no optimisation: importer"),
     "tvm pass": ("tvm", PRODUCT, {"x": np.eye(2)}, "ExpandMatmulOfSum"),
     "xla": ("xla", NORM, {"x": 2}, "the bridge or the HLO passes"),
-    "tflite": ("tflite", biased("1, 2, 4"), None, "the converter or the reference kernels"),
     "pt2": ("pt2", amin(), None, "inductor: vectorisation"),
 }
 
@@ -92,6 +91,16 @@ def test_real_bug_is_blamed_and_reproduced(cli, name):
     finding = read(FINDING)
     assert (finding["culprit"], finding["script"]) == (culprit, "reproduces")
     assert "neuri" not in Path("neuri_reduced/repro.py").read_text()
+
+
+def test_transpose_inside_a_tensorflow_spelling_is_found(cli):
+    needs("tflite")
+    text = "(float[1,2,4] x) => (float[1,2,3] y) { p = MaxPool<kernel_shape=[2]>(x) y = Reciprocal(p) }"
+    case = case_of(text, x=np.arange(2, 10).reshape(1, 2, 4))
+    cli("model_reduce", saved("model", case, "tflite"), "backend.type=tflite")
+    finding = read(FINDING)
+    assert (finding["ops"], finding["script"]) == (["Transpose", "Reciprocal"], "reproduces")
+    assert finding["culprit"] == "the converter or the reference kernels"
 
 
 def test_model_exec_saves_a_finding_for_a_file_of_the_users(cli, monkeypatch):

@@ -54,6 +54,22 @@ def folds(draft: Draft, values: Mapping[str, Value]) -> Iterator[Draft]:
             yield replace(draft.with_leaves(folded), steps=steps)
 
 
+def to_transposes(draft: Draft, values: Mapping[str, Value]) -> Iterator[Draft]:
+    """In TensorFlow an operator on images ends in a Transpose, which may be all that matters."""
+    for index, (step, call) in enumerate(draft.calls()):
+        result, *others = step.results
+        text = call.spell(step.op.spellings["tensorflow"].text, step.operands)
+        if text.startswith("tf.transpose(") and step.op.onnx != "Transpose" and not others:
+            rank, source = step.results[result], f"{result} channels last"
+            leaf = Leaf(
+                values[result].dtype, np.moveaxis(values[result].stored(), 1, -1).copy(), True
+            )
+            attrs = {"perm": (0, rank - 1, *range(1, rank - 1))}
+            yield draft.with_leaves({source: leaf}).with_step(
+                index, op=record("core.Transpose"), attrs=attrs, operands=(source,)
+            )
+
+
 def _plain_operator(dtype: DType) -> str:
     """One that keeps every element apart, and undoes itself."""
     return "core.Not" if dtype is BOOL else "core.BitwiseNot" if dtype is U8 else "core.Neg"

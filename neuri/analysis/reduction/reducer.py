@@ -151,6 +151,8 @@ class Reducer:
 
     def _thin(self) -> bool:
         dropped = [self._drop_nodes(), self._exhaust(edits.fewer_outputs)]
+        if self._format == "tensorflow":
+            dropped.append(self._exhaust(lambda draft: edits.to_transposes(draft, self.values)))
         folded = self._exhaust(lambda draft: edits.folds(draft, self.values))
         return self._exhaust(edits.bypasses) or folded or any(dropped)
 
