@@ -19,7 +19,7 @@ from neuri.backends.remote import driver
 from neuri.backends.runner import Runner
 from neuri.backends.sandbox import ONE_THREAD, Sandbox
 from neuri.oracles.reference import evaluate
-from neuri.oracles.verdict import Outcome
+from neuri.oracles.verdict import PASSED, Outcome
 
 # A script imports its compiler, and starts with cold caches.
 _SCRIPT_START_UP = 90.0
@@ -45,16 +45,23 @@ def _examine(monitor: Monitor, argument: tuple[BackendSpec, Case]) -> None:
     monitor.emit(examine(backend, case, evaluate(case), job, result, run))
 
 
+def _probe(monitor: Monitor, argument: tuple[BackendSpec, Case, str]) -> None:
+    backend, case, stage = create(argument[0]), *argument[1:]
+    monitor.emit(Runner(backend, monitor).probe(Job.of(case, backend), stage) or PASSED)
+
+
 def _passes(monitor: Monitor, argument: tuple[BackendSpec, str]) -> None:
     monitor.emit(driver(create(argument[0])).passes(argument[1]))
 
 
-def _script(monitor: Monitor, argument: tuple[str, str, dict[str, str]]) -> None:
-    python, text, environment = argument
+def _script(monitor: Monitor, argument: tuple[BackendSpec, str, dict[str, str]]) -> None:
+    spec, text, environment = argument
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "repro.py").write_text(text, "utf-8")
+        for name in create(spec).unneeded():
+            Path(folder, f"{name}.py").write_text("raise ImportError")
         done = subprocess.run(
-            [python, "-u", "repro.py"],
+            [spec.python or sys.executable, "-u", "repro.py"],
             cwd=folder,
             env=environment,
             stdout=subprocess.PIPE,
@@ -84,6 +91,10 @@ class Bench:
     ) -> Outcome:
         return self._ask(_examine, (spec, case), fresh=fresh, timeout=timeout)
 
+    def probe(self, spec: BackendSpec, case: Case, stage: str) -> Outcome:
+        """Only as far as the end of a front end's stage."""
+        return self._ask(_probe, (spec, case, stage))
+
     def passes(self, spec: BackendSpec, level: str) -> list[str]:
         answer = self._ask(_passes, (spec, level))
         return [] if isinstance(answer, Outcome) else answer
@@ -100,6 +111,6 @@ class Bench:
                 "TORCHINDUCTOR_CACHE_DIR": os.path.join(self.sandbox.scratch, "inductor"),
             }
         )
-        argument = (spec.python or sys.executable, text, environment)
+        argument = (spec, text, environment)
         answer = self._ask(_script, argument, timeout=self.sandbox.timeout + _SCRIPT_START_UP)
         return ScriptRun(-signal.SIGKILL, answer.message) if isinstance(answer, Outcome) else answer

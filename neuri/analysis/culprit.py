@@ -8,7 +8,7 @@ from neuri.backends.registry import at_level, create
 from neuri.oracles.verdict import Outcome, Verdict
 
 UNOPTIMISED = "no optimisation"
-_FRONT_ENDS = {"export": "exporter", "import": "importer", "convert": "converter"}
+FRONT_ENDS = {"export": "exporter", "import": "importer", "convert": "converter"}
 # Beyond so many, the passes that must all be off say no more than their level does.
 _MOST_PASSES = 3
 
@@ -53,10 +53,10 @@ def find_culprit(
 ) -> Blame:
     backend = create(spec)
     ladder = backend.levels[: backend.levels.index(backend.level) + 1]
-    if failure.stage in _FRONT_ENDS:
+    if failure.stage in FRONT_ENDS:
         levels = dict.fromkeys(ladder, failure.verdict.value)
         is_first = not backend.culprits
-        return Blame(f"{UNOPTIMISED}: " * is_first + _FRONT_ENDS[failure.stage], levels)
+        return Blame(f"{UNOPTIMISED}: " * is_first + FRONT_ENDS[failure.stage], levels)
     verdicts = {level: verdict_on(at_level(spec, level)) for level in ladder[:-1]}
     verdicts[ladder[-1]] = failure.verdict
     levels = {level: verdict.value for level, verdict in verdicts.items()}

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from neuri.abstract.graph import Case
 from neuri.analysis import signature
 from neuri.analysis.bench import Bench, ScriptRun, Stopped
-from neuri.analysis.culprit import Blame, find_culprit
+from neuri.analysis.culprit import FRONT_ENDS, Blame, find_culprit
 from neuri.analysis.reduction.reducer import Reducer, early_views
 from neuri.analysis.reproducer import MARKER, reproducer, through_neuri
 from neuri.backends.base import Backend, BackendSpec
@@ -124,6 +124,8 @@ class _Inquiry:
         # The back ends on which the case passes, and so must every smaller one.
         self._controls: list[BackendSpec] = []
         self._deadline = float("inf")
+        # What the candidates run on: the first level, which is quickest, if that fails too.
+        self._quickest: BackendSpec | None = None
 
     def _examine(self, spec: BackendSpec, case: Case, fresh: bool = False) -> Outcome:
         timeout = short_timeout(self._bench) if self._hangs else None
@@ -167,21 +169,33 @@ class _Inquiry:
 
     def _choose_controls(self, case: Case, outcome: Outcome) -> None:
         found, backend = self._found, self._found.backend
-        specs = [eager_of(backend).spec]
-        # An error's message already keeps it apart from others.
-        if not signature.stated(backend, outcome) and not backend.one_level_per_process:
-            specs.append(at_level(found.spec, backend.levels[0]))
+        specs, self._quickest = [eager_of(backend).spec], None
+        first = at_level(found.spec, backend.levels[0])
+        is_stated = bool(signature.stated(backend, outcome))
+        if first != found.spec and not backend.one_level_per_process:
+            unoptimised = self._examine(first, case)
+            if alike(backend, outcome, unoptimised):
+                self._quickest = first
+            # An error's message already keeps it apart from others.
+            specs += [first] * (not is_stated)
         self._controls = [
             spec
             for spec in specs
             if spec != found.spec and self._examine(spec, case).verdict is Verdict.PASS
         ]
 
-    def _failing(self, case: Case, wanted: Callable[[Outcome], bool]) -> Outcome | None:
+    def _failing(
+        self, case: Case, wanted: Callable[[Outcome], bool], stage: str = ""
+    ) -> Outcome | None:
+        """A failure in a front end's `stage` needs no compile to be seen."""
         if time.monotonic() > self._deadline:
             self._found.out_of_time = True
             raise _OutOfTime
-        outcome = self._examine(self._found.spec, case)
+        spec = self._quickest or self._found.spec
+        if stage in FRONT_ENDS and self._tries == 1 and not self._hangs:
+            outcome = self._bench.probe(spec, case, stage)
+        else:
+            outcome = self._examine(spec, case)
         verdicts = (self._examine(spec, case).verdict for spec in self._controls)
         return outcome if wanted(outcome) and all(v is Verdict.PASS for v in verdicts) else None
 
@@ -194,7 +208,8 @@ class _Inquiry:
         self._choose_controls(found.case, found.outcome)
 
         def same(case: Case) -> Outcome | None:
-            return self._failing(case, lambda other: alike(backend, reducer.outcome, other))
+            kept = reducer.outcome
+            return self._failing(case, lambda other: alike(backend, kept, other), kept.stage)
 
         reducer = Reducer(found.case, found.outcome, same, found.spec.format)
         seconds = self._seconds * (3 if self._hangs else 1)
@@ -227,12 +242,20 @@ class _Inquiry:
 
     def blame(self) -> None:
         found = self._found
+        if self._quickest and found.outcome.stage not in FRONT_ENDS:
+            # The optimiser may do away with what is left of the model.
+            again = self._examine(found.spec, found.case)
+            found.spec = (
+                found.spec if alike(found.backend, found.outcome, again) else self._quickest
+            )
         found.blame = find_culprit(
             found.spec,
             found.outcome,
             lambda spec: self._examine(spec, found.case).verdict,
             lambda level: self._bench.passes(found.spec, level),
         )
+        # The report then needs to switch no optimisation on.
+        found.spec = self._quickest or found.spec
 
     def scripts(self, version: str) -> Iterator[str]:
         """A plug-in may have inherited a script that does not do what it does."""

@@ -103,7 +103,7 @@ def _expectations(expected: Mapping[str, Value], outcome: Outcome) -> str:
     tolerances = {
         name: _tolerance(value, outcome.distance if name == outcome.output else np.inf)
         for name, value in expected.items()
-        if not value.exact
+        if not value.exact and (value.lo != value.hi).any()
     }
     entries = "".join(
         f"    {quoted(name)}: {literal(reach) if isinstance(reach, np.ndarray) else reach},\n"

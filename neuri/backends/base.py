@@ -132,6 +132,10 @@ class Backend(ABC):
         """What `compile` does, as source that needs only the compiler."""
         return None
 
+    def unneeded(self) -> tuple[str, ...]:
+        """Packages that the compiler imports if it can, and is quicker without."""
+        return ()
+
     def origin(self, stack: Sequence[str]) -> str:
         """The frame by which errors with one message are told apart."""
         return stack[-1] if stack else ""

@@ -51,14 +51,12 @@ class Runner:
         return self._attempt(job, None, keep=True)
 
     def probe(self, job: Job, stage: str) -> Outcome | None:
-        """Run unoptimised to the end of `stage`. Return any failure, cut to its gist."""
+        """Run unoptimised to the end of `stage`, and return any failure."""
         try:
             result = self._attempt(job, self.backend.levels[0], last_stage=stage)
         except _FarEnough:
             return None
-        if not isinstance(result, Outcome):
-            return None
-        return result._replace(message=self.backend.gist(result.message))
+        return result if isinstance(result, Outcome) else None
 
     def _attempt(
         self, job: Job, level: str | None, last_stage: str | None = None, keep: bool = False

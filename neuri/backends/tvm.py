@@ -44,6 +44,7 @@ _VERBOSE = [
         (r'ir\.Op\(span=.*?name="([\w.]+)".*?support_level=\d+\)', r"\1"),
         (r"\.\s+However, (the expression )?(R\.\w+)\(.*", r", in \2"),
         (r"\.\s+However, the LHS .*", ""),
+        (r"(PrimExpr) .* (in function)", r"\1 \2"),
         (r"(LLVM module verification failed) with the following errors: \n", r"\1: "),
     )
 ]
@@ -83,9 +84,12 @@ class Tvm(Backend):
     pass_switch = "disabled_passes"
     install = "pip install 'neuri-fuzz[tvm]' (in a checkout: make install)"
 
+    def unneeded(self) -> tuple[str, ...]:
+        """PyTorch would cost each process 2 s and 200 MB."""
+        return ("torch",) * (self.spec.format == "onnx")
+
     def load(self) -> str:
-        # TVM imports PyTorch if it can, which costs each worker 2 s and 200 MB.
-        hide_torch = "torch" not in sys.modules and self.spec.format == "onnx"
+        hide_torch = "torch" not in sys.modules and "torch" in self.unneeded()
         if hide_torch:
             sys.modules["torch"] = None  # type: ignore[assignment]
         try:

@@ -51,7 +51,9 @@ def _cause(finding: Mapping[str, Any]) -> list[str]:
     for heading, passing in (("pass", True), ("fail", False)):
         names = [_code(name) for name, verdict in levels.items() if (verdict == "pass") is passing]
         if levels:
-            lines.append(f"- Levels that {heading}: {', '.join(names) or 'none'}.")
+            lines.append(
+                f"- Levels that {heading}: {', '.join(names)}." if names else "- No level passes."
+            )
     config = finding["backend_config"]
     if config["format"] != "onnx" and not finding["backend"].endswith("_eager"):
         lines.append("- With no compiler, in eager mode, the result is right.")

@@ -174,7 +174,8 @@ class _Trials:
     ) -> None:
         def attempt(probe: Case) -> Outcome | None:
             self._hold(backend, probe)
-            return Runner(backend, self._monitor).probe(Job.of(probe, backend), outcome.stage)
+            found = Runner(backend, self._monitor).probe(Job.of(probe, backend), outcome.stage)
+            return found and found._replace(message=backend.gist(found.message))
 
         finder = GapFinder(attempt, self._space.lacks, backend)
         if gap := finder.find(case, values, outcome.message):

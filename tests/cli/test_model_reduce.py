@@ -68,14 +68,14 @@ STRIDED = (
 CLIPPED = "(double[2] x) => (double[2] y) <double m = {1}> { r = Relu(x) y = Clip(r, m) }"
 MEAN = "(int32[2] x) => (int32[1] y) { a = Abs(x) y = ReduceMean(a) }"
 POWER = "(float[2] x, int32[2] n) => (float[2] y) { y = Pow(x, n) }"
-PRODUCT = "(float[2,2] x) => (float[2,2] y) <float[2,2] a = {1,2,3,4}> { y = MatMul(x, a) }"
+PRODUCT = "(float[2,2] x) => (float[2,2] y) <float[2,2] a = {1,2,3,4}> { y = MatMul(a, x) }"
 NORM = "(float x) => (float y) { n = Neg(x) y = ReduceL2(n) }"
 BUGS = {
     "echo of a shape": ("onnxruntime", STRIDED, {"x": range(4), "z": [1, 2]}, "EliminateSlice"),
     "rewrite rule": ("onnxruntime", CLIPPED, {"x": [1, 2]}, "FuseReluClip"),
     "dtype": ("tvm", MEAN, {"x": [1, 3]}, "no optimisation"),
     "importer": ("tvm", POWER, {"x": [1, 3], "n": [2, 2]}, "no optimisation: importer"),
-    "tvm pass": ("tvm", PRODUCT, {"x": np.eye(2)}, "ExpandMatmulOfSum"),
+    "tvm pass": ("tvm", PRODUCT, {"x": np.eye(2)}, "CombineParallelMatmul"),
     "xla": ("xla", NORM, {"x": 2}, "the bridge or the HLO passes"),
     "pt2": ("pt2", amin(), None, "inductor: vectorisation"),
 }
