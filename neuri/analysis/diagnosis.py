@@ -65,7 +65,9 @@ class Diagnosis:
             nearby = (record(producer.op).kind,) if producer else ()
             return self.backend, self.outcome, nearby, _UNFINISHED
         culprit = self.blame.culprit if self.blame else _NOT_AGAIN
-        return self.backend, self.outcome, self.operators, culprit
+        # What a pass needs to crash differs from one model to the next, in memory above all.
+        is_crash = self.outcome.verdict is Verdict.CRASH and self.blame and self.blame.passes
+        return self.backend, self.outcome, () if is_crash else self.operators, culprit
 
     @property
     def signature(self) -> str:

@@ -82,6 +82,7 @@ def finding_id(backend: Backend, outcome: Outcome, operators: Sequence[str], cul
         words = re.findall(r"[A-Za-z]{2,20}", gist)[:_WORDS_IN_ID]
     else:
         words = [name.removeprefix("core.") for name in sorted(operators)[:4]]
+        words = words or re.findall(r"\w+", culprit)[:2]
     digest = hashlib.sha256(text.encode()).hexdigest()[:6]
     return re.sub(
         r"[^\w-]", "_", "-".join([backend.name, outcome.verdict, *words, digest]), flags=re.A

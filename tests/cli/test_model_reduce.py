@@ -61,9 +61,14 @@ def test_fifty_nodes_become_two_and_the_pass_is_named(cli):
 
 
 STRIDED = (
-    "(float[4] x, float[2] z) => (float[2] y) <int64[1] s = {0}, int64[1] a = {0}, "
+    "(float[4] x, float[2] z) => (float[2] y) <int64[1] s = {0}, "
     "int64[1] e = {9223372036854775807}, int64[1] t = {2}> "
-    "{ p = Exp(x) q = Slice(p, s, e, a, t) y = Add(q, z) }"
+    '{ p = Exp(x) q = Slice(p, s, e, "", t) y = Add(q, z) }'
+)
+PADDED = (
+    "(float[1,1,2] x, float[1,2,2] z) => (float[2,2,2] y) "
+    "<int64[6] p = {0,0,1,0,0,0}, int64[3] a = {1,0,2}> { t = Transpose<perm = [0,2,1]>(x) "
+    'u = Pad(t, p, "", a) v = Concat<axis = 0>(u, z) y = Transpose(v) }'
 )
 CLIPPED = "(double[2] x) => (double[2] y) <double m = {1}> { r = Relu(x) y = Clip(r, m) }"
 MEAN = "(int32[2] x) => (int32[1] y) { a = Abs(x) y = ReduceMean(a) }"
@@ -91,6 +96,12 @@ def test_real_bug_is_blamed_and_reproduced(cli, name):
     finding = read(FINDING)
     assert (finding["culprit"], finding["script"]) == (culprit, "reproduces")
     assert "neuri" not in Path("neuri_reduced/repro.py").read_text()
+
+
+def test_error_in_the_middle_is_traced_to_the_wrong_shape(cli):
+    needs("onnxruntime")
+    cli("model_reduce", saved("model", case_of(PADDED, x=[[[1, 2]]], z=np.ones((1, 2, 2)))))
+    assert read(FINDING)["signature"] == "wrong result from Pad, Transpose (TransposeOptimizer)"
 
 
 def test_transpose_inside_a_tensorflow_spelling_is_found(cli):

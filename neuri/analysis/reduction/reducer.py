@@ -170,12 +170,12 @@ class Reducer:
                 yield index, edits.stand_in(draft, index, self.values)
 
     def trace_to(self, cause: Test) -> bool:
-        """Turn to another failure, if a start of the case has it or its last node's stand-in."""
+        """Turn to another failure, if a start of the case has it, or it has with a stand-in."""
         nodes = self.case.graph.nodes
         starts = (part(self.case, nodes[:count], self.values) for count in range(1, len(nodes)))
         if any(self._adopt(start, cause) for start in starts):
             return True
-        return any(self._adopt(draft, cause) for _, draft in list(self._stand_ins())[-1:])
+        return any(self._adopt(draft, cause) for _, draft in list(self._stand_ins())[::-1])
 
     def bystanders(self) -> set[int]:
         """The nodes that must be there, but may be of any kind. Each is made a plain one."""
