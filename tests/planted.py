@@ -40,6 +40,8 @@ class Planted(OnnxRuntime):
             raise NotImplementedError(f"no kernel for {nodes[0].op_type}")
         elif fault == "hang":
             return lambda inputs: time.sleep(1000)
+        elif fault == "slow":
+            time.sleep(2.5 * len(nodes))
         elif fault == "wrong":
             for node in nodes:
                 node.op_type = "Softsign"

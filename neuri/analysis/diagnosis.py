@@ -225,10 +225,12 @@ class _Inquiry:
                     self._choose_controls(reducer.case, reducer.outcome)
                     reducer.cut()
                 before = reducer.case.graph
-                if wholly:
+                # A smaller size would turn a hang into a compile that is merely slow.
+                shrinks = wholly and not self._hangs
+                if shrinks:
                     reducer.simplify()
                 bystanders = reducer.bystanders()
-                if wholly:
+                if shrinks:
                     reducer.shrink()
         finally:
             graph = reducer.case.graph
@@ -240,7 +242,8 @@ class _Inquiry:
                 for nodes in list(pattern.matches(seen))[:1]
             ]
             if wholly or reducer.outcome.verdict is not found.outcome.verdict:
-                found.case, found.outcome = reducer.case, reducer.outcome
+                found.case = reducer.case
+                found.outcome = found.outcome if self._hangs else reducer.outcome
 
     def blame(self) -> None:
         found = self._found
@@ -293,6 +296,9 @@ class _Inquiry:
             self._count_failures()
             self._tries = 1 if found.failures == found.runs else _FLAKY_TRIES
         self.reproduce(version)
+        if self._hangs and not found.script_fails and found.case is not whole:
+            found.case = whole
+            self.reproduce(version)
 
 
 def diagnose(

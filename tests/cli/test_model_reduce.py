@@ -13,7 +13,7 @@ from neuri.generators.settings import Settings
 from neuri.generators.space import Space
 from neuri.oracles.verdict import Verdict
 from tests.analysis.test_known_bugs import amin
-from tests.helpers import SAFE, case_of, examined, parse, plant, read, run_script, saved
+from tests.helpers import SAFE, case_of, examined, parse, plant, planted, read, run_script, saved
 
 FINDING = "neuri_reduced/finding.json"
 TESTED = {
@@ -128,6 +128,14 @@ def test_model_exec_saves_a_finding_for_a_file_of_the_users(cli, monkeypatch):
     Path("other/repro.py").write_text("mine")
     assert cli("model_reduce", "model.path=bug", "cmp.save=other").code == 2
     assert Path("other/repro.py").read_text() == "mine"
+
+
+def test_hang_is_not_reduced_to_a_model_that_is_merely_slow(cli):
+    case = case_of("(float[3] x) => (float[3] y) { a = Tanh(x) y = Tanh(a) }", x=[1, 2, 3])
+    cli("model_reduce", saved("model", case), *planted("slow"), "fuzz.test_timeout=4")
+    finding = read(FINDING)
+    assert (finding["ops"], finding["script"]) == (["Tanh", "Tanh"], "reproduces")
+    assert finding["summary"] == "no result within 4 s"
 
 
 def test_model_that_passes_is_neither_reduced_nor_saved(cli):
