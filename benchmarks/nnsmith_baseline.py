@@ -1,14 +1,17 @@
 """Time NNSmith 0.1.0's fuzzing loop on ONNX Runtime. `speed.py` runs this in its environment.
 
-    python nnsmith_baseline.py NODES SECONDS SEED RESULT.json
+    python nnsmith_baseline.py NODES SECONDS SEED RESULT.json [MODELS]
 
-Its start-up and its dtype probe are left out of the time, and its crash isolation stays off.
+Its start-up and its dtype probe are left out of the time, and its crash isolation stays off. With
+MODELS it runs none, but saves so many under `models/`, for `discovery.py`.
 """
 
+import contextlib
 import json
 import sys
 import time
 from functools import partial
+from itertools import count as count_from
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -44,8 +47,22 @@ def start(nodes: int, seconds: int, seed: int) -> Any:
     return loop
 
 
+def save(loop: Any, count: int) -> None:
+    for seed in count_from(int(sys.argv[3]) << 20):
+        saved = len(list(Path().glob("models/*")))
+        if saved == count:
+            return
+        # Its own loop goes on after a model that it cannot make.
+        with contextlib.suppress(Exception):
+            model = loop.make_testcase(seed).model.native_model
+            Path("models", str(saved)).mkdir(parents=True)
+            onnx.save(model, f"models/{saved}/model.onnx")
+
+
 def main() -> None:
     loop = start(*map(int, sys.argv[1:4]))
+    if sys.argv[5:]:
+        return save(loop, int(sys.argv[5]))
     sizes: list[int] = []
     nodes: list[int] = []
     build = loop.ModelType.from_gir

@@ -7,19 +7,20 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from neuri.abstract.graph import Case
 from neuri.analysis.examine import examine
+from neuri.analysis.importing import imported
 from neuri.backends.base import BackendSpec
 from neuri.backends.jobs import Job
 from neuri.backends.registry import create, find
 from neuri.formats.folder import Written, save_test
-from neuri.formats.onnx_reader import declared_inputs, from_onnx
+from neuri.formats.onnx_reader import declared_inputs
 from neuri.generators.generate import generate
 from neuri.generators.settings import Settings
 from neuri.generators.space import Space
 from neuri.oracles.reference import evaluate
 
 ROOT = Path(__file__).resolve().parents[1]
+CASES = ROOT / "tests" / "cases"
 PLANTED = ROOT / "tests" / "planted.py"
 # Float32 operators on which no compiler is known to have a bug.
 SAFE = ("mgen.include=[Add,Mul,Neg,Abs,Tanh]", "mgen.dtype_choices=[f32]")
@@ -68,7 +69,7 @@ def case_of(text, **inputs):
     model = parse(text)
     declared = declared_inputs(model)
     arrays = {name: np.array(data, declared[name][0]) for name, data in inputs.items()}
-    return Case(from_onnx(model, arrays), arrays)
+    return imported(model, {name: arrays[name] for name in declared}, lenient=True)[0]
 
 
 def run_on(case, backend="onnxruntime", level="none", **spec):
@@ -93,6 +94,11 @@ def examined(case, backend, level="default", **spec):
 
 def read(path):
     return json.loads(Path(path).read_text())
+
+
+def arrays_in(path):
+    entries = read(path).items()
+    return {name: np.array(x["data"], x["dtype"]).reshape(x["shape"]) for name, x in entries}
 
 
 def findings(root="fuzz_report"):

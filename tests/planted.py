@@ -42,7 +42,7 @@ class Planted(OnnxRuntime):
             return lambda inputs: time.sleep(1000)
         elif fault == "slow":
             time.sleep(2.5 * len(nodes))
-        elif fault == "wrong":
+        elif fault == "wrong" or (fault == "open" and b"N0" in model):
             for node in nodes:
                 node.op_type = "Softsign"
         return super().compile(proto.SerializeToString(), level, enter)

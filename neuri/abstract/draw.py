@@ -14,7 +14,7 @@ T = TypeVar("T")
 # Most of a compiler's rewrites and kernels exist for float32 alone.
 _DTYPE_WEIGHTS = {F32: 22, F16: 5, BF16: 4, F64: 4, I32: 3, I64: 3, I8: 1, I16: 1, U8: 1, BOOL: 1}
 _RANK_WEIGHTS = (1, 3, 5, 5, 6, 2)
-_SMALL_DIMS = (1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 6, 7, 8)
+SMALL_DIMS = (1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 6, 7, 8)
 # Small tensors are fast to test, but only larger ones reach blocked and vectorised kernels.
 _LARGE_SHARE = 0.3
 _LARGE_SIZES = (1_100, 6_000)
@@ -45,12 +45,18 @@ class Draw:
         self.dtypes = tuple(dtypes)
         self.max_size = max_size
         self.opset = opset
+        # A test's policy may change these.
+        self.dims: Sequence[int] = SMALL_DIMS
+        self.large_share = _LARGE_SHARE
 
     def chance(self, probability: float) -> bool:
         return self.random() < probability
 
     def pick(self, options: Sequence[T]) -> T:
         return options[int(self.random() * len(options))]
+
+    def weighted(self, options: Sequence[T], weights: Sequence[float]) -> T:
+        return self._source.choices(options, weights)[0]
 
     def between(self, low: int, high: int) -> int:
         """An integer from `low` to `high`, both included."""
@@ -68,7 +74,7 @@ class Draw:
         return self.pick(_weighted_ranks(low, high, self.ranks))
 
     def dim(self) -> int:
-        return min(self.pick(_SMALL_DIMS), self.max_size)
+        return min(self.pick(self.dims), self.max_size)
 
     def spell_axis(self, axis: int, rank: int) -> int:
         """Sometimes count the axis from the end."""
@@ -84,7 +90,7 @@ class Draw:
     def shape(self, rank: int) -> Shape:
         """The shape of a graph's first input, which sets the scale of the rest."""
         dims = [self.dim() for _ in range(rank)]
-        if rank and self.chance(_LARGE_SHARE):
+        if rank and all(dims) and self.chance(self.large_share):
             low, high = _LARGE_SIZES
             target = low * (high / low) ** self.random()
             while prod(dims) < target:

@@ -35,11 +35,19 @@ class Idiom(StrEnum):
     STRIDED = "strided"
 
 
+class Scalar(NamedTuple):
+    """An attribute that ONNX holds as a tensor of one element."""
+
+    dtype: DType
+    value: float
+
+
 class Node(NamedTuple):
     """One use of an operator, with ONNX's operand order and attribute names.
 
     An omitted optional operand is None. An omitted attribute has its default, and stays omitted in
-    the written model. An attribute is a number, a string, a DType, a tuple of numbers or a Graph.
+    the written model. An attribute is a number, a string, a DType, a tuple of numbers, a Scalar
+    or a Body.
     """
 
     op: str
@@ -58,10 +66,21 @@ class Graph:
     outputs: tuple[str, ...]
     types: Mapping[str, TensorType]
     opset: int = DEFAULT_OPSET
-    # Inputs that decide a shape, such as Reshape's target: `types` holds only for these values.
+    # Inputs and results that decide a shape, such as Reshape's target. `types` holds only for
+    # these values.
     pinned: Arrays = field(default_factory=dict)
     # By tensor. They change no result, and a writer follows them only where that stays true.
     idioms: Mapping[str, Idiom] = field(default_factory=dict)
+    # By tensor, the name of each dimension that the model leaves open, and None for the others.
+    # `types` holds one choice of their sizes.
+    dynamic: Mapping[str, tuple[str | None, ...]] = field(default_factory=dict)
+
+    @property
+    def is_dynamic(self) -> bool:
+        """A branch has no inputs, and is as dynamic as what it captures."""
+        return bool(self.dynamic) and (
+            not self.inputs or not self.dynamic.keys().isdisjoint(self.inputs)
+        )
 
     def producer(self, name: str) -> Node | None:
         return next((node for node in self.nodes if name in node.outputs), None)
@@ -84,6 +103,7 @@ class Graph:
             opset=self.opset,
             pinned={name: data for name, data in self.pinned.items() if name in needed},
             idioms={name: idiom for name, idiom in self.idioms.items() if name in needed},
+            dynamic={name: dims for name, dims in self.dynamic.items() if name in needed},
         )
 
 

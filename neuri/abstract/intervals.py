@@ -7,6 +7,9 @@ import numpy as np
 from neuri.abstract.dtypes import F32, F64, DType
 from neuri.abstract.tensor import Array
 
+# For answers that come without intervals: relative, and absolute as a share of the tensor's scale.
+TOLERANCES = {"float16": (2e-2, 1e-2), "float32": (1e-3, 1e-4), "float64": (1e-6, 1e-7)}
+
 
 class Undefined(Exception):
     """These values may trap, as an integer division by zero does, so nothing can be judged."""
@@ -16,13 +19,15 @@ class Value:
     """`lo <= ref <= hi` for each element: floats in float64, other types in their own.
 
     An undetermined element has NaN bounds if it is a float, and its type's whole range otherwise.
-    When `lo` and `hi` are one object, the whole tensor is exact.
+    When `lo` and `hi` are one object, the whole tensor is exact. `special` marks the floats, if
+    there are any, that have NaN bounds and yet must be the infinity or the NaN that `ref` holds.
     """
 
-    __slots__ = ("dtype", "hi", "lo", "ref")
+    __slots__ = ("dtype", "hi", "lo", "ref", "special")
 
-    def __init__(self, dtype: DType, ref: Any, lo: Any, hi: Any) -> None:
+    def __init__(self, dtype: DType, ref: Any, lo: Any, hi: Any, special: Any = None) -> None:
         self.dtype = dtype
+        self.special: Array | None = special
         # NumPy turns rank-0 results into scalars.
         self.ref: Array = np.asarray(ref)
         self.lo: Array = self.ref if lo is ref else np.asarray(lo)
@@ -39,9 +44,12 @@ class Value:
 
     @classmethod
     def given(cls, dtype: DType, data: Array) -> "Value":
-        """Wrap any input or constant. Infinities and NaN are not judged."""
+        """Wrap any input or constant."""
         value = cls.finite(dtype, data)
-        return value.only_where(np.isfinite(value.ref)) if dtype.is_float else value
+        if dtype.is_float and not (finite := np.isfinite(value.ref)).all():
+            value = value.only_where(finite)
+            value.special = np.asarray(~finite)
+        return value
 
     @property
     def exact(self) -> bool:
@@ -59,6 +67,9 @@ class Value:
             return self.lo <= self.hi
         return (self.lo != self.dtype.lowest) | (self.hi != self.dtype.highest)
 
+    def judged(self) -> Array:
+        return self.determined() if self.special is None else self.determined() | self.special
+
     def only_where(self, known: Any) -> "Value":
         """Mark every other element as undetermined."""
         if known.all():
@@ -70,7 +81,7 @@ class Value:
 
     def as_stored(self) -> "Value":
         """To compare with data from a file, which holds bfloat16 as float32."""
-        return Value(DType(self.dtype.numpy.name), self.ref, self.lo, self.hi)
+        return Value(DType(self.dtype.numpy.name), self.ref, self.lo, self.hi, self.special)
 
     def stored(self) -> Array:
         """The reference value in the tensor's own type."""
@@ -80,11 +91,11 @@ class Value:
 
 def largest(data: Any) -> Any:
     """As `data.max()`, NaN included, at a third of its cost on a small tensor."""
-    return data.item(data.argmax())
+    return data.item(data.argmax()) if data.size else 0
 
 
 def smallest(data: Any) -> Any:
-    return data.item(data.argmin())
+    return data.item(data.argmin()) if data.size else 0
 
 
 def widened(dtype: DType, ref: Any, lo: Any, hi: Any, error: Any, peak: Any) -> Value:

@@ -1,15 +1,20 @@
 """The operator record, and a Call: one use of a record with attributes and operand types."""
 
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import ALL, BF16, I64, DType
 from neuri.abstract.graph import InvalidGraph
-from neuri.abstract.intervals import Value
-from neuri.abstract.tensor import MAX_RANK, Dim, TensorType
+from neuri.abstract.intervals import Undefined, Value
+from neuri.abstract.nonfinite import Takes, needed, settle
+from neuri.abstract.schema import OPSETS, Schema, schema
+from neuri.abstract.tensor import MAX_RANK, Array, Dim, TensorType
 
 Attrs: TypeAlias = dict[str, Any]
 # Attributes, and the type of each data operand: None for an omitted one.
@@ -25,6 +30,11 @@ _COMMON = tuple(dtype for dtype in ALL if dtype is not BF16)
 FORMAT_DTYPES = {"onnx": _COMMON, "torch": ALL, "tensorflow": _COMMON}
 
 
+# Attributes of a Call that its node shows in another way: as the number of its outputs, and as the
+# dtype of its flexible Params.
+RESULTS, PARAM_DTYPE = "results", "param_dtype"
+
+
 class Domain(NamedTuple):
     """The values on which an operator is worth testing."""
 
@@ -32,6 +42,8 @@ class Domain(NamedTuple):
     high: float
     nonzero: bool = False
     whole: bool = False
+    # Makes valid indices of any within the range, and leaves valid ones as they are.
+    fit: Callable[[Array], Array] | None = None
 
 
 class Operand(NamedTuple):
@@ -52,6 +64,8 @@ class Param(NamedTuple):
     dtype: DType = I64
     # Before this opset it is an attribute in ONNX too.
     since: int = 0
+    # It may have another dtype, which the Call then holds as PARAM_DTYPE.
+    flexible: bool = False
 
 
 class Spelling(NamedTuple):
@@ -88,12 +102,10 @@ class Op:
     onnx: str
     # The first opset with these semantics.
     since: int = 7
-    # The dtypes and ranks of operand number `lead`.
+    # The dtypes and ranks of operand number `lead`, or of the result if there is no data operand.
     dtypes: tuple[DType, ...]
     ranks: range = range(MAX_RANK + 1)
     lead: int = 0
-    # Dtypes, besides bfloat16, that only a framework has.
-    beyond_onnx: tuple[DType, ...] = ()
     # In ONNX's order. The last one repeats if the operator is variadic.
     operands: tuple[Operand | Param, ...] = (Operand("x"),)
     # Each attribute and Param, with its default or None.
@@ -118,9 +130,16 @@ class Op:
     # (call, *operand arrays) -> array, or a list for several outputs.
     reference: Callable[..., Any]
     bounds: Rule
+    elementwise: bool = False
+    takes: Takes = Takes.FINITE
+    # Whether a call with an empty tensor has a defined result. None if no such call has.
+    empty: Callable[["Call"], bool] | None = None
     # (call, *operand Values) -> masks of the operands' elements that have no single derivative.
     kinks: Rule = lambda call, *values: ()
 
+    # (call, *operand Values) -> how much larger than the gradient that arrives the terms of its
+    # backward formula may be, where those cancel.
+    steepness: Rule = lambda call, *values: 1.0
     # Kinds of use that a compiler may lack, besides dtype, rank and string attributes.
     traits: Callable[["Call"], Iterable[str]] = lambda call: ()
     # How often it is drawn, relative to the others.
@@ -132,15 +151,52 @@ class Op:
         """The ONNX type, else the name."""
         return self.onnx or self.name
 
-    def dtypes_in(self, formats: Iterable[str]) -> tuple[DType, ...]:
-        """Those in which every one of the formats can express it."""
+    def dtypes_in(
+        self, formats: Iterable[str], opsets: Iterable[int] = OPSETS
+    ) -> tuple[DType, ...]:
+        """Those in which every one of the formats can express it, at any of the opsets."""
         dtypes = self.dtypes
         for name in formats:
-            if not (self.onnx if name == "onnx" else name in self.spellings):
+            if name == "onnx":
+                found = filter(None, [self.schema(opset) for opset in opsets])
+                leads = [s.outputs[0] if self.is_source else s.inputs[self.lead] for s in found]
+                allowed = frozenset[DType]().union(*leads)
+            elif name in self.spellings:
+                allowed = frozenset(FORMAT_DTYPES[name]) - set(self.spellings[name].lacks)
+            else:
                 return ()
-            lacking = self.beyond_onnx if name == "onnx" else self.spellings[name].lacks
-            dtypes = tuple(d for d in dtypes if d in FORMAT_DTYPES[name] and d not in lacking)
+            dtypes = tuple(dtype for dtype in dtypes if dtype in allowed)
         return dtypes
+
+    @cached_property
+    def _schemas(self) -> dict[int, Schema | None]:
+        return {}
+
+    def schema(self, opset: int) -> Schema | None:
+        """ONNX's, with the Params among the attributes and only the data operands as inputs."""
+        if opset not in self._schemas:
+            found = schema(self.onnx, opset) if self.onnx and self.since <= opset else None
+            if found:
+                slots = list(enumerate(self.slots(opset)[: len(found.inputs)]))
+                params = [slot.name for _, slot in slots if isinstance(slot, Param)]
+                data = [at for at, slot in slots if isinstance(slot, Operand)]
+                # What a body captures is no input to ONNX, and may be anything.
+                captures = len(data) <= self.lead and not self.is_source
+                found = found._replace(
+                    attrs=found.attrs | {*params, RESULTS, PARAM_DTYPE},
+                    inputs=(*[found.inputs[at] for at in data], *[frozenset(_COMMON)] * captures),
+                    variables=(*[found.variables[at] for at in data], *[""] * captures),
+                    most=sys.maxsize if captures else found.most - len(params),
+                )
+            self._schemas[opset] = found
+        return self._schemas[opset]
+
+    def slots(self, opset: int) -> list[Operand | Param]:
+        return [slot for slot in self.operands if isinstance(slot, Operand) or slot.since <= opset]
+
+    @cached_property
+    def is_source(self) -> bool:
+        return not self._data
 
     @cached_property
     def params(self) -> tuple[Param, ...]:
@@ -173,7 +229,7 @@ class Call:
     @property
     def x(self) -> TensorType:
         """The type of the leading operand."""
-        return self.inputs[self.op.lead]
+        return self.inputs[self.op.lead] if self.inputs else self.outputs[0]
 
     @property
     def outputs(self) -> list[TensorType]:
@@ -182,29 +238,93 @@ class Call:
             self._outputs = inferred if isinstance(inferred, list) else [inferred]
         return self._outputs
 
-    def validate(self) -> None:
-        """Raise InvalidGraph unless a call that came from a file is one that the record covers."""
+    def is_valid(self) -> bool:
+        """For a call that the record did not draw itself."""
         op = self.op
         try:
-            valid = self.x.dtype in op.dtypes and self.x.rank in op.ranks and all(op.requires(self))
-            tensors = filter(None, (*self.inputs, *self.outputs)) if valid else ()
-            valid = valid and all(dim > 0 for tensor in tensors for dim in tensor.shape)
+            if not (
+                self.x.dtype in op.dtypes and self.x.rank in op.ranks and all(op.requires(self))
+            ):
+                return False
+            if not self._operands_agree():
+                return False
+            tensors = filter(None, (*self.inputs, *self.outputs))
+            least = min([dim for tensor in tensors for dim in tensor.shape], default=1)
+            return least > 0 or (least == 0 and bool(op.empty and op.empty(self)))
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
-            valid = False
-        if not valid:
+            return False
+
+    def _operands_agree(self) -> bool:
+        """There are not too many, and those of one type variable have one dtype."""
+        found, dtypes = self.op.schema(self.opset), dict[str, DType]()
+        for index, tensor in enumerate(self.inputs if found else ()):
+            variable = found and found.variables[min(index, len(found.variables) - 1)]
+            if (
+                variable
+                and tensor
+                and dtypes.setdefault(variable, tensor.dtype) is not tensor.dtype
+            ):
+                return False
+        return not found or len(self.inputs) <= found.most
+
+    def validate(self) -> None:
+        if not self.is_valid():
             types = ", ".join(map(str, self.inputs))
-            raise InvalidGraph(f"{op.name} does not take {types} with {self.attrs}")
+            raise InvalidGraph(f"{self.op.name} does not take {types} with {self.attrs}")
 
     def apply(self, *arrays: Any) -> Any:
         return self.op.reference(self, *arrays)
 
     def evaluate(self, values: Sequence[Value | None]) -> list[Value]:
         """Compute the outputs and their intervals. Call it with NumPy's warnings off."""
-        result = self.op.bounds(self, *values)
-        return result if isinstance(result, list) else [result]
+        op = self.op
+        if 0 in self.outputs[0].shape and all(0 in tensor.shape for tensor in self.outputs):
+            self._check_traps(values)
+            return [
+                Value.finite(dtype, np.zeros(shape, dtype.numpy)) for dtype, shape in self.outputs
+            ]
+        result = op.bounds(self, *values)
+        results = result if isinstance(result, list) else [result]
+        for value in values if op.takes else ():
+            if value is not None and value.special is not None and self.takes(values):
+                return settle(self.apply, values, results, op.elementwise)
+        return results
+
+    def _check_traps(self, values: Sequence[Value | None]) -> None:
+        """A compiler may check a divisor or an index that no element then needs."""
+        for index, value in enumerate(values):
+            operand = self.op.operand(index)
+            domain = operand.domain(self) if operand.traps and operand.domain else None
+            if domain and value is not None and value.dtype.is_integer:
+                is_zero = (value.lo <= 0) & (value.hi >= 0) & domain.nonzero
+                if (is_zero | (value.lo < domain.low) | (value.hi > domain.high)).any():
+                    raise Undefined(f"a {operand.name} out of range")
+
+    def takes(self, values: Sequence[Value | None]) -> bool:
+        """Whether what it makes of their infinities and NaN is settled."""
+        return all(needed(value) <= self.op.takes for value in values if value is not None)
+
+    def conforms(self) -> bool:
+        """Whether ONNX has its attributes and dtypes at its opset."""
+        found = self.op.schema(self.opset)
+        if found is None or not found.attrs.issuperset(self.attrs):
+            return False
+        for tensors, slots in ((self.inputs, found.inputs), (self.outputs, found.outputs)):
+            last = len(slots) - 1
+            for index, tensor in enumerate(tensors):
+                if (
+                    tensor is not None
+                    and tensor.dtype not in slots[index if index < last else last]
+                ):
+                    return False
+        return True
 
     def expressible(self, format_name: str) -> Conditions:
+        if format_name == "onnx":
+            yield self.conforms()
+            return
         yield self.x.dtype in self.op.dtypes_in([format_name])
+        yield all(0 not in tensor.shape for tensor in filter(None, (*self.inputs, *self.outputs)))
         if format_name in self.op.spellings:
             yield from self.op.spellings[format_name].requires(self)
 

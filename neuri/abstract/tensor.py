@@ -9,7 +9,7 @@ from neuri.abstract.dtypes import DType
 
 Array: TypeAlias = NDArray[Any]
 Arrays: TypeAlias = dict[str, Array]
-# An int; a Term while z3 is choosing it; in a Graph, a str names a dynamic dimension.
+# An int; a Term while z3 is choosing it.
 Dim: TypeAlias = Any
 Shape: TypeAlias = tuple[Dim, ...]
 

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from neuri.abstract.dtypes import DType
-from neuri.abstract.op import Call
+from neuri.abstract.op import PARAM_DTYPE, Call
 
-RUN_TIME = "run-time "
+RUN_TIME, EMPTY = "run-time ", "empty"
 
 
 class Usage(NamedTuple):
@@ -16,15 +16,22 @@ class Usage(NamedTuple):
     dtype: DType | None = None
     rank: int | None = None
     traits: frozenset[str] = frozenset()
+    # The opset in which the operator last changed.
+    version: int | None = None
 
     @classmethod
     def of(cls, call: Call, run_time: Iterable[str]) -> "Usage":
         """`run_time` names the Params and usually constant operands that are not constants."""
         op = call.op
-        traits = [f"{name}={call[name]}" for name in op.attrs if isinstance(call[name], str)]
+        traits = [f"{name}={call[name]}" for name, usual in op.attrs.items() if type(usual) is str]
         traits += op.traits(call)
         traits += [RUN_TIME + name for name in run_time]
-        return cls(op.name, call.x.dtype, call.x.rank, frozenset(traits))
+        if PARAM_DTYPE in call.attrs and not op.is_source:
+            traits.append(f"{call.attrs[PARAM_DTYPE]} indices")
+        if op.empty and any(0 in t.shape for t in filter(None, (*call.inputs, *call.outputs))):
+            traits.append(EMPTY)
+        found = op.schema(call.opset)
+        return cls(op.name, call.x.dtype, call.x.rank, frozenset(traits), found and found.version)
 
     def covers(self, other: "Usage") -> bool:
         return (
@@ -32,9 +39,11 @@ class Usage(NamedTuple):
             and self.dtype in (None, other.dtype)
             and self.rank in (None, other.rank)
             and self.traits <= other.traits
+            and self.version in (None, other.version)
         )
 
     def describe(self) -> str:
         parts = [self.dtype.short] if self.dtype else []
         parts += [] if self.rank is None else [f"rank {self.rank}"]
+        parts += [] if self.version is None else [f"version {self.version}"]
         return ", ".join([*parts, *sorted(self.traits)]) or "every use"

@@ -62,8 +62,10 @@ def find_culprit(
     levels = {level: verdict.value for level, verdict in verdicts.items()}
     # A level that fails in another way has a bug of its own.
     first = next(level for level, verdict in verdicts.items() if verdict is failure.verdict)
+    # What is left of the varied settings, the failure needs.
+    setting = next(filter(None, map(backend.varied.get, spec.options)), None)
     if first == ladder[0] and first not in backend.culprits:
-        return Blame(UNOPTIMISED, levels)
+        return Blame(setting or UNOPTIMISED, levels)
     passes = _curing(passes_at(first), lambda off: verdict_on(at_level(spec, first, off)))
-    culprit = " + ".join(passes) or backend.culprits.get(first, f"level {first}")
+    culprit = " + ".join(passes) or setting or backend.culprits.get(first, f"level {first}")
     return Blame(culprit, levels, tuple(passes))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from neuri.abstract.graph import Case
+from neuri.abstract.usage import EMPTY
 from neuri.analysis import signature
 from neuri.analysis.bench import Bench, ScriptRun, Stopped
 from neuri.analysis.culprit import FRONT_ENDS, Blame, find_culprit
@@ -14,7 +15,7 @@ from neuri.analysis.reproducer import MARKER, reproducer, through_neuri
 from neuri.backends.base import Backend, BackendSpec
 from neuri.backends.jobs import GRADIENT
 from neuri.backends.registry import at_level, create, eager_of
-from neuri.generators.patterns import Pattern
+from neuri.generators.patterns import Pattern, has_nonfinite
 from neuri.ops import record
 from neuri.oracles.verdict import Outcome, Verdict
 
@@ -26,6 +27,7 @@ _LEAST_TRIES = 3
 _FLAKY_TRIES = 6
 # While a hang is reduced, a candidate gets this share of the timeout, and at least so many seconds.
 _HANG_SHARE, _HANG_LEAST = 0.05, 2.0
+NONFINITE = "infinities or NaN"
 _NOT_AGAIN, _UNFINISHED = "did not reproduce", "not yet examined"
 
 
@@ -40,6 +42,8 @@ class Diagnosis:
     subjects: list[tuple[str, list[int]]] = field(default_factory=list)
     # It needs a write that is seen through a view.
     through_view: bool = False
+    # What else the reduction could not do without.
+    conditions: tuple[str, ...] = ()
     blame: Blame | None = None
     # In fresh processes.
     runs: int = 0
@@ -66,8 +70,9 @@ class Diagnosis:
             return self.backend, self.outcome, nearby, _UNFINISHED
         culprit = self.blame.culprit if self.blame else _NOT_AGAIN
         # What a pass needs to crash differs from one model to the next, in memory above all.
-        is_crash = self.outcome.verdict is Verdict.CRASH and self.blame and self.blame.passes
-        return self.backend, self.outcome, () if is_crash else self.operators, culprit
+        if self.outcome.verdict is Verdict.CRASH and self.blame and self.blame.passes:
+            return self.backend, self.outcome, (), culprit
+        return self.backend, self.outcome, self.operators, ", ".join([culprit, *self.conditions])
 
     @property
     def signature(self) -> str:
@@ -89,12 +94,22 @@ class Diagnosis:
             words = "wrong shape"
         names = [name.removeprefix("core.") for name in self.operators]
         text = words.capitalize() + f" from {' + '.join(names[:5])}" * bool(names)
+        text += f" with {' and '.join(self.conditions)}" * bool(self.conditions)
         if self.blame and self.blame.passes:
             text += f" under {self.blame.culprit}"
         if signature.stated(backend, outcome):
             summary = signature.summary_of(backend, outcome)
             text += f": {summary[:117]}..." if len(summary) > 120 else f": {summary}"
         return text
+
+
+def _conditions(case: Case, pattern: Pattern) -> tuple[str, ...]:
+    found = {
+        NONFINITE: has_nonfinite(case),
+        "dynamic shapes": case.graph.is_dynamic,
+        "an empty tensor": any(EMPTY in piece.marks for piece in pattern.pieces),
+    }
+    return tuple(name for name, holds in found.items() if holds)
 
 
 class _OutOfTime(Exception):
@@ -160,14 +175,23 @@ class _Inquiry:
         found = self._found
         self._acquit_compiler()
         self._count_failures()
-        if not found.failures and found.spec.format != "onnx":
-            # It may have come from a later set of inputs than the one that was traced.
+        if not found.failures:
+            # It may have come from a later set of inputs than the first.
             other = replace(found.spec, other_example=True)
             if alike(found.backend, found.outcome, self._examine(other, found.case)):
                 found.spec = other
                 self._count_failures()
         self._tries = 1 if found.failures == found.runs else _FLAKY_TRIES
         return found.failures > 0
+
+    def drop_settings(self) -> None:
+        """Of the settings that a campaign varies, keep only those that the failure needs."""
+        found = self._found
+        for name in [name for name in found.spec.options if name in found.backend.varied]:
+            options = {key: value for key, value in found.spec.options.items() if key != name}
+            spec = replace(found.spec, options=options)
+            if alike(found.backend, found.outcome, outcome := self._examine(spec, found.case)):
+                found.spec, found.outcome = spec, outcome
 
     def _choose_controls(self, case: Case, outcome: Outcome) -> None:
         found, backend = self._found, self._found.backend
@@ -236,6 +260,7 @@ class _Inquiry:
             graph = reducer.case.graph
             found.pattern = pattern = Pattern.of(graph, bystanders)
             found.through_view = not bystanders.isdisjoint(early_views(graph))
+            found.conditions = _conditions(reducer.case, pattern)
             found.subjects = [
                 pattern.subject(nodes, seen)
                 for seen in (graph, before)
@@ -267,7 +292,8 @@ class _Inquiry:
         found, backend = self._found, self._found.backend
         title, timeout = f"{backend.name} {version}: {found.title}", self._bench.sandbox.timeout
         is_plug_in = not type(backend).__module__.startswith("neuri.")
-        for script in [*filter(None, [backend.script()]), *[through_neuri(backend)] * is_plug_in]:
+        own = backend.script({record(node.op).kind for node in found.case.graph.nodes})
+        for script in [*filter(None, [own]), *[through_neuri(backend)] * is_plug_in]:
             yield reproducer(backend, script, found.case, found.outcome, title, timeout)
 
     def reproduce(self, version: str) -> None:
@@ -284,6 +310,8 @@ class _Inquiry:
         # Of an error that is saved already, only the pattern is wanted.
         is_repeat = is_stated and is_saved(found.id)
         if is_repeat or self.confirm():
+            if not is_repeat:
+                self.drop_settings()
             if reduce or not is_stated:
                 self.reduce(reduce)
             found.identified = bool(signature.stated(found.backend, found.outcome))

@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+from neuri.abstract.graph import InvalidGraph
 from neuri.abstract.tensor import Arrays
 from neuri.backends.base import Backend, BackendSpec
 from neuri.backends.health import check_health, run_in
 from neuri.backends.jobs import Job
 from neuri.backends.monitor import Monitor
-from neuri.backends.registry import create
+from neuri.backends.registry import at_level, create
 from neuri.backends.remote import driver
 from neuri.backends.sandbox import Sandbox
 from neuri.errors import UsageError
@@ -22,6 +23,19 @@ def run_job(sandbox: Sandbox, backend: Backend, job: Job) -> Arrays | Outcome:
         if answer.verdict is Verdict.INVALID:
             raise UsageError(f"the run failed outside the compiler: {answer.message}")
         check_health(sandbox, backend.spec)
+    return answer
+
+
+def unoptimised(sandbox: Sandbox, backend: Backend, model: Any, inputs: Arrays) -> Arrays:
+    """An ONNX model's outputs at the back end's first level. Raises InvalidGraph if it has none."""
+    if backend.spec.format != "onnx":
+        raise InvalidGraph(
+            f"it has an operator that the catalogue lacks, and {backend.name} cannot run"
+        )
+    job = Job(model.SerializeToString(), inputs, [info.name for info in model.graph.output])
+    answer = run_in(sandbox, at_level(backend.spec, backend.levels[0]), job)
+    if isinstance(answer, Outcome):
+        raise InvalidGraph(f"it does not run unoptimised: {backend.gist(answer.message)}")
     return answer
 
 

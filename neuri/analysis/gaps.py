@@ -48,7 +48,9 @@ class GapFinder:
         attempt: Callable[[Case], Outcome | None],
         known: Callable[[Usage], bool],
         backend: Backend,
+        opsets: Sequence[int],
     ) -> None:
+        self._opsets = opsets
         self._attempt = attempt
         self._known = known
         self._format = backend.spec.format
@@ -117,6 +119,11 @@ class GapFinder:
         # One probe that is accepted settles it, and float32 is the likeliest.
         dtypes = sorted(op.dtypes, key=lambda dtype: dtype is not F32)
         any_dtype = holds_for(usage._replace(dtype=d) for d in dtypes if d is not usage.dtype)
+        opsets = self._opsets if self._format == "onnx" else ()
+        versions = sorted({found.version for found in map(op.schema, opsets) if found})
+        any_version = holds_for(usage._replace(version=v) for v in versions if v != usage.version)
         return usage._replace(
-            rank=None if any_rank else usage.rank, dtype=None if any_dtype else usage.dtype
+            rank=None if any_rank else usage.rank,
+            dtype=None if any_dtype else usage.dtype,
+            version=None if any_version else usage.version,
         )

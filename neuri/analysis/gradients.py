@@ -38,6 +38,7 @@ class _Use(NamedTuple):
     source: str
     value: Value
     kinks: Any
+    steepness: float
     results: tuple[str, ...]
 
 
@@ -67,7 +68,9 @@ def _instrumented(case: Case, values: Mapping[str, Value]) -> tuple[Case, list[_
     for original, node in zip(case.graph.nodes, graph.nodes, strict=True):
         call, data = bind(record(node.op), original, case.graph, graph.constants | graph.pinned)
         is_real = call.x.dtype.is_float
-        masks = list(call.op.kinks(call, *[n and values[n] for n in data])) if is_real else []
+        given = [name and values[name] for name in data]
+        masks = list(call.op.kinks(call, *given)) if is_real else []
+        steepness = call.op.steepness(call, *given)
         operands, places = list(node.inputs), iter(range(len(node.inputs)))
         for index, name in enumerate(data):
             place = next((place for place in places if node.inputs[place] == name), None)
@@ -75,7 +78,7 @@ def _instrumented(case: Case, values: Mapping[str, Value]) -> tuple[Case, list[_
                 continue
             use = operands[place] = f"use{len(uses)}"
             mask = masks[index] if index < len(masks) else False
-            uses.append(_Use(use, name, values[name], mask, node.outputs))
+            uses.append(_Use(use, name, values[name], mask, steepness, node.outputs))
             for part in ("", "_blur", "_tug", "_pull"):
                 types[use + part] = types[name]
             nodes.append(Node("core.Add", (name, f"{use}_blur"), (use,), {}))
@@ -99,8 +102,8 @@ def _noise(uses: list[_Use], exact: Arrays) -> dict[str, Any] | None:
     for use in uses:
         # A derivative such as 1 - tanh(x) ** 2 errs by a share of the gradient that reaches it.
         arriving = sum(peaks[later.name] for later in uses if later.source in use.results)
-        peak, dtype = max(peaks[use.name], arriving, 1.0), use.value.dtype
-        if peak > dtype.highest / 64:
+        peak, dtype = max(peaks[use.name], max(arriving, 1.0) * use.steepness), use.value.dtype
+        if not peak <= dtype.highest / 64:
             return None
         sizes[use.name] = _BACKWARD_ULPS * (peak * dtype.eps + dtype.tiny)
     return sizes

@@ -39,11 +39,13 @@ def main():
         wrong = got != want
         if name in tolerance:
             error = np.abs(got.astype(np.float64) - want)
-            wrong = ~(error <= tolerance[name]) & np.isfinite(tolerance[name])
+            wrong = ~(error <= tolerance[name]) & np.isfinite(tolerance[name])NONFINITE
         if wrong.any():
             sys.exit(f"BUG: {wrong.sum()} of the {wrong.size} elements of {name} are wrong")
     print("The results are right.")
 """
+_NONFINITE = """
+            wrong &= (got != want) & ~(np.isnan(got) & np.isnan(want))"""
 _IN_THIS_PROCESS = """\
 if __name__ == "__main__":
     main()
@@ -93,6 +95,7 @@ def _tolerance(value: Value, is_wrong_by: float) -> Any:
         lo, hi = allowed(value)
         reach = np.maximum(stored - lo, hi - stored)
         reach = np.where(np.isfinite(reach) & value.determined(), reach, np.inf)
+        reach = reach if value.special is None else np.where(value.special, 0.0, reach)
     if reach.max() * 1.2 < is_wrong_by:
         return np.float64(f"{reach.max() * 1.1:.1e}")
     # Rounded up.
@@ -120,7 +123,7 @@ def _expectations(expected: Mapping[str, Value], outcome: Outcome) -> str:
 def _model(job: Job, case: Case, script: Script) -> tuple[str, str]:
     """Its imports, and the statements that make it."""
     if not isinstance(job.model, Source):
-        return onnx_source.IMPORTS, onnx_source.onnx_source(case.graph)
+        return onnx_source.imports(case.graph), onnx_source.onnx_source(case.graph)
     text = job.model.text.partition('\n\nif __name__ == "__main__":')[0]
     imports, _, body = text.partition("\n\n")
     body = f"{body.strip()}\n\n\n{assigned('weights', dict(job.model.weights))}"
@@ -149,6 +152,8 @@ def reproducer(
     check = _CHECK.replace(
         "AS_ARRAY", _TORCH_ARRAY if returns_tensors else "results[name]"
     ).replace("NAMES", f"[{', '.join(map(quoted, job.outputs))}]")
+    has_special = any(value.special is not None for value in expected.values())
+    check = check.replace("])NONFINITE", "])" + _NONFINITE * has_special)
     in_child = outcome.verdict in (Verdict.CRASH, Verdict.TIMEOUT)
     hangs = outcome.verdict is Verdict.TIMEOUT
     limit = f"{timeout if hangs else max(10 * timeout, 60):g}"

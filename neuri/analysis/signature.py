@@ -13,6 +13,7 @@ _INCIDENTAL = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
         (r"(/[\w.+-]+)+/", ""),
+        (r"tensor<[^<>]*>", "#"),
         (r"0x[0-9a-fA-F]+", "#"),
         (r"\b(u?int|b?float|[fi])\d+(x\d+|_t)?\b", "T"),
         (
@@ -79,7 +80,7 @@ def finding_id(backend: Backend, outcome: Outcome, operators: Sequence[str], cul
     text = signature(backend, outcome, operators, culprit)
     if stated(backend, outcome):
         gist = re.sub(r"^(in \w+|crash): (\w*(Error|Exception|Fail): )*", "", text)
-        words = re.findall(r"[A-Za-z]{2,20}", gist)[:_WORDS_IN_ID]
+        words = re.findall(r"[A-Za-z]{2,32}", gist)[:_WORDS_IN_ID]
     else:
         words = [name.removeprefix("core.") for name in sorted(operators)[:4]]
         words = words or re.findall(r"\w+", culprit)[:2]

@@ -1,6 +1,6 @@
 """Running PyTorch source: what the back ends that take it share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from neuri.abstract.source import Source
@@ -78,7 +78,7 @@ class PyTorchBackend(Backend):
         """`transform` as source that sets `compiled`. `example` is an expression."""
         return ["compiled = model"]
 
-    def script(self) -> Script:
+    def script(self, operators: Collection[str]) -> Script:
         on_gpu, gradients = self.spec.target == "cuda", self.spec.gradients
         device = ', "cuda"' * on_gpu
         lines = [

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from neuri.backends.base import Backend, Compiled, Script
@@ -55,7 +55,7 @@ class TensorFlowBackend(Backend):
         """`transform` as source that sets `compiled`."""
         return ["compiled = model"]
 
-    def script(self) -> Script:
+    def script(self, operators: Collection[str]) -> Script:
         on_gpu = self.spec.target == "cuda"
         inside = ["model = Model(weights)", *self.transform_lines()]
         lines = [

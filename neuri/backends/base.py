@@ -8,8 +8,9 @@ import os
 import tempfile
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from random import Random
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 __all__ = ["Backend", "Compiled", "Script"]
@@ -60,7 +61,7 @@ class BackendSpec:
     gradients: bool = False
     # The interpreter of the environment that holds the compiler, if that is another one.
     python: str | None = None
-    # A model is traced with other inputs than it is then run on.
+    # A model is traced with other inputs than it is then run on. An ONNX model is run twice.
     other_example: bool = False
 
 
@@ -78,6 +79,8 @@ class Backend(ABC):
     pass_switch: ClassVar[str] = ""
     # Each option with its default, which also gives its type. A tuple is a list of strings.
     defaults: ClassVar[Mapping[str, Any]] = {}
+    # The options that `vary` draws, and what a fault that needs one is blamed on, if anything.
+    varied: ClassVar[Mapping[str, str]] = {}
     # The command that installs the compiler.
     install: ClassVar[str] = ""
     # Seconds after which a test counts as hung.
@@ -89,6 +92,10 @@ class Backend(ABC):
     lacks: ClassVar[tuple[str, ...]] = ("bfloat16",)
     # Dtypes for which it has so few kernels that they are drawn only when the user names them.
     rare: ClassVar[tuple[str, ...]] = ()
+    # Operators that its users cannot write, by ONNX type.
+    lacks_ops: ClassVar[tuple[str, ...]] = ()
+    # Whether it compiles an ONNX model with open dimensions once, for all their sizes.
+    takes_dynamic: ClassVar[bool] = False
     # A model may write to its inputs, and a run returns them after the outputs.
     writes_inputs: ClassVar[bool] = False
     # On request a run returns gradients, last.
@@ -104,6 +111,10 @@ class Backend(ABC):
     def is_slow(self) -> bool:
         """Whether a compile is worth sparing. An exporter makes any back end slow."""
         return self.input_sets > 1 or self.spec.format != self.formats[0]
+
+    @property
+    def runs_twice(self) -> bool:
+        return self.spec.other_example and self.spec.format == "onnx"
 
     def describe(self, version: str = "") -> str:
         spec, notes = self.spec, [f"optimisation: {self.level}"] * (len(self.levels) > 1)
@@ -128,8 +139,16 @@ class Backend(ABC):
         """The passes that can be switched off at this level, in the order in which they run."""
         return []
 
-    def script(self) -> Script | None:
-        """What `compile` does, as source that needs only the compiler."""
+    def vary(self, random: Random) -> dict[str, Any]:
+        """Options for one test of a campaign. Those that the user has set are not changed."""
+        return {}
+
+    def fired(self, model: Any) -> list[str]:
+        """The passes that change the model, if that can be seen."""
+        return []
+
+    def script(self, operators: Collection[str]) -> Script | None:
+        """What `compile` does, to a model of these types, as source for the compiler alone."""
         return None
 
     def unneeded(self) -> tuple[str, ...]:

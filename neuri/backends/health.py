@@ -1,9 +1,11 @@
 """Telling a broken installation from a compiler with bugs."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from neuri.abstract.dtypes import F32
-from neuri.abstract.graph import Case, Graph, Node
+from neuri.abstract.graph import DEFAULT_OPSET, Case, Graph, Node
 from neuri.abstract.tensor import Arrays, TensorType
 from neuri.backends.base import BackendSpec
 from neuri.backends.jobs import Job
@@ -28,11 +30,22 @@ def run_in(sandbox: Sandbox, spec: BackendSpec, job: Job) -> Arrays | Outcome:
     return death.outcome if death else events[0]
 
 
-def _trivial(op: str, operands: int) -> Case:
+def _trivial(op: str, operands: int, opset: int = DEFAULT_OPSET) -> Case:
     tensor = TensorType(F32, (2, 3))
     node = Node(op, ("x",) * operands, ("y",), {})
-    graph = Graph(("x",), {}, (node,), ("y",), {"x": tensor, "y": tensor})
+    graph = Graph(("x",), {}, (node,), ("y",), {"x": tensor, "y": tensor}, opset)
     return Case(graph, {"x": np.ones(tensor.shape, np.float32)})
+
+
+def opsets_taken(sandbox: Sandbox, spec: BackendSpec, opsets: Sequence[int]) -> tuple[int, ...]:
+    """Without those that are newer than the back end."""
+    for count in range(len(opsets), 0, -1):
+        jobs = (Job.of(_trivial(*use, opsets[count - 1]), create(spec)) for use in _TRIVIAL[:2])
+        if spec.format != "onnx" or any(
+            isinstance(run_in(sandbox, spec, job), dict) for job in jobs
+        ):
+            return tuple(opsets[:count])
+    raise UsageError(f"{spec.type} runs no model at opset {opsets[0]}; choose another mgen.opset")
 
 
 def check_health(sandbox: Sandbox, spec: BackendSpec) -> None:

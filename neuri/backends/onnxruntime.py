@@ -3,8 +3,9 @@
 import os
 import re
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
+from random import Random
 from typing import Any, ClassVar
 
 from neuri.abstract.source import Source
@@ -29,6 +30,17 @@ _REWRITE_RULES = {
     ),
     "Level2_RuleBasedTransformer": "ClipQuantRewrite ReluQuantRewrite",
 }
+# These round in new ways on purpose: one merges two quantisations into a third, and the other
+# quantises float weights. As with TF32, results can be judged only with them off.
+_LOSSY = ("DoubleQDQPairsRemover", "WeightBiasQuantization")
+# Each of these passes takes away graphs that later passes and plain kernels would otherwise see.
+_VARIATIONS: list[dict[str, Any]] = [
+    {},
+    *[{"level": level} for level in ("none", "basic", "extended")],
+    *[{"disabled_optimizers": (name,)} for name in ("ConstantFolding", "NchwcTransformer")],
+    {"threads": 3},
+]
+_VARIATION_WEIGHTS = (76, 6, 4, 5, 4, 3, 2)
 # `y = Neg(x)` on a float, at opset 13. It is bytes, as the compiler's environment may lack onnx.
 _ONE_NODE = bytes.fromhex(
     "08073a2c0a0d0a017812017922034e65673a001201675a0b0a017812060a"
@@ -43,10 +55,13 @@ _STATED_LIMITS = re.compile(
     r"|Dilation not supported for AutoPadType"
     r"|fallback to CPU EP has been explicitly disabled"
     r"|No ONNX function found for"
+    r"|data type is not supported with"
+    r"|lrn\.(cc|h):.* was false"
 )
 _BOILERPLATE = re.compile(
     r"(^\w+: )?\[ONNXRuntimeError\] : \d+ : \w+ : (Exception during initialization: )?"
     r"|Non-zero status code returned while running "
+    r"|(?<=[Nn]ode) \([^)]*\)"
     r"| Name:'[^']*' Status Message:| with name '[^']*'"
     # A source position, and the C++ function there.
     r"|\S+\.(cc|h):\d+ (.*onnxruntime::.*?\)( const)?( \[with .*?\])? |\w+ )"
@@ -73,14 +88,14 @@ def _session_options(level: str, threads: int, target: str) -> Any:
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
     options.log_severity_level = 4
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if target == "cuda":
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     return options
 
 
-@cache
-def _transformers(level: str) -> list[str]:
-    """This build's own, from the log of a session."""
+def _transformer_log(model: bytes, level: str) -> list[tuple[str, str]]:
+    """Each transformer that a session applies, and whether it changed the model."""
     import onnxruntime as ort
 
     options = _session_options.__wrapped__(level, 1, "cpu")
@@ -89,12 +104,20 @@ def _transformers(level: str) -> list[str]:
         standard_error = os.dup(2)
         os.dup2(log.fileno(), 2)
         try:
-            ort.InferenceSession(_ONE_NODE, options, providers=["CPUExecutionProvider"])
+            ort.InferenceSession(
+                model, options, ["CPUExecutionProvider"], disabled_optimizers=_LOSSY
+            )
         finally:
             os.dup2(standard_error, 2)
             os.close(standard_error)
         log.seek(0)
-        return re.findall(r"GraphTransformer (\S+) modified", log.read().decode(errors="replace"))
+        text = log.read().decode(errors="replace")
+    return re.findall(r"GraphTransformer (\S+) modified: (\d)", text)
+
+
+@cache
+def _transformers(level: str) -> list[str]:
+    return [name for name, _ in _transformer_log(_ONE_NODE, level)]
 
 
 class OnnxRuntime(Backend):
@@ -106,6 +129,8 @@ class OnnxRuntime(Backend):
     pass_switch = "disabled_optimizers"
     install = "pip install onnxruntime"
     timeout = 10.0
+    takes_dynamic = True
+    varied: ClassVar = {"level": "", "disabled_optimizers": "", "threads": "several threads"}
 
     def load(self) -> str:
         import onnxruntime
@@ -134,7 +159,7 @@ class OnnxRuntime(Backend):
             model,
             _session_options(level, self.options["threads"], self.spec.target),
             providers=self._providers(),
-            disabled_optimizers=list(self.options["disabled_optimizers"]),
+            disabled_optimizers=[*self.options["disabled_optimizers"], *_LOSSY],
             # It would try again on the CPU.
             enable_fallback=0,
         )
@@ -150,7 +175,14 @@ class OnnxRuntime(Backend):
         names = [(name, *_REWRITE_RULES.get(name, "").split()) for name in _transformers(level)]
         return list(dict.fromkeys(name for group in names for name in group))
 
-    def script(self) -> Script:
+    def vary(self, random: Random) -> dict[str, Any]:
+        return random.choices(_VARIATIONS, _VARIATION_WEIGHTS)[0]
+
+    def fired(self, model: Any) -> list[str]:
+        log = _transformer_log(model, self.level) if self.spec.format == "onnx" else []
+        return list(dict.fromkeys(name for name, changed in log if changed == "1"))
+
+    def script(self, operators: Collection[str]) -> Script:
         lines, feed = [], "inputs"
         if self.spec.format == "torch":
             feed = "{x.name: inputs[x.name] for x in session.get_inputs()}"
@@ -165,11 +197,15 @@ class OnnxRuntime(Backend):
             f"options.intra_op_num_threads = {self.options['threads']}",
         ]
         providers = _CUDA_PROVIDERS if self.spec.target == "cuda" else ["CPUExecutionProvider"]
-        disabled = list(self.options["disabled_optimizers"])
+        disabled = [
+            *self.options["disabled_optimizers"],
+            *_LOSSY * ("DequantizeLinear" in operators),
+        ]
         more = f", disabled_optimizers={disabled}" * bool(disabled)
         lines += [
             f"providers = {providers}",
             f"session = ort.InferenceSession(model.SerializeToString(), options, providers{more})",
+            *[f"session.run(None, {feed})  # The second run goes wrong."] * self.runs_twice,
             f"return session.run(None, {feed})",
         ]
         imports = 'os.environ["ORT_DISABLE_TELEMETRY"] = "1"\n\nimport onnxruntime as ort'

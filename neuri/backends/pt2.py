@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar
 
 from neuri.backends._pytorch import PyTorchBackend
@@ -68,9 +68,9 @@ class Pt2(PyTorchBackend):
             *[f"compiled(*{example})"] * self.spec.other_example,
         ]
 
-    def script(self) -> Script:
+    def script(self, operators: Collection[str]) -> Script:
         imports = "import torch._inductor.config" * bool(self._settings())
-        return super().script()._replace(imports=imports)
+        return super().script(operators)._replace(imports=imports)
 
     def transform(self, model: Any, example: Callable[[], Any], level: str) -> Any:
         import torch

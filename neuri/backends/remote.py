@@ -114,6 +114,9 @@ class Remote(Backend):
     def passes(self, level: str) -> list[str]:
         return list(self._process().ask("passes", level))
 
+    def fired(self, model: Any) -> list[str]:
+        return list(self._process().ask("fired", model))
+
     def native(self, model: Any) -> dict[str, bytes]:
         return dict(self._process().ask("native", model))
 

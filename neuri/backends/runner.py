@@ -74,7 +74,10 @@ class Runner:
             if level or not self._compiled:
                 self._compiled = self._driver.compile(job.model, level or self.backend.level, enter)
             enter("run")
-            results = [np.asarray(result) for result in self._compiled(job.inputs)]
+            for _ in range(1 + self.backend.runs_twice):
+                # A compiler may write to its inputs, and the case must stay as it is.
+                inputs = {name: data.copy() for name, data in job.inputs.items()}
+                results = [np.asarray(result) for result in self._compiled(inputs)]
             # Freeing a model is the compiler's code too, and can crash.
             self._compiled = self._compiled if keep else None
         except Exception as error:

@@ -30,9 +30,10 @@ class Gap(NamedTuple):
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> "Gap":
         dtype = entry["dtype"] and DType(entry["dtype"])
-        return cls(
-            Usage(entry["op"], dtype, entry["rank"], frozenset(entry["traits"])), entry["reason"]
+        usage = Usage(
+            entry["op"], dtype, entry["rank"], frozenset(entry["traits"]), entry["version"]
         )
+        return cls(usage, entry["reason"])
 
 
 def _source_digest(backend: Backend) -> str:

@@ -1,7 +1,7 @@
 """TensorFlow Lite: its converter, then its interpreter."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, ClassVar
 
 from neuri.backends._tensorflow import TensorFlowBackend
@@ -68,7 +68,7 @@ class TfLite(TensorFlowBackend):
 
         return run
 
-    def script(self) -> Script:
+    def script(self, operators: Collection[str]) -> Script:
         return Script("", _SCRIPT.format(resolver=_RESOLVERS[self.level]))
 
     def unsupported(self, stage: str, error: Exception) -> bool:

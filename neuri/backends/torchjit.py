@@ -14,6 +14,8 @@ class TorchJit(PyTorchBackend):
     name = "torchjit"
     levels = ("trace", "freeze", "optimize_for_inference")
     culprits: ClassVar = {"trace": "trace, or the executor"} | {name: name for name in levels[1:]}
+    # A trace follows one path.
+    lacks_ops = ("If", "Loop")
     timeout = 30.0
     input_sets = 2
     nodes = 20

@@ -1,14 +1,17 @@
 """Apache TVM, through the Relax front end for ONNX."""
 
+import inspect
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from random import Random
 from typing import Any, ClassVar
 
 import numpy as np
 
 from neuri.abstract.source import Source
 from neuri.backends._pytorch import MODEL_LINES, instantiate
+from neuri.backends._tvm_schedules import scheduled
 from neuri.backends.base import Backend, Compiled, Script
 
 _GRAPH_PASSES = (
@@ -80,7 +83,20 @@ class Tvm(Backend):
     input_sets = 4
     # TVM's default pipeline does not fuse on the CPU; its pipeline for the target does.
     levels = ("none", "default", "fused", "all")
-    defaults: ClassVar[Mapping[str, Any]] = {"disabled_passes": ()}
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "disabled_passes": (),
+        "layout": "",
+        "mcpu": "",
+        "schedule_seed": 0,
+    }
+    varied: ClassVar = {
+        "level": "",
+        "disabled_passes": "",
+        "layout": "ConvertLayout",
+        "mcpu": "code for the host's CPU",
+        "schedule_seed": "a sampled schedule",
+    }
+    takes_dynamic = True
     pass_switch = "disabled_passes"
     install = "pip install 'neuri-fuzz[tvm]' (in a checkout: make install)"
 
@@ -104,11 +120,37 @@ class Tvm(Backend):
         is_plain = level == "none" or "LLVM" in self.options[self.pass_switch]
         return {"kind": "llvm"} | ({"opt-level": 0} if is_plain else {})
 
+    def _host_cpu(self) -> dict[str, Any]:
+        from tvm.target.codegen import llvm_get_system_cpu
+
+        name = self.options["mcpu"]
+        return {"mcpu": llvm_get_system_cpu() if name == "host" else name} if name else {}
+
+    def _layouts(self) -> dict[str, list[str]]:
+        layout = self.options["layout"]
+        kernel = layout.replace("N", "O").replace("C", "I")
+        return {"relax.nn.conv2d": [layout, kernel]} if layout else {}
+
+    def vary(self, random: Random) -> dict[str, Any]:
+        """The first level takes a third of the time, and shows every fault of the importer."""
+        if self.spec.target != "cpu":
+            return {}
+        if random.random() < 0.45:
+            return {"level": self.levels[0]}
+        options = {
+            "level": random.choice(self.levels[1:-1]),
+            "disabled_passes": (random.choice(_FUSING_PASSES),),
+            "layout": "NHWC",
+            "mcpu": "host",
+            "schedule_seed": random.randrange(1, 1 << 30),
+        }
+        return {name: value for name, value in options.items() if random.random() < 0.15}
+
     def _place(self, level: str) -> tuple[Any, Any]:
         """The device, and the target to compile for."""
         import tvm
 
-        host = tvm.target.Target(self._host(level))
+        host = tvm.target.Target(self._host(level) | self._host_cpu())
         if self.spec.target == "cpu":
             return tvm.cpu(), host
         if not tvm.cuda().exist:
@@ -146,6 +188,10 @@ class Tvm(Backend):
         with tvm.transform.PassContext(**self._context(level)):
             for name in self._graph_passes(level):
                 module = getattr(relax.transform, name)()(module)
+            if layouts := self._layouts():
+                module = relax.transform.ConvertLayout(layouts)(module)
+            if seed := self.options["schedule_seed"]:
+                module = scheduled(module, seed)
             executable = tvm.compile(module, target, relax_pipeline=pipeline)
         machine = relax.VirtualMachine(executable, device)
 
@@ -156,16 +202,22 @@ class Tvm(Backend):
 
         return run
 
-    def script(self) -> Script:
+    def script(self, operators: Collection[str]) -> Script:
         level, imported = self.level, "from tvm.relax.frontend.onnx import from_onnx"
         lines = ["module = from_onnx(model)"]
         if self.spec.format == "torch":
             imported = "from tvm.relax.frontend.torch import from_exported_program"
             exported = "torch.export.export(model, arguments(example))"
             lines = [*MODEL_LINES, f"module = from_exported_program({exported})"]
-        lines += [
-            f"device, target = tvm.{self.spec.target}(), tvm.target.Target({self._host(level)})"
-        ]
+        host, mcpu, seed = (
+            str(self._host(level)),
+            self.options["mcpu"],
+            self.options["schedule_seed"],
+        )
+        if mcpu:
+            cpu = "tvm.target.codegen.llvm_get_system_cpu()" if mcpu == "host" else ascii(mcpu)
+            host += f' | {{"mcpu": {cpu}}}'
+        lines += [f"device, target = tvm.{self.spec.target}(), tvm.target.Target({host})"]
         if self.spec.target == "cuda":
             lines += ["target = tvm.target.Target(tvm.target.Target.from_device(device), target)"]
         context = ", ".join(f"{key}={value}" for key, value in self._context(level).items())
@@ -176,12 +228,17 @@ class Tvm(Backend):
                 f"    module = relax.transform.{name}()(module)"
                 for name in self._graph_passes(level)
             ],
+            *[f"    module = relax.transform.ConvertLayout({self._layouts()!a})(module)"]
+            * bool(self._layouts()),
+            *[f"    module = scheduled(module, {seed})"] * bool(seed),
             f"    executable = tvm.compile(module, target{pipeline})",
             'main = relax.VirtualMachine(executable, device)["main"]',
+            *["main(*[tvm.runtime.tensor(x, device) for x in inputs.values()])"] * self.runs_twice,
             "result = main(*[tvm.runtime.tensor(x, device) for x in inputs.values()])",
             "results = result if isinstance(result, tvm.ir.Array) else [result]",
             'return [y.numpy() if hasattr(y, "numpy") else np.array(y) for y in results]',
         ]
+        lines = [inspect.getsource(scheduled)] * bool(seed) + lines
         return Script(f"import tvm\nfrom tvm import relax\n{imported}", "\n".join(lines))
 
     def origin(self, stack: Sequence[str]) -> str:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, ClassVar
 
 from neuri.backends._tensorflow import TensorFlowBackend
@@ -44,9 +44,9 @@ class Xla(TensorFlowBackend):
         lines = ["compiled = tf.function(model, SIGNATURE, autograph=False, jit_compile=True)"]
         return lines + ["compiled(*arguments(example))"] * self.spec.other_example
 
-    def script(self) -> Script:
+    def script(self, operators: Collection[str]) -> Script:
         imports = f'os.environ["XLA_FLAGS"] = "{_LEAST}"' * (self.level == "none")
-        return super().script()._replace(imports=imports)
+        return super().script(operators)._replace(imports=imports)
 
     def unsupported(self, stage: str, error: Exception) -> bool:
         return super().unsupported(stage, error) or bool(_STATED_LIMITS.search(str(error)))

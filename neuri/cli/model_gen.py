@@ -66,7 +66,7 @@ def run(config: Config) -> int:
         drop_unsatisfiable(space)
         for warning in space.warnings():
             warn(f"warning: {warning}")
-        case, values = generate(space, seed)
+        case, values, *_ = generate(space, seed)
         names = save_test(folder, case, values, picture, _written(case, backend, sandbox))
     kinds = ", ".join(record(node.op).kind for node in case.graph.nodes)
     say(f"{plural(len(case.graph.nodes), 'node')} from mgen.seed={seed}: {shorten(kinds, 400)}")

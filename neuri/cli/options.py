@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from neuri.abstract.dtypes import ALL, DType
+from neuri.abstract.graph import DEFAULT_OPSET
+from neuri.abstract.schema import OPSETS
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create, find, usable_dtypes, with_eager
 from neuri.cli.schema import REPORT_ROOT, Config, GeneratorKeys, KnownKeys
@@ -17,7 +19,9 @@ from neuri.files import write_json
 from neuri.formats import drawing
 from neuri.fuzzer.known import KnownBugs
 from neuri.generators.settings import Settings
+from neuri.ops import select
 
+_DYNAMIC_SHARE = 0.04
 _UNITS = {"d": 86_400, "h": 3_600, "m": 60, "s": 1}
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 
@@ -111,19 +115,37 @@ def dtypes(keys: GeneratorKeys, specs: Sequence[BackendSpec]) -> tuple[DType, ..
     return usable_dtypes(specs, wanted)
 
 
-def generator_settings(keys: GeneratorKeys, specs: Sequence[BackendSpec]) -> Settings:
+def _opsets(keys: GeneratorKeys, has_onnx: bool, for_campaign: bool) -> tuple[int, ...]:
+    """The frameworks have no opsets, so their graphs take the one that has every operator."""
+    if keys.opset is not None:
+        return tuple(sorted(set(listed(keys.opset)), key=str))
+    if not has_onnx:
+        return OPSETS[-1:]
+    named = select(_names(keys.include))
+    return OPSETS if for_campaign else (max([DEFAULT_OPSET, *[op.since for op in named]]),)
+
+
+def generator_settings(
+    keys: GeneratorKeys, specs: Sequence[BackendSpec], for_campaign: bool = False
+) -> Settings:
+    kinds, formats = [find(spec.type) for spec in specs], [spec.format for spec in specs]
+    takes_dynamic = all(kind.takes_dynamic for kind in kinds) and set(formats) == {"onnx"}
+    if keys.dynamic and not takes_dynamic:
+        raise UsageError("mgen.dynamic is for ONNX models on onnxruntime and tvm")
+    usual_share = _DYNAMIC_SHARE * (for_campaign and takes_dynamic)
     choices: dict[str, Any] = {}
     if keys.rank_choices is not None:
         choices["rank_choices"] = listed(keys.rank_choices)
     return Settings(
-        max_nodes=min(find(spec.type).nodes for spec in specs)
-        if keys.max_nodes is None
-        else keys.max_nodes,
-        formats=tuple(dict.fromkeys(spec.format for spec in specs)),
+        max_nodes=min(kind.nodes for kind in kinds) if keys.max_nodes is None else keys.max_nodes,
+        formats=tuple(dict.fromkeys(formats)),
+        opsets=_opsets(keys, "onnx" in formats, for_campaign),
+        motifs=keys.motifs,
+        dynamic_share=usual_share if keys.dynamic is None else float(keys.dynamic),
         dtype_choices=dtypes(keys, specs),
         method=keys.method,
         include=None if keys.include is None else _names(keys.include),
-        exclude=_names(keys.exclude),
+        exclude=(*_names(keys.exclude), *[name for kind in kinds for name in kind.lacks_ops]),
         max_elem_per_tensor=keys.max_elem_per_tensor,
         patch_requires=_names(keys.patch_requires),
         timeout_ms=keys.timeout_ms,

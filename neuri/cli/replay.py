@@ -6,11 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from neuri.abstract.graph import Case, InvalidGraph
-from neuri.abstract.intervals import Undefined
+from neuri.abstract.graph import Case
 from neuri.analysis.bench import Bench
 from neuri.analysis.diagnosis import diagnose
-from neuri.analysis.driving import native_weights
+from neuri.analysis.driving import native_weights, unoptimised
 from neuri.analysis.execute import Judgement, execute
 from neuri.analysis.subject import Subject, load_subject
 from neuri.backends.base import Backend, BackendSpec
@@ -23,9 +22,7 @@ from neuri.cli.schema import BackendKeys, Config
 from neuri.errors import UsageError
 from neuri.formats.drawing import INSTALL_HINT
 from neuri.formats.model_file import ModelFile, open_model
-from neuri.formats.onnx_reader import from_onnx
 from neuri.fuzzer.finding import ISSUE, SCRIPT, describe, stored_backend, write_finding
-from neuri.oracles.reference import evaluate
 
 
 class Sandboxes(ExitStack):
@@ -105,19 +102,21 @@ def judged(config: Config, path: Path, sandboxes: Sandboxes) -> Replayed:
     specs = _specs(config, file)
     sandbox, backends = sandboxes.of(specs), [create(spec) for spec in specs]
     weights = partial(native_weights, sandbox, eager_of(backends[0]))
-    subject = load_subject(file, config.cmp.oracle, raw_input, seed, weights)
+    subject = load_subject(
+        file,
+        config.cmp.oracle,
+        raw_input,
+        seed,
+        weights,
+        partial(unoptimised, sandbox, backends[0]),
+    )
     return Replayed(subject, sandbox, backends, execute(subject, sandbox, backends))
 
 
 def _case(subject: Subject) -> Case:
-    if subject.case:
-        return subject.case
-    try:
-        graph = from_onnx(subject.file.onnx, subject.inputs)
-        evaluate(case := Case(graph, {name: subject.inputs[name] for name in graph.inputs}))
-    except (InvalidGraph, Undefined) as error:
-        raise UsageError(f"{subject.file.path} cannot be made into a finding: {error}") from error
-    return case
+    if subject.case is None:
+        raise UsageError(f"{subject.file.path} cannot be made into a finding: {subject.obstacle}")
+    return subject.case
 
 
 def save_finding(
@@ -125,7 +124,7 @@ def save_finding(
 ) -> None:
     subject, spec, bench = replayed.subject, failed.backend.spec, Bench(replayed.sandbox)
     case, outcome, picture = _case(subject), failed.outcome, options.picture(config)
-    if subject.case is None or subject.stored or subject.stored_gradients or subject.file.text:
+    if not subject.file.graph or subject.stored or subject.stored_gradients or subject.file.text:
         outcome = bench.examine(spec, case)
     if not outcome.verdict.is_bug:
         raise UsageError(

@@ -38,6 +38,9 @@ class GeneratorKeys:
     dtype_choices: Any = None
     patch_requires: Any = None
     grad_check: bool = False
+    opset: Any = None
+    motifs: bool = True
+    dynamic: bool | None = None
 
 
 @dataclass
@@ -61,6 +64,8 @@ class FuzzKeys:
     fail_on_finding: bool = False
     reduce: bool = True
     reduce_time: str | None = None
+    steer: bool = True
+    vary: bool = True
 
 
 @dataclass

@@ -2,8 +2,11 @@
 
 import graphviz
 
-from neuri.abstract.graph import Graph, Node
+from neuri.abstract.body import Body
+from neuri.abstract.graph import Graph, Node, Scalar
+from neuri.formats.onnx_writer import declared_shape
 from neuri.ops import record
+from neuri.ops.opaque import Observed
 
 FORMATS = ("png", "svg")
 INSTALL_HINT = (
@@ -20,6 +23,12 @@ def _label(*lines: str) -> str:
 
 def node_lines(node: Node) -> list[str]:
     def show(value: object) -> str:
+        if isinstance(value, Body):
+            return ", ".join(record(statement.op).kind for statement in value.statements)
+        if isinstance(value, Observed):
+            return "opaque"
+        if isinstance(value, Scalar):
+            return show(value.value)
         if isinstance(value, float):
             return f"{value:.4g}"
         return str(list(value) if isinstance(value, tuple) else value)
@@ -28,7 +37,9 @@ def node_lines(node: Node) -> list[str]:
 
 
 def leaf_lines(graph: Graph, name: str) -> list[str]:
+    shape = declared_shape(graph, name) if name in graph.inputs else graph.types[name].shape
     lines = [f"{name}: {graph.types[name]}"]
+    lines += [f"declared as [{', '.join(map(str, shape))}]"] * (shape != graph.types[name].shape)
     data = graph.constants.get(name, graph.pinned.get(name))
     if data is not None and 0 < data.size <= (4 if data.dtype.kind == "f" else 10):
         numbers = data.ravel().tolist()

@@ -34,6 +34,8 @@ def _wrapped(text: str) -> str:
 def literal(data: Array) -> str:
     """An expression that may call `unpack`."""
     dtype, shape = "bool" if data.dtype == bool else f"np.{data.dtype.name}", list(data.shape)
+    if not data.size:
+        return f"np.zeros({shape}, {dtype})"
     if data.size > 6 and (data == data.flat[0]).all():
         return f"np.full({shape}, {_number(data.flat[0])}, {dtype})"
     if data.size > 18 and (data.ravel() == np.arange(data.size) % 9 + 1).all():

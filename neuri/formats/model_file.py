@@ -1,5 +1,6 @@
 """Opening what a user names as a model: an ONNX file, or anything that `model_gen` wrote."""
 
+import contextlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,8 @@ from neuri.abstract.tensor import Arrays
 from neuri.errors import UsageError
 from neuri.files import read_json
 from neuri.formats import folder, graph_json
-from neuri.formats.onnx_reader import declared_inputs, from_onnx, load_onnx
-from neuri.formats.onnx_writer import PRODUCER, to_onnx
+from neuri.formats.onnx_reader import declared_inputs, load_onnx
+from neuri.formats.onnx_writer import PRODUCER, declared_shape, to_onnx
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,17 @@ class ModelFile:
 
     @property
     def inputs(self) -> dict[str, tuple[Any, tuple[int | None, ...]]]:
-        if self.onnx or not self.graph:
+        if not self.graph:
             return declared_inputs(self.onnx)
         types = {name: self.graph.types[name] for name in self.graph.inputs}
-        return {name: (dtype.numpy, shape) for name, (dtype, shape) in types.items()}
+        shapes = {name: declared_shape(self.graph, name) for name in types}
+        return {
+            name: (
+                tensor.dtype.numpy,
+                tuple(None if isinstance(d, str) else d for d in shapes[name]),
+            )
+            for name, tensor in types.items()
+        }
 
     @property
     def outputs(self) -> list[str]:
@@ -42,12 +50,12 @@ class ModelFile:
 
 
 def _onnx_file(path: Path) -> ModelFile:
-    model = load_onnx(path)
-    try:
-        graph = from_onnx(model) if model.producer_name == PRODUCER else None
-    except InvalidGraph:
-        # Someone has edited it beyond the catalogue.
-        graph = None
+    """It has a Graph only if it is still what the `graph.json` beside it says."""
+    model, graph = load_onnx(path), None
+    if model.producer_name == PRODUCER and (path.parent / folder.GRAPH).is_file():
+        with contextlib.suppress(UsageError, InvalidGraph):
+            stored = graph_json.load_graph(path.parent / folder.GRAPH)
+            graph = stored if to_onnx(stored) == model else None
     return ModelFile(path, path.parent, "onnx", graph, model)
 
 

@@ -4,15 +4,22 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto
+from onnx import TensorProto, printer
 
 from neuri.abstract.dtypes import DType
-from neuri.abstract.graph import Graph, Node
+from neuri.abstract.graph import Graph, Node, Scalar
+from neuri.abstract.schema import ELEMENT_TYPES, ir_version
 from neuri.formats.literals import literal, quoted
-from neuri.formats.onnx_writer import ELEMENT_TYPES, IR_VERSION
+from neuri.formats.onnx_writer import declared_shape, to_onnx
+from neuri.formats.subgraphs import with_subgraphs
 from neuri.ops import record
+from neuri.ops.opaque import opaque_types
 
-IMPORTS = "from onnx import TensorProto, checker, helper, numpy_helper"
+
+def imports(graph: Graph) -> str:
+    return "from onnx import " + (
+        "checker, parser" if opaque_types(graph) else "TensorProto, checker, helper, numpy_helper"
+    )
 
 
 def _listed(names: Iterable[str | None]) -> str:
@@ -22,6 +29,11 @@ def _listed(names: Iterable[str | None]) -> str:
 def _value(value: Any) -> str:
     if isinstance(value, DType):
         return f"TensorProto.{TensorProto.DataType.Name(ELEMENT_TYPES[value])}"
+    if isinstance(value, Scalar):
+        return f"numpy_helper.from_array({literal(np.array([value.value], value.dtype.numpy))})"
+    if isinstance(value, Graph):
+        nodes, *rest = (f"[{', '.join(items)}]" for items in _parts(value).values())
+        return f'helper.make_graph(\n        {nodes},\n        "body",\n        {", ".join(rest)})'
     if isinstance(value, str):
         return quoted(value)
     if isinstance(value, float):
@@ -42,24 +54,36 @@ def _assigned(name: str, items: Iterable[str]) -> str:
     return f"{name} = [\n{lines}]\n" if lines else f"{name} = []\n"
 
 
+def _parts(graph: Graph) -> dict[str, Iterable[str]]:
+    def declared(name: str) -> str:
+        dtype, shape = graph.types[name].dtype, list(declared_shape(graph, name))
+        return f"helper.make_tensor_value_info({quoted(name)}, {_value(dtype)}, {shape!a})"
+
+    return {
+        "nodes": (_node(with_subgraphs(node, graph)) for node in graph.nodes),
+        "graph_inputs": map(declared, graph.inputs),
+        "graph_outputs": map(declared, graph.outputs),
+        "constants": (
+            f"numpy_helper.from_array({literal(data)}, {quoted(name)})"
+            for name, data in graph.constants.items()
+        ),
+    }
+
+
 def onnx_source(graph: Graph) -> str:
     """Statements that set `model`."""
-
-    def declared(name: str) -> str:
-        dtype, shape = graph.types[name]
-        return f"helper.make_tensor_value_info({quoted(name)}, {_value(dtype)}, {list(shape)})"
-
-    constants = (
-        f"numpy_helper.from_array({literal(data)}, {quoted(name)})"
-        for name, data in graph.constants.items()
-    )
+    version = ir_version(graph.opset)
+    if opaque_types(graph):
+        (model := to_onnx(graph)).ClearField("producer_name")
+        lines = printer.to_text(model).splitlines(keepends=True)
+        text = "".join(f"    {quoted(line)}\n" for line in lines)
+        return (
+            f"model = parser.parse_model(\n{text})\nchecker.check_model(model, full_check=True)\n"
+        )
     return (
-        _assigned("nodes", map(_node, graph.nodes))
-        + _assigned("graph_inputs", map(declared, graph.inputs))
-        + _assigned("graph_outputs", map(declared, graph.outputs))
-        + _assigned("constants", constants)
+        "".join(_assigned(name, items) for name, items in _parts(graph).items())
         + 'graph = helper.make_graph(nodes, "repro", graph_inputs, graph_outputs, constants)\n'
         + f'opsets = [helper.make_opsetid("", {graph.opset})]\n'
-        + f"model = helper.make_model(graph, opset_imports=opsets, ir_version={IR_VERSION})\n"
+        + f"model = helper.make_model(graph, opset_imports=opsets, ir_version={version})\n"
         + "checker.check_model(model, full_check=True)\n"
     )

@@ -3,15 +3,31 @@
 import keyword
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from neuri.abstract.binding import bind
+from neuri.abstract.body import Body
 from neuri.abstract.graph import Graph, InvalidGraph, Node
 from neuri.abstract.op import Call, Spelling
 from neuri.abstract.tensor import Arrays
 from neuri.ops import record
 
-_TAKEN = {"self", "torch", "tf", "np", "F", "inputs", "device", "weights", "forward", "training"}
+_TAKEN = {
+    "self",
+    "torch",
+    "tf",
+    "np",
+    "F",
+    "inputs",
+    "device",
+    "weights",
+    "forward",
+    "training",
+    "i",
+    "go",
+}  # A word, or an equation of Einsum.
+_WORDS = re.compile(r"\w+|([A-Za-z, ]|\.\.\.|->)*")
+
 MAIN = """
 
 if __name__ == "__main__":
@@ -40,11 +56,19 @@ def _check_words(graph: Graph) -> None:
         if not re.fullmatch(r"[A-Za-z]\w*", name) or keyword.iskeyword(name) or name in _TAKEN:
             raise InvalidGraph(f"the tensor name {name!r} cannot be a Python variable")
     for node in graph.nodes:
-        for value in node.attrs.values():
-            for item in value if isinstance(value, tuple) else (value,):
-                is_word = isinstance(item, str) and re.fullmatch(r"\w+", item)
-                if not (is_word or isinstance(item, int | float)):
-                    raise InvalidGraph(f"{node.op} has the attribute value {value!r}")
+        _check_attribute(node.op, tuple(node.attrs.values()))
+
+
+def _check_attribute(op: str, value: Any) -> None:
+    if isinstance(value, Body):
+        value = tuple(item for statement in value.statements for item in statement.attrs.values())
+    if isinstance(value, tuple):
+        for item in value:
+            _check_attribute(op, item)
+    elif not (
+        isinstance(value, int | float) or (isinstance(value, str) and _WORDS.fullmatch(value))
+    ):
+        raise InvalidGraph(f"{op} has the attribute value {value!r}")
 
 
 def steps(graph: Graph, framework: str) -> list[Step]:

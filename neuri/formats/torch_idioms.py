@@ -103,7 +103,7 @@ class Idioms:
         )
 
     def _place(self, step: Step) -> None:
-        first, view = self._memory[step.operands[0] or ""], step.spelling.view
+        first, view = self._memory[next(filter(None, step.operands))], step.spelling.view
         for position, result in enumerate(step.node.outputs):
             if self.followed.get(result) is Idiom.IN_PLACE:
                 self._memory[result] = first

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from neuri.backends.sandbox import Death, Sandbox
 from neuri.backends.support import Gap
-from neuri.fuzzer.events import PHASES, Attempt, Failure, Spent, Tested, kinds
+from neuri.fuzzer.events import PHASES, Attempt, Covered, Failure, Spent, Tested, kinds
 from neuri.fuzzer.trials import Batch, run_trials
 from neuri.oracles.verdict import Verdict
 
@@ -15,6 +15,7 @@ class BatchResult:
     tested: list[Tested] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
+    covered: list[Covered] = field(default_factory=list)
     cpu_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
     # The tests that the worker did not get to.
     left: list[range] = field(default_factory=list)
@@ -49,6 +50,8 @@ def run_batch(sandbox: Sandbox, batch: Batch) -> BatchResult:
                 result.cpu_seconds[phase] += seconds
         elif isinstance(event, Failure):
             result.failures.append(event)
+        elif isinstance(event, Covered):
+            result.covered.append(event)
         else:
             result.gaps.append(event)
     left = [batch.indexes[len(result.tested) :]]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from neuri.backends.base import BackendSpec
+from neuri.backends.health import opsets_taken
 from neuri.backends.monitor import Monitor
 from neuri.backends.registry import create, with_eager
 from neuri.backends.support import SupportCache
@@ -27,6 +28,7 @@ from neuri.fuzzer.summary import Summary
 from neuri.fuzzer.triage import Diagnosed, Repeat, Triage, TriageResult
 from neuri.fuzzer.trials import Batch
 from neuri.generators.generate import drop_unsatisfiable
+from neuri.generators.novelty import PassCounts
 from neuri.generators.patterns import Shunned
 from neuri.generators.settings import Settings
 from neuri.generators.space import Space
@@ -54,6 +56,8 @@ class CampaignSettings:
     known: KnownBugs = field(default_factory=KnownBugs)
     reduce: bool = True
     reduce_seconds: float | None = None
+    steer: bool = True
+    vary: bool = True
 
 
 def _vet(monitor: Monitor, argument: tuple[Settings, str]) -> None:
@@ -61,6 +65,13 @@ def _vet(monitor: Monitor, argument: tuple[Settings, str]) -> None:
     space = Space(*argument)
     drop_unsatisfiable(space, lambda: monitor.begin("generate"))
     monitor.emit((space.warnings(), tuple(space.unusable), {op.kind for op in space.menu.ops}))
+
+
+def _same_build(found: BackendSpec, ours: BackendSpec) -> bool:
+    """Apart from what a campaign varies."""
+    varied = create(ours).varied
+    options = {k: v for k, v in found.options.items() if k in ours.options or k not in varied}
+    return replace(found, other_example=False, options=options) == ours
 
 
 class Campaign:
@@ -79,6 +90,8 @@ class Campaign:
         self._started = self._saved = self._shown = 0.0
         self._page = Page(settings.root)
         self._save_failed = False
+        self._seen: Counter[str] = Counter()
+        self._passes = PassCounts()
 
     def run(self, watch: Callable[["Campaign"], None] = lambda campaign: None) -> None:
         settings = self.settings
@@ -86,6 +99,9 @@ class Campaign:
         with Pool(settings.specs, jobs, settings.test_timeout) as pool:
             generator = self._vetted(pool)
             pool.start()
+            for spec in settings.specs:
+                opsets = opsets_taken(pool.sandboxes[0], spec, generator.opsets)
+                generator = replace(generator, opsets=opsets)
             self.versions = [pool.version(spec) for spec in settings.specs]
             self.support = SupportCache(self.backends[0], self.versions[0])
             with holding(settings.root):
@@ -114,7 +130,7 @@ class Campaign:
         specs, failures = with_eager(self.settings.specs), []
         for identifier, folder, hits in self.findings.unfinished():
             finding, spec = read_finding(folder / FINDING), stored_backend(folder)
-            if spec and replace(spec, other_example=False) in specs:
+            if spec and any(_same_build(spec, other) for other in specs):
                 outcome = Outcome(Verdict(finding["symptom"]), finding["stage"], finding["message"])
                 case = stored_case(folder)
                 failures.append(Failure(finding["seed"], spec, case, outcome, identifier, hits))
@@ -133,8 +149,17 @@ class Campaign:
         self._started = self._saved = time.monotonic()
 
         def batch_of(indexes: range) -> Batch:
-            plan = RandomPlan(generator, settings.seed, self._shunned())
-            return Batch(plan, settings.specs, indexes, self.support.usages(), settings.save_test)
+            seen = dict(self._seen) if settings.steer and self.backends[0].is_slow else None
+            weights, spec = self._passes.motif_weights(), settings.specs[0]
+            return Batch(
+                RandomPlan(generator, settings.seed, self._shunned(), seen, weights),
+                settings.specs,
+                indexes,
+                self.support.usages(),
+                settings.save_test,
+                steers=settings.steer,
+                varies=settings.vary and spec.optmax and "level" not in spec.options,
+            )
 
         def triage_of(failures: tuple[Failure, ...]) -> Triage:
             leads = dict(self.findings.leads)
@@ -178,6 +203,9 @@ class Campaign:
             self._invalid_streak += 1
             if tested.reason in self.invalid_reasons or len(self.invalid_reasons) < _REASONS_KEPT:
                 self.invalid_reasons[tested.reason] += 1
+        for covered in result.covered:
+            self._seen.update(covered.features)
+            self._passes.count(covered.motifs, covered.passes)
         if self.support.add(result.gaps):
             self.support.save()
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from neuri.abstract.graph import Case
 from neuri.backends.base import BackendSpec
-from neuri.ops import CATALOGUE
+from neuri.ops import record
 from neuri.oracles.verdict import Outcome, Verdict
 
 PHASES = ("generate", "oracle", "backend", "triage")
@@ -27,6 +27,14 @@ class Spent(NamedTuple):
     seconds: tuple[float, ...]
 
 
+class Covered(NamedTuple):
+    """What a test exercised: its features, or its motifs and the passes that fired."""
+
+    features: tuple[str, ...] = ()
+    motifs: tuple[str, ...] = ()
+    passes: tuple[str, ...] = ()
+
+
 class Failure(NamedTuple):
     seed: int
     spec: BackendSpec
@@ -46,4 +54,4 @@ class Attempt(NamedTuple):
 
 
 def kinds(case: Case) -> tuple[str, ...]:
-    return tuple([CATALOGUE[node.op].kind for node in case.graph.nodes])
+    return tuple([record(node.op).kind for node in case.graph.nodes])

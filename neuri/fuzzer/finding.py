@@ -11,7 +11,7 @@ import onnx
 
 from neuri import __version__
 from neuri.abstract.graph import Case
-from neuri.analysis.diagnosis import Diagnosis
+from neuri.analysis.diagnosis import NONFINITE, Diagnosis
 from neuri.analysis.signature import stated, summary_of, symptom_words
 from neuri.backends.base import BackendSpec
 from neuri.backends.jobs import Job
@@ -42,6 +42,7 @@ _OPTIONAL: dict[str, Any] = {
     "levels": {},
     "ops": [],
     "versions": {},
+    "conditions": [],
     "dtypes": [],
     "shapes": [],
     "variants": [],
@@ -72,13 +73,25 @@ def read_finding(path: Path) -> Finding:
 
 
 def ranked(findings: Mapping[str, Finding]) -> list[tuple[str, Finding]]:
-    """Silent wrong results and crashes first, and of those the ones that an optimisation causes."""
+    """Silent wrong results and crashes first, and of those the ones that an optimisation causes.
+
+    What needs infinities or NaN comes last.
+    """
 
     def place(item: tuple[str, Finding]) -> tuple[Any, ...]:
         name, finding = item
         is_doubtful = finding["flaky"] or not finding["finished"]
         gravity = _GRAVITY.get(finding["symptom"], len(_GRAVITY))
-        return finding["known"], gravity, is_doubtful, not finding["passes"], -finding["hits"], name
+        is_minor = NONFINITE in finding["conditions"]
+        return (
+            finding["known"],
+            is_minor,
+            gravity,
+            is_doubtful,
+            not finding["passes"],
+            -finding["hits"],
+            name,
+        )
 
     return sorted(findings.items(), key=place)
 
@@ -138,6 +151,7 @@ def describe(diagnosis: Diagnosis, version: str, seed: int | None) -> Finding:
         "platform": platform.platform(),
         "ops": list(kinds(diagnosis.case)),
         "nodes_before": diagnosis.nodes_before,
+        "conditions": list(diagnosis.conditions),
         "dtypes": dtypes,
         "shapes": [shape for at, shape in enumerate(shapes) if shape not in shapes[:at]],
         "variants": [{"pattern": pattern.to_json(), "dtypes": dtypes}] if pattern else [],

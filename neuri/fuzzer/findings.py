@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from neuri.analysis.diagnosis import Diagnosis
+from neuri.analysis.diagnosis import NONFINITE, Diagnosis
 from neuri.backends.base import BackendSpec
 from neuri.files import write_json
 from neuri.fuzzer.events import Failure
@@ -77,6 +77,7 @@ class Findings:
                 _patterns(finding),
                 tuple(finding["passes"]),
                 is_curious and 0 < len(finding["variants"]) < _MOST_VARIANTS,
+                NONFINITE in finding["conditions"],
             )
 
     def unfinished(self) -> Iterator[tuple[str, Path, int]]:

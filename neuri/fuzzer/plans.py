@@ -2,15 +2,19 @@
 
 import hashlib
 import random
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cache, partial
+from itertools import count, islice
 from typing import NamedTuple, Protocol
 
 from neuri.abstract.dtypes import F32, DType
 from neuri.abstract.op import Op, Param
 from neuri.abstract.usage import Usage
+from neuri.fuzzer.events import kinds
 from neuri.generators.builder import Generated
 from neuri.generators.generate import generate
+from neuri.generators.novelty import features, novelty
 from neuri.generators.patterns import Shunned
 from neuri.generators.probes import probes
 from neuri.generators.settings import Settings
@@ -19,6 +23,7 @@ from neuri.ops import CATALOGUE
 
 # If so many graphs in a row have a shunned pattern, the settings leave no way round it.
 _DETOURS = 12
+_CANDIDATES = 3
 
 
 class Plan(Protocol):
@@ -37,23 +42,34 @@ class RandomPlan:
     settings: Settings
     campaign_seed: int
     shunned: tuple[Shunned, ...] = ()
+    # How often each feature has been tested. With it, a test is the most novel of several.
+    seen: Mapping[str, int] | None = None
+    motif_weights: Mapping[str, float] = field(default_factory=dict)
 
     def seed(self, index: int) -> int:
         """48 bits, which any JSON reader holds exactly."""
         digest = hashlib.blake2b(f"{self.campaign_seed}:{index}".encode(), digest_size=6).digest()
         return int.from_bytes(digest)
 
-    def make(self, index: int, space: Space) -> Generated:
-        seed = self.seed(index)
-        if not self.shunned:
-            return generate(space, seed)
-        coin = random.Random(seed << 1 | 1).random
+    def _allowed(self, space: Space, seed: int) -> Iterator[Generated]:
+        coin = random.Random(seed << 1 | 1).random if self.shunned else float
         avoided = [shunned for shunned in self.shunned if coin() > shunned.share]
-        for detour in range(_DETOURS):
+        refused = 0
+        for detour in count():
             generated = generate(space, seed + (detour << 48))
-            if not any(shunned.is_in(generated.case.graph) for shunned in avoided):
-                break
-        return generated
+            refused += 1
+            present = set(kinds(generated.case)) if avoided else set()
+            suspects = (each for each in avoided if present.issuperset(each.pattern.kinds))
+            if refused == _DETOURS or not any(each.is_in(generated.case) for each in suspects):
+                refused = 0
+                yield generated
+
+    def make(self, index: int, space: Space) -> Generated:
+        space.motif_weights, seen = self.motif_weights, self.seen
+        allowed = self._allowed(space, self.seed(index))
+        if seen is None:
+            return next(allowed)
+        return max(islice(allowed, _CANDIDATES), key=lambda test: novelty(features(test), seen))
 
 
 class Probe(NamedTuple):
@@ -69,9 +85,9 @@ def _probes_of(op: Op, dtypes: list[DType]) -> list[Probe]:
     listed = [Probe(op.name, dtype, rank) for dtype in dtypes for rank in ranks]
     unusual = sum(isinstance(slot, Param) or slot.usually_constant for slot in op.operands)
     dtype = F32 if F32 in dtypes else dtypes[0]
-    count = 2 * unusual + len(op.attrs)
+    others = 2 * unusual + len(op.attrs)
     return listed + [
-        Probe(op.name, dtype, op.ranks[-1 - n % len(op.ranks)], False) for n in range(count)
+        Probe(op.name, dtype, op.ranks[-1 - n % len(op.ranks)], False) for n in range(others)
     ]
 
 
@@ -79,7 +95,11 @@ def _probes_of(op: Op, dtypes: list[DType]) -> list[Probe]:
 def all_probes(settings: Settings) -> list[Probe]:
     listed = []
     for op in CATALOGUE.values():
-        dtypes = [d for d in op.dtypes_in(settings.formats) if d in settings.dtype_choices]
+        dtypes = [
+            d
+            for d in op.dtypes_in(settings.formats, settings.opsets)
+            if d in settings.dtype_choices
+        ]
         listed += _probes_of(op, dtypes) if dtypes else []
     return listed
 

@@ -45,5 +45,8 @@ class Steering:
             self._shares[identifier] = min(share, 1.0)
             if share < 1:
                 pairs = zip(lead.patterns, findings[identifier]["variants"], strict=True)
-                shunned += [Shunned(p, frozenset(variant["dtypes"]), share) for p, variant in pairs]
+                shunned += [
+                    Shunned(p, frozenset(variant["dtypes"]), share, lead.needs_nonfinite)
+                    for p, variant in pairs
+                ]
         return tuple(shunned)

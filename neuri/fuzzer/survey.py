@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from neuri.abstract.dtypes import DType
+from neuri.abstract.schema import OPSETS
 from neuri.backends.base import BackendSpec
+from neuri.backends.health import opsets_taken
 from neuri.backends.registry import create
 from neuri.backends.support import Gap, SupportCache
 from neuri.fuzzer.batches import BatchResult
@@ -105,9 +107,10 @@ def survey(
     progress: Callable[[int, int], None],
 ) -> Survey:
     """Findings go to `root`, or else beside the cache. A cached table spares the probing."""
-    plan = ProbePlan(Settings(formats=(spec.format,), dtype_choices=dtypes))
     with Pool([spec], jobs, timeout) as pool:
         pool.start()
+        opsets = opsets_taken(pool.sandboxes[0], spec, OPSETS)
+        plan = ProbePlan(Settings(formats=(spec.format,), dtype_choices=dtypes, opsets=opsets))
         version = pool.version(spec)
         cache = SupportCache(create(spec), version)
         folders = [Path(folder) for row in cache.table or () for folder in row["findings"]]

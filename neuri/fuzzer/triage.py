@@ -1,7 +1,9 @@
 """Deciding what each failure is: a repeat of a finding, which is cheap to see, or a new one."""
 
 import contextlib
+import logging
 import time
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -14,13 +16,15 @@ from neuri.analysis.parts import part
 from neuri.analysis.signature import finding_id, stated, symptom_words
 from neuri.backends.registry import at_level, create
 from neuri.backends.sandbox import Sandbox
+from neuri.errors import UsageError
 from neuri.fuzzer.events import Failure
-from neuri.generators.patterns import Pattern
+from neuri.generators.patterns import Pattern, has_nonfinite
 from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import Verdict
 
 # So many matches of one pattern are looked at, and so many in all are put to the compiler.
 _MATCHES, _CHECKS = 8, 4
+_log = logging.getLogger("neuri")
 
 
 class Lead(NamedTuple):
@@ -35,6 +39,7 @@ class Lead(NamedTuple):
     passes: tuple[str, ...]
     # A repeat that is unlike its patterns is still worth reducing, for the new pattern.
     is_curious: bool
+    needs_nonfinite: bool
 
 
 class Match(NamedTuple):
@@ -94,6 +99,8 @@ def _suspects(failure: Failure, leads: Mapping[str, Lead]) -> list[Match]:
     case, outcome, name = failure.case, failure.outcome, create(failure.spec).name
 
     def may_explain(lead: Lead) -> bool:
+        if lead.needs_nonfinite and not has_nonfinite(case):
+            return False
         if outcome.verdict is Verdict.ERROR:
             return lead.verdict is Verdict.MISMATCH
         is_gradient = symptom_words(outcome) == "wrong gradient"
@@ -184,7 +191,14 @@ def run_triage(sandbox: Sandbox, triage: Triage) -> TriageResult:
             continue
         spec, case, outcome = failure.spec, failure.case, failure.outcome
         how = (triage.reduce, triage.reduce_seconds, triage.leads.__contains__)
-        settled.append(Diagnosed(failure, diagnose(bench, spec, case, outcome, *how)))
+        try:
+            diagnosis = diagnose(bench, spec, case, outcome, *how)
+        except UsageError:
+            raise
+        except Exception:
+            _log.warning("neuri failed to examine a failure:\n%s", traceback.format_exc())
+            diagnosis = Diagnosis(spec, case, outcome, len(case.graph.nodes))
+        settled.append(Diagnosed(failure, diagnosis))
         break
     left = list(triage.failures[len(settled) :])
     return TriageResult(settled, left, bench.cpu_seconds + time.thread_time() - began)

@@ -1,11 +1,13 @@
 """What a worker does with a batch: generate, run, judge, and learn from each refusal."""
 
+import random
 import resource
 import time
 import traceback
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,13 +21,15 @@ from neuri.backends.base import Backend, BackendSpec
 from neuri.backends.jobs import Job
 from neuri.backends.monitor import Monitor, pack
 from neuri.backends.registry import create
+from neuri.backends.remote import driver
 from neuri.backends.runner import Runner
 from neuri.errors import UsageError
 from neuri.formats.folder import Written, save_test
-from neuri.fuzzer.events import PHASES, Attempt, Failure, Spent, Tested, kinds
+from neuri.fuzzer.events import PHASES, Attempt, Covered, Failure, Spent, Tested, kinds
 from neuri.fuzzer.plans import Plan
 from neuri.generators.builder import Generated
 from neuri.generators.inputs import variations
+from neuri.generators.novelty import features
 from neuri.generators.search import GaveUp
 from neuri.generators.settings import Settings
 from neuri.generators.space import Space
@@ -34,6 +38,7 @@ from neuri.oracles.verdict import Outcome, Verdict
 # Taking turns test by test, the generator and the compiler evict each other from the processor's
 # caches, and a test takes half as long again.
 _MADE_AHEAD = 256
+_SAMPLED_EVERY = 40
 
 
 @dataclass(frozen=True)
@@ -44,12 +49,16 @@ class Batch:
     indexes: range = range(0)
     gaps: tuple[Usage, ...] = ()
     save_to: Path | None = None
+    # Whether to report what the tests cover, and whether to vary the first back end's settings.
+    steers: bool = False
+    varies: bool = False
 
 
 class _Made(NamedTuple):
-    """A test that is ready for its turn: for each back end, its Job and its packed Attempt."""
+    """A test that is ready for its turn: for each back end, its Runner, Job and packed Attempt."""
 
     generated: Generated
+    runners: list[Runner]
     jobs: list[Job]
     attempts: list[bytes]
 
@@ -69,6 +78,7 @@ class _Trials:
         self._seconds = dict.fromkeys(PHASES, 0.0)
         self._mark = _cpu_time()
         self._index = self._reported = -1
+        self._random = random.Random(0)
 
     def _charge(self, phase: str) -> None:
         before, self._mark = self._mark, _cpu_time()
@@ -84,15 +94,34 @@ class _Trials:
         self._monitor.emit(Tested(self._index, verdict, ops, reason, self._spent()), *also)
         self._reported = self._index
 
+    def _varied(self, index: int) -> Runner:
+        usual = self._runners[0]
+        self._random.seed(self._batch.plan.seed(index) << 1)
+        options = usual.backend.vary(self._random) if self._batch.varies else None
+        if not options:
+            return usual
+        spec = replace(usual.backend.spec, options={**options, **usual.backend.spec.options})
+        return Runner(type(usual.backend)(spec), self._monitor)
+
+    def _cover(self, made: _Made) -> None:
+        """After a test that passed. Seeing the passes takes a compile, so only some tests do."""
+        backend, generated = self._runners[0].backend, made.generated
+        if backend.is_slow:
+            self._monitor.emit(Covered(features(generated)))
+        elif self._index % _SAMPLED_EVERY == 0 and made.runners[0] is self._runners[0]:
+            passes = tuple(driver(backend).fired(made.jobs[0].model))
+            self._monitor.emit(Covered((), tuple(name for name, _ in generated.motifs), passes))
+
     def make(self, index: int) -> _Made | str | None:
         """Return the test, or why it cannot be made, or None if the plan has no such test."""
         self._monitor.begin("generate")
         self._monitor.hold(pack(index))
         try:
             if generated := self._batch.plan.make(index, self._space):
-                jobs = [Job.of(generated.case, runner.backend) for runner in self._runners]
-                held = [pack(Attempt(index, spec, generated.case)) for spec in self._batch.specs]
-                return _Made(generated, jobs, held)
+                runners = [self._varied(index), *self._runners[1:]]
+                jobs = [Job.of(generated.case, runner.backend) for runner in runners]
+                held = [pack(Attempt(index, r.backend.spec, generated.case)) for r in runners]
+                return _Made(generated, runners, jobs, held)
         except GaveUp as error:
             return str(error)
         except UsageError:
@@ -117,14 +146,16 @@ class _Trials:
     def _test(self, made: _Made) -> None:
         batch, index = self._batch, self._index
         self._monitor.begin("oracle")
-        for runner, job, attempt in zip(self._runners, made.jobs, made.attempts, strict=True):
-            backend, is_first = runner.backend, runner is self._runners[0]
+        for runner, job, attempt in zip(made.runners, made.jobs, made.attempts, strict=True):
+            backend, is_first = runner.backend, runner is made.runners[0]
             self._monitor.hold(attempt)
             if batch.save_to and is_first:
                 folder = batch.save_to / f"{index:06d}-{batch.plan.seed(index)}"
-                save_test(folder, *made.generated, None, Written(backend.spec.format, job.model))
+                save_test(
+                    folder, *made.generated[:2], None, Written(backend.spec.format, job.model)
+                )
             self._charge("generate")
-            (case, values), outcome = self._on_each_input(runner, job, made.generated)
+            (case, values, *_), outcome = self._on_each_input(runner, job, made.generated)
             if outcome.verdict is Verdict.PASS:
                 continue
             backend, outcome = blame(backend, case, values, outcome, self._run)
@@ -134,26 +165,28 @@ class _Trials:
                 return self._report(outcome.verdict, kinds(case), "", failure)
             if is_first:
                 self._report(outcome.verdict, kinds(case), backend.gist(outcome.message))
-                self._learn(backend, outcome, case, values)
+                usual = self._runners[0].backend if backend is runner.backend else backend
+                self._learn(usual, outcome, case, values)
                 self._charge("triage")
                 return self._monitor.emit(Spent(self._spent()))
+        if batch.steers:
+            self._cover(made)
         return self._report(Verdict.PASS, kinds(made.generated.case))
 
     def _on_each_input(
         self, runner: Runner, job: Job, test: Generated
     ) -> tuple[Generated, Outcome]:
         """Stop at the first set of inputs that does not pass."""
-        backend, more = runner.backend, None
-        result = runner.run(job, keep=backend.input_sets > 1)
+        backend, more = runner.backend, iter(test.resized)
+        if backend.input_sets > 1:
+            seed = self._batch.plan.seed(self._index)
+            more = chain(more, variations(test.case, seed, backend.input_sets - 1))
+        result = runner.run(job, keep=backend.input_sets > 1 or bool(test.resized))
         while True:
             self._charge("backend")
-            outcome = examine(backend, *test, job, result, self._run)
+            outcome = examine(backend, test.case, test.values, job, result, self._run)
             self._charge("oracle")
-            if outcome.verdict is not Verdict.PASS or backend.input_sets == 1:
-                return test, outcome
-            seed = self._batch.plan.seed(self._index)
-            more = more or variations(test.case, seed, backend.input_sets - 1)
-            if (varied := next(more, None)) is None:
+            if outcome.verdict is not Verdict.PASS or (varied := next(more, None)) is None:
                 return test, outcome
             test = varied
             self._hold(backend, test.case)
@@ -177,7 +210,7 @@ class _Trials:
             found = Runner(backend, self._monitor).probe(Job.of(probe, backend), outcome.stage)
             return found and found._replace(message=backend.gist(found.message))
 
-        finder = GapFinder(attempt, self._space.lacks, backend)
+        finder = GapFinder(attempt, self._space.lacks, backend, self._space.opsets)
         if gap := finder.find(case, values, outcome.message):
             self._space.avoid([gap.usage])
             self._monitor.emit(gap)

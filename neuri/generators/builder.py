@@ -1,36 +1,55 @@
 """A graph under construction, with the value of every tensor in it."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from neuri.abstract.binding import unbind
 from neuri.abstract.draw import Draw
+from neuri.abstract.dtypes import BF16
 from neuri.abstract.graph import Case, Graph, Node
 from neuri.abstract.intervals import Undefined, Value, largest, smallest
 from neuri.abstract.op import Call, Param
 from neuri.abstract.tensor import Array, Arrays, TensorType
 from neuri.abstract.usage import Usage
+from neuri.generators.policy import Policy, Values
 from neuri.generators.quality import CONSTANT, flaw
 from neuri.generators.space import NO_SUPPORT, Space, extra_cost
-from neuri.generators.values import random_array
+from neuri.generators.values import random_array, with_edges
 
 _OUT_OF_DOMAIN = "operands outside the operator's domain"
-_INPUT_SHARE = 0.4
-_EXPOSED_SHARE = 0.08
+_UNSETTLED = "infinities or NaN, on which the operator has no settled result"
 
 
 class Generated(NamedTuple):
     case: Case
     # The reference value of every tensor but the Params.
     values: dict[str, Value]
+    # A dynamic graph at other sizes.
+    resized: "tuple[Generated, ...]" = ()
+    # The name of each motif in it, and what was changed about it.
+    motifs: tuple[tuple[str, str], ...] = ()
+
+
+class Given(NamedTuple):
+    """What a motif has decided about a node, by the operand's position or the Param's name."""
+
+    data: Mapping[int, Array] = {}
+    is_input: Mapping[int, bool] = {}
+    # The results that hold Params.
+    wired: Mapping[str, str] = {}
+
+
+_FREE = Given()
 
 
 class Builder:
     """Use it with NumPy's warnings off."""
 
-    def __init__(self, space: Space, draw: Draw, rng: np.random.Generator) -> None:
+    def __init__(self, space: Space, draw: Draw, rng: np.random.Generator, policy: Policy) -> None:
+        self.policy = policy
         self.space = space
         self.draw = draw
         self.rng = rng
@@ -44,8 +63,15 @@ class Builder:
         # Results that no node consumes yet.
         self.loose: list[str] = []
         self._spent = 0
-        # The shares of Params, and of operands that are usually constants, that become inputs.
-        self.param_share, self.unusual_share = 0.04, 0.12
+        # Results that must be outputs, though a node reads them.
+        self.exposed: list[str] = []
+
+    def copy(self) -> "Builder":
+        other = copy.copy(self)
+        for name, part in vars(self).items():
+            if isinstance(part, list | dict):
+                setattr(other, name, part.copy())
+        return other
 
     def place(
         self,
@@ -53,6 +79,7 @@ class Builder:
         operands: Sequence[str | None],
         as_input: int | None = None,
         picky: bool = True,
+        given: Given = _FREE,
     ) -> str | None:
         """Add an allowed call as a node, or leave the graph as it is and say why not.
 
@@ -63,37 +90,58 @@ class Builder:
         cost = extra_cost(call)
         if self._spent + cost > space.budget:
             return "the graph's cost budget, which grows with mgen.max_elem_per_tensor"
-        if picky and (lead := operands[op.lead]) and not self._in_domain(call, lead):
+        if picky and operands and (lead := operands[op.lead]) and not self._in_domain(call, lead):
             return _OUT_OF_DOMAIN
 
-        run_time, is_input = self._choose_inputs(call, operands, as_input)
+        run_time, is_input = self._choose_inputs(call, operands, as_input, given)
         if op.name in space.gaps and space.lacks(Usage.of(call, run_time)):
             return NO_SUPPORT
 
+        has_nonfinite = self.policy.values is Values.NONFINITE
         leaves: dict[int, Array] = {}
         values: list[Value | None] = []
         for index, (tensor, name) in enumerate(zip(call.inputs, operands, strict=True)):
             if index in is_input:
-                domain = op.operand(index).domain
-                leaves[index] = random_array(tensor, domain and domain(call), draw, self.rng)
-                values.append(Value.finite(tensor.dtype, leaves[index]))
+                data = given.data.get(index)
+                leaves[index] = data = self._drawn(call, index) if data is None else data
+                values.append((Value.given if has_nonfinite else Value.finite)(tensor.dtype, data))
             else:
                 values.append(None if name is None else self.values[name])
+        if has_nonfinite and not call.takes(values):
+            return _UNSETTLED
         try:
             results = call.evaluate(values)
         except Undefined:
             return _OUT_OF_DOMAIN
+        # A motif needs its node, and at a type's limits most results are alike.
+        dull_refused = 0.95 if given is _FREE and self.policy.values is Values.PLAIN else 0.0
         for result in results if picky else ():
-            if (reason := flaw(result)) and (reason is not CONSTANT or draw.chance(0.95)):
-                return reason
+            if reason := flaw(result):
+                is_main = result is results[0] and not op.is_source
+                if reason is not CONSTANT or draw.chance(dull_refused * is_main):
+                    return reason
 
         names = list(operands)
         for index, data in leaves.items():
             names[index] = leaf = self._leaf(call.inputs[index], data, is_input[index])
             self.values[leaf] = values[index]  # type: ignore[assignment]
-        self._commit(call, names, results, run_time)
+        self._commit(call, names, results, run_time, given.wired)
         self._spent += cost
         return None
+
+    def _drawn(self, call: Call, index: int) -> Array:
+        tensor, operand, draw = call.inputs[index], call.op.operand(index), self.draw
+        domain, dtype = operand.domain and operand.domain(call), tensor.dtype
+        data = random_array(tensor, domain, draw, self.rng)
+        if self.policy.values is Values.PLAIN or domain or operand.usually_constant:
+            return data
+        if self.policy.values is Values.LIMITS:
+            edges: Sequence[Any] = () if dtype is BF16 else (dtype.lowest, dtype.highest)
+        else:
+            edges = (-np.inf, np.inf, np.nan)[: (0, 2, 3)[call.op.takes] * dtype.is_float]
+        return (
+            with_edges(data, dtype, edges, draw, self.rng) if edges and draw.chance(0.6) else data
+        )
 
     def _in_domain(self, call: Call, name: str) -> bool:
         """A cheap look that saves evaluating, say, the logarithm of negative numbers."""
@@ -104,7 +152,7 @@ class Builder:
         return bool(domain.low <= smallest(ref) and largest(ref) <= domain.high)
 
     def _choose_inputs(
-        self, call: Call, operands: Sequence[str | None], as_input: int | None
+        self, call: Call, operands: Sequence[str | None], as_input: int | None, given: Given
     ) -> tuple[list[str], dict[int, bool]]:
         """Return what is unusually not a constant, and for each new leaf whether it is an input."""
         op, draw, space = call.op, self.draw, self.space
@@ -114,17 +162,23 @@ class Builder:
             if param.name in call.attrs
             and param.since <= call.opset
             and not space.frameworks
-            and draw.chance(self.param_share)
+            and draw.chance(self.policy.param_share)
             and space.may_be_input(_param_type(param, call.attrs[param.name]))
-        ]
+        ] + list(given.wired)
         is_input = {}
         for index, (tensor, name) in enumerate(zip(call.inputs, operands, strict=True)):
             if tensor is None:
                 continue
             operand = op.operand(index)
             if name is None:
-                share = self.unusual_share if operand.usually_constant else _INPUT_SHARE
-                chosen = draw.chance(share) and space.may_be_input(tensor)
+                share = (
+                    self.policy.unusual_share
+                    if operand.usually_constant
+                    else self.policy.input_share
+                )
+                chosen = given.is_input.get(index, draw.chance(share)) and space.may_be_input(
+                    tensor
+                )
                 is_input[index] = index == as_input or chosen
             if operand.usually_constant and is_input.get(index, name not in self.constants):
                 run_time.append(operand.name)
@@ -137,12 +191,19 @@ class Builder:
         return name
 
     def _commit(
-        self, call: Call, names: list[str | None], results: list[Value], run_time: list[str]
+        self,
+        call: Call,
+        names: list[str | None],
+        results: list[Value],
+        run_time: list[str],
+        wired: Mapping[str, str],
     ) -> None:
         def define(param: Param, value: Any) -> str:
             data = np.array(value, param.dtype.numpy)
-            name = self._leaf(_param_type(param, value), data, param.name in run_time)
-            if param.name in run_time:
+            name = wired.get(param.name) or self._leaf(
+                _param_type(param, value), data, param.name in run_time
+            )
+            if param.name in run_time and name not in self.constants:
                 self._pinned[name] = data
             return name
 
@@ -151,13 +212,13 @@ class Builder:
             self.types[name], self.values[name] = tensor, value
         self.nodes.append(unbind(call, names, outputs, define))
         self._results += outputs
-        self.loose = [name for name in self.loose if name not in names] + list(outputs)
+        self.loose = [name for name in self.loose if name not in self.nodes[-1].inputs] + list(
+            outputs
+        )
 
     def finish(self) -> Generated:
-        loose = set(self.loose)
-        outputs = [
-            name for name in self._results if name in loose or self.draw.chance(_EXPOSED_SHARE)
-        ]
+        needed, share = {*self.loose, *self.exposed}, self.policy.exposed_share
+        outputs = [name for name in self._results if name in needed or self.draw.chance(share)]
         graph = Graph(
             inputs=tuple(self._inputs),
             constants=self.constants,

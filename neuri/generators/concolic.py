@@ -1,9 +1,13 @@
 """Growing a concrete graph node by node: draw, check, and let z3 repair."""
 
+from collections.abc import Callable, Iterable
+
 from neuri.abstract.dtypes import DType
 from neuri.abstract.op import Call, Op
 from neuri.generators.builder import Builder, Generated
 from neuri.generators.search import Search
+from neuri.generators.space import Menu
+from neuri.generators.splice import splice_motif
 
 _TRIES_PER_NODE = 120
 # After so many failures a dull result is better than no node.
@@ -11,6 +15,8 @@ _PICKY_TRIES = 90
 _SHARED_SHARE = 0.45
 # Looking further back would make a node's cost grow with the graph.
 _RECENT = 12
+# In a test that has motifs, so many steps try to add one.
+_MOTIF_SHARE = 0.3
 
 
 class _Growth:
@@ -21,14 +27,38 @@ class _Growth:
         self.stranded: Op | None = None
         self._tensors: list[str] = []
         self._by_dtype: dict[DType, list[str]] = {}
+        self.motifs: list[tuple[str, str]] = []
+
+    def splice(self) -> bool:
+        """Add a motif on the newest loose result, or begin the graph with one."""
+        search, before = self.search, self.builder
+        found = splice_motif(search, before, search.space.settings.max_nodes - len(before.nodes))
+        if found:
+            self.builder, label = found
+            self.motifs.append(label)
+            self._register([name for name in self.builder.values if name not in before.values])
+        return bool(found)
+
+    def _register(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._tensors.append(name)
+            self._by_dtype.setdefault(self.builder.types[name].dtype, []).append(name)
+
+    def _operator(self, menu: Menu, fits: Callable[[Op], bool]) -> Op:
+        draw, favourites = self.search.draw, self.search.policy.favourites
+        if favourites and draw.chance(0.5) and fits(op := draw.pick(favourites)):
+            return op
+        return menu.pick(draw)
 
     def start(self, first: Op | None) -> bool:
         search = self.search
         for attempt in range(_TRIES_PER_NODE):
-            op = first if first and attempt < 10 else search.space.menu.pick(search.draw)
+            op = first if first and attempt < 10 else self._operator(search.space.menu, bool)
             if proposal := search.propose_first(op):
                 call, positions = proposal
-                if self._place(call, [None] * len(call.inputs), positions[0], attempt):
+                if self._place(
+                    call, [None] * len(call.inputs), min(positions, default=None), attempt
+                ):
                     return True
         return False
 
@@ -36,10 +66,10 @@ class _Growth:
         search, types = self.search, self.builder.types
         for attempt in range(_TRIES_PER_NODE):
             anchor = self._anchor(attempt)
-            menu = search.space.menu_for(types[anchor])
+            menu = search.space.menu_for(types[anchor], search.draw.opset)
             if not menu.ops:
                 continue
-            op = menu.pick(search.draw)
+            op = self._operator(menu, menu.ops.__contains__)
             if proposal := search.propose(op, types[anchor]):
                 call, operands = self._wire(*proposal, anchor)
                 if self._place(call, operands, None, attempt):
@@ -85,7 +115,9 @@ class _Growth:
             return None
         inputs = [*call.inputs[:index], tensor, *call.inputs[index + 1 :]]
         changed = Call(call.op, call.attrs, inputs, call.opset)
-        return None if self.search.space.objection(changed) else changed
+        return (
+            None if self.search.space.objection(changed, self.search.policy.has_empty) else changed
+        )
 
     def _place(
         self, call: Call, operands: list[str | None], as_input: int | None, attempt: int
@@ -94,20 +126,18 @@ class _Growth:
         if refusal := builder.place(call, operands, as_input, picky=attempt < _PICKY_TRIES):
             self.search.refusals[refusal] += 1
             return False
-        node = builder.nodes[-1]
-        for name in (*node.inputs, *node.outputs):
-            if name and name not in operands and name in builder.values:
-                self._tensors.append(name)
-                self._by_dtype.setdefault(builder.types[name].dtype, []).append(name)
+        names = dict.fromkeys((*builder.nodes[-1].inputs, *builder.nodes[-1].outputs))
+        self._register([n for n in names if n and n not in operands and n in builder.values])
         return True
 
 
 def grow(search: Search, first: Op | None = None) -> Generated | None:
-    growth = _Growth(search)
-    if not growth.start(first):
+    growth, draw = _Growth(search), search.draw
+    share = _MOTIF_SHARE * search.policy.has_motifs
+    if not ((share and not first and draw.chance(0.5) and growth.splice()) or growth.start(first)):
         return None
     while len(growth.builder.nodes) < search.space.settings.max_nodes:
-        if not growth.extend():
+        if not ((share and draw.chance(share) and growth.splice()) or growth.extend()):
             return None
     stranded = growth.stranded
     if (
@@ -117,4 +147,4 @@ def grow(search: Search, first: Op | None = None) -> Generated | None:
     ):
         # As the first node it can have its input's shape chosen to suit the patch.
         return grow(search, stranded)
-    return growth.builder.finish()
+    return growth.builder.finish()._replace(motifs=tuple(growth.motifs))

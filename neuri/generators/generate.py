@@ -7,7 +7,9 @@ import numpy as np
 from neuri.abstract.graph import Case
 from neuri.generators import concolic, symbolic
 from neuri.generators.builder import Generated
+from neuri.generators.dynamic import with_open_dimensions
 from neuri.generators.idioms import with_idioms
+from neuri.generators.policy import draw_policy
 from neuri.generators.search import GaveUp, Search
 from neuri.generators.space import Space
 
@@ -15,20 +17,34 @@ _RESTARTS = 8
 _PATCH_TRIES = 60
 
 
+def _is_dynamic(search: Search, generated: Generated) -> bool:
+    """Shape arithmetic on static shapes is only folded away."""
+    if search.policy.has_empty or not (share := search.space.settings.dynamic_share):
+        return False
+    has_shape = any(node.op == "core.Shape" for node in generated.case.graph.nodes)
+    return search.draw.chance(max(share, 0.5 * has_shape))
+
+
 def generate(space: Space, seed: int) -> Generated:
     """The result depends on the space and the seed alone."""
     search, method = Search(space, seed), space.settings.method
     with np.errstate(all="ignore"):
         for _ in range(_RESTARTS):
+            search.policy = draw_policy(space, search.draw)
             if method == "concolic":
                 generated = concolic.grow(search)
             else:
                 generated = symbolic.grow(search, concrete_start=method == "symbolic-cinit")
-            if generated is not None and "torch" in space.formats:
-                (graph, inputs), values = generated
-                return Generated(Case(with_idioms(graph, search.draw), inputs), values)
-            if generated is not None:
-                return generated
+            if generated is None:
+                continue
+            if "torch" in space.formats:
+                graph, inputs = generated.case
+                generated = generated._replace(case=Case(with_idioms(graph, search.draw), inputs))
+            return (
+                with_open_dimensions(search, generated)
+                if _is_dynamic(search, generated)
+                else generated
+            )
     raise GaveUp(
         f"cannot build a graph of {space.settings.max_nodes} nodes; "
         f"most tries were stopped by {search.main_obstacle()}"

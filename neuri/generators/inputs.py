@@ -21,7 +21,7 @@ from neuri.oracles.reference import evaluate
 _TRIES = 30
 
 
-def _domains(graph: Graph) -> dict[str, Domain | None]:
+def domains_of(graph: Graph) -> dict[str, Domain | None]:
     domains: dict[str, Domain | None] = {}
     for node in graph.nodes:
         call, names = bind(record(node.op), node, graph, graph.constants | graph.pinned)
@@ -35,13 +35,13 @@ def _domains(graph: Graph) -> dict[str, Domain | None]:
 def _draws(graph: Graph, seed: int, count: int) -> Iterator[Generated]:
     """The draws that have a defined result."""
     draw, rng = Draw(seed, (), (), 0, graph.opset), np.random.default_rng(seed)
-    domains = _domains(graph)
+    domains = domains_of(graph)
     for _ in range(count):
         inputs = {
             name: random_array(graph.types[name], domains.get(name), draw, rng)
             for name in graph.inputs
         }
-        case = Case(graph, inputs | graph.pinned)
+        case = Case(graph, inputs | {n: x for n, x in graph.pinned.items() if n in inputs})
         try:
             yield Generated(case, evaluate(case))
         except Undefined:
@@ -51,8 +51,17 @@ def _draws(graph: Graph, seed: int, count: int) -> Iterator[Generated]:
 def inputs_for_graph(graph: Graph, seed: int) -> Arrays:
     """Of several random draws, the one on which the most can be judged."""
     best, best_share = None, -1.0
-    for case, values in _draws(graph, seed, _TRIES):
-        share = float(np.mean([values[name].determined().mean() for name in graph.outputs]))
+    for case, values, *_ in _draws(graph, seed, _TRIES):
+        share = float(
+            np.mean(
+                [
+                    values[name].judged().sum() / values[name].ref.size
+                    if values[name].ref.size
+                    else 1
+                    for name in graph.outputs
+                ]
+            )
+        )
         if share > best_share:
             best, best_share = case.inputs, share
         if share == 1:
@@ -66,7 +75,7 @@ def variations(case: Case, seed: int, count: int) -> Iterator[Generated]:
     """The graph on other inputs, on which no float is undetermined and no integer overflows."""
     for varied in _draws(case.graph, seed, count):
         numbers = [value for value in varied.values.values() if value.dtype is not BOOL]
-        if all(value.determined().all() for value in numbers):
+        if all(value.judged().all() for value in numbers):
             yield varied
 
 

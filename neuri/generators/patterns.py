@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from neuri.abstract.binding import bind, usage_of
-from neuri.abstract.graph import Graph, Node
-from neuri.ops import CATALOGUE
+from neuri.abstract.graph import Case, Graph, Node
+from neuri.ops import record
 
 
 class Piece(NamedTuple):
@@ -20,11 +22,22 @@ class Piece(NamedTuple):
 
 
 def marks_of(node: Node, graph: Graph) -> frozenset[str]:
-    op = CATALOGUE[node.op]
+    op = record(node.op)
     call, _ = bind(op, node, graph, graph.constants | graph.pinned)
-    changed = {name for name, value in call.attrs.items() if value != op.attrs[name]}
+    changed = {
+        name
+        for name, value in call.attrs.items()
+        if op.attrs.get(name) is None or value != op.attrs[name]
+    }
     defaults = {f"{name}={value}" for name, value in op.attrs.items()}
-    return (usage_of(op, node, graph).traits - defaults) | changed
+    marks = (usage_of(op, node, graph).traits - defaults) | changed
+    is_open = graph.is_dynamic and not graph.dynamic.keys().isdisjoint(node.inputs)
+    return marks | {"dynamic"} if is_open else marks
+
+
+def has_nonfinite(case: Case) -> bool:
+    arrays = (*case.inputs.values(), *case.graph.constants.values())
+    return not all(np.isfinite(data).all() for data in arrays if data.dtype.kind == "f")
 
 
 @dataclass(frozen=True)
@@ -42,7 +55,7 @@ class Pattern:
             if index in bystanders:
                 pieces.append(Piece("", reads, frozenset()))
             else:
-                pieces.append(Piece(CATALOGUE[node.op].kind, reads, marks_of(node, graph)))
+                pieces.append(Piece(record(node.op).kind, reads, marks_of(node, graph)))
         return cls(tuple(pieces))
 
     @cached_property
@@ -55,7 +68,7 @@ class Pattern:
 
     def matches(self, graph: Graph) -> Iterator[tuple[Node, ...]]:
         """Each choice of a node for every piece, by kinds and wiring alone."""
-        kinds = [CATALOGUE[node.op].kind for node in graph.nodes]
+        kinds = [record(node.op).kind for node in graph.nodes]
 
         def extended(chosen: tuple[Node, ...]) -> Iterator[tuple[Node, ...]]:
             if len(chosen) == len(self.pieces):
@@ -79,7 +92,7 @@ class Pattern:
     def subject(self, nodes: Sequence[Node], graph: Graph) -> tuple[str, list[int]]:
         """The dtype and shape that the first of the matching nodes that matters works on."""
         node = next(node for piece, node in zip(self.pieces, nodes, strict=True) if piece.kind)
-        dtype, shape = graph.types[node.inputs[CATALOGUE[node.op].lead] or ""]
+        dtype, shape = bind(record(node.op), node, graph, graph.constants | graph.pinned)[0].x
         return dtype.value, list(shape)
 
     def to_json(self) -> list[dict[str, Any]]:
@@ -106,11 +119,13 @@ class Shunned(NamedTuple):
     pattern: Pattern
     dtypes: frozenset[str]
     share: float
+    needs_nonfinite: bool = False
 
-    def is_in(self, graph: Graph) -> bool:
-        pattern = self.pattern
-        return any(
+    def is_in(self, case: Case) -> bool:
+        pattern, graph = self.pattern, case.graph
+        is_there = any(
             pattern.subject(nodes, graph)[0] in self.dtypes
             and pattern.shared_with(nodes, graph) == pattern
             for nodes in pattern.matches(graph)
         )
+        return is_there and (not self.needs_nonfinite or has_nonfinite(case))

@@ -4,21 +4,33 @@ ONNX allows these uses, but its most common runtime has no kernel for them, and 
 cannot run helps nobody. The list is fixed, so that such a model depends on no cache.
 """
 
-from neuri.abstract.dtypes import BOOL, F64, I8, I16, I32, I64, U8
+from neuri.abstract.dtypes import BOOL, F16, F64, I8, I16, I32, I64, U8
 from neuri.abstract.usage import Usage
 from neuri.ops import select
 
 _NO_KERNEL = {
     F64: "Acos Acosh Asin Asinh Atan Atanh AveragePool Conv Cosh Elu Erf Gelu GlobalAveragePool "
     "GlobalMaxPool HardSigmoid HardSwish LeakyRelu Mean Mish PRelu Resize Selu Sinh Softplus "
-    "Softsign Tan ThresholdedRelu",
-    I8: "Trilu",
-    U8: "Trilu",
-    I16: "ArgMax ArgMin Clip DepthToSpace Max Min Pad Relu SpaceToDepth Trilu Where",
-    I32: "DepthToSpace Gemm PRelu SpaceToDepth",
+    "Softsign Tan ThresholdedRelu ConvTranspose GlobalLpPool Hardmax InstanceNormalization LpPool "
+    "LRN",
+    I8: "EyeLike TopK Trilu",
+    U8: "EyeLike TopK Trilu",
+    I16: "ArgMax ArgMin CenterCropPad Clip DepthToSpace EyeLike If Loop Max Min Pad Relu "
+    "SpaceToDepth TopK Trilu Where",
+    I32: "DepthToSpace Gemm OneHot PRelu SpaceToDepth",
     I64: "DepthToSpace Gemm PRelu Relu SpaceToDepth",
-    BOOL: "DepthToSpace SpaceToDepth Where",
+    BOOL: "DepthToSpace EyeLike SpaceToDepth Where",
 }
+
+
+_REDUCTIONS = [f"reduction={name}" for name in ("add", "mul", "min", "max")]
+_TRAITS = [
+    ("EyeLike", None, [f"{dtype} result" for dtype in (F16, I8, I16, U8, BOOL)]),
+    ("OneHot", None, [f"{dtype} values" for dtype in (F64, I8, I16, I32, U8)]),
+    ("LRN", None, ["even size"]),
+    ("ScatterElements", F16, _REDUCTIONS),
+    ("ScatterND", F16, _REDUCTIONS),
+]
 
 
 def _resizes() -> list[Usage]:
@@ -38,7 +50,13 @@ def unportable() -> tuple[Usage, ...]:
     ]
     convolutions = [
         Usage(op.name, traits=frozenset({"dilated", f"auto_pad=SAME_{side}"}))
-        for op in select(["Conv"])
+        for op in select(["Conv", "ConvInteger"])
         for side in ("UPPER", "LOWER")
     ]
-    return (*kernels, *convolutions, *_resizes())
+    traits = [
+        Usage(f"core.{name}", dtype, traits=frozenset({trait}))
+        for name, dtype, listed in _TRAITS
+        for trait in listed
+    ]
+    ranks = [Usage("core.LRN", rank=rank) for rank in (3, 5)]
+    return (*kernels, *convolutions, *traits, *ranks, *_resizes())

@@ -6,7 +6,7 @@ from neuri.abstract.dtypes import F16
 from neuri.abstract.intervals import Value, largest, smallest
 
 CONSTANT = "results that are all one value"
-_UNJUDGED = "results that could not be judged"
+UNJUDGED = "results that could not be judged"
 _HUGE = "results near overflow"
 _LOOSE_SHARE = 0.03
 # An interval wider than this share of the tensor's scale says little.
@@ -15,23 +15,26 @@ _WIDTH = 0.2
 
 def flaw(value: Value) -> str | None:
     ref = value.ref
+    if not ref.size:
+        return None
     top, bottom = largest(ref), smallest(ref)
     if value.dtype.is_float:
         if not -np.inf < bottom <= top < np.inf:
             finite = ref[np.isfinite(ref)]
             top, bottom = finite.max(initial=0.0), finite.min(initial=0.0)
         scale = max(top, -bottom)
-        if scale > (2e3 if value.dtype is F16 else 1e6):
+        if value.lo is not value.hi and scale > (2e3 if value.dtype is F16 else 1e6):
             return _HUGE
         if value.lo is not value.hi:
             tight = np.count_nonzero(value.hi - value.lo <= _WIDTH * scale)
+            tight += 0 if value.special is None else np.count_nonzero(value.special)
             if tight < (1 - _LOOSE_SHARE) * ref.size:
-                return _UNJUDGED
+                return UNJUDGED
     elif value.lo is not value.hi:
         loose = np.count_nonzero(value.lo != value.hi)
         # An undetermined integer has overflowed, and a compiler may assume that none does.
         if loose > _LOOSE_SHARE * ref.size or (
             value.dtype.is_integer and not value.determined().all()
         ):
-            return _UNJUDGED
+            return UNJUDGED
     return CONSTANT if top == bottom and ref.size > 1 else None

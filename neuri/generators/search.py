@@ -12,6 +12,7 @@ from neuri.abstract.op import Call, Op
 from neuri.abstract.tensor import TensorType
 from neuri.errors import UsageError
 from neuri.generators.builder import Builder
+from neuri.generators.policy import Policy
 from neuri.generators.sketch import Sketch, Step
 from neuri.generators.solver import Solver
 from neuri.generators.space import INEXPRESSIBLE, OWN_RULES, Space
@@ -36,18 +37,19 @@ class _Seeds(ISeedSequence):
 
 
 class Search:
-    def __init__(self, space: Space, seed: int) -> None:
+    def __init__(self, space: Space, seed: int, opset: int | None = None) -> None:
         self.space = space
-        self.draw = space.new_draw(seed)
+        self.draw = space.new_draw(seed, opset)
+        self.policy = Policy()
         self.solver = Solver(space, self.draw)
         self.refusals: Counter[str] = Counter()
         seeds: Any = _Seeds(self.draw)
-        self._rng = np.random.Generator(np.random.SFC64(seeds))
+        self.rng = np.random.Generator(np.random.SFC64(seeds))
         limit = space.settings.timeout_ms
         self._deadline = None if limit is None else time.monotonic() + limit / 1000
 
     def new_builder(self) -> Builder:
-        return Builder(self.space, self.draw, self._rng)
+        return Builder(self.space, self.draw, self.rng, self.policy)
 
     def forget_deadline(self) -> None:
         self._deadline = None
@@ -68,6 +70,8 @@ class Search:
         """
         self.check_time()
         space, unmet = self.space, None
+        if op.since > self.draw.opset or (0 in x.shape and not op.empty):
+            return None
         patched = op.name in space.patches
         draws = _DRAWS_BEFORE_SOLVING if patched else 1
         for _ in range(_DRAWS_FOR_A_FRAMEWORK if space.frameworks else draws):
@@ -76,7 +80,7 @@ class Search:
                 continue
             call = Call(op, *drawn, self.draw.opset)
             positions = [index for index, tensor in enumerate(call.inputs) if tensor is x]
-            objection = space.objection(call)
+            objection = space.objection(call, self.policy.has_empty)
             if objection is None:
                 return call, positions
             self.refusals[objection] += 1

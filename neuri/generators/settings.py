@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from neuri.abstract.dtypes import ALL, DType
 from neuri.abstract.graph import DEFAULT_OPSET
+from neuri.abstract.schema import OPSETS
 from neuri.abstract.tensor import MAX_RANK
 from neuri.errors import UsageError, unknown
 
@@ -23,7 +24,11 @@ class Settings:
     max_elem_per_tensor: int = 65_536
     patch_requires: tuple[str, ...] = ()
     timeout_ms: int | None = None
-    opset: int = DEFAULT_OPSET
+    # Each test draws one.
+    opsets: tuple[int, ...] = (DEFAULT_OPSET,)
+    motifs: bool = True
+    # The share of tests in which the model leaves open what dimensions it can.
+    dynamic_share: float = 0.0
     # The model types that must all be able to express each graph.
     formats: tuple[str, ...] = ("onnx",)
 
@@ -36,6 +41,11 @@ class Settings:
         for key in ("include", "rank_choices", "dtype_choices"):
             if getattr(self, key) == ():
                 raise UsageError(f"mgen.{key} is empty; leave it out to allow everything")
+        if not self.opsets:
+            raise UsageError("mgen.opset is empty; leave it out for the usual ones")
+        for opset in self.opsets:
+            if type(opset) is not int or opset not in OPSETS:
+                raise UsageError(f"mgen.opset takes {OPSETS[0]} to {OPSETS[-1]}, not {opset!r}")
         for rank in self.rank_choices:
             if type(rank) is not int or not 0 <= rank <= MAX_RANK:
                 raise UsageError(f"mgen.rank_choices takes ranks 0 to {MAX_RANK}, not {rank!r}")

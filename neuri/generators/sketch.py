@@ -13,6 +13,8 @@ class Step(NamedTuple):
     operands: tuple[str | None, ...]
     # Each result's name and rank. Sizes may change, but a rank is part of the wiring.
     results: dict[str, int]
+    # The attributes that z3 may change, if not all that the record allows.
+    free: frozenset[str] | None = None
 
     def call(self, types: dict[str, TensorType], opset: int) -> Call:
         return Call(self.op, self.attrs, [name and types[name] for name in self.operands], opset)
@@ -27,12 +29,16 @@ class Sketch(NamedTuple):
     # Leaves whose dimensions z3 may not change.
     fixed: frozenset[str] = frozenset()
 
-    def check(self, space: Space) -> dict[str, TensorType] | str:
+    @property
+    def has_empty(self) -> bool:
+        return any(0 in tensor.shape for tensor in self.leaves.values())
+
+    def check(self, space: Space, opset: int) -> dict[str, TensorType] | str:
         """Return the type of every tensor, or what forbids these sizes."""
         types = dict(self.leaves)
         for step in self.steps:
-            call = step.call(types, space.settings.opset)
-            if objection := space.objection(call):
+            call = step.call(types, opset)
+            if objection := space.objection(call, self.has_empty):
                 return objection
             if not step.keeps_ranks(call):
                 return OWN_RULES

@@ -6,10 +6,10 @@ from typing import Any
 import z3
 
 from neuri.abstract.draw import Draw
-from neuri.abstract.op import Attrs, Call, Op
+from neuri.abstract.op import Attrs, Call
 from neuri.abstract.tensor import TensorType
 from neuri.abstract.term import Term, smt
-from neuri.generators.sketch import Sketch
+from neuri.generators.sketch import Sketch, Step
 from neuri.generators.space import Space
 
 # z3's own count of steps, not the clock, so that a seed gives one graph under any load.
@@ -20,8 +20,9 @@ _ROUNDS = 40
 class _Problem:
     """A sketch with a variable for each size, and its constraints as SMT-LIB text."""
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, opset: int) -> None:
         self._space = space
+        self._opset = opset
         self.lines: list[str] = []
         # The value that each free variable was drawn with.
         self.drawn: dict[str, int] = {}
@@ -36,7 +37,7 @@ class _Problem:
     def _free(self, value: Any, low: int) -> Any:
         if isinstance(value, tuple):
             return tuple([self._free(item, low) for item in value])
-        if not low <= value <= self._space.max_size:
+        if value is None or not low <= value <= self._space.max_size:
             return value
         term = self._declare(value, low)
         self.drawn[term.text] = value
@@ -49,16 +50,16 @@ class _Problem:
             return True
         return bool(condition)
 
-    def _attrs(self, op: Op, attrs: Attrs) -> Attrs:
-        return attrs | {
-            name: self._free(attrs[name], low) for name, low in op.sizes.items() if name in attrs
-        }
+    def _attrs(self, step: Step) -> Attrs:
+        attrs, free = step.attrs, step.attrs if step.free is None else step.free
+        sizes = step.op.sizes.items()
+        return attrs | {name: self._free(attrs[name], low) for name, low in sizes if name in free}
 
-    def _named(self, dim: Any) -> Any:
+    def _named(self, dim: Any, least: int) -> Any:
         """Give a computed dimension a variable, so that terms stay short in a deep graph."""
         if not isinstance(dim, Term) or not dim.text.startswith("("):
             return dim
-        term = self._declare(max(dim.value, 1), 1)
+        term = self._declare(max(dim.value, least), least)
         self._require(term == dim)
         return term
 
@@ -76,14 +77,14 @@ class _Problem:
             name: tensor if name in sketch.fixed else tensor.with_shape(self._free(tensor.shape, 1))
             for name, tensor in sketch.leaves.items()
         }
-        types, steps = dict(leaves), []
+        types, steps, least = dict(leaves), [], int(not sketch.has_empty)
         for step in sketch.steps:
-            steps.append(step._replace(attrs=self._attrs(step.op, step.attrs)))
-            call = steps[-1].call(types, self._space.settings.opset)
+            steps.append(step._replace(attrs=self._attrs(step)))
+            call = steps[-1].call(types, self._opset)
             if not (self._constrain(call) and step.keeps_ranks(call)):
                 return None
             for name, tensor in zip(step.results, call.outputs, strict=True):
-                types[name] = tensor.with_shape(map(self._named, tensor.shape))
+                types[name] = tensor.with_shape([self._named(dim, least) for dim in tensor.shape])
         sizes = {smt(tensor.size): tensor.size for tensor in types.values()}
         if not all(self._require(size <= self._space.max_size) for size in sizes.values()):
             return None
@@ -91,7 +92,7 @@ class _Problem:
 
 
 def _settled(item: Any, answer: dict[str, int]) -> Any:
-    if isinstance(item, tuple):
+    if type(item) is tuple:
         return tuple([_settled(part, answer) for part in item])
     return answer[item.text] if isinstance(item, Term) else item
 
@@ -109,24 +110,34 @@ class Solver:
 
     def repair(self, sketch: Sketch) -> Sketch | None:
         """Return the sketch with sizes that pass its check, or None if z3 finds none."""
-        problem = _Problem(self._space)
+        problem = _Problem(self._space, self._draw.opset)
         lifted = problem.lift(sketch)
         return lifted and self._solved(problem, lifted)
 
     def sizes(self, sketch: Sketch) -> list[int]:
         """The dimensions and attributes that z3 may change."""
-        problem = _Problem(self._space)
+        problem = _Problem(self._space, self._draw.opset)
         problem.lift(sketch)
         return list(problem.drawn.values())
 
     def shrink(self, sketch: Sketch, wishes: list[int], firm: int | None) -> Sketch | None:
         """Move its `sizes` towards the wishes, none upwards, and number `firm` all the way."""
-        problem = _Problem(self._space)
+        problem = _Problem(self._space, self._draw.opset)
         lifted = problem.lift(sketch)
         for at, (name, size) in enumerate(problem.drawn.items()):
             problem.lines.append(f"(assert (<= {name} {wishes[at] if at == firm else size}))")
         problem.drawn = dict(zip(problem.drawn, wishes, strict=True))
         return lifted and self._solved(problem, lifted)
+
+    def move(self, sketch: Sketch, name: str, axis: int, size: int) -> Sketch | None:
+        """Give one dimension of a leaf another size, and as few others as must follow."""
+        problem = _Problem(self._space, self._draw.opset)
+        if (lifted := problem.lift(sketch)) is None:
+            return None
+        dim = lifted.leaves[name].shape[axis]
+        problem.lines.append(f"(assert (= {smt(dim)} {size}))")
+        problem.drawn[smt(dim)] = size
+        return self._solved(problem, lifted)
 
     def _solved(self, problem: _Problem, lifted: Sketch) -> Sketch | None:
         if (answer := self._solve(problem)) is None:
@@ -141,7 +152,7 @@ class Solver:
         ]
         repaired = Sketch(leaves, tuple(steps), lifted.fixed)
         # A branch in a record or a patch followed the drawn sizes, and may go the other way now.
-        return None if isinstance(repaired.check(self._space), str) else repaired
+        return None if isinstance(repaired.check(self._space, self._draw.opset), str) else repaired
 
     def _solve(self, problem: _Problem) -> dict[str, int] | None:
         """Assume the drawn values. Loosen those in each unsat core to a range, then let them go."""

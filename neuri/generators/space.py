@@ -1,7 +1,7 @@
 """The graphs that the settings allow: which operators may be drawn, and which calls may stand."""
 
 from bisect import bisect
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 
 from neuri.abstract.draw import Draw
@@ -49,11 +49,15 @@ class Space:
             if dtype in settings.dtype_choices
             and all(dtype in FORMAT_DTYPES[f] for f in self.formats)
         ]
-        self.dtypes_of = {op: op.dtypes_in(self.formats) for op in CATALOGUE.values()}
+        self.dtypes_of = {
+            op: op.dtypes_in(self.formats, settings.opsets) for op in CATALOGUE.values()
+        }
         self.max_size = settings.max_elem_per_tensor
         # What a graph's nodes may cost beyond one pass over their largest operand.
         self.budget = 4 * self.max_size + 1024 * settings.max_nodes
         self.patches = load_patches(settings.patch_requires, backend)
+        # A campaign may favour some motifs.
+        self.motif_weights: Mapping[str, float] = {}
         self.gaps: dict[str, set[Usage]] = {}
         self.avoid(gaps)
 
@@ -72,8 +76,8 @@ class Space:
         self._offer(usable)
 
     def _obstacle(self, op: Op) -> str | None:
-        if op.since > self.settings.opset:
-            return f"it needs opset {op.since}"
+        if op.since > max(self.settings.opsets):
+            return f"it needs mgen.opset={op.since} or later"
         dtypes, formats = self.dtypes_of[op], " and ".join(self.formats)
         if not dtypes:
             return f"it cannot be written in {formats}"
@@ -92,7 +96,9 @@ class Space:
                 + ("; ".join(reasons[:6]) or "mgen.exclude removes all")
             )
         self.menu = Menu(ops)
-        self._menus: dict[tuple[DType, int], Menu] = {}
+        self._menus: dict[tuple[DType, int, int, bool], Menu] = {}
+        self.by_type = {op.onnx: [o for o in ops if o.onnx == op.onnx] for op in ops}
+        self.opsets = [n for n in self.settings.opsets if any(op.since <= n for op in ops)]
 
     def drop(self, op: Op, reason: str) -> None:
         self.unusable[op.name] = reason
@@ -117,15 +123,21 @@ class Space:
     def lacks(self, usage: Usage) -> bool:
         return any(gap.covers(usage) for gap in self.gaps.get(usage.op, ()))
 
-    def new_draw(self, seed: int) -> Draw:
-        return Draw(seed, self.ranks, self.dtypes, self.max_size, self.settings.opset)
+    def new_draw(self, seed: int, opset: int | None = None) -> Draw:
+        return Draw(seed, self.ranks, self.dtypes, self.max_size, opset or self.opsets[-1])
 
-    def menu_for(self, tensor: TensorType) -> Menu:
+    def menu_for(self, tensor: TensorType, opset: int) -> Menu:
         """The operators that can take this tensor."""
-        key = dtype, rank = tensor.dtype, len(tensor.shape)
+        key = dtype, rank, _, is_empty = tensor.dtype, len(tensor.shape), opset, 0 in tensor.shape
         if key not in self._menus:
             self._menus[key] = Menu(
-                op for op in self.menu.ops if dtype in self.dtypes_of[op] and rank in op.ranks
+                op
+                for op in self.menu.ops
+                if rank in op.ranks
+                and op.since <= opset
+                and dtype in self.dtypes_of[op]
+                and not op.is_source
+                and (op.empty or not is_empty)
             )
         return self._menus[key]
 
@@ -137,13 +149,16 @@ class Space:
     def may_be_input(self, tensor: TensorType) -> bool:
         return tensor.dtype in self.dtypes and len(tensor.shape) in self.ranks
 
-    def objection(self, call: Call) -> str | None:
+    def objection(self, call: Call, empty_too: bool = False) -> str | None:
         """Name what forbids a call on plain ints, or return None if nothing does."""
         op = call.op
         if not all(op.requires(call)):
             return OWN_RULES
-        if self.frameworks and not all(all(call.expressible(name)) for name in self.formats):
-            return INEXPRESSIBLE
+        if self.frameworks:
+            if not all(all(call.expressible(name)) for name in self.formats):
+                return INEXPRESSIBLE
+        elif not call.conforms():
+            return OWN_RULES
         for tensor in call.outputs:
             shape = tensor.shape
             if len(shape) not in self.ranks:
@@ -151,11 +166,14 @@ class Space:
             # Whoever asks for ArgMax by name wants its int64 result too.
             if tensor.dtype not in self.dtypes and self.settings.include is None:
                 return "mgen.dtype_choices"
-            if shape and min(shape) < 1:
+            if shape and min(shape) < 0:
                 return OWN_RULES
         for tensor in (*call.inputs, *call.outputs):
-            if tensor is not None and tensor.size > self.max_size:
-                return "mgen.max_elem_per_tensor"
+            if tensor is not None and not 0 < tensor.size <= self.max_size:
+                if tensor.size:
+                    return "mgen.max_elem_per_tensor"
+                if not (empty_too and op.empty and op.empty(call)):
+                    return OWN_RULES
         for patch in self.patches.get(op.name, ()):
             if not all(patch.conditions(call)):
                 return str(patch)
@@ -167,4 +185,6 @@ def extra_cost(call: Call) -> int:
     cost = sum([tensor.size for tensor in call.outputs])
     if call.op.work:
         cost += cost * call.op.work(call) // _STEPS_PER_ELEMENT
-    return max(cost - max([tensor.size for tensor in call.inputs if tensor is not None]), 0)
+    return max(
+        cost - max([tensor.size for tensor in call.inputs if tensor is not None], default=0), 0
+    )

@@ -44,13 +44,13 @@ class _Growth:
 
     def _adopt(self, sketch: Sketch) -> bool:
         search = self._search
-        types = sketch.check(search.space)
+        types = sketch.check(search.space, search.draw.opset)
         if isinstance(types, str):
             search.refusals[types] += 1
             repaired = search.solver.repair(sketch)
             if repaired is None:
                 return False
-            sketch, types = repaired, repaired.check(search.space)
+            sketch, types = repaired, repaired.check(search.space, search.draw.opset)
         assert not isinstance(types, str)
         self.sketch, self.types = sketch, types
         return True
@@ -98,7 +98,7 @@ class _Growth:
         search = self._search
         proposal = search.propose_first(search.space.menu.pick(search.draw))
         wired = self._step(proposal, None, [])
-        if proposal is None or wired is None:
+        if proposal is None or wired is None or not proposal[1]:
             return None
         step, leaves = wired
         start = step.operands[proposal[1][0]]
@@ -112,7 +112,7 @@ class _Growth:
         used = {name for step in sketch.steps for name in step.operands}
         loose = [name for name in pool if name not in used]
         anchor = search.draw.pick(loose if search.draw.chance(0.75) else pool)
-        menu = search.space.menu_for(self.types[anchor])
+        menu = search.space.menu_for(self.types[anchor], search.draw.opset)
         if not menu.ops:
             return None
         proposal = search.propose(menu.pick(search.draw), self.types[anchor], resize=True)
@@ -152,7 +152,7 @@ class _Growth:
 def _stand_in(search: Search, call: Call) -> Call:
     """Another one-operand call with the same result type, for one that its values do not suit."""
     for _ in range(10 if len(call.inputs) == 1 else 0):
-        op = search.space.menu_for(call.x).pick(search.draw)
+        op = search.space.menu_for(call.x, call.opset).pick(search.draw)
         proposal = None if op.name in search.space.patches else search.propose(op, call.x)
         if proposal and len(proposal[0].inputs) == 1 and proposal[0].outputs == call.outputs:
             return proposal[0]

@@ -1,12 +1,13 @@
 """Drawing the values of inputs and constants."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from neuri.abstract.draw import Draw
-from neuri.abstract.dtypes import BOOL
+from neuri.abstract.dtypes import BOOL, DType
 from neuri.abstract.op import Domain
 from neuri.abstract.tensor import Array, TensorType
 
@@ -15,16 +16,22 @@ _FLOAT_REACHES = (1, 1, 1, 2, 2, 3, 5)
 _INTEGER_REACHES = (2, 4, 4, 9, 9, 100)
 # Every so many floats one is rounded, which brings zeros, small integers and ties.
 _WHOLE_EVERY = 7
+# Optimisers look for these numbers. One of them is a scalar's value, or fills a tensor, so often.
+_EXACT, _EXACT_SHARES = (0, 1, 1, 1, -1, 2, 2, 3, 0.5), (0.4, 0.03)
 
 
 def random_array(
     tensor: TensorType, domain: Domain | None, draw: Draw, rng: np.random.Generator
 ) -> Array:
-    dtype = tensor.dtype
+    dtype, domain = tensor.dtype, domain or _ANYTHING
+    if draw.chance(_EXACT_SHARES[tensor.size != 1]) and not domain.fit:
+        number = draw.pick(_EXACT[: None if dtype.is_float else -1])
+        is_inside = max(domain.low, dtype.lowest) <= number <= min(domain.high, dtype.highest)
+        if is_inside and (number or not domain.nonzero):
+            return np.full(tensor.shape, number, dtype.numpy)
     data: Any = rng.random(tensor.size)
     if dtype is BOOL:
-        return (data < 0.5).reshape(tensor.shape)
-    domain = domain or _ANYTHING
+        return (data < min(domain.high, 0.5)).reshape(tensor.shape)
     reach = draw.pick(_FLOAT_REACHES if dtype.is_float else _INTEGER_REACHES)
     low = max(domain.low, dtype.lowest, 0 if draw.chance(0.1) else -reach)
     high = min(domain.high, max(low, 0) + reach)
@@ -42,4 +49,15 @@ def random_array(
         data = np.floor(data * (high - low + 1)) + low
     if domain.nonzero:
         data[np.abs(data) < 0.125] = 1
-    return dtype.cast(data).reshape(tensor.shape)
+    data = dtype.cast(data).reshape(tensor.shape)
+    return np.asarray(domain.fit(data)) if domain.fit else data
+
+
+def with_edges(
+    data: Array, dtype: DType, edges: Sequence[Any], draw: Draw, rng: np.random.Generator
+) -> Array:
+    """Some elements or all of them become one or two of the edge values."""
+    for _ in range(draw.between(1, 2)):
+        chosen = rng.random(data.shape) < draw.pick((0.15, 0.3, 0.6, 1.0))
+        data = dtype.cast(np.where(chosen, np.array(draw.pick(edges), data.dtype), data))
+    return data

@@ -11,16 +11,27 @@ from neuri.errors import unknown
 from neuri.ops import (
     activations,
     arithmetic,
+    control,
+    convolution,
+    cumulative,
+    einsum,
     indexing,
     linear,
     logic,
     normalization,
+    opaque,
+    pooling,
+    quantization,
+    ranking,
     reductions,
     reshaping,
     resize,
+    scatter,
+    shapes,
+    standardization,
+    transposed,
     unary,
     updates,
-    windows,
 )
 
 _FAMILIES = (
@@ -29,12 +40,22 @@ _FAMILIES = (
     arithmetic,
     logic,
     reductions,
+    ranking,
+    cumulative,
     normalization,
+    standardization,
     linear,
-    windows,
+    einsum,
+    convolution,
+    transposed,
+    pooling,
     resize,
     reshaping,
     indexing,
+    scatter,
+    shapes,
+    quantization,
+    control,
     updates,
 )
 CATALOGUE: dict[str, Op] = {op.name: op for family in _FAMILIES for op in family.OPS}
@@ -43,6 +64,8 @@ CATALOGUE: dict[str, Op] = {op.name: op for family in _FAMILIES for op in family
 def record(name: str) -> Op:
     """The record that a Graph's node names."""
     if name not in CATALOGUE:
+        if name.startswith(opaque.PREFIX):
+            return opaque.opaque(name)
         raise InvalidGraph(f"operator {name!r} is not in the catalogue")
     return CATALOGUE[name]
 

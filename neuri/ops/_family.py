@@ -6,8 +6,20 @@ from typing import Any
 import numpy as np
 
 from neuri.abstract.draw import Draw
-from neuri.abstract.dtypes import FLOATS, DType
-from neuri.abstract.op import Attrs, Call, Conditions, Domain, Drawn, Op, Operand, Rule, Spelling
+from neuri.abstract.dtypes import FLOATS, I32, I64, DType
+from neuri.abstract.nonfinite import Takes
+from neuri.abstract.op import (
+    PARAM_DTYPE,
+    Attrs,
+    Call,
+    Conditions,
+    Domain,
+    Drawn,
+    Op,
+    Operand,
+    Rule,
+    Spelling,
+)
 from neuri.abstract.tensor import MAX_RANK, Shape, TensorType
 from neuri.abstract.term import choose
 
@@ -24,6 +36,10 @@ def define(
         if spelt is not None
     }
     return Op(name=f"core.{name or onnx}", onnx=onnx, spellings=spellings, **fields)
+
+
+def always(call: Call) -> bool:
+    return True
 
 
 def ranks_from(low: int) -> range:
@@ -43,6 +59,11 @@ def within(low: float, high: float, nonzero: bool = False) -> Callable[[Call], D
 def some_of(draw: Draw, choices: Mapping[str, Sequence[Any]], share: float = 0.6) -> Attrs:
     """Set some attributes and omit the rest, since compilers get defaults wrong too."""
     return {name: draw.pick(options) for name, options in choices.items() if draw.chance(share)}
+
+
+ELEMENTWISE: dict[str, Any] = {"elementwise": True, "takes": Takes.NAN, "empty": always}
+# For an operator that only moves elements.
+MOVES: dict[str, Any] = {"takes": Takes.NAN, "empty": always}
 
 
 def unary(
@@ -65,7 +86,7 @@ def unary(
         draw=lambda draw, x: (some_of(draw, options), [x]),
         reference=lambda call, x: function(x, **{name: call[name] for name in options}),
         bounds=bounds,
-        **fields,
+        **(ELEMENTWISE | fields),
     )
 
 
@@ -100,6 +121,8 @@ def partner_shape(draw: Draw, shape: Shape, enlarge: bool = True) -> Shape:
     if draw.chance(0.35):
         return shape
     rank = len(shape)
+    if draw.chance(0.15):
+        return (1,) * draw.rank(0, min(rank + enlarge, MAX_RANK))
     wanted = draw.rank(0, min(rank + 1, MAX_RANK) if enlarge else rank)
     dims = [draw.between(1, 3) for _ in range(wanted - rank)]
     for dim in shape[max(rank - wanted, 0) :]:
@@ -139,7 +162,9 @@ def broadcasting(
         ),
         "reference": lambda call, *arrays: function(*arrays),
     }
-    return define(onnx, dtypes=dtypes, bounds=bounds, any_shapes=True, **(defaults | fields))
+    return define(
+        onnx, dtypes=dtypes, bounds=bounds, any_shapes=True, **(ELEMENTWISE | defaults | fields)
+    )
 
 
 def normal_axes(axes: Sequence[int], rank: int) -> tuple[int, ...]:
@@ -149,6 +174,25 @@ def normal_axes(axes: Sequence[int], rank: int) -> tuple[int, ...]:
 def valid_axes(axes: Sequence[int], rank: int) -> bool:
     in_range = all(-rank <= axis < rank for axis in axes)
     return in_range and len({axis % rank for axis in axes}) == len(axes)
+
+
+def index_dtype(draw: Draw) -> DType:
+    return I64 if draw.chance(0.75) else I32
+
+
+def some_narrow(draw: Draw) -> Attrs:
+    """Now and then, int32 for an operator's flexible Params."""
+    return {PARAM_DTYPE: I32} if draw.chance(0.12) else {}
+
+
+def reduced(shape: Shape, axes: tuple[int, ...], keep: int) -> Shape:
+    if keep:
+        return tuple([1 if axis in axes else dim for axis, dim in enumerate(shape)])
+    return tuple([dim for axis, dim in enumerate(shape) if axis not in axes])
+
+
+def one_axis(call: Call) -> Conditions:
+    return [valid_axes([call["axis"]], call.x.rank)]
 
 
 def replaced(shape: Shape, axis: int, dim: Any) -> Shape:

@@ -39,6 +39,13 @@ def ties(call: Call, x: Value) -> list[Array]:
     return [(overlapping > 1).reshape(x.ref.shape)]
 
 
+def any_tie(*values: Value) -> bool:
+    """Whether any two elements of these tensors may be equal."""
+    lo, hi = (np.concatenate([np.ravel(_ends(value)[side]) for value in values]) for side in (0, 1))
+    order = np.argsort(lo)
+    return bool((np.maximum.accumulate(hi[order])[:-1] >= lo[order][1:]).any())
+
+
 def crossings(call: Call, *values: Value | None) -> list[Array | None]:
     """Where one operand may equal another that it is broadcast with."""
     ends = [_ends(value) for value in values if value is not None]

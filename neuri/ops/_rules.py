@@ -150,3 +150,27 @@ def summing(
         return widened(dtype, ref, ref, ref, error, peak * undivided if mean else peak)
 
     return rule
+
+
+def multiplying(call: Call, count: int, *values: Value) -> Value:
+    """A product of up to `count` elements, in any order."""
+    dtype, ref = call.x.dtype, call.apply(*_part(values, "ref"))
+    sizes = [np.abs(x.ref) + x.radius() if dtype.is_float else integer_magnitude(x) for x in values]
+    # Some order multiplies all the large factors first, or scales up what has underflowed.
+    peak = call.apply(*[np.maximum(size, 1.0) for size in sizes])
+    if not dtype.is_float:
+        return Value.exactly(dtype, ref).only_where(peak < dtype.highest)
+    top = call.apply(*sizes)
+    error = np.abs(top - np.abs(ref)) + top * growth(count, dtype) + peak * (count * dtype.tiny)
+    return widened(dtype, ref, ref, ref, error, peak)
+
+
+def reference_of(bounds: Rule) -> Callable[..., Any]:
+    """For a rule that computes the reference value itself."""
+
+    def reference(call: Call, *arrays: Any) -> Any:
+        pairs = zip(call.inputs, arrays, strict=True)
+        result = bounds(call, *[tensor and Value.exactly(tensor.dtype, x) for tensor, x in pairs])
+        return [value.ref for value in result] if isinstance(result, list) else result.ref
+
+    return reference

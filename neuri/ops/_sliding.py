@@ -7,7 +7,7 @@ import numpy as np
 
 from neuri.abstract.draw import Draw
 from neuri.abstract.op import Attrs, Call, Conditions
-from neuri.abstract.tensor import Array, Dim, Shape
+from neuri.abstract.tensor import Array, Dim, Shape, TensorType
 
 WINDOW_ATTRS = {
     "auto_pad": "NOTSET",
@@ -55,7 +55,13 @@ def sweeps(call: Call) -> list[Sweep]:
     return result
 
 
-def window_requires(axes: Sequence[Sweep]) -> Conditions:
+def one_padding(call: Call) -> Conditions:
+    """ONNX forbids `pads` beside `auto_pad`, and its text and tests differ on `ceil_mode` there."""
+    return [call["auto_pad"] == "NOTSET" or not (call["pads"] or call.attrs.get("ceil_mode"))]
+
+
+def window_requires(call: Call, axes: Sequence[Sweep]) -> Conditions:
+    yield from one_padding(call)
     for axis in axes:
         yield axis.span <= axis.size + axis.before + axis.after
         # With a stride beyond the window, ONNX's formula for SAME gives a negative padding,
@@ -130,6 +136,27 @@ def window_aliases(count: int) -> dict[str, Callable[[Call], Any]]:
     return aliases
 
 
+def only_the_batch(call: Call) -> bool:
+    """Whether nothing else is empty."""
+    others = [dim for tensor in call.inputs[1:] for dim in tensor.shape]
+    return all((*call.x.shape[1:], *others, *call.outputs[0].shape[1:]))
+
+
 def window_traits(call: Call) -> list[str]:
     traits = ["dilated"] if any(dilation > 1 for dilation in call["dilations"] or ()) else []
     return traits + [name for name in ("ceil_mode", "count_include_pad") if call.attrs.get(name)]
+
+
+def windowed_type(call: Call) -> TensorType:
+    channels = call.inputs[1].shape[0] if len(call.inputs) > 1 else call.x.shape[1]
+    return call.x.with_shape((call.x.shape[0], channels, *[axis.steps for axis in sweeps(call)]))
+
+
+def tf_padded(call: Call, x: str, value: str = "") -> str:
+    """`x` has its channels last."""
+    pads = [[0, 0], *[[axis.before, axis.after] for axis in sweeps(call)], [0, 0]]
+    return f"tf.pad({x}, {pads}{value})" if any(map(any, pads)) else x
+
+
+def tf_padding(call: Call) -> str:
+    return "SAME" if call["auto_pad"] == "SAME_UPPER" else "VALID"

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
-from neuri.abstract.op import Call, Spelling
+from neuri.abstract.op import Call, Conditions, Spelling
 
 
 def torch_function(name: str, **fields: Any) -> Spelling:
@@ -23,6 +23,10 @@ def folded(template: str, alone: str) -> Callable[..., str]:
     return lambda call, *names: (
         reduce(template.format, names) if len(names) > 1 else alone.format(*names)
     )
+
+
+def one_result(call: Call) -> Conditions:
+    return [len(call.outputs) == 1]
 
 
 def subscript(x: str, entries: Sequence[str]) -> str:

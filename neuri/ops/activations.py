@@ -6,12 +6,22 @@ from typing import Any
 import numpy as np
 
 from neuri.abstract.draw import Draw
-from neuri.abstract.dtypes import F16, F64, FLOATS, NUMBERS, SIGNED, WIDE_NUMBERS
-from neuri.abstract.intervals import Value, correctly_rounded, rounded
-from neuri.abstract.op import Call, Domain, Drawn, Operand, Rule, Spelling
+from neuri.abstract.dtypes import BOOL, F32, F64, FLOATS, NUMBERS, SIGNED, WIDE_NUMBERS
+from neuri.abstract.intervals import Undefined, Value, correctly_rounded, rounded
+from neuri.abstract.nonfinite import Takes
+from neuri.abstract.op import RESULTS, Call, Conditions, Domain, Drawn, Operand, Rule, Spelling
 from neuri.abstract.tensor import TensorType
 from neuri.ops import _kinks
-from neuri.ops._family import define, partner_shape, single, stretches_to, unary
+from neuri.ops._family import (
+    always,
+    define,
+    partner_shape,
+    single,
+    some_of,
+    stretches_to,
+    unary,
+    within,
+)
 from neuri.ops._rules import by_kind, coarse, corners, extremes, ordered, smooth
 from neuri.ops._spelling import torch_function
 from neuri.ops.unary import LIBRARY_ULPS, erf
@@ -47,6 +57,38 @@ def _gated(lowest_at: float) -> Rule:
     return rule
 
 
+def _shrink(x: Any, bias: float, lambd: float) -> Any:
+    return np.where(x < -lambd, x + bias, np.where(x > lambd, x - bias, 0.0))
+
+
+def _shrink_bounds(call: Call, x: Value) -> Value:
+    limit = call["lambd"]
+    # It jumps at each limit, so both sides of one that is within reach are candidates.
+    turns = [np.nextafter(side * limit, end) for side in (-1, 1) for end in (-np.inf, np.inf)]
+    return correctly_rounded(x.dtype, *extremes(call, x, turns)).only_where(x.determined())
+
+
+def _dropout(call: Call, x: Any, *switches: Any) -> Any:
+    return [x, np.ones(x.shape, bool)] if call[RESULTS] > 1 else x
+
+
+def _dropout_bounds(call: Call, x: Value, ratio: Any = None, training: Any = None) -> Any:
+    if ratio is not None and not 0 <= ratio.lo <= ratio.hi < 1:
+        raise Undefined("a ratio outside [0, 1)")
+    is_random = training is not None and training.hi and (ratio is None or ratio.hi or ratio.lo)
+    mask = Value.exactly(BOOL, np.ones(x.ref.shape, bool))
+    # Before opset 12, nothing is said about the mask outside training.
+    mask = mask.only_where(mask.ref & (not is_random and call.opset >= 12))
+    x = x.only_where(np.zeros(x.ref.shape, bool)) if is_random else x
+    return [x, mask] if call[RESULTS] > 1 else x
+
+
+def _draw_dropout(draw: Draw, x: TensorType) -> Drawn:
+    attrs = some_of(draw, {RESULTS: (2,), "seed": (0, 7)}, 0.15)
+    switches = [TensorType(draw.pick((F32, x.dtype)), ()), TensorType(BOOL, ())]
+    return attrs, [x, *switches[: draw.between(0, 2)]]
+
+
 def _draw_prelu(draw: Draw, x: TensorType) -> Drawn:
     return {}, [x, x.with_shape(partner_shape(draw, x.shape, enlarge=False))]
 
@@ -66,6 +108,7 @@ def _draw_clip(draw: Draw, x: TensorType) -> Drawn:
 
 
 def _clip(call: Call, x: Any, low: Any = None, high: Any = None) -> Any:
+    low, high = call["min"] if low is None else low, call["max"] if high is None else high
     x = x if low is None else np.maximum(x, low)
     return x if high is None else np.minimum(x, high)
 
@@ -92,6 +135,10 @@ def _tf_clip(call: Call, x: str, low: str | None = None, high: str | None = None
     # tf.clip_by_value lets the lower limit win where ONNX lets the upper one.
     text = f"tf.maximum({x}, {low})" if low else f"tf.identity({x})"
     return f"tf.minimum({text if low else x}, {high})" if high else text
+
+
+def _plain_dropout(call: Call) -> Conditions:
+    return [len(call.inputs) == call[RESULTS] == 1]
 
 
 _AT_ZERO = _kinks.at([0.0])
@@ -128,6 +175,8 @@ OPS = (
         # Thresholds that every float type holds exactly.
         choices={"alpha": (1.0, 0.0, 0.25, 0.5, 2.0)},
         since=10,
+        requires=lambda call: [call["alpha"] >= 0],
+        takes=Takes.FINITE,
         kinks=_kinks.at(lambda call: [call["alpha"]]),
         torch=Spelling("F.threshold({0}, {alpha}, 0)", in_place="F.threshold_({0}, {alpha}, 0)"),
         tf="tf.where({0} > {alpha}, {0}, tf.zeros_like({0}))",
@@ -204,7 +253,6 @@ OPS = (
         "Celu",
         lambda x, alpha: alpha * _elu(x / alpha, 1.0),
         _exponential_unit,
-        beyond_onnx=(F16, F64),
         choices={"alpha": single(1.0, 0.3, 0.5, 2.0)},
         since=12,
         torch="F.celu({0}, {alpha})",
@@ -228,6 +276,57 @@ OPS = (
         torch="F.mish({0})",
         tf="{0} * tf.tanh(tf.nn.softplus({0}))",
     ),
+    unary(
+        "Swish",
+        lambda x, alpha: x / (1 + np.exp(-alpha * x)),
+        lambda call, x: _gated(-1.2785 / call["alpha"])(call, x),
+        choices={"alpha": single(1.0, 0.5, 1.702)},
+        since=24,
+        requires=lambda call: [call["alpha"] > 0],
+        torch=lambda call, x: (
+            f"F.silu({x})" if call["alpha"] == 1 else f"{x} * torch.sigmoid({call['alpha']} * {x})"
+        ),
+        tf="tf.nn.silu({0}, {alpha})",
+    ),
+    unary(
+        "Shrink",
+        _shrink,
+        _shrink_bounds,
+        choices={"bias": (0.0, 0.5, 1.5), "lambd": (0.5, 0.0, 1.5)},
+        since=9,
+        weight=1,
+        takes=Takes.FINITE,
+        kinks=_kinks.at(lambda call: [-call["lambd"], call["lambd"]]),
+        torch=lambda call, x: (
+            f"F.softshrink({x}, {call['lambd']})"
+            if call["bias"] == call["lambd"]
+            else f"F.hardshrink({x}, {call['lambd']})"
+            if not call["bias"]
+            else f"torch.where({x}.abs() > {call['lambd']}, {x} - {x}.sign() * {call['bias']}, 0)"
+        ),
+        tf="tf.where(tf.abs({0}) > {lambd}, {0} - tf.sign({0}) * {bias}, tf.zeros_like({0}))",
+    ),
+    define(
+        "Dropout",
+        dtypes=FLOATS,
+        operands=(
+            Operand("x"),
+            Operand("ratio", within(0, 0.75), usually_constant=True),
+            Operand("training_mode", within(0, 0), usually_constant=True),
+        ),
+        attrs={"seed": None, "ratio": None, RESULTS: 1},
+        draw=_draw_dropout,
+        requires=lambda call: [
+            call.opset >= 10 or call[RESULTS] == 1,
+            *[switch is None or not switch.rank for switch in call.inputs[1:]],
+        ],
+        infer=lambda call: [call.x, call.x._replace(dtype=BOOL)] if call[RESULTS] > 1 else call.x,
+        reference=_dropout,
+        bounds=_dropout_bounds,
+        traits=lambda call: ["mask"] * (call[RESULTS] > 1),
+        torch=Spelling("F.dropout({0}, 0.5, False)", _plain_dropout, view=None),
+        tf=Spelling("tf.nn.dropout({0}, 0.0)", _plain_dropout),
+    ),
     define(
         "PRelu",
         name="PReLU",
@@ -242,10 +341,12 @@ OPS = (
         kinks=_AT_ZERO,
         torch=_torch_prelu,
         tf="tf.where({0} < 0, {0} * {1}, {0})",
+        empty=always,
     ),
     define(
         "Clip",
-        since=11,
+        # Before opset 11 the limits are attributes.
+        attrs={"min": None, "max": None},
         dtypes=NUMBERS,
         operands=(
             Operand("x"),
@@ -265,5 +366,7 @@ OPS = (
         ),
         tf=_tf_clip,
         weight=3,
+        elementwise=True,
+        empty=always,
     ),
 )

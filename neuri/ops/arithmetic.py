@@ -18,6 +18,8 @@ from neuri.ops._rules import bitwise, by_kind, corners, hull, ordered, summing
 from neuri.ops._spelling import folded, torch_operator
 from neuri.ops.unary import LIBRARY_ULPS
 
+_FLOORED_FLOATS_SINCE = 28
+
 
 def _add(call: Call, a: Value, b: Value) -> Value:
     ref = lo = hi = a.ref + b.ref
@@ -62,24 +64,26 @@ def _integer_division(call: Call, a: Value, b: Value) -> Value:
 
 def _draw_mod(draw: Draw, x: TensorType) -> Drawn:
     _, operands = draw_operands(draw, x)
-    return ({"fmod": 1} if x.dtype.is_float or draw.chance(0.4) else {}), operands
+    must_truncate = x.dtype.is_float and draw.opset < _FLOORED_FLOATS_SINCE
+    return ({"fmod": 1} if must_truncate or draw.chance(0.4) else {}), operands
 
 
 def _mod_requires(call: Call) -> Conditions:
-    yield call["fmod"] == 1 or not call.x.dtype.is_float
+    yield call["fmod"] == 1 or not call.x.dtype.is_float or call.opset >= _FLOORED_FLOATS_SINCE
     yield from broadcastable(*[tensor.shape for tensor in call.inputs])
 
 
 def _remainder(call: Call, a: Value, b: Value) -> Value:
-    """a - trunc(a / b) * b, which jumps wherever the quotient may be a whole number."""
-    ref = np.fmod(a.ref, b.ref)
+    """a - q * b, which jumps wherever the quotient may be a whole number."""
+    ref, whole_part = call.apply(a.ref, b.ref), np.trunc if call["fmod"] else np.floor
     low, high = hull([top / bottom for top in (a.lo, a.hi) for bottom in (b.lo, b.hi)])
     quotient = rounded(a.dtype, low, low, high, ulps=2)
-    whole = np.trunc(quotient.lo)
-    steady = (whole == np.trunc(quotient.hi)) & _off_zero(b)
+    whole = whole_part(quotient.lo)
+    steady = (whole == whole_part(quotient.hi)) & _off_zero(b)
     if a.exact and b.exact:
         steady |= ref == 0
     slack = a.radius() + np.abs(whole) * b.radius() + a.magnitude() * a.dtype.eps
+    slack = slack if call["fmod"] else slack + b.magnitude() * a.dtype.eps
     return rounded(a.dtype, ref, ref, ref, 1, slack).only_where(steady)
 
 

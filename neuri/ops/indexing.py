@@ -8,12 +8,34 @@ import numpy as np
 
 from neuri.abstract.arith import nnsmith_max, nnsmith_min
 from neuri.abstract.draw import Draw
-from neuri.abstract.dtypes import ALL, BOOL, I32, I64
+from neuri.abstract.dtypes import ALL, BOOL, I64
 from neuri.abstract.intervals import Undefined, Value
-from neuri.abstract.op import Attrs, Call, Conditions, Domain, Drawn, Operand, Param, Spelling
+from neuri.abstract.nonfinite import Takes
+from neuri.abstract.op import (
+    PARAM_DTYPE,
+    RESULTS,
+    Attrs,
+    Call,
+    Conditions,
+    Domain,
+    Drawn,
+    Operand,
+    Param,
+    Spelling,
+)
 from neuri.abstract.tensor import MAX_RANK, Dim, TensorType
 from neuri.abstract.term import choose
-from neuri.ops._family import define, normal_axes, ranks_from, replaced, some_of, valid_axes
+from neuri.ops._family import (
+    MOVES,
+    define,
+    index_dtype,
+    normal_axes,
+    ranks_from,
+    replaced,
+    some_narrow,
+    some_of,
+    valid_axes,
+)
 from neuri.ops._rules import ordered
 from neuri.ops._spelling import span, subscript
 
@@ -21,18 +43,21 @@ from neuri.ops._spelling import span, subscript
 def _draw_slice(draw: Draw, x: TensorType) -> Drawn:
     count = 1 if draw.chance(0.5) else draw.between(1, x.rank)
     attrs: Attrs = {"axes": draw.axes(x.rank, count)} if draw.chance(0.85) else {}
-    stepped = draw.chance(0.5)
+    attrs |= some_narrow(draw)
+    stepped, widest = draw.chance(0.5), attrs.get(PARAM_DTYPE, I64)
     starts, ends, steps = [], [], []
     for axis in attrs.get("axes", range(count)):
-        size = x.shape[axis]
+        size = max(x.shape[axis], 1)
         low = draw.between(0, (size - 1) // 2)
         high = size - 1 if draw.chance(0.4) else draw.between(low, size - 1)
         step = draw.pick((1, 1, 2, 3, -1, -2)) if stepped else 1
+        if 0 in draw.dims and draw.chance(0.3):
+            high = low - 1
         start, end = (low, high + 1) if step > 0 else (high, low - 1)
         if end == size:
-            end = draw.pick((size, size + 2, I64.highest))
+            end = draw.pick((size, size + 2, widest.highest))
         elif end == -1:
-            end = draw.pick((-size - 1, I64.lowest))
+            end = draw.pick((-size - 1, widest.lowest))
         else:
             end = draw.spell_axis(end, size)
         starts.append(draw.spell_axis(start, size))
@@ -114,8 +139,8 @@ def _draw_split(draw: Draw, x: TensorType) -> Drawn | None:
         return None
     count = min(draw.pick((2, 2, 2, 3, 4)), size)
     attrs: Attrs = {} if axis == 0 and draw.chance(0.5) else {"axis": axis}
-    if draw.opset >= 18 and draw.chance(0.4):
-        return attrs | {"num_outputs": count}, [x]
+    if draw.chance(0.4):
+        return attrs | {RESULTS: count} | ({"num_outputs": count} if draw.opset >= 18 else {}), [x]
     cuts = [0, *sorted(draw.sample(range(1, size), count - 1)), size]
     return attrs | {"split": tuple(np.diff(cuts).tolist())}, [x]
 
@@ -123,14 +148,17 @@ def _draw_split(draw: Draw, x: TensorType) -> Drawn | None:
 def _split_sizes(call: Call) -> list[Dim]:
     if call["split"]:
         return list(call["split"])
-    size, count = call.x.shape[call["axis"]], call["num_outputs"]
+    size, count = call.x.shape[call["axis"]], call[RESULTS]
     chunk = (size + count - 1) // count
     return [chunk] * (count - 1) + [size - chunk * (count - 1)]
 
 
 def _split_requires(call: Call) -> Conditions:
     yield valid_axes([call["axis"]], call.x.rank)
-    yield bool(call["split"]) != bool(call["num_outputs"])
+    if call.opset >= 18:
+        yield call["num_outputs"] == (None if call["split"] else call[RESULTS])
+    elif not call["split"]:
+        yield call.x.shape[call["axis"]] % call[RESULTS] == 0
     sizes = _split_sizes(call)
     yield sum(sizes) == call.x.shape[call["axis"]]
     yield sizes[-1] >= 0
@@ -144,9 +172,7 @@ def _split(call: Call, x: Any) -> list[Any]:
 
 def _draw_gather(draw: Draw, x: TensorType) -> Drawn:
     rank = draw.rank(max(x.rank - 1, 0), min(x.rank + 1, MAX_RANK)) - x.rank + 1
-    indices = TensorType(
-        I64 if draw.chance(0.7) else I32, tuple([draw.between(1, 4) for _ in range(rank)])
-    )
+    indices = TensorType(index_dtype(draw), tuple([min(draw.dim(), 4) for _ in range(rank)]))
     return some_of(draw, {"axis": (draw.axis(x.rank),)}, 0.85), [x, indices]
 
 
@@ -175,8 +201,11 @@ def _torch_gather(call: Call, x: str, indices: str) -> str:
     return f"{subscript(x, [*lead, f'{indices}[None]'])}.squeeze({len(lead)})"
 
 
+_PAD_MODES = ("constant", "reflect", "edge", "wrap")
+
+
 def _draw_pad(draw: Draw, x: TensorType) -> Drawn:
-    attrs = some_of(draw, {"mode": ("constant", "reflect", "edge", "wrap")}, 0.7)
+    attrs = some_of(draw, {"mode": _PAD_MODES[: 3 + (draw.opset >= 19)]}, 0.7)
     mode = attrs.get("mode", "constant")
     if draw.opset >= 18 and draw.chance(0.25):
         attrs["axes"] = draw.axes(x.rank, draw.between(1, x.rank))
@@ -200,6 +229,8 @@ def _margins(call: Call) -> list[tuple[int, Dim, Dim]]:
 
 def _pad_requires(call: Call) -> Conditions:
     yield valid_axes(call["axes"] or (), call.x.rank)
+    yield call["mode"] in _PAD_MODES[: 3 + (call.opset >= 19)]
+    yield all(fill is None or not fill.rank for fill in call.inputs[1:])
     yield len(call["pads"]) == 2 * len(call["axes"] or call.x.shape)
     for axis, before, after in _margins(call):
         size = call.x.shape[axis]
@@ -229,7 +260,7 @@ def _pad(call: Call, x: Any, fill: Any = None) -> Any:
             x = x.take(index, axis, mode="wrap" if mode == "wrap" else "clip")
             if mode == "constant":
                 outside = (index < 0) | (index >= size)
-                x[(slice(None),) * axis + (outside,)] = 0 if fill is None else fill
+                x[(slice(None),) * axis + (outside,)] = call["value"] if fill is None else fill
     return x
 
 
@@ -271,6 +302,21 @@ def _tf_pad_requires(call: Call) -> Conditions:
     yield from (amount >= 0 for amount in call["pads"])
 
 
+def _draw_center(draw: Draw, x: TensorType) -> Drawn:
+    attrs = some_of(draw, {"axes": (draw.axes(x.rank, draw.between(1, x.rank)),)})
+    sizes = [max(x.shape[a] + draw.between(-3, 3), 1) for a in attrs.get("axes", range(x.rank))]
+    return attrs | {"shape": tuple(sizes)}, [x]
+
+
+def _as_pad(call: Call) -> Call:
+    """An odd element is added or taken at the end."""
+    axes = call["axes"] or tuple(range(call.x.rank))
+    changes = [size - call.x.shape[axis] for axis, size in zip(axes, call["shape"], strict=True)]
+    before = [choose(change < 0, -(-change // 2), change // 2) for change in changes]
+    after = [change - first for change, first in zip(changes, before, strict=True)]
+    return Call(_PAD, {"axes": axes, "pads": (*before, *after)}, call.inputs, call.opset)
+
+
 def _triangle(call: Call) -> str:
     return "triu" if call["upper"] else "tril"
 
@@ -279,19 +325,47 @@ def _trilu(call: Call, x: Any) -> Any:
     return (np.triu if call["upper"] else np.tril)(x, call["k"])
 
 
+_PAD = define(
+    "Pad",
+    dtypes=ALL,
+    ranks=ranks_from(1),
+    operands=(
+        Operand("x"),
+        Param("pads", since=11),
+        Operand("constant_value", usually_constant=True),
+        Param("axes"),
+    ),
+    takes=Takes.NAN,
+    attrs={"pads": None, "axes": None, "mode": "constant", "value": 0},
+    sizes={"pads": 0},
+    draw=_draw_pad,
+    requires=_pad_requires,
+    infer=_pad_type,
+    reference=_pad,
+    bounds=ordered,
+    traits=lambda call: ["axes"] * bool(call["axes"]) + ["crops"] * (min(call["pads"]) < 0),
+    torch=Spelling(_torch_pad, _torch_pad_requires),
+    tf=Spelling(_tf_pad, _tf_pad_requires),
+    weight=4,
+)
+
 OPS = (
     define(
         "Slice",
-        since=10,
         dtypes=ALL,
         ranks=ranks_from(1),
-        operands=(Operand("x"), Param("starts"), Param("ends"), Param("axes"), Param("steps")),
+        operands=(
+            Operand("x"),
+            *[Param(name, since=10, flexible=True) for name in ("starts", "ends", "axes", "steps")],
+        ),
         attrs={"starts": None, "ends": None, "axes": None, "steps": None},
         sizes={"starts": 0, "ends": 0},
         draw=_draw_slice,
         requires=lambda call: [
             valid_axes(_slice_axes(call), call.x.rank),
             all(call["steps"] or ()),
+            bool(call["starts"]),
+            max(map(abs, map(int, call["ends"]))) <= 2**31 or PARAM_DTYPE not in call.attrs,
         ],
         infer=_slice_type,
         reference=_slice,
@@ -299,6 +373,7 @@ OPS = (
         traits=lambda call: ["negative step"] * (min(call["steps"] or (1,)) < 0),
         torch=Spelling(_sliced, lambda call: [min(call["steps"] or (1,)) > 0], view=True),
         tf=_sliced,
+        **MOVES,
         weight=4,
     ),
     define(
@@ -315,13 +390,15 @@ OPS = (
         weight=4,
         torch=lambda call, *parts: f"torch.cat([{', '.join(parts)}], {call['axis']})",
         tf=lambda call, *parts: f"tf.concat([{', '.join(parts)}], {call['axis']})",
+        **MOVES,
     ),
     define(
         "Split",
         dtypes=ALL,
         ranks=ranks_from(1),
         operands=(Operand("x"), Param("split", since=13)),
-        attrs={"axis": 0, "split": None, "num_outputs": None},
+        attrs={"axis": 0, "split": None, "num_outputs": None, RESULTS: 1},
+        takes=Takes.NAN,
         sizes={"split": 1},
         draw=_draw_split,
         requires=_split_requires,
@@ -348,6 +425,8 @@ OPS = (
         infer=_gather_type,
         reference=lambda call, x, indices: x.take(indices, call["axis"]),
         bounds=_gather_bounds,
+        takes=Takes.NAN,
+        empty=lambda call: call.x.shape[call["axis"]] > 0,
         torch=_torch_gather,
         # TensorFlow does not count indices from the end.
         tf=lambda call, x, indices: (
@@ -355,28 +434,25 @@ OPS = (
         ),
         weight=3,
     ),
+    _PAD,
     define(
-        "Pad",
-        since=11,
+        "CenterCropPad",
+        since=18,
         dtypes=ALL,
         ranks=ranks_from(1),
-        operands=(
-            Operand("x"),
-            Param("pads"),
-            Operand("constant_value", usually_constant=True),
-            Param("axes"),
-        ),
-        attrs={"pads": None, "axes": None, "mode": "constant"},
-        sizes={"pads": 0},
-        draw=_draw_pad,
-        requires=_pad_requires,
-        infer=_pad_type,
-        reference=_pad,
+        operands=(Operand("x"), Param("shape")),
+        attrs={"shape": None, "axes": None},
+        sizes={"shape": 1},
+        draw=_draw_center,
+        requires=lambda call: [
+            valid_axes(call["axes"] or (), call.x.rank),
+            len(call["shape"]) == len(call["axes"] or call.x.shape),
+        ],
+        infer=lambda call: _pad_type(_as_pad(call)),
+        reference=lambda call, x: _pad(_as_pad(call), x),
         bounds=ordered,
-        traits=lambda call: ["axes"] * bool(call["axes"]) + ["crops"] * (min(call["pads"]) < 0),
-        torch=Spelling(_torch_pad, _torch_pad_requires),
-        tf=Spelling(_tf_pad, _tf_pad_requires),
-        weight=4,
+        weight=1,
+        torch=lambda call, x: _torch_pad(_as_pad(call), x),
     ),
     define(
         "Trilu",
@@ -387,6 +463,7 @@ OPS = (
         attrs={"k": 0, "upper": 1},
         draw=lambda draw, x: (some_of(draw, {"k": range(-3, 4), "upper": (0, 1)}, 0.7), [x]),
         reference=_trilu,
+        **MOVES,
         torch=Spelling(
             lambda call, x: f"{x}.{_triangle(call)}({call['k']})",
             in_place=lambda call, x: f"{x}.{_triangle(call)}_({call['k']})",

@@ -10,6 +10,7 @@ from neuri.abstract.dtypes import WIDE_NUMBERS
 from neuri.abstract.op import Call, Conditions, Drawn, Operand
 from neuri.abstract.tensor import MAX_RANK, Dim, Shape, TensorType
 from neuri.ops._family import (
+    always,
     broadcast,
     broadcastable,
     define,
@@ -125,24 +126,27 @@ def _tf_gemm(call: Call, a: str, b: str, c: str | None = None) -> str:
     return f"{product} + {_scaled(call['beta'], c)}" if c else product
 
 
+MAT_MUL = define(
+    "MatMul",
+    dtypes=WIDE_NUMBERS,
+    ranks=ranks_from(1),
+    operands=(Operand("a"), Operand("b")),
+    draw=_draw_matmul,
+    requires=_matmul_requires,
+    infer=_matmul_type,
+    work=_matmul_terms,
+    any_shapes=True,
+    empty=always,
+    reference=lambda call, a, b: np.matmul(a, b),
+    bounds=summing(_matmul_terms),
+    traits=lambda call: ["1-D right operand"] * (call.inputs[1].rank == 1),
+    weight=8,
+    torch="torch.matmul({0}, {1})",
+    tf=_tf_matmul,
+)
+
 OPS = (
-    define(
-        "MatMul",
-        dtypes=WIDE_NUMBERS,
-        ranks=ranks_from(1),
-        operands=(Operand("a"), Operand("b")),
-        draw=_draw_matmul,
-        requires=_matmul_requires,
-        infer=_matmul_type,
-        work=_matmul_terms,
-        any_shapes=True,
-        reference=lambda call, a, b: np.matmul(a, b),
-        bounds=summing(_matmul_terms),
-        traits=lambda call: ["1-D right operand"] * (call.inputs[1].rank == 1),
-        weight=8,
-        torch="torch.matmul({0}, {1})",
-        tf=_tf_matmul,
-    ),
+    MAT_MUL,
     define(
         "Gemm",
         dtypes=WIDE_NUMBERS,
@@ -154,6 +158,7 @@ OPS = (
         infer=lambda call: call.x.with_shape((_gemm_shapes(call)[0][0], _gemm_shapes(call)[1][1])),
         work=_gemm_terms,
         any_shapes=True,
+        empty=always,
         reference=_gemm,
         # The unscaled product is formed first, so a small factor does not shrink its bound.
         bounds=summing(

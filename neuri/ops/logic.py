@@ -1,5 +1,6 @@
 """Comparisons, logical and bitwise operators, Where and Cast."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,12 @@ from neuri.abstract.dtypes import ALL, BOOL, INTEGERS, NUMBERS, DType
 from neuri.abstract.intervals import Value, correctly_rounded
 from neuri.abstract.op import Call, Drawn, Op, Operand, Rule, Spelling
 from neuri.abstract.tensor import TensorType
-from neuri.ops._family import broadcasting, define, partner_shape, unary
+from neuri.ops._family import always, broadcasting, define, partner_shape, some_of, unary, within
 from neuri.ops._rules import bitwise, hull, ordered
 from neuri.ops._spelling import torch_function, torch_operator
+
+# These say how to cast to float8, so they are stated only with their defaults.
+_FLOAT8_ONLY: dict[str, tuple[Any, ...]] = {"saturate": (1,), "round_mode": ("up",)}
 
 
 def _comparison(onnx: str, symbol: str, holds: np.ufunc, fails: np.ufunc, **fields: Any) -> Op:
@@ -67,12 +71,22 @@ def _where(call: Call, condition: Value, a: Value, b: Value) -> Value:
     return Value(a.dtype, np.where(condition.ref, a.ref, b.ref), lo, hi)
 
 
-def _cast(call: Call, x: Any) -> Any:
-    return x.astype(np.float64 if call["to"].is_float else call["to"].numpy)
+def _cast(call: Call, x: Any, like: Any = None) -> Any:
+    target = call.outputs[0].dtype
+    return x.astype(np.float64 if target.is_float else target.numpy)
 
 
-def _cast_bounds(call: Call, x: Value) -> Value:
-    source, target = x.dtype, call["to"]
+def _draw_cast(draw: Draw, x: TensorType) -> Drawn:
+    return {"to": draw.pick(draw.dtypes)} | some_of(draw, _FLOAT8_ONLY, 0.03), [x]
+
+
+def _draw_cast_like(draw: Draw, x: TensorType) -> Drawn:
+    like = TensorType(draw.pick(draw.dtypes), partner_shape(draw, x.shape))
+    return some_of(draw, _FLOAT8_ONLY, 0.03), [x, like]
+
+
+def _cast_bounds(call: Call, x: Value, like: Value | None = None) -> Value:
+    source, target = x.dtype, call.outputs[0].dtype
     if target is BOOL:
         zero = Value.exactly(source, np.zeros((), x.ref.dtype))
         same = _equal(call, x, zero)
@@ -92,6 +106,35 @@ def _cast_bounds(call: Call, x: Value) -> Value:
         return value
     # The interval holds the unrounded value too, since a compiler may keep it wide.
     return correctly_rounded(target, value.ref, value.lo, value.hi).only_where(x.determined())
+
+
+def _test(onnx: str, function: Callable[..., Any], **fields: Any) -> Op:
+    """One that no finite number passes."""
+
+    def bounds(call: Call, x: Value) -> Value:
+        return Value.exactly(BOOL, call.apply(x.ref)).only_where(x.determined())
+
+    return unary(onnx, function, bounds, infer=lambda call: call.x._replace(dtype=BOOL), **fields)
+
+
+def _is_inf(x: Any, detect_negative: int, detect_positive: int) -> Any:
+    return (np.isneginf(x) & bool(detect_negative)) | (np.isposinf(x) & bool(detect_positive))
+
+
+def _torch_is_inf(call: Call, x: str) -> str:
+    side = "neg" * (not call["detect_positive"]) + "pos" * (not call["detect_negative"])
+    return f"torch.is{side}inf({x})"
+
+
+def _draw_shift(draw: Draw, x: TensorType) -> Drawn:
+    amounts = x.with_shape(partner_shape(draw, x.shape))
+    return {"direction": draw.pick(("LEFT", "RIGHT"))}, [x, amounts]
+
+
+def _shift_bounds(call: Call, x: Value, y: Value) -> Value:
+    """ONNX settles a shift by the type's width or more only from opset 28 on, and C++ never."""
+    value, bits = bitwise(call, x, y), 8 * x.dtype.numpy.itemsize
+    return value.only_where(np.broadcast_to((y.lo >= 0) & (y.hi < bits), value.ref.shape))
 
 
 OPS = (
@@ -149,13 +192,57 @@ OPS = (
     define(
         "Cast",
         dtypes=ALL,
-        attrs={"to": None},
-        draw=lambda draw, x: ({"to": draw.pick(draw.dtypes)}, [x]),
+        attrs={"to": None} | dict.fromkeys(_FLOAT8_ONLY),
+        draw=_draw_cast,
+        empty=always,
         infer=lambda call: TensorType(call["to"], call.x.shape),
         reference=_cast,
         bounds=_cast_bounds,
         weight=5,
         torch=Spelling("{0}.to(torch.{to})", view=None),
         tf="tf.cast({0}, tf.{to})",
+    ),
+    define(
+        "CastLike",
+        since=15,
+        dtypes=ALL,
+        operands=(Operand("x"), Operand("like")),
+        attrs=dict.fromkeys(_FLOAT8_ONLY),
+        draw=_draw_cast_like,
+        infer=lambda call: TensorType(call.inputs[1].dtype, call.x.shape),
+        any_shapes=True,
+        reference=_cast,
+        bounds=_cast_bounds,
+        empty=always,
+        weight=1,
+        torch=Spelling("{0}.type_as({1})", view=None),
+        tf="tf.cast({0}, {1}.dtype)",
+    ),
+    _test("IsNaN", np.isnan, since=9, torch="torch.isnan({0})", tf="tf.math.is_nan({0})"),
+    _test(
+        "IsInf",
+        _is_inf,
+        since=10,
+        choices={"detect_negative": (1, 0), "detect_positive": (1, 0)},
+        torch=Spelling(
+            _torch_is_inf, lambda call: [call["detect_negative"] or call["detect_positive"]]
+        ),
+        tf=Spelling(
+            "tf.math.is_inf({0})", lambda call: [call["detect_negative"], call["detect_positive"]]
+        ),
+    ),
+    broadcasting(
+        "BitShift",
+        np.left_shift,
+        _shift_bounds,
+        INTEGERS,
+        since=11,
+        operands=(Operand("x"), Operand("y", within(0, 7), traps=True)),
+        attrs={"direction": None},
+        draw=_draw_shift,
+        reference=lambda call, x, y: x << y if call["direction"] == "LEFT" else x >> y,
+        traits=lambda call: [f"direction={call['direction']}"],
+        torch=lambda call, x, y: f"{x} {'<<' if call['direction'] == 'LEFT' else '>>'} {y}",
+        tf=lambda call, x, y: f"tf.bitwise.{call['direction'].lower()}_shift({x}, {y})",
     ),
 )

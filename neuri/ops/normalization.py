@@ -8,10 +8,12 @@ import numpy as np
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import FLOATS
 from neuri.abstract.intervals import Value, rounded, widened
-from neuri.abstract.op import Call, Conditions, Drawn, Op, Operand, Rule
+from neuri.abstract.op import RESULTS, Call, Conditions, Drawn, Op, Operand, Rule, Spelling
 from neuri.abstract.tensor import TensorType
-from neuri.ops._family import define, ranks_from, single, some_of, valid_axes, within
+from neuri.ops._family import always, define, one_axis, ranks_from, single, some_of, within
+from neuri.ops._moments import affine, reshaped, standardised
 from neuri.ops._rules import coarse, growth, hull
+from neuri.ops._spelling import one_result
 from neuri.ops.unary import LIBRARY_ULPS
 
 
@@ -40,15 +42,24 @@ def _log_softmax_bounds(call: Call, x: Value) -> Value:
     return rounded(x.dtype, ref, ref, ref, 1, slack)
 
 
+def _along_one_axis(call: Call) -> Conditions:
+    """Before opset 13 it takes all the axes from `axis` on."""
+    yield from one_axis(call)
+    if call.opset < 13:
+        yield (
+            "axis" in call.attrs and math.prod(call.x.shape[call["axis"] % call.x.rank + 1 :]) == 1
+        )
+
+
 def _along_axis(onnx: str, reference: Any, bounds: Rule, **fields: Any) -> Op:
     return define(
         onnx,
-        since=13,
         dtypes=FLOATS,
         ranks=ranks_from(1),
         attrs={"axis": -1},
         draw=lambda draw, x: (some_of(draw, {"axis": (draw.axis(x.rank),)}, 0.8), [x]),
-        requires=lambda call: [valid_axes([call["axis"]], call.x.rank)],
+        requires=_along_one_axis,
+        empty=always,
         reference=reference,
         bounds=bounds,
         **fields,
@@ -60,11 +71,13 @@ _EPSILONS = single(1e-5, 1e-3, 0.1)
 
 def _draw_batch_norm(draw: Draw, x: TensorType) -> Drawn:
     attrs = some_of(draw, {"epsilon": _EPSILONS, "momentum": single(0.9, 0.1)}, 0.4)
+    if draw.opset >= 14 and draw.chance(0.1):
+        attrs |= {"training_mode": 1, RESULTS: 3} if draw.chance(0.8) else {"training_mode": 0}
     return attrs, [x, *[x.with_shape(x.shape[1:2]) for _ in range(4)]]
 
 
 def _batch_norm_requires(call: Call) -> Conditions:
-    yield call["training_mode"] == 0
+    yield call[RESULTS] == (3 if call["training_mode"] else 1)
     for statistic in call.inputs[1:]:
         yield statistic.rank == 1
         yield statistic.shape[0] == call.x.shape[1]
@@ -77,6 +90,20 @@ def _per_channel(call: Call, vector: Any) -> Any:
 def _batch_norm(call: Call, x: Any, scale: Any, bias: Any, mean: Any, variance: Any) -> Any:
     gain = _per_channel(call, scale / np.sqrt(variance + call["epsilon"]))
     return (x - _per_channel(call, mean)) * gain + _per_channel(call, bias)
+
+
+def _training_bounds(call: Call, x: Value, scale: Value, bias: Value, *running: Value) -> Any:
+    """It uses the batch's own statistics, and moves the running ones towards them."""
+    dtype, momentum, spread = x.dtype, call["momentum"], (-1,) + (1,) * (call.x.rank - 2)
+    found = standardised(x, (0, *range(2, call.x.rank)), call["epsilon"])
+    results = [affine(found, reshaped(scale, spread), reshaped(bias, spread))]
+    for old, new in zip(running, (found.mean, found.variance), strict=True):
+        new = reshaped(new, (-1,))
+        ref = old.ref * momentum + new.ref * (1 - momentum)
+        peak = old.magnitude() + new.magnitude()
+        error = old.radius() + new.radius() + peak * (4 * dtype.eps * coarse(dtype))
+        results.append(widened(dtype, ref, ref, ref, error, peak))
+    return results
 
 
 def _batch_norm_bounds(
@@ -128,7 +155,6 @@ OPS = (
     define(
         "BatchNormalization",
         name="BatchNorm",
-        since=9,
         dtypes=FLOATS,
         ranks=ranks_from(2),
         operands=(
@@ -138,14 +164,20 @@ OPS = (
             Operand("mean", usually_constant=True),
             Operand("variance", within(0, math.inf, nonzero=True), usually_constant=True),
         ),
-        attrs={"epsilon": _EPSILONS[0], "momentum": 0.9, "training_mode": 0},
+        attrs={"epsilon": _EPSILONS[0], "momentum": single(0.9)[0], "training_mode": 0, RESULTS: 1},
         draw=_draw_batch_norm,
         requires=_batch_norm_requires,
         reference=_batch_norm,
-        bounds=_batch_norm_bounds,
+        bounds=lambda call, *values: (
+            _training_bounds if call["training_mode"] else _batch_norm_bounds
+        )(call, *values),
+        infer=lambda call: [call.x, *call.inputs[3:]] if call["training_mode"] else call.x,
+        traits=lambda call: ["training"] * call["training_mode"],
         # PyTorch refuses statistics that need a gradient.
-        torch="F.batch_norm({0}, {3}.detach(), {4}.detach(), {1}, {2}, eps={epsilon})",
-        tf=_tf_batch_norm,
+        torch=Spelling(
+            "F.batch_norm({0}, {3}.detach(), {4}.detach(), {1}, {2}, eps={epsilon})", one_result
+        ),
+        tf=Spelling(_tf_batch_norm, one_result),
         weight=3,
     ),
 )

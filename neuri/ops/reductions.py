@@ -1,4 +1,4 @@
-"""Reductions over axes, ArgMax and CumSum."""
+"""Reductions over axes."""
 
 from collections.abc import Callable
 from math import prod
@@ -7,16 +7,23 @@ from typing import Any
 import numpy as np
 
 from neuri.abstract.draw import Draw
-from neuri.abstract.dtypes import BOOL, FLOATS, I8, I64, INTEGERS, NUMBERS, U8, WIDE_NUMBERS, DType
-from neuri.abstract.intervals import Value, rounded, widened
-from neuri.abstract.op import Call, Conditions, Drawn, Op, Operand, Param, Rule, Spelling
-from neuri.abstract.tensor import Shape, TensorType
+from neuri.abstract.dtypes import BOOL, FLOATS, I8, INTEGERS, U8, WIDE_NUMBERS, DType
+from neuri.abstract.intervals import Value, rounded
+from neuri.abstract.nonfinite import Takes
+from neuri.abstract.op import Call, Drawn, Op, Operand, Param, Rule, Spelling
+from neuri.abstract.tensor import TensorType
 from neuri.ops import _kinks
-from neuri.ops._family import define, normal_axes, ranks_from, some_of, valid_axes
-from neuri.ops._rules import by_kind, extremes, growth, integer_magnitude, ordered, summing
+from neuri.ops._family import define, normal_axes, reduced, some_of, valid_axes
+from neuri.ops._rules import (
+    by_kind,
+    extremes,
+    growth,
+    integer_magnitude,
+    multiplying,
+    ordered,
+    summing,
+)
 from neuri.ops.unary import LIBRARY_ULPS
-
-_FLAG = (0, 1)
 
 
 def _axes(call: Call) -> tuple[int, ...]:
@@ -27,12 +34,6 @@ def _axes(call: Call) -> tuple[int, ...]:
 
 def _count(call: Call) -> int:
     return prod([call.x.shape[axis] for axis in _axes(call)])
-
-
-def _reduced(shape: Shape, axes: tuple[int, ...], keep: int) -> Shape:
-    if keep:
-        return tuple([1 if axis in axes else dim for axis, dim in enumerate(shape)])
-    return tuple([dim for axis, dim in enumerate(shape) if axis not in axes])
 
 
 def _over(function: np.ufunc, call: Call, x: Any) -> Any:
@@ -47,11 +48,13 @@ def _reduction(
     *,
     axes_since: int = 18,
     plain: bool = True,
+    has_identity: bool = False,
     **fields: Any,
 ) -> Op:
     """`plain` says that reducing over no axis is the identity.
 
     For the others, such as ReduceL1, ONNX releases disagree on whether it still takes |x|.
+    With `has_identity`, it may reduce an axis of no elements.
     """
 
     def draw_axes(draw: Draw, x: TensorType) -> Drawn:
@@ -59,8 +62,12 @@ def _reduction(
         if x.rank and draw.chance(0.88):
             count = 1 if draw.chance(0.6) else draw.between(1, x.rank)
             attrs["axes"] = draw.axes(x.rank, count)
-        elif plain and draw.opset >= axes_since and draw.chance(0.3):
-            attrs["noop_with_empty_axes"] = 1
+        elif draw.opset >= axes_since:
+            attrs |= some_of(draw, {"axes": ((),)}, 0.3)
+        if draw.opset >= axes_since and (plain or attrs.get("axes")):
+            attrs |= some_of(
+                draw, {"noop_with_empty_axes": (1,)}, 0.05 if attrs.get("axes") else 0.4
+            )
         return attrs, [x]
 
     return define(
@@ -69,8 +76,12 @@ def _reduction(
         operands=(Operand("x"), Param("axes", since=axes_since)),
         attrs={"axes": None, "keepdims": 1, "noop_with_empty_axes": 0},
         draw=draw_axes,
-        requires=lambda call: [valid_axes(call["axes"] or (), call.x.rank)],
-        infer=lambda call: call.x.with_shape(_reduced(call.x.shape, _axes(call), call["keepdims"])),
+        requires=lambda call: [
+            valid_axes(call["axes"] or (), call.x.rank),
+            plain or bool(call["axes"]) or not call["noop_with_empty_axes"],
+        ],
+        empty=lambda call: has_identity or _count(call) > 0,
+        infer=lambda call: call.x.with_shape(reduced(call.x.shape, _axes(call), call["keepdims"])),
         reference=reference,
         bounds=bounds,
         **fields,
@@ -93,18 +104,6 @@ def _integer_mean(call: Call, x: Value) -> Value:
     return value.only_where(_sum(call, integer_magnitude(x)) < x.dtype.highest)
 
 
-def _product(call: Call, x: Value) -> Value:
-    ref, count = call.apply(x.ref), _count(call)
-    sizes = np.abs(x.ref) + x.radius() if x.dtype.is_float else integer_magnitude(x)
-    # Some order multiplies all the large factors first, or scales up what has underflowed.
-    peak = call.apply(np.maximum(sizes, 1.0))
-    if not x.dtype.is_float:
-        return Value.exactly(x.dtype, ref).only_where(peak < x.dtype.highest)
-    top = call.apply(sizes)
-    error = np.abs(top - np.abs(ref)) + top * growth(count, x.dtype) + peak * (count * x.dtype.tiny)
-    return widened(x.dtype, ref, ref, ref, error, peak)
-
-
 def _sum_square(call: Call, x: Any) -> Any:
     return _sum(call, x * x)
 
@@ -113,6 +112,12 @@ def _l2_norm(call: Call, x: Value) -> Value:
     squares = Call(_SUM_SQUARE, call.attrs, call.inputs, call.opset).evaluate([x])[0]
     lo, hi = np.sqrt(np.maximum(squares.lo, 0.0)), np.sqrt(squares.hi)
     return rounded(x.dtype, call.apply(x.ref), lo, hi, ulps=2)
+
+
+def _log_sum(call: Call, x: Value) -> Value:
+    total = Call(_SUM, call.attrs, call.inputs, call.opset).evaluate([x])[0]
+    lo, hi = np.log(np.where(total.lo > 0, total.lo, np.nan)), np.log(total.hi)
+    return rounded(x.dtype, np.log(total.ref), lo, hi, LIBRARY_ULPS, 2 * x.dtype.eps)
 
 
 def _log_sum_exp(call: Call, x: Any) -> Any:
@@ -131,85 +136,6 @@ def _log_sum_exp_bounds(call: Call, x: Value) -> Value:
     return value.only_where(
         (value.hi < np.log(dtype.highest)) & (value.lo > normal + np.log(count))
     )
-
-
-def _oriented(call: Call, x: Any, largest: bool) -> Any:
-    """Turn the search into one for the first largest element."""
-    if not largest:
-        x = -x if x.dtype.kind == "f" else ~x
-    return np.flip(x, call["axis"]) if call["select_last_index"] else x
-
-
-def _arg_extreme(onnx: str, largest: bool, **fields: Any) -> Op:
-    def position(call: Call, found: Any) -> Any:
-        found = call.x.shape[call["axis"]] - 1 - found if call["select_last_index"] else found
-        return found.reshape(call.outputs[0].shape)
-
-    def reference(call: Call, x: Any) -> Any:
-        return position(call, _oriented(call, x, largest).argmax(call["axis"], keepdims=True))
-
-    def bounds(call: Call, x: Value) -> Value:
-        """Any element that rounding could make the winner is a right answer."""
-        ref, axis = call.apply(x.ref), call["axis"]
-        if x.exact:
-            return Value.exactly(I64, ref)
-        ends = (x.lo, x.hi) if largest else (x.hi, x.lo)
-        lo, hi = (_oriented(call, end, largest) for end in ends)
-        bar = lo.max(axis, keepdims=True)
-        first = (hi >= bar).argmax(axis, keepdims=True)
-        above = np.flip(hi > bar, axis)
-        last_above = (lo.shape[axis] - 1 - above.argmax(axis, keepdims=True)) * above.any(
-            axis, keepdims=True
-        )
-        last = np.maximum(last_above, lo.argmax(axis, keepdims=True))
-        one, other = position(call, first), position(call, last)
-        value = Value(I64, ref, np.minimum(one, other), np.maximum(one, other))
-        return value.only_where(x.determined().all(axis).reshape(ref.shape))
-
-    def first_wins(call: Call) -> Conditions:
-        return [not call["select_last_index"]]
-
-    def tf_text(call: Call, x: str) -> str:
-        text = f"tf.{onnx.lower()}({x}, {call['axis']})"
-        return f"tf.expand_dims({text}, {call['axis']})" if _keep(call) else text
-
-    def draw_axis(draw: Draw, x: TensorType) -> Drawn:
-        attrs = some_of(draw, {"axis": (draw.axis(x.rank),), "keepdims": _FLAG}, 0.85)
-        return attrs | some_of(draw, {"select_last_index": _FLAG}), [x]
-
-    return define(
-        onnx,
-        dtypes=NUMBERS,
-        ranks=ranks_from(1),
-        attrs={"axis": 0, "keepdims": 1, "select_last_index": 0},
-        draw=draw_axis,
-        requires=lambda call: [valid_axes([call["axis"]], call.x.rank)],
-        infer=lambda call: TensorType(
-            I64, _reduced(call.x.shape, (call["axis"] % call.x.rank,), call["keepdims"])
-        ),
-        reference=reference,
-        bounds=bounds,
-        traits=lambda call: ["select_last_index"] * call["select_last_index"],
-        torch=Spelling(
-            lambda call, x: f"{x}.{onnx.lower()}({call['axis']}, {_keep(call)})", first_wins
-        ),
-        tf=Spelling(tf_text, first_wins),
-        **fields,
-    )
-
-
-def _cumulative_sum(call: Call, x: Any) -> Any:
-    x = x.swapaxes(call["axis"], 0)
-    x = x[::-1] if call["reverse"] else x
-    if call["exclusive"]:
-        x = np.concatenate([np.zeros_like(x[:1]), x[:-1]])
-    sums = x.cumsum(0, x.dtype)
-    return (sums[::-1] if call["reverse"] else sums).swapaxes(0, call["axis"])
-
-
-def _cumulative_magnitude(call: Call, x: Any) -> Any:
-    # An exclusive sum may be computed as the inclusive one less the element.
-    return _cumulative_sum(call, x) + x * call["exclusive"]
 
 
 def _torch(text: str | Callable[[Call], str], **fields: Any) -> Spelling:
@@ -248,15 +174,10 @@ def _extremum(onnx: str, function: np.ufunc, name: str, for_bool: str) -> Op:
         ordered,
         (*WIDE_NUMBERS, I8, U8, BOOL),
         kinks=_kinks.ties,
+        takes=Takes.INFINITE,
         torch=_torch(f"{{x}}.a{name}({{axes}}, {{keep}})"),
         tf=_tf(f"reduce_{name}", for_bool=for_bool),
     )
-
-
-def _torch_cumulative_sum(call: Call, x: str) -> str:
-    axis, dtype = call["axis"], f", dtype=torch.{call.x.dtype}" * call.x.dtype.is_integer
-    flip = f".flip({axis})" * call["reverse"]
-    return f"{x}{flip}.cumsum({axis}{dtype}){flip}" + f" - {x}" * call["exclusive"]
 
 
 _SUM_SQUARE = _reduction(
@@ -264,19 +185,32 @@ _SUM_SQUARE = _reduction(
     _sum_square,
     summing(_count),
     plain=False,
+    has_identity=True,
     torch=_torch("{x}.square().sum({axes}, {keep}{dtype})"),
     tf=_tf("reduce_sum", "tf.square({})"),
 )
 
+_SUM = _reduction(
+    "ReduceSum",
+    _sum,
+    summing(_count),
+    axes_since=13,
+    has_identity=True,
+    weight=3,
+    torch=_torch("{x}.sum({axes}, {keep}{dtype})"),
+    tf=_tf("reduce_sum"),
+)
+
 OPS = (
+    _SUM,
     _reduction(
-        "ReduceSum",
-        _sum,
-        summing(_count),
-        axes_since=13,
-        weight=3,
-        torch=_torch("{x}.sum({axes}, {keep}{dtype})"),
-        tf=_tf("reduce_sum"),
+        "ReduceLogSum",
+        lambda call, x: np.log(_sum(call, x)),
+        _log_sum,
+        FLOATS,
+        plain=False,
+        torch=_torch("{x}.sum({axes}, {keep}).log()"),
+        tf=lambda call, x: f"tf.math.log({_tf('reduce_sum')(call, x)})",
     ),
     _reduction(
         "ReduceMean",
@@ -291,7 +225,8 @@ OPS = (
     _reduction(
         "ReduceProd",
         lambda call, x: _over(np.multiply, call, x),
-        _product,
+        lambda call, x: multiplying(call, _count(call), x),
+        has_identity=True,
         torch=_torch(_torch_product),
         tf=_tf("reduce_prod"),
     ),
@@ -300,6 +235,7 @@ OPS = (
         lambda call, x: _sum(call, np.abs(x)),
         summing(_count),
         plain=False,
+        has_identity=True,
         kinks=_kinks.at([0.0]),
         torch=_torch("{x}.abs().sum({axes}, {keep}{dtype})"),
         tf=_tf("reduce_sum", "tf.abs({})"),
@@ -309,6 +245,7 @@ OPS = (
         lambda call, x: np.sqrt(_sum_square(call, x)),
         _l2_norm,
         FLOATS,
+        has_identity=True,
         plain=False,
         kinks=_kinks.at([0.0]),
         torch=_torch("torch.linalg.vector_norm({x}, 2, {axes}, {keep})"),
@@ -323,27 +260,5 @@ OPS = (
         plain=False,
         torch=_torch(lambda call: f"{{x}}.logsumexp({list(_axes(call)) or 0}, {{keep}})"),
         tf=_tf("reduce_logsumexp"),
-    ),
-    _arg_extreme("ArgMax", largest=True),
-    _arg_extreme("ArgMin", largest=False),
-    define(
-        "CumSum",
-        since=11,
-        dtypes=WIDE_NUMBERS,
-        ranks=ranks_from(1),
-        operands=(Operand("x"), Param("axis")),
-        attrs={"axis": None, "exclusive": 0, "reverse": 0},
-        draw=lambda draw, x: (
-            {"axis": draw.axis(x.rank)} | some_of(draw, {"exclusive": _FLAG, "reverse": _FLAG}),
-            [x],
-        ),
-        requires=lambda call: [valid_axes([call["axis"]], call.x.rank)],
-        reference=_cumulative_sum,
-        bounds=summing(lambda call: call.x.shape[call["axis"]], absolute=_cumulative_magnitude),
-        traits=lambda call: [name for name in ("exclusive", "reverse") if call[name]],
-        torch=_torch_cumulative_sum,
-        tf=lambda call, x: (
-            f"tf.cumsum({x}, {call['axis']}, {bool(call['exclusive'])}, {bool(call['reverse'])})"
-        ),
     ),
 )

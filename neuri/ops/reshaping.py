@@ -10,6 +10,7 @@ from neuri.abstract.dtypes import ALL
 from neuri.abstract.op import Call, Conditions, Drawn, Op, Operand, Param, Spelling
 from neuri.abstract.tensor import MAX_RANK, Shape, TensorType
 from neuri.ops._family import (
+    MOVES,
     broadcast,
     broadcastable,
     define,
@@ -28,7 +29,7 @@ def _to_output_shape(call: Call, x: Any) -> Any:
 
 
 def _movement(onnx: str, reference: Any = _to_output_shape, **fields: Any) -> Op:
-    return define(onnx, dtypes=ALL, reference=reference, bounds=ordered, **fields)
+    return define(onnx, dtypes=ALL, reference=reference, bounds=ordered, **(MOVES | fields))
 
 
 def _draw_reshape(draw: Draw, x: TensorType) -> Drawn:
@@ -40,11 +41,11 @@ def _draw_reshape(draw: Draw, x: TensorType) -> Drawn:
                 dims[draw.between(0, rank - 1)] *= factor
                 dim //= factor
         dims[draw.between(0, rank - 1)] *= dim
-    attrs = some_of(draw, {"allowzero": (0, 1)}, 0.15)
+    attrs = some_of(draw, {"allowzero": (0, 1)}, 0.15) if x.size else {"allowzero": 1}
     for axis in range(min(rank, x.rank)):
         if dims[axis] == x.shape[axis] and not attrs.get("allowzero") and draw.chance(0.4):
             dims[axis] = 0
-    if rank and draw.chance(0.35):
+    if rank and x.size and draw.chance(0.35):
         dims[draw.between(0, rank - 1)] = -1
     return attrs | {"shape": tuple(dims)}, [x]
 
@@ -94,7 +95,7 @@ def _squeezed_axes(call: Call) -> tuple[int, ...]:
 
 
 def _squeeze_requires(call: Call) -> Conditions:
-    yield valid_axes(call["axes"] or (), call.x.rank)
+    yield call["axes"] != () and valid_axes(call["axes"] or (), call.x.rank)
     axes = _squeezed_axes(call)
     for axis, dim in enumerate(call.x.shape):
         if axis in axes:
@@ -151,7 +152,7 @@ def _draw_block(draw: Draw, x: TensorType, to_space: bool) -> Drawn | None:
     ]
     if not fitting and draw.chance(0.9):
         return None
-    attrs = some_of(draw, {"mode": ("DCR", "CRD")}) if to_space else {}
+    attrs = some_of(draw, {"mode": ("DCR", "CRD")}) if to_space or draw.opset >= 28 else {}
     return attrs | {"blocksize": draw.pick(fitting or [1])}, [x]
 
 
@@ -171,10 +172,13 @@ def _depth_to_space(call: Call, x: Any) -> Any:
     return _to_output_shape(call, x)
 
 
+_DEPTH_ORDERS = {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}
+
+
 def _space_to_depth(call: Call, x: Any) -> Any:
     (batch, channels, height, _), block = x.shape, call["blocksize"]
     x = x.reshape(batch, channels, height // block, block, -1, block)
-    return _to_output_shape(call, x.transpose(0, 3, 5, 1, 2, 4))
+    return _to_output_shape(call, x.transpose(_DEPTH_ORDERS[call["mode"]]))
 
 
 def _unsqueezed(call: Call, x: str) -> str:
@@ -194,6 +198,8 @@ def _torch_depth_to_space(call: Call, x: str) -> str:
 
 def _torch_space_to_depth(call: Call, x: str) -> str:
     (batch, channels, height, _), block = call.x.shape, call["blocksize"]
+    if call["mode"] == "CRD":
+        return f"F.pixel_unshuffle({x}, {block})"
     split = [batch, channels, height // block, block, -1, block]
     return f"{x}.reshape({split}).permute(0, 3, 5, 1, 2, 4).reshape({output_shape(call)})"
 
@@ -263,7 +269,10 @@ OPS = (
         lambda call, x: x.transpose(_permutation(call)),
         attrs={"perm": None},
         draw=_draw_transpose,
-        requires=lambda call: [sorted(_permutation(call)) == list(range(call.x.rank))],
+        requires=lambda call: [
+            call["perm"] != (),
+            sorted(_permutation(call)) == list(range(call.x.rank)),
+        ],
         infer=lambda call: call.x.with_shape([call.x.shape[axis] for axis in _permutation(call)]),
         weight=7,
         torch=Spelling(lambda call, x: f"{x}.permute({list(_permutation(call))})", view=True),
@@ -304,6 +313,7 @@ OPS = (
         "DepthToSpace",
         _depth_to_space,
         ranks=range(4, 5),
+        empty=None,
         attrs={"blocksize": None, "mode": "DCR"},
         sizes={"blocksize": 1},
         draw=lambda draw, x: _draw_block(draw, x, to_space=True),
@@ -317,7 +327,8 @@ OPS = (
         "SpaceToDepth",
         _space_to_depth,
         ranks=range(4, 5),
-        attrs={"blocksize": None},
+        empty=None,
+        attrs={"blocksize": None, "mode": "DCR"},
         sizes={"blocksize": 1},
         draw=lambda draw, x: _draw_block(draw, x, to_space=False),
         requires=lambda call: [dim % call["blocksize"] == 0 for dim in call.x.shape[2:]],

@@ -11,6 +11,7 @@ from neuri.abstract.dtypes import F32, FLOATS, I8, I32, U8
 from neuri.abstract.intervals import Value, widened
 from neuri.abstract.op import Attrs, Call, Conditions, Drawn, Operand, Param, Spelling
 from neuri.abstract.tensor import Array, TensorType
+from neuri.abstract.term import choose
 from neuri.ops._family import define, normal_axes, ranks_from, some_of, valid_axes
 from neuri.ops._rules import coarse, hull
 from neuri.ops._spelling import channels_last, output_shape
@@ -23,6 +24,8 @@ _TRANSFORMS = (
     "pytorch_half_pixel",
     "half_pixel_symmetric",
 )
+_CROP, _POLICY = "tf_crop_and_resize", "keep_aspect_ratio_policy"
+_POLICIES = ("stretch", "not_larger", "not_smaller")
 _ROUNDINGS: dict[str, Any] = {
     "round_prefer_floor": lambda position: np.ceil(position - 0.5),
     "round_prefer_ceil": lambda position: np.floor(position + 0.5),
@@ -43,6 +46,8 @@ class _Sampling(NamedTuple):
     blur: float
     # False where ONNX's text and its test cases differ on a fractional output length.
     settled: bool
+    # The factor by which an antialiasing filter is wider than the plain one.
+    stretch: float
 
 
 def _axes(call: Call) -> tuple[int, ...]:
@@ -53,7 +58,10 @@ def _draw(draw: Draw, x: TensorType) -> Drawn:
     # ONNX does not say how an interpolated integer rounds.
     mode = draw.pick(("nearest", "linear", "linear", "cubic")) if x.dtype.is_float else "nearest"
     attrs: Attrs = {"mode": mode} if mode != "nearest" or draw.chance(0.5) else {}
-    attrs |= some_of(draw, {_TRANSFORM: _TRANSFORMS}, 0.75)
+    attrs |= some_of(draw, {_TRANSFORM: _TRANSFORMS[: 4 + (draw.opset >= 19)]}, 0.75)
+    is_recent = draw.opset >= 18
+    if mode != "nearest":
+        attrs |= some_of(draw, {"antialias": (0, 1, 1)}, 0.25 * is_recent)
     if mode == "nearest":
         attrs |= some_of(draw, {"nearest_mode": tuple(_ROUNDINGS)})
     elif mode == "cubic":
@@ -61,7 +69,7 @@ def _draw(draw: Draw, x: TensorType) -> Drawn:
     spatial = range(2 if x.rank > 2 else 0, x.rank)
     changed = spatial if draw.chance(0.85) else draw.sample(range(x.rank), min(x.rank, 2))
     axes: Any = range(x.rank)
-    if draw.chance(0.2):
+    if is_recent and draw.chance(0.25):
         axes = changed
         attrs["axes"] = tuple([draw.spell_axis(axis, x.rank) for axis in axes])
     scales = [draw.pick(_SCALES) if axis in changed else 1.0 for axis in axes]
@@ -72,6 +80,12 @@ def _draw(draw: Draw, x: TensorType) -> Drawn:
             max(int(x.shape[axis] * scale) + (axis in changed) * draw.between(-1, 1), 1)
             for axis, scale in zip(axes, scales, strict=True)
         )
+        attrs |= some_of(draw, {_POLICY: _POLICIES}, 0.4 * ("axes" in attrs))
+        if not attrs.get("antialias") and draw.chance(0.15):
+            starts = [draw.pick((0.0, 0.25, -0.25)) if a in changed else 0.0 for a in axes]
+            ends = [draw.pick((1.0, 0.75, 1.25)) if a in changed else 1.0 for a in axes]
+            attrs |= {_TRANSFORM: _CROP, "roi": (*starts, *ends)}
+            attrs |= some_of(draw, {"extrapolation_value": (0.0, 3.0)})
     return attrs, [x]
 
 
@@ -79,31 +93,63 @@ def _requires(call: Call) -> Conditions:
     yield valid_axes(call["axes"] or (), call.x.rank)
     yield bool(call["scales"]) != bool(call["sizes"])
     yield len(call["scales"] or call["sizes"]) == len(_axes(call))
-    yield call[_TRANSFORM] in _TRANSFORMS
+    for axis, scale in zip(_axes(call), call["scales"] or (), strict=False):
+        # A product such as 10 * 0.7 is whole in float32 and not in float64.
+        size = int(call.x.shape[axis])
+        yield int(np.float32(size * scale)) == int(size * scale)
+    if call[_TRANSFORM] == _CROP:
+        # With scales, ONNX's text and its reference differ on the output's size.
+        yield bool(call["sizes"]) and len(call["roi"]) == 2 * len(_axes(call))
+        yield not call["antialias"] and call[_POLICY] == "stretch"
+    else:
+        yield call[_TRANSFORM] in _TRANSFORMS[: 4 + (call.opset >= 19)]
     yield call["mode"] == "nearest" or call.x.dtype.is_float
+
+
+def _ratios(call: Call) -> list[tuple[Any, Any]]:
+    """The scale of each axis, as a numerator and a denominator."""
+    if call["scales"]:
+        return [scale.as_integer_ratio() for scale in call["scales"]]
+    ratios = [(size, call.x.shape[a]) for a, size in zip(_axes(call), call["sizes"], strict=True)]
+    if call[_POLICY] == "stretch":
+        return ratios
+    top, bottom = ratios[0]
+    for size, dim in ratios[1:]:
+        takes = (
+            size * bottom < top * dim
+            if call[_POLICY] == "not_larger"
+            else size * bottom > top * dim
+        )
+        top, bottom = choose(takes, size, top), choose(takes, dim, bottom)
+    return [(top, bottom)] * len(ratios)
 
 
 def _infer(call: Call) -> TensorType:
     dims = list(call.x.shape)
-    for index, axis in enumerate(_axes(call)):
-        if call["sizes"]:
+    for index, (axis, (top, bottom)) in enumerate(zip(_axes(call), _ratios(call), strict=True)):
+        if call["scales"]:
+            dims[axis] = dims[axis] * top // bottom
+        elif call[_POLICY] == "stretch":
             dims[axis] = call["sizes"][index]
         else:
-            numerator, denominator = call["scales"][index].as_integer_ratio()
-            dims[axis] = dims[axis] * numerator // denominator
+            dims[axis] = (2 * dims[axis] * top + bottom) // (2 * bottom)
     return call.x.with_shape(dims)
 
 
 def _samplings(call: Call) -> Iterator[_Sampling]:
-    transform = call[_TRANSFORM]
-    for index, axis in enumerate(_axes(call)):
-        size, count = call.x.shape[axis], call.outputs[0].shape[axis]
-        scale = call["scales"][index] if call["scales"] else count / size
-        if scale == 1:
+    transform, axes = call[_TRANSFORM], _axes(call)
+    for index, (axis, (top, bottom)) in enumerate(zip(axes, _ratios(call), strict=True)):
+        size, count, scale = call.x.shape[axis], call.outputs[0].shape[axis], top / bottom
+        start, end = call["roi"][index :: len(axes)] if transform == _CROP else (0, 1)
+        if (scale, start, end) == (1, 0, 1):
             continue
-        length = size * scale if call["scales"] else count
-        steps, settled = np.arange(count, dtype=np.float64), True
-        if transform == "align_corners":
+        length, stretch = size * top / bottom, max(1 / scale, 1.0) if call["antialias"] else 1.0
+        # Where a policy rounds the length, ONNX does not say whether the scale follows.
+        steps, settled = np.arange(count, dtype=np.float64), bool(call["scales"]) or length == count
+        if transform == _CROP:
+            shares = steps / (count - 1) if count > 1 else steps + 0.5
+            positions, scale = (start + shares * (end - start)) * (size - 1), 3.0
+        elif transform == "align_corners":
             scale = (length - 1) / (size - 1) if size > 1 and length > 1 else math.inf
             positions, settled = steps / scale, length == count or count == 1 or size == 1
         elif transform == "asymmetric":
@@ -115,7 +161,8 @@ def _samplings(call: Call) -> Iterator[_Sampling]:
             if transform == "half_pixel_symmetric":
                 positions += size / 2 * (1 - count / length)
         exact = math.frexp(scale)[0] in (0.5, math.inf) and length == count
-        yield _Sampling(axis, size, positions, 0.0 if exact else 4 * size * F32.eps, settled)
+        blur = 0.0 if exact else 4 * size * F32.eps
+        yield _Sampling(axis, size, positions, blur, settled, stretch)
 
 
 def _nearest(call: Call, x: Array, sampling: _Sampling, shift: float = 0.0) -> Array:
@@ -125,18 +172,17 @@ def _nearest(call: Call, x: Array, sampling: _Sampling, shift: float = 0.0) -> A
 
 def _taps(call: Call, sampling: _Sampling) -> tuple[Array, Array]:
     """The input indices that each output element mixes, and their weights: (taps, outputs)."""
-    offsets = (0, 1) if call["mode"] == "linear" else (-1, 0, 1, 2)
-    indices = np.floor(sampling.positions) + np.array(offsets)[:, None]
-    gap = np.abs(indices - sampling.positions)
+    reach = math.ceil((1 if call["mode"] == "linear" else 2) * sampling.stretch)
+    indices = np.floor(sampling.positions) + np.arange(1 - reach, reach + 1)[:, None]
+    gap, a = np.abs(indices - sampling.positions) / sampling.stretch, call["cubic_coeff_a"]
     if call["mode"] == "linear":
-        return indices.astype(np.intp), 1 - gap
-    a = call["cubic_coeff_a"]
-    near, far = ((a + 2) * gap - (a + 3)) * gap * gap + 1, a * (((gap - 5) * gap + 8) * gap - 4)
-    weights = np.where(gap <= 1, near, far)
+        weights = np.maximum(1 - gap, 0.0)
+    else:
+        near = ((a + 2) * gap - (a + 3)) * gap * gap + 1
+        weights = np.where(gap <= 1, near, a * (((gap - 5) * gap + 8) * gap - 4) * (gap < 2))
     if call["exclude_outside"]:
         weights = weights * ((indices >= 0) & (indices < sampling.size))
-        weights /= weights.sum(0)
-    return indices.astype(np.intp), weights
+    return indices.astype(np.intp), weights / weights.sum(0)
 
 
 def _mix(x: Array, axis: int, indices: Array, weights: Array) -> Array:
@@ -144,7 +190,18 @@ def _mix(x: Array, axis: int, indices: Array, weights: Array) -> Array:
     return (x.take(indices, axis, mode="clip") * spread).sum(axis)
 
 
-def _resize(call: Call, x: Array, roi: Any = None) -> Array:
+def _outside(call: Call, samplings: list[_Sampling], margin: float = 0.0) -> Array:
+    """The output elements that a region of interest puts beyond the input."""
+    mask = np.zeros(call.outputs[0].shape, bool)
+    for axis, size, positions, blur, *_ in samplings:
+        beyond = (positions < -margin * blur) | (positions > size - 1 + margin * blur)
+        # The first position is the region's start, with no rounding.
+        beyond[0] = not 0 <= positions[0] <= size - 1
+        mask |= beyond.reshape((-1,) + (1,) * (mask.ndim - 1 - axis))
+    return mask
+
+
+def _resize(call: Call, x: Array) -> Array:
     for sampling in _samplings(call):
         if call["mode"] == "nearest":
             x = _nearest(call, x, sampling)
@@ -153,8 +210,21 @@ def _resize(call: Call, x: Array, roi: Any = None) -> Array:
     return x
 
 
-def _bounds(call: Call, x: Value, roi: Value | None = None) -> Value:
-    ref, samplings = call.apply(x.ref), list(_samplings(call))
+def _bounds(call: Call, x: Value) -> Value:
+    samplings = list(_samplings(call))
+    value = _sampled(call, x, samplings)
+    if call[_TRANSFORM] != _CROP:
+        return value
+    # An element within rounding of the edge may count as inside or not.
+    fill = np.array(call["extrapolation_value"], value.ref.dtype)
+    surely, outside, perhaps = (_outside(call, samplings, margin) for margin in (1, 0, -1))
+    lo = np.where(surely, fill, np.where(perhaps, np.minimum(value.lo, fill), value.lo))
+    hi = np.where(surely, fill, np.where(perhaps, np.maximum(value.hi, fill), value.hi))
+    return Value(x.dtype, np.where(outside, fill, value.ref), lo, hi)
+
+
+def _sampled(call: Call, x: Value, samplings: list[_Sampling]) -> Value:
+    ref = call.apply(x.ref)
     settled = np.full(ref.shape, all(sampling.settled for sampling in samplings))
     if call["mode"] == "nearest":
         # A position within rounding of a tie may go to either neighbour.
@@ -173,7 +243,7 @@ def _bounds(call: Call, x: Value, roi: Value | None = None) -> Value:
         reach = np.concatenate([indices[:1] - 1, indices, indices[-1:] + 1])
         peak = peak.take(reach, sampling.axis, mode="clip").max(sampling.axis) * 1.5
         error = _mix(error, sampling.axis, indices, np.abs(weights))
-        error = error + peak * (weight_error + 2 * sampling.blur)
+        error = error + peak * (weight_error * sampling.stretch + 2 * sampling.blur)
     return widened(x.dtype, ref, ref, ref, error, peak).only_where(settled)
 
 
@@ -184,6 +254,7 @@ def _traits(call: Call) -> list[str]:
     pairs = enumerate(zip(call.x.shape, call.outputs[0].shape, strict=True))
     moved |= {axis for axis, (before, after) in pairs if before != after}
     traits = ["scales" if call["scales"] else "sizes"] + ["axes"] * bool(call["axes"])
+    traits += ["antialias"] * call["antialias"]
     traits += [f"resizes axis {axis}" for axis in (0, 1) if axis in moved]
     return traits + ["resizes axis 1 and the last"] * ({1, call.x.rank - 1} <= moved)
 
@@ -195,6 +266,7 @@ def _convention(call: Call) -> tuple[str, ...]:
 
 def _by_size(call: Call) -> Conditions:
     """The frameworks resize the spatial axes, to a size from which they derive the scale."""
+    yield not call["antialias"] and call[_POLICY] == "stretch"
     scales = dict(zip(_axes(call), call["scales"] or (), strict=False))
     for axis, (before, after) in enumerate(zip(call.x.shape, call.outputs[0].shape, strict=True)):
         if axis < 2:
@@ -210,7 +282,7 @@ _TORCH_NEAREST: dict[tuple[str, ...], str] = {
 }
 
 
-def _torch(call: Call, x: str, roi: None = None) -> str:
+def _torch(call: Call, x: str) -> str:
     size = output_shape(call)[2:]
     if mode := _TORCH_NEAREST.get(_convention(call)):
         return f"F.interpolate({x}, {size}, mode={mode!r})"
@@ -240,7 +312,7 @@ _TF_FLAGS = {
 }
 
 
-def _tf(call: Call, x: str, roi: None = None) -> str:
+def _tf(call: Call, x: str) -> str:
     function = "bilinear" if call["mode"] == "linear" else "nearest_neighbor"
     rest = f"{output_shape(call)[2:]}{_TF_FLAGS[_convention(call)]}"
     return channels_last(call, x, lambda t: f"tf.compat.v1.image.resize_{function}({t}, {rest})")
@@ -256,10 +328,10 @@ def _tf_requires(call: Call) -> Conditions:
 OPS = (
     define(
         "Resize",
-        since=13,
+        since=11,
         dtypes=(*FLOATS, I8, I32, U8),
         ranks=ranks_from(1),
-        operands=(Operand("x"), Operand("roi"), Param("scales", F32), Param("sizes")),
+        operands=(Operand("x"), Param("roi", F32), Param("scales", F32), Param("sizes")),
         attrs={
             "scales": None,
             "sizes": None,
@@ -269,6 +341,10 @@ OPS = (
             "nearest_mode": "round_prefer_floor",
             "cubic_coeff_a": -0.75,
             "exclude_outside": 0,
+            "roi": None,
+            "extrapolation_value": 0.0,
+            "antialias": 0,
+            _POLICY: "stretch",
         },
         sizes={"sizes": 1},
         draw=_draw,

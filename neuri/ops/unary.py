@@ -8,6 +8,7 @@ import numpy as np
 
 from neuri.abstract.dtypes import ALL, NUMBERS, U8, DType
 from neuri.abstract.intervals import Value, rounded, widened
+from neuri.abstract.nonfinite import Takes
 from neuri.abstract.op import Call, Op, Rule, Spelling
 from neuri.ops import _kinks
 from neuri.ops._family import unary, within
@@ -83,10 +84,9 @@ OPS = (
         np.negative,
         by_kind(_sign_change),
         NUMBERS,
-        beyond_onnx=(U8,),
         tf=Spelling("-{0}", lacks=(U8,)),
     ),
-    _function("Sign", np.sign, ordered, NUMBERS, since=9, tf_lacks=(U8,)),
+    _function("Sign", np.sign, ordered, NUMBERS, since=9, tf_lacks=(U8,), takes=Takes.INFINITE),
     _function("Floor", np.floor, ordered),
     _function("Ceil", np.ceil, ordered),
     _function("Round", np.rint, ordered, since=11),

@@ -7,15 +7,14 @@ import numpy as np
 
 from neuri.abstract.dtypes import BF16
 from neuri.abstract.graph import Graph
-from neuri.abstract.intervals import Value
+from neuri.abstract.intervals import TOLERANCES, Value
+from neuri.abstract.nonfinite import same
 from neuri.abstract.tensor import Array, Arrays
 from neuri.oracles.verdict import PASSED, Outcome, Verdict
 
 # The intervals hold for a graph as written. A legal rewrite, such as folding a BatchNorm into a
 # Conv, rounds in other places, so a float must be this many times as far out to count as wrong.
 MARGIN = 4.0
-# For answers that come without intervals: relative, and absolute as a share of the tensor's scale.
-TOLERANCES = {"float16": (2e-2, 1e-2), "float32": (1e-3, 1e-4), "float64": (1e-6, 1e-7)}
 
 
 def _mismatch(name: str, aspect: str, text: str) -> Outcome:
@@ -80,6 +79,9 @@ def within_intervals(outputs: Arrays, expected: Mapping[str, Value]) -> Outcome:
         with np.errstate(all="ignore"):
             lo, hi = allowed(value)
             off = (lo <= hi) & ~((lo <= got) & (got <= hi))
+            if value.special is not None:
+                off |= value.special & ~same(got, ref)
+                lo, hi = (np.where(value.special, ref, end) for end in (lo, hi))
             if off.any():
                 return _wrong_values(name, got, off, ref, lo, hi)._replace(expected=value)
     return PASSED

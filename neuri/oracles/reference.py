@@ -1,11 +1,69 @@
 """Evaluating a Graph with the catalogue's NumPy references."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from neuri.abstract.binding import bind
-from neuri.abstract.graph import Case, InvalidGraph
-from neuri.abstract.intervals import Value
+from neuri.abstract.binding import bind, param_names
+from neuri.abstract.graph import Case, Graph, InvalidGraph, Node
+from neuri.abstract.intervals import Undefined, Value
+from neuri.abstract.tensor import Arrays, TensorType
 from neuri.ops import record
+
+
+class Evaluation:
+    """Node by node. The types of results, and the values that decide shapes, follow as it goes."""
+
+    def __init__(self, graph: Graph, inputs: Arrays, lenient: bool = False) -> None:
+        """If `lenient`, a node that may trap has undetermined results and raises nothing."""
+        self._lenient = lenient
+        known = graph.constants | inputs
+        self.types = {n: TensorType(graph.types[n].dtype, x.shape) for n, x in known.items()}
+        self.values = {n: Value.given(self.types[n].dtype, x) for n, x in known.items()}
+        self.pinned: Arrays = {}
+        self._graph = replace(graph, types=self.types, pinned=self.pinned)
+
+    def value(self, name: str) -> Value:
+        """The graph may gain constants on the way."""
+        if name not in self.values:
+            self.values[name] = Value.given(self.types[name].dtype, self._graph.constants[name])
+        return self.values[name]
+
+    def add(self, node: Node) -> None:
+        """Call it with NumPy's warnings off. If it raises, the node has no results."""
+        op, graph = record(node.op), self._graph
+        params = param_names(op, node, graph.opset).values() if op.params else ()
+        known = {name: self._exactly(name) for name in params}
+        call, names = bind(op, node, graph, known)
+        call.validate()
+        if len(call.outputs) != len(node.outputs):
+            raise InvalidGraph(f"{op.name} has {len(call.outputs)} results here")
+        try:
+            results = call.evaluate([None if name is None else self.value(name) for name in names])
+        except Undefined:
+            if not self._lenient:
+                raise
+            zeros = [
+                Value.finite(dtype, np.zeros(shape, dtype.numpy)) for dtype, shape in call.outputs
+            ]
+            results = [value.only_where(np.zeros(value.ref.shape, bool)) for value in zeros]
+        self.types.update(zip(node.outputs, call.outputs, strict=True))
+        self.values.update(zip(node.outputs, results, strict=True))
+        self.pinned.update({name: x for name, x in known.items() if name not in graph.constants})
+
+    def _exactly(self, name: str) -> np.ndarray:
+        value = self.value(name)
+        if not (value.lo == value.hi).all():
+            raise InvalidGraph(f"{name} decides a shape, and is not exactly known")
+        return value.stored()
+
+
+def _evaluated(graph: Graph, inputs: Arrays) -> Evaluation:
+    evaluation = Evaluation(graph, inputs)
+    with np.errstate(all="ignore"):
+        for node in graph.nodes:
+            evaluation.add(node)
+    return evaluation
 
 
 def evaluate(case: Case) -> dict[str, Value]:
@@ -13,19 +71,17 @@ def evaluate(case: Case) -> dict[str, Value]:
 
     Raises InvalidGraph if the graph breaks a rule, and Undefined if these inputs may trap.
     """
-    graph = case.graph
-    known = graph.constants | case.inputs
-    values = {name: Value.given(graph.types[name].dtype, data) for name, data in known.items()}
-    with np.errstate(all="ignore"):
-        for node in graph.nodes:
-            call, names = bind(record(node.op), node, graph, known)
-            call.validate()
-            stated = [graph.types[name] for name in node.outputs]
-            if stated != call.outputs:
-                raise InvalidGraph(
-                    f"{node.op} gives {', '.join(map(str, call.outputs))}, "
-                    f"but the graph states {', '.join(map(str, stated))}"
-                )
-            results = call.evaluate([None if name is None else values[name] for name in names])
-            values.update(zip(node.outputs, results, strict=True))
-    return values
+    graph, found = case.graph, _evaluated(*case)
+    for name, tensor in found.types.items():
+        if graph.types[name] != tensor:
+            raise InvalidGraph(f"{name} is {tensor}, but the graph states {graph.types[name]}")
+    for name, data in found.pinned.items():
+        if name not in graph.inputs and not np.array_equal(graph.pinned.get(name, ()), data):
+            raise InvalidGraph(f"{name} decides a shape, and has other values than are pinned")
+    return found.values
+
+
+def at_sizes_of(graph: Graph, inputs: Arrays) -> tuple[Case, dict[str, Value]]:
+    """The graph on inputs of other sizes, and its values. It raises as `evaluate` does."""
+    found = _evaluated(graph, inputs)
+    return Case(replace(graph, types=found.types, pinned=found.pinned), inputs), found.values

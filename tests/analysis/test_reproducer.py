@@ -5,13 +5,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from neuri.abstract.dtypes import ALL
+from neuri.abstract.dtypes import ALL, F32
 from neuri.analysis.reproducer import reproducer
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
 from neuri.formats.literals import UNPACK, literal
+from neuri.fuzzer.events import kinds
 from neuri.oracles.verdict import Outcome, Verdict
-from tests.helpers import case_of, run_script
+from tests.helpers import case_of, generated, run_script
 
 CASE = case_of(
     "(float[2] x) => (float[2] y, bool[2] z) <float[2] c = {2, 3}> "
@@ -22,7 +23,7 @@ CASE = case_of(
 
 def written(spec, case=CASE, verdict=Verdict.ERROR):
     backend = create(spec)
-    text = reproducer(backend, backend.script(), case, Outcome(verdict), "a\ntitle", 30)
+    text = reproducer(backend, backend.script(()), case, Outcome(verdict), "a\ntitle", 30)
     Path("repro.py").write_text(text)
     return text
 
@@ -31,7 +32,7 @@ def written(spec, case=CASE, verdict=Verdict.ERROR):
     "spec",
     [
         BackendSpec("onnxruntime", format="torch"),
-        BackendSpec("tvm", optmax=False),
+        BackendSpec("tvm", options={"schedule_seed": 1, "mcpu": "host", "layout": "NHWC"}),
         BackendSpec("tvm", format="torch", options={"disabled_passes": ["FuseOps"]}),
         BackendSpec("pt2", format="torch", gradients=True, options={"level": "aot_eager"}),
         BackendSpec("torchjit", format="torch", other_example=True),
@@ -54,6 +55,21 @@ def test_script_tells_a_small_error_from_rounding(verdict):
     done = run_script("repro.py")
     assert (done.returncode, done.stderr) == (1, "BUG: 1 of the 2 elements of y are wrong\n")
     assert "expected y" in done.stdout and "actual y" in done.stdout
+
+
+@pytest.mark.parametrize("name", ["If", "Loop", "ConstantOfShape"])
+def test_script_builds_subgraphs_and_tensor_attributes(name):
+    tests = generated(20, max_nodes=2, include=(name, "Neg"), dtype_choices=(F32,), dynamic_share=1)
+    written(BackendSpec("onnxruntime"), next(t.case for t in tests if name in kinds(t.case)))
+    assert run_script("repro.py").returncode == 0
+
+
+def test_script_judges_nan():
+    case = case_of("(float[2] x) => (float[2] y) { y = Exp(x) }", x=[np.nan, 0])
+    text = written(BackendSpec("onnxruntime"), case)
+    assert run_script("repro.py").returncode == 0
+    Path("repro.py").write_text(text.replace("[np.nan, 0.0]", "[0.0, 0.0]"))
+    assert run_script("repro.py").returncode == 1
 
 
 def test_names_stay_text():

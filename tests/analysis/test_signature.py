@@ -25,6 +25,7 @@ BUFFER = (
     "Name:'' Status Message: Shape mismatch attempting to re-use buffer. {{2,1}} != {{2,2}}."
 )
 SAME_BUG = [
+    ("tvm", "no kernel for 'tensor<i1>'", "no kernel for 'tensor<1x3xi1>'"),
     ("onnxruntime", BUFFER.format("Abs"), BUFFER.format("Softplus")),
     ("onnxruntime", GATHER.format("n1", 4, "-4,3"), GATHER.format("Gather", 2, "-2,1")),
     ("onnxruntime", RESHAPE.format("2,7,6", "7,1,6"), RESHAPE.format("8", "")),

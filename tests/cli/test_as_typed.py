@@ -91,7 +91,7 @@ def test_terminal_gets_a_live_screen():
     with subprocess.Popen(command, stdout=theirs, env=os.environ | {"TERM": "xterm"}):
         os.close(theirs)
         shown = b""
-        while b"The counts are in" not in shown:
+        while b"the counts are in" not in shown:
             shown += os.read(ours, 65536)
     os.close(ours)
     assert shown.count(b"Ctrl-C stops and saves") > 1

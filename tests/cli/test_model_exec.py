@@ -45,8 +45,10 @@ def test_foreign_model_is_compared_with_a_second_back_end(cli, foreign, fault, c
     assert cli("model_exec", foreign, "cmp.raw_input=inputs.npz", *second).code == code
 
 
-def test_run_with_nothing_to_compare_says_so(cli, foreign):
-    done = cli("model_exec", foreign)
+def test_run_with_nothing_to_compare_says_so(cli):
+    strings = "(float[3] x) => (string[3] y) { y = Cast<to=8>(x) }"
+    onnx.save(parse(strings), "model.onnx")
+    done = cli("model_exec", "model.path=model.onnx", "backend.optmax=false")
     assert (done.code, "no oracle file and no cmp.with" in done.out) == (0, True)
 
 

@@ -106,7 +106,10 @@ def test_error_in_the_middle_is_traced_to_the_wrong_shape(cli):
 
 def test_transpose_inside_a_tensorflow_spelling_is_found(cli):
     needs("tflite")
-    text = "(float[1,2,4] x) => (float[1,2,3] y) { p = MaxPool<kernel_shape=[2]>(x) y = Reciprocal(p) }"
+    text = (
+        "(float[1,2,4] x) => (float[1,2,3] y) "
+        "{ p = MaxPool<kernel_shape=[2]>(x) y = Reciprocal(p) }"
+    )
     case = case_of(text, x=np.arange(2, 10).reshape(1, 2, 4))
     cli("model_reduce", saved("model", case, "tflite"), "backend.type=tflite")
     finding = read(FINDING)

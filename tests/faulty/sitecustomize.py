@@ -25,7 +25,14 @@ class Session(onnxruntime.InferenceSession):
             )
         if hit and FAULT == "hostile":
             raise RuntimeError(f"{HOSTILE}\n# A second line\n```")
-        if FAULT == "wrong" or (FAULT == "flaky" and random.SystemRandom().random() < 0.5):
+        is_optimised = options.graph_optimization_level.name != "ORT_DISABLE_ALL"
+        if is_optimised and FAULT == "optimised Det" and b"Det" in model:
+            raise RuntimeError("cannot fuse")
+        if (
+            FAULT == "wrong"
+            or (FAULT == "optimised" and is_optimised)
+            or (FAULT == "flaky" and random.SystemRandom().random() < 0.5)
+        ):
             for node in hit:
                 node.op_type = "Identity"
         super().__init__(proto.SerializeToString(), options, *arguments, **named)

@@ -97,6 +97,13 @@ def test_next_run_finishes_what_the_time_limit_cut_short(cli, monkeypatch, fault
     assert (finding["finished"], finding["ops"], finding["hits"]) == (True, ["Tanh", "Neg"], hits)
 
 
+def test_fault_in_the_reducer_loses_no_failure(cli, monkeypatch):
+    plant(monkeypatch, "wrong")
+    monkeypatch.setattr("neuri.analysis.diagnosis.Reducer", None)
+    assert cli("fuzz", *TANH_AND_NEG, "fuzz.seed=0", "fuzz.max_tests=10").code == 0
+    assert sum(found["hits"] for found in findings()) == read(SUMMARY)["verdicts"]["mismatch"] > 0
+
+
 def test_crash_that_the_framework_has_too_is_not_the_compilers(cli, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(
         "import os, torch\ntorch.tanh = lambda x: os.abort()"

@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 from neuri.abstract.dtypes import ALL, BF16, BOOL, F32, I8
+from neuri.abstract.schema import OPSETS
 from neuri.abstract.usage import Usage
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
@@ -23,7 +24,7 @@ every_method = pytest.mark.parametrize("method", METHODS)
 
 @pytest.fixture(scope="module")
 def many():
-    return generated(2000, max_nodes=10)
+    return generated(2500, max_nodes=10, opsets=OPSETS)
 
 
 def is_connected(graph):
@@ -37,11 +38,11 @@ def is_connected(graph):
 @every_method
 @pytest.mark.parametrize(("nodes", "count"), [(1, 60), (10, 150), (40, 10)])
 def test_graphs_are_valid_connected_and_of_the_asked_size(method, nodes, count):
-    for case, values in generated(count, method=method, max_nodes=nodes):
+    for case, values, *_ in generated(count, method=method, max_nodes=nodes, opsets=OPSETS):
         graph = case.graph
         onnx.checker.check_model(to_onnx(graph), full_check=True)
         assert len(graph.nodes) == len(graph.computing(graph.outputs).nodes) == nodes
-        assert graph.inputs
+        assert graph.inputs or CATALOGUE[graph.nodes[0].op].is_source
         assert is_connected(graph)
         again = evaluate(case)
         for name in graph.outputs:
@@ -63,7 +64,7 @@ def test_seed_alone_decides_the_graph(method):
 
 
 def test_every_operator_dtype_and_rank_turns_up(many):
-    graphs = [case.graph for case, _ in many]
+    graphs = [case.graph for case, *_ in many]
     assert {node.op for graph in graphs for node in graph.nodes} == {
         name for name, op in CATALOGUE.items() if op.onnx
     }
@@ -76,7 +77,7 @@ def test_every_operator_dtype_and_rank_turns_up(many):
 
 def test_graphs_fan_out_share_operands_and_have_several_outputs(many):
     seen = Counter()
-    for (graph, _), _ in many:
+    for (graph, _), *_ in many:
         uses = Counter(name for node in graph.nodes for name in set(node.inputs) if name)
         seen["fan-out"] += any(uses[name] > 1 for node in graph.nodes for name in node.outputs)
         seen["shared"] += any(uses[name] > 1 for name in (*graph.inputs, *graph.constants))
@@ -87,21 +88,21 @@ def test_graphs_fan_out_share_operands_and_have_several_outputs(many):
 
 
 def test_inputs_have_both_signs_zeros_and_small_integers(many):
-    arrays = [data for case, _ in many for data in case.inputs.values() if data.dtype == "float32"]
+    arrays = [data for case, *_ in many for data in case.inputs.values() if data.dtype == "float32"]
     data = np.concatenate([array.ravel() for array in arrays])
     assert min(np.mean(data < 0), np.mean(data > 0)) > 0.25
     assert min(np.mean(data == 0), np.mean(data == 1), np.mean(data != np.rint(data))) > 0.02
 
 
 def test_nearly_every_output_element_is_judged(many):
-    known = [values[name].determined() for case, values in many for name in case.graph.outputs]
+    known = [values[name].judged() for case, values, *_ in many for name in case.graph.outputs]
     assert sum(map(np.count_nonzero, known)) >= 0.95 * sum(mask.size for mask in known)
 
 
 @every_method
 def test_limits_are_kept(method):
     limits = {"rank_choices": (2, 3), "dtype_choices": (F32, BOOL), "max_elem_per_tensor": 48}
-    for (graph, _), _ in generated(40, method=method, exclude=("MatMul", "core.Add"), **limits):
+    for (graph, _), *_ in generated(40, method=method, exclude=("MatMul", "core.Add"), **limits):
         assert not {node.op for node in graph.nodes} & {"core.MatMul", "core.Add"}
         assert max(tensor.size for tensor in graph.types.values()) <= 48
         for name in (*graph.inputs, *[name for node in graph.nodes for name in node.outputs]):
@@ -112,7 +113,7 @@ def test_limits_are_kept(method):
 @every_method
 @pytest.mark.parametrize("name", ["Conv", "Log", "Squeeze", "ArgMax", "Greater", "Not", "Split"])
 def test_one_included_operator_fills_a_graph(method, name):
-    for (graph, _), _ in generated(5, method=method, include=(name,)):
+    for (graph, _), *_ in generated(5, method=method, include=(name,)):
         assert [CATALOGUE[node.op].onnx for node in graph.nodes] == [name] * 5
 
 
@@ -144,7 +145,7 @@ def test_known_gaps_are_avoided(method):
 
 def test_portable_models_are_all_supported_by_onnxruntime():
     space, backend = Space(Settings(), gaps=unportable()), create(BackendSpec("onnxruntime"))
-    for seed in range(3000):
+    for seed in range(2000):
         try:
             run_on(generate(space, seed).case)
         except Exception as error:

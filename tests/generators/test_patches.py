@@ -26,7 +26,7 @@ def patch(conditions, op="core.NCHWConv2d", scope="global"):
 
 
 def operands(tests, op, position):
-    graphs = [case.graph for case, _ in tests]
+    graphs = [case.graph for case, *_ in tests]
     for graph in graphs:
         onnx.checker.check_model(to_onnx(graph), full_check=True)
     return [g.types[n.inputs[position]].shape for g in graphs for n in g.nodes if n.op == op]

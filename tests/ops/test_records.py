@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from neuri.abstract.binding import bind
-from neuri.abstract.dtypes import ALL, F32
+from neuri.abstract.dtypes import ALL, F32, F64
 from neuri.abstract.intervals import Undefined, Value
 from neuri.abstract.usage import Usage
 from neuri.backends.base import BackendSpec
@@ -28,7 +28,7 @@ def samples(op, dtypes=None, each=3, format_name="onnx"):
     for dtype in dtypes or op.dtypes:
         for rank in op.ranks:
             stream = probes(Usage(op.name, dtype, rank), 0.2, rank, format_name=format_name)
-            for case, values in islice(stream, each):
+            for case, values, *_ in islice(stream, each):
                 call, names = bind(op, case.graph.nodes[0], case.graph, _arrays(case))
                 yield case, values, call, names
 
@@ -38,8 +38,8 @@ def _arrays(case):
 
 
 def _meets_a_bug_of_onnxruntime(call):
-    """docs/benchmarks.md lists these."""
-    if call.op.onnx in ("MaxPool", "AveragePool"):
+    """docs/findings.md lists these."""
+    if call.op.onnx in ("MaxPool", "AveragePool", "LpPool"):
         return call["auto_pad"].startswith("SAME") and max(call["dilations"] or [1]) > 1
     if call.op.onnx == "Resize" and call["scales"]:
         axes = call["axes"] or range(call.x.rank)
@@ -47,11 +47,13 @@ def _meets_a_bug_of_onnxruntime(call):
             scale != 1 and call.x.shape[axis] == call.outputs[0].shape[axis]
             for axis, scale in zip(axes, call["scales"], strict=True)
         )
-    return False
+    if call.op.onnx == "Resize" and call["keep_aspect_ratio_policy"] != "stretch":
+        return min(call["axes"] or [0]) < 0
+    return call.op.onnx == "Shrink" and call.x.dtype is F64
 
 
 def test_catalogue_is_broad():
-    assert len({op.onnx for op in ONNX_OPS}) >= 70
+    assert len({op.onnx for op in ONNX_OPS}) >= 140
     assert {dtype for op in CATALOGUE.values() for dtype in op.dtypes} == set(ALL)
 
 
@@ -76,7 +78,8 @@ def test_models_are_valid_and_onnxruntime_stays_inside_the_intervals(op):
 @pytest.mark.parametrize(
     "op", [op for op in CATALOGUE.values() if F32 in op.dtypes], ids=lambda op: op.name
 )
-def test_interval_holds_the_result_for_any_operands_within_theirs(op):
+@pytest.mark.parametrize("unknown_share", [0, 0.2])
+def test_interval_holds_the_result_for_any_operands_within_theirs(op, unknown_share):
     rng, checked = np.random.default_rng(0), 0
     for _, values, call, names in samples(op, [F32], format_name="onnx" if op.onnx else "torch"):
         blurred, moved = [], []
@@ -85,7 +88,10 @@ def test_interval_holds_the_result_for_any_operands_within_theirs(op):
                 blurred.append(value), moved.append(value)
                 continue
             radius = rng.choice([1e-4, 1e-2, 0.2]) * rng.random(value.ref.shape)
-            blurred.append(Value(value.dtype, value.ref, value.ref - radius, value.ref + radius))
+            known = rng.random(value.ref.shape) >= unknown_share
+            bound = Value(value.dtype, value.ref, value.ref - radius, value.ref + radius)
+            blurred.append(bound.only_where(np.asarray(known)))
+            radius = np.where(known, radius, 5)
             step = rng.choice([-1, -0.4, 0.3, 1], value.ref.shape)
             moved.append(Value.exactly(value.dtype, value.ref + radius * step))
         try:
@@ -97,7 +103,7 @@ def test_interval_holds_the_result_for_any_operands_within_theirs(op):
             known = bound.determined()
             assert ((bound.lo <= result.ref) & (result.ref <= bound.hi))[known].all(), call.attrs
             checked += np.count_nonzero(known)
-    assert checked
+    assert checked or unknown_share
 
 
 @pytest.mark.parametrize(

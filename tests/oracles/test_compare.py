@@ -1,19 +1,16 @@
-from pathlib import Path
-
 import numpy as np
 import onnx
 import pytest
 
 from neuri.abstract.dtypes import F32
-from neuri.abstract.graph import Case
 from neuri.abstract.intervals import Undefined
-from neuri.formats.onnx_reader import from_onnx
+from neuri.analysis.importing import imported
 from neuri.oracles.compare import judge, within_tolerance
 from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import Verdict
-from tests.helpers import case_of, generated, read, run_on
+from tests.helpers import CASES, arrays_in, case_of, generated, run_on
 
-BENIGN = sorted(Path(__file__).with_name("benign").iterdir())
+BENIGN = sorted((CASES / "benign").iterdir())
 EXP = "(float[3] x) => (float[3] y) { y = Exp(x) }"
 
 
@@ -22,25 +19,18 @@ def verdict(case, **outputs):
     return judge(typed, case.graph, evaluate(case)).verdict
 
 
-def _arrays(path):
-    return {
-        name: np.array(entry["data"], entry["dtype"]).reshape(entry["shape"])
-        for name, entry in read(path).items()
-    }
-
-
 @pytest.mark.parametrize("folder", BENIGN, ids=lambda path: path.name)
 def test_harmless_differences_raise_no_alarm(folder):
-    inputs = _arrays(folder / "inputs.json")
-    case = Case(from_onnx(onnx.parser.parse_model((folder / "model.onnxtxt").read_text())), inputs)
-    answers = [_arrays(folder / "expected.json"), run_on(case), run_on(case, level="all")]
+    inputs = arrays_in(folder / "inputs.json")
+    case, _ = imported(onnx.parser.parse_model((folder / "model.onnxtxt").read_text()), inputs)
+    answers = [arrays_in(folder / "expected.json"), run_on(case), run_on(case, level="all")]
     for answer in answers:
         assert judge(answer, case.graph, evaluate(case)).verdict is Verdict.PASS
 
 
 def test_error_of_a_tenth_of_a_percent_is_caught_in_float32():
     caught = []
-    for (graph, _), values in generated(500, max_nodes=10):
+    for (graph, _), values, *_ in generated(500, max_nodes=10):
         outputs = {name: values[name].stored() for name in graph.outputs}
         assert judge(outputs, graph, values).verdict is Verdict.PASS
         floats = [name for name in outputs if graph.types[name].dtype is F32]

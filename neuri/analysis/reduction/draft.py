@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from neuri.abstract.binding import bind, unbind, usage_of
+from neuri.abstract.binding import bind, param_names, unbind
 from neuri.abstract.dtypes import DType
 from neuri.abstract.graph import Case, Graph, Idiom, InvalidGraph
 from neuri.abstract.op import Call, Param
 from neuri.abstract.tensor import Array, TensorType
-from neuri.abstract.usage import RUN_TIME
 from neuri.generators.sketch import Step
 from neuri.ops import record
 
@@ -38,26 +37,37 @@ class Draft:
     run_time: frozenset[tuple[str, str]]
     idioms: Mapping[str, Idiom]
     opset: int
+    # The results that hold Params, by the same keys.
+    wired: Mapping[tuple[str, str], str]
+    dynamic: Mapping[str, tuple[str | None, ...]]
 
     @classmethod
     def of(cls, case: Case) -> "Draft":
         graph, steps, run_time = case.graph, [], set()
-        known = graph.constants | case.inputs
+        given, wired = graph.constants | case.inputs, {}
         for node in graph.nodes:
             op = record(node.op)
-            call, operands = bind(op, node, graph, known)
+            call, operands = bind(op, node, graph, graph.pinned | given)
             ranks = {name: graph.types[name].rank for name in node.outputs}
             steps.append(Step(op, call.attrs, tuple(operands), ranks))
-            traits = usage_of(op, node, graph).traits
-            run_time |= {
-                (node.outputs[0], p.name) for p in op.params if RUN_TIME + p.name in traits
-            }
+            for param, name in param_names(op, node, graph.opset).items():
+                if name in case.inputs:
+                    run_time.add((node.outputs[0], param))
+                elif name not in given:
+                    wired[node.outputs[0], param] = name
         leaves = {
             name: Leaf(graph.types[name].dtype, data, name in case.inputs)
-            for name, data in known.items()
+            for name, data in given.items()
         }
         draft = cls(
-            leaves, tuple(steps), graph.outputs, frozenset(run_time), graph.idioms, graph.opset
+            leaves,
+            tuple(steps),
+            graph.outputs,
+            frozenset(run_time),
+            graph.idioms,
+            graph.opset,
+            wired,
+            graph.dynamic,
         )
         return draft.pruned()
 
@@ -68,6 +78,7 @@ class Draft:
             if not needed.isdisjoint(step.results):
                 steps.append(step)
                 needed.update(filter(None, step.operands))
+                needed.update(n for (reader, _), n in self.wired.items() if reader in step.results)
         leaves = {name: leaf for name, leaf in self.leaves.items() if name in needed}
         return replace(self, leaves=leaves, steps=tuple(reversed(steps)))
 
@@ -116,8 +127,23 @@ class _Assembly:
                 domain = operand.domain(call)
                 if domain and domain.high < dtype.highest:
                     data = np.array(np.clip(data, max(domain.low, dtype.lowest), domain.high))
+                    data = np.array(domain.fit(data)) if domain.fit else data
             self._names[name] = self._add("x" if is_input else "c", call.inputs[index], data)
         return self._names[name]
+
+    def _dynamic(self) -> dict[str, tuple[str | None, ...]]:
+        """Dimensions that have come to differ get different names."""
+        labels: dict[tuple[str, int], str] = {}
+        found = {}
+        for old, stated in self._draft.dynamic.items():
+            if old in self._names and (shape := self._types[self._names[old]].shape):
+                # A tensor that has lost an axis keeps its last ones.
+                padded = (*[stated[0]] * len(shape), *stated)[-len(shape) :]
+                found[self._names[old]] = tuple(
+                    label and labels.setdefault((label, size), f"N{len(labels)}")
+                    for label, size in zip(padded, shape, strict=True)
+                )
+        return {name: stated for name, stated in found.items() if any(stated)}
 
     def case(self) -> Case:
         draft, nodes = self._draft, []
@@ -125,6 +151,9 @@ class _Assembly:
 
             def define(param: Param, value: Any, first: str = next(iter(step.results))) -> str:
                 data = np.array(value, param.dtype.numpy)
+                if (source := draft.wired.get((first, param.name))) in self._names:
+                    self._pinned[self._names[source]] = data
+                    return self._names[source]
                 is_input = (first, param.name) in draft.run_time
                 name = self._add(
                     "x" if is_input else "c", TensorType(param.dtype, data.shape), data
@@ -149,5 +178,6 @@ class _Assembly:
             opset=draft.opset,
             pinned=self._pinned,
             idioms={names[name]: idiom for name, idiom in draft.idioms.items() if name in names},
+            dynamic=self._dynamic(),
         )
         return Case(graph, inputs)

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from neuri.abstract.dtypes import BOOL, F32, U8, DType
+from neuri.abstract.graph import DEFAULT_OPSET
 from neuri.abstract.intervals import Value
 from neuri.abstract.op import Attrs
 from neuri.abstract.tensor import TensorType
 from neuri.analysis.reduction.draft import Draft, Leaf
 from neuri.ops import record
+from neuri.ops.opaque import PREFIX
 
 # Attributes with an entry for each of `axes`, where that is given.
 _PER_AXIS = ("axes", "starts", "ends", "steps", "scales", "sizes")
@@ -48,6 +50,7 @@ def folds(draft: Draft, values: Mapping[str, Value]) -> Iterator[Draft]:
     for index, step in enumerate(draft.steps):
         leaves = [draft.leaves.get(name) for name in step.operands if name]
         is_inner = step.results.keys().isdisjoint(draft.outputs)
+        is_inner &= step.results.keys().isdisjoint(draft.wired.values())
         if is_inner and all(leaf and not leaf.is_input for leaf in leaves):
             folded = {n: Leaf(values[n].dtype, values[n].stored(), False) for n in step.results}
             steps = (*draft.steps[:index], *draft.steps[index + 1 :])
@@ -75,28 +78,28 @@ def _plain_operator(dtype: DType) -> str:
     return "core.Not" if dtype is BOOL else "core.BitwiseNot" if dtype is U8 else "core.Neg"
 
 
-def stand_in(draft: Draft, index: int, values: Mapping[str, Value]) -> Draft | None:
-    """The draft with a plain operator for this node, or another one if it is plain already."""
-    step = draft.steps[index]
-    result = next(iter(step.results))
-    if len(step.results) > 1:
-        read = {name for other in draft.steps for name in other.operands} | set(draft.outputs)
-        if len(used := [name for name in step.results if name in read]) > 1:
-            return None
-        result = used[0]
+def stand_ins(draft: Draft, index: int, values: Mapping[str, Value]) -> Iterator[Draft]:
+    """Drafts with a plain operator for this node, or with another one if it is plain already."""
+    step, others = draft.steps[index], (*draft.steps[:index], *draft.steps[index + 1 :])
+    read = {name for other in others for name in other.operands}
+    used = [name for name in step.results if name in read or name in draft.outputs]
+    if step.op.is_source or len(used) != 1 or used[0] in draft.wired.values():
+        return
     computed = [name for name in step.operands if name and name not in draft.leaves]
-    source = computed[0] if computed else f"{result} undone"
-    dtype = values[computed[0] if computed else result].dtype
-    op = record(_plain_operator(dtype))
-    if step.op is op:
-        twice = record("core.And" if dtype is BOOL else "core.Max")
-        return draft.with_step(index, op=twice, operands=step.operands * 2)
-    if not computed:
-        data = values[result].stored()
-        undone = -data if op.onnx == "Neg" else ~data
-        draft = draft.with_leaves({source: Leaf(dtype, np.asarray(undone), True)})
-    results = {result: values[computed[0] if computed else result].ref.ndim}
-    return draft.with_step(index, op=op, attrs={}, operands=(source,), results=results)
+    shared = [name for name in step.operands if name and name in draft.leaves and name in read]
+    result, undone = used[0], f"{used[0]} undone"
+    for source in [*(computed[:1] or [undone]), *shared[:1]]:
+        value = values[result if source is undone else source]
+        op, changed = record(_plain_operator(value.dtype)), draft
+        if step.op is op:
+            twice = record("core.And" if value.dtype is BOOL else "core.Max")
+            yield draft.with_step(index, op=twice, operands=step.operands * 2)
+            return
+        if source is undone:
+            data = -value.stored() if op.onnx == "Neg" else ~value.stored()
+            changed = draft.with_leaves({source: Leaf(value.dtype, np.asarray(data), True)})
+        results = {result: value.ref.ndim}
+        yield changed.with_step(index, op=op, attrs={}, operands=(source,), results=results)
 
 
 def without_entry(attrs: Attrs, position: int) -> Attrs:
@@ -114,12 +117,40 @@ def _plainer_attributes(attrs: Attrs, x: TensorType, result: TensorType) -> Iter
     for position in range(len(attrs["axes"]) if len(attrs.get("axes", ())) > 1 else 0):
         yield without_entry(attrs, position)
     rank = max(x.rank, result.rank) if "axes" in attrs else x.rank
-    if attrs.get("axis", 0) < 0:
+    if (attrs.get("axis") or 0) < 0:
         yield attrs | {"axis": attrs["axis"] + rank}
     if min(attrs.get("axes") or (0,)) < 0:
         yield attrs | {"axes": tuple(axis % rank for axis in attrs["axes"])}
-    if min(attrs.get("shape") or (1,)) < 1:
+    if min(attrs.get("shape") or (1,)) < 1 and result.size:
         yield attrs | {"shape": result.shape}
+
+
+def fewer_conditions(draft: Draft) -> Iterator[Draft]:
+    """Static shapes, constant Params, finite values and no empty tensor."""
+    if draft.dynamic:
+        yield replace(draft, dynamic={})
+    for key in draft.wired:
+        yield replace(draft, wired={k: name for k, name in draft.wired.items() if k != key})
+    odd = {n: leaf for n, leaf in draft.leaves.items() if not np.isfinite(leaf.data).all()}
+    if odd:
+        yield draft.with_leaves(
+            {
+                n: leaf.holding(np.nan_to_num(leaf.data, nan=1, posinf=9, neginf=-9))
+                for n, leaf in odd.items()
+            }
+        )
+    if empty := {n: leaf for n, leaf in draft.leaves.items() if not leaf.data.size}:
+        yield draft.with_leaves(
+            {
+                n: leaf.holding(np.ones([dim or 2 for dim in leaf.data.shape]))
+                for n, leaf in empty.items()
+            }
+        )
+
+
+def usual_opset(draft: Draft) -> Iterator[Draft]:
+    if draft.opset != DEFAULT_OPSET and not any(s.op.name.startswith(PREFIX) for s in draft.steps):
+        yield replace(draft, opset=DEFAULT_OPSET)
 
 
 def fewer_idioms(draft: Draft) -> Iterator[Draft]:
@@ -175,7 +206,7 @@ def plainer_values(draft: Draft) -> Iterator[Draft]:
     options = {name: list(_plain_values(leaf)) for name, leaf in draft.leaves.items()}
     plainer: dict[str, list[Leaf]] = {}
     for name, leaves in options.items():
-        same = [np.array_equal(leaf.data, draft.leaves[name].data) for leaf in leaves]
+        same = [np.array_equal(leaf.data, draft.leaves[name].data, True) for leaf in leaves]
         plainer[name] = leaves[: [*same, True].index(True)]
     for rank in range(max(map(len, plainer.values()), default=0)):
         together = {name: leaves[rank] for name, leaves in plainer.items() if leaves[rank:]}

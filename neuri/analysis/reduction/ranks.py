@@ -9,8 +9,8 @@ from neuri.analysis.reduction.draft import Draft
 from neuri.analysis.reduction.edits import without_entry
 from neuri.ops import CATALOGUE
 
-_SPATIAL = ("kernel_shape", "strides", "dilations")
-_FOR_EVERY_AXIS = ("repeats", "scales", "sizes", "shape", "starts", "ends", "steps")
+_SPATIAL = ("kernel_shape", "strides", "dilations", "output_padding", "output_shape")
+_FOR_EVERY_AXIS = ("repeats", "scales", "sizes", "shape", "starts", "ends", "steps", "roi")
 
 
 def _dropping(items: tuple[Any, ...], position: int, period: int) -> tuple[Any, ...]:

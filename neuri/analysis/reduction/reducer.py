@@ -1,5 +1,6 @@
 """The search for a small case that fails in the same way."""
 
+import contextlib
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -44,7 +45,13 @@ def _digest(case: Case) -> bytes:
 
 def _all_judged(values: dict[str, Value]) -> bool:
     numbers = [value for value in values.values() if value.dtype.is_float or value.dtype.is_integer]
-    return all(value.determined().all() for value in numbers)
+    return all(value.judged().all() for value in numbers)
+
+
+def _well_formed(proposals: Proposals, case: Case) -> Iterator[Draft]:
+    """An edit may not fit a tensor, such as an empty one, and then proposes no more."""
+    with contextlib.suppress(*_INVALID):
+        yield from proposals(Draft.of(case))
 
 
 def early_views(graph: Graph) -> set[int]:
@@ -60,7 +67,7 @@ class Reducer:
         self.case, self.outcome, self.values = case, outcome, evaluate(case)
         self._test = test
         self._format = format_name
-        self._sizes = Sizes(format_name, case.graph.opset)
+        self._sizes = Sizes(format_name)
         self._tried = {_digest(case)}
 
     def _evaluated(self, case: Case) -> dict[str, Value] | None:
@@ -98,9 +105,11 @@ class Reducer:
 
     def _adopt(self, candidate: Case | Draft | None, test: Test | None = None) -> bool:
         if failure := self._failure(candidate, test or self._untried):
-            self.case, self.outcome = failure
-            self.values = evaluate(self.case)
+            self._take(*failure)
         return failure is not None
+
+    def _take(self, case: Case, outcome: Outcome) -> None:
+        self.case, self.outcome, self.values = case, outcome, evaluate(case)
 
     def _keep(self, nodes: Sequence[Node]) -> bool:
         return self._adopt(part(self.case, nodes, self.values))
@@ -109,7 +118,7 @@ class Reducer:
         """Take each proposal that keeps the failure, and go on from its place in the new list."""
         start, changed = 0, False
         while True:
-            for position, draft in enumerate(proposals(Draft.of(self.case))):
+            for position, draft in enumerate(_well_formed(proposals, self.case)):
                 if position >= start and self._adopt(draft):
                     start, changed = position, True
                     break
@@ -153,6 +162,7 @@ class Reducer:
         dropped = [self._drop_nodes(), self._exhaust(edits.fewer_outputs)]
         if self._format == "tensorflow":
             dropped.append(self._exhaust(lambda draft: edits.to_transposes(draft, self.values)))
+        dropped.append(self._exhaust(edits.fewer_conditions))
         folded = self._exhaust(lambda draft: edits.folds(draft, self.values))
         return self._exhaust(edits.bypasses) or folded or any(dropped)
 
@@ -163,11 +173,10 @@ class Reducer:
         while self._thin():
             pass
 
-    def _stand_ins(self) -> Iterator[tuple[int, Draft | None]]:
-        for index in range(len(self.case.graph.nodes) * (len(self.case.graph.nodes) > 1)):
-            draft = Draft.of(self.case)
-            if index < len(draft.steps):
-                yield index, edits.stand_in(draft, index, self.values)
+    def _stand_ins(self, index: int) -> list[Draft]:
+        draft = Draft.of(self.case)
+        fits = index < len(draft.steps) > 1
+        return list(edits.stand_ins(draft, index, self.values)) if fits else []
 
     def trace_to(self, cause: Test) -> bool:
         """Turn to another failure, if a start of the case has it, or it has with a stand-in."""
@@ -175,25 +184,29 @@ class Reducer:
         starts = (part(self.case, nodes[:count], self.values) for count in range(1, len(nodes)))
         if any(self._adopt(start, cause) for start in starts):
             return True
-        return any(self._adopt(draft, cause) for _, draft in list(self._stand_ins())[::-1])
+        return any(
+            self._adopt(draft, cause)
+            for at in reversed(range(len(nodes)))
+            for draft in self._stand_ins(at)
+        )
 
     def bystanders(self) -> set[int]:
         """The nodes that must be there, but may be of any kind. Each is made a plain one."""
         if self.case.graph.idioms:
             self._exhaust(edits.fewer_idioms)
         found = early_views(self.case.graph)
-        for index, draft in self._stand_ins():
-            count = len(self.case.graph.nodes)
-            failure = self._failure(draft, self._test)
-            if failure and len(failure[0].graph.nodes) == count:
+        count = len(self.case.graph.nodes)
+        for index in range(count):
+            failures = (self._failure(draft, self._test) for draft in self._stand_ins(index))
+            if failure := next((f for f in failures if f and len(f[0].graph.nodes) == count), None):
                 found.add(index)
                 if len(failure[0].graph.nodes[index].inputs) == 1:
-                    self._adopt(failure[0], lambda case, outcome=failure[1]: outcome)  # type: ignore[misc]
+                    self._take(*failure)
         return found if len(found) < len(self.case.graph.nodes) else set()
 
     def simplify(self) -> None:
         """Plainer attributes, operands and dtypes, and lower ranks, which may free more nodes."""
-        stages = (edits.plainer_nodes, edits.commoner_dtypes, lower_ranks)
+        stages = (edits.usual_opset, edits.plainer_nodes, edits.commoner_dtypes, lower_ranks)
         while any([*map(self._exhaust, stages)]):
             while self._thin():
                 pass

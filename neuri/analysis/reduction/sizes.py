@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from neuri.abstract.dtypes import ALL
+from neuri.abstract.schema import OPSETS
 from neuri.analysis.reduction.draft import Draft, Leaf
 from neuri.generators.settings import Settings
 from neuri.generators.sketch import Sketch
@@ -32,22 +33,27 @@ def _following(draft: Draft, sketch: Sketch) -> Draft:
 
 
 class Sizes:
-    def __init__(self, format_name: str, opset: int) -> None:
+    def __init__(self, format_name: str) -> None:
         settings = Settings(
-            dtype_choices=ALL, max_elem_per_tensor=_ANY_SIZE, opset=opset, formats=(format_name,)
+            dtype_choices=ALL, max_elem_per_tensor=_ANY_SIZE, opsets=OPSETS, formats=(format_name,)
         )
         space = Space(settings)
-        self._solver = Solver(space, space.new_draw(0))
+        self._draw = space.new_draw(0)
+        self._kept = Solver(space, self._draw)
+
+    def _solver(self, draft: Draft) -> Solver:
+        self._draw.opset = draft.opset
+        return self._kept
 
     def refitted(self, draft: Draft) -> Draft | None:
         """After an edit that changed a shape, the leaves further on may need other sizes."""
         draft = draft.pruned()
-        sketch = self._solver.repair(_sketch(draft))
+        sketch = self._solver(draft).repair(_sketch(draft))
         return sketch and _following(draft, sketch)
 
     def smaller(self, draft: Draft) -> Iterator[Draft]:
         """All sizes at once, then each alone. Two is as small as keeps most faults visible."""
-        sketch, solver = _sketch(draft), self._solver
+        sketch, solver = _sketch(draft), self._solver(draft)
         sizes = solver.sizes(sketch)
         wishes: list[tuple[list[int], int | None]] = [
             ([min(size, most) for size in sizes], None) for most in (2, 3, 8)

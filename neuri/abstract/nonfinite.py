@@ -1,0 +1,81 @@
+"""Judging what an operator makes of infinities and NaN, where all implementations agree on it.
+
+The interval rules leave every element that depends on one undetermined. This settles some again.
+"""
+
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+from neuri.abstract.dtypes import F32
+from neuri.abstract.intervals import Value
+
+# For a limit such as tanh(inf), in epsilons of the result and of 1.
+_ULPS = 4
+
+
+class Takes(IntEnum):
+    """The values on which an operator's result is settled."""
+
+    FINITE = 0
+    INFINITE = 1
+    NAN = 2
+
+
+def needed(value: Value) -> Takes:
+    if value.special is None:
+        return Takes.FINITE
+    return Takes.NAN if np.isnan(value.ref[value.special]).any() else Takes.INFINITE
+
+
+def same(one: Any, other: Any) -> Any:
+    return (one == other) | ((one != one) & (other != other))
+
+
+def _end(value: Value | None, upper: bool) -> Any:
+    if value is None or not value.dtype.is_float:
+        return value and (value.hi if upper else value.lo)
+    end = value.hi if upper else value.lo
+    # Nothing may hang on the sign of a zero.
+    end = np.where(end == 0, 0.0 if upper else -0.0, end)
+    return end if value.special is None else np.where(value.special, value.ref, end)
+
+
+def _settled(result: Value, sure: Any, rounds: bool) -> Value:
+    ref, dtype = result.ref, result.dtype
+    if not dtype.is_float:
+        return Value(dtype, ref, np.where(sure, ref, result.lo), np.where(sure, ref, result.hi))
+    sure = sure & ~result.determined()
+    finite = sure & np.isfinite(ref)
+    slack = (np.abs(ref) + 1) * (_ULPS * max(dtype.eps, F32.eps) * rounds)
+    lo, hi = np.where(finite, ref - slack, result.lo), np.where(finite, ref + slack, result.hi)
+    special = np.asarray(sure & ~finite)
+    return Value(dtype, ref, lo, hi, special if special.any() else None)
+
+
+def settle(
+    apply: Callable[..., Any],
+    operands: Sequence[Value | None],
+    results: list[Value],
+    elementwise: bool,
+) -> list[Value]:
+    """An element is settled if it is the same at both ends of the finite operands' intervals.
+
+    An operator that is not `elementwise` must only select among its operands' elements.
+    """
+    given = [value for value in operands if value is not None]
+    if not all(value.judged().all() for value in given if value.dtype.is_float):
+        return results
+    touched = np.array(not elementwise)
+    for value in given if elementwise else ():
+        touched = touched if value.special is None else touched | value.special
+    ends = [apply(*[_end(value, upper) for value in operands]) for upper in (False, True)]
+    low, high = (end if isinstance(end, list) else [end] for end in ends)
+    if not (elementwise or all(np.all(same(a, b)) for a, b in zip(low, high, strict=True))):
+        return results
+    return [
+        _settled(result, touched & same(a, result.ref) & same(b, result.ref), elementwise)
+        for result, a, b in zip(results, low, high, strict=True)
+    ]

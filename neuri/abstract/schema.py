@@ -1,0 +1,54 @@
+"""What ONNX's own definitions allow of an operator at each opset."""
+
+from functools import cache
+from typing import NamedTuple
+
+from onnx import TensorProto, defs, helper
+
+from neuri.abstract.dtypes import ALL, BF16, DType
+
+# The opsets that are generated. The records have been checked against none later than 29.
+OPSETS = tuple(range(13, min(defs.onnx_opset_version(), 29) + 1))
+ELEMENT_TYPES = {
+    dtype: helper.np_dtype_to_tensor_dtype(dtype.numpy) for dtype in ALL if dtype is not BF16
+}
+_NAMED = {
+    f"tensor({TensorProto.DataType.Name(number).lower()})": dtype
+    for dtype, number in ELEMENT_TYPES.items()
+}
+
+
+class Schema(NamedTuple):
+    # The opset in which the operator last changed.
+    version: int
+    attrs: frozenset[str]
+    # The dtypes of each input and output. The last of each repeats if it is variadic.
+    inputs: tuple[frozenset[DType], ...]
+    outputs: tuple[frozenset[DType], ...]
+    # The type variable of each input, and how many there may be.
+    variables: tuple[str, ...]
+    most: int
+
+
+@cache
+def schema(onnx_type: str, opset: int) -> Schema | None:
+    try:
+        found = defs.get_schema(onnx_type, opset)
+    except defs.SchemaError:
+        return None
+    groups = {group.type_param_str: group.allowed_type_strs for group in found.type_constraints}
+
+    def dtypes(slot: defs.OpSchema.FormalParameter) -> frozenset[DType]:
+        names = groups.get(slot.type_str, [slot.type_str])
+        return frozenset(_NAMED[name] for name in names if name in _NAMED)
+
+    inputs, outputs = tuple(map(dtypes, found.inputs)), tuple(map(dtypes, found.outputs))
+    variables = tuple(slot.type_str if slot.is_homogeneous else "" for slot in found.inputs)
+    attrs = frozenset(found.attributes)
+    return Schema(found.since_version, attrs, inputs, outputs, variables, found.max_input)
+
+
+@cache
+def ir_version(opset: int) -> int:
+    """The lowest that has the opset, and no lower than every ONNX Runtime from 1.19 on takes."""
+    return max(helper.find_min_ir_version_for([helper.make_opsetid("", opset)], True), 10)

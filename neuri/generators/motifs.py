@@ -1,0 +1,295 @@
+"""The patterns that optimisers look for, under the names of the passes that look for them.
+
+A motif is Python syntax, and is never run as Python. `x` is the tensor that it is spliced onto.
+
+| Written                  | Means                                                                 |
+| `Conv(x, ...)`           | The operator draws its other operands and attributes                  |
+| `Transpose(x, perm=...)` | An attribute or a Param. A result's name there makes a computed Param |
+| `Add|Mul(a, b)`          | One of these operators                                                |
+| `2`, `0.5`               | A constant scalar, in the dtype of the node's other operands          |
+| `Dq(x)`                  | A macro from MACROS, written out with its argument for `x`            |
+
+Functions in lower case are those of `splice.py`: new operands such as `const` and `channels`, and
+values such as `one_of` and `swapped`. `t.rank` and `t.shape` work for any tensor.
+"""
+
+from typing import NamedTuple
+
+from neuri.abstract.dtypes import ALL, F16, F32, F64, I8, NUMBERS, U8, DType
+
+
+class Motif(NamedTuple):
+    name: str
+    text: str
+    ranks: tuple[int, ...] = (0, 1, 2, 3, 4, 5)
+    dtypes: tuple[DType, ...] = (F16, F32, F64)
+    weight: int = 1
+
+
+MACROS = {
+    "Act": "Relu|Relu|Sigmoid|Tanh|LeakyRelu|HardSigmoid|Clip|HardSwish|Elu|Selu|Softplus(x, ...)",
+    "Square": "one_of(Pow(x, 2), Pow(x, 2), Mul(x, x))",
+    "Mean": "ReduceMean(x, axes=axes)",
+    "Q": "QuantizeLinear(x, scale, zero)",
+    "Dq": "DequantizeLinear(x, scale, zero)",
+    "Phase": "Slice(x, starts=at, ends=x.shape[2:], axes=(2, 3), steps=(2, 2))",
+    "Layout": "Transpose|Reshape|Unsqueeze|Squeeze|Flatten(x, ...)",
+}
+
+_SOME, _MATRICES, _IMAGES = (1, 2, 3, 4), (2, 3, 4), (3, 4, 4, 4, 5)
+_QUANTISED = "scale = const((), 0.03, 0.2); zero = const((), 0, 9, one_of(i8, u8)); "
+
+MOTIFS = (
+    # Convolution
+    Motif("ConvBNFusion", "BatchNormalization(Conv|Conv|ConvTranspose(x, ...), ...)", _IMAGES),
+    Motif("ConvAddFusion", "c = Conv(x, ...); Add|Mul|Sub|Div(c, channels(c))", _IMAGES, weight=2),
+    Motif("ConvActivationFusion", "Act(Conv|Conv|ConvTranspose(x, ...))", _IMAGES),
+    Motif("ConvAddActivationFusion", "c = Conv(x, ...); Act(Add(c, input(c.shape)))", _IMAGES),
+    Motif(
+        "Pad_Fusion", "Conv|MaxPool|AveragePool(Pad(x, pads=spatial(x)), ...)", _IMAGES, weight=2
+    ),
+    Motif(
+        "NchwcTransformer",
+        "c = Conv(x, const((one_of(4, 8, 16, 20, 32), x.shape[1], 1, 1)))\n"
+        "Any(MaxPool|AveragePool|GlobalAveragePool|Conv|Resize|BatchNormalization|Concat(c, ...))",
+        (4,),
+        (F32,),
+        2,
+    ),
+    # Matrix products
+    Motif("MatMulAddFusion", "m = MatMul(x, weights(x)); Act(Add(m, const(m.shape[-1:])))", _SOME),
+    Motif("MatMulScaleFusion", "Mul|Div(MatMul(Mul|Div|Identity(x, 2), ...), 0.5)", _SOME, NUMBERS),
+    Motif(
+        "MatmulTransposeFusion",
+        "MatMul(Transpose(x, perm=product_order(x)), ...)",
+        (2, 3, 4),
+        weight=2,
+    ),
+    Motif("GemmTransposeFusion", "Transpose|Identity(Gemm(Transpose(x), ...))", (2,)),
+    Motif("GemmActivationFusion", "Act(Gemm(x, ...))", (2,)),
+    Motif("GemmSumFusion", "g = Gemm(x, weights(x)); Sum|Add(g, input(g.shape))", (2,)),
+    Motif("MatMul_BatchNormalization", "BatchNormalization(MatMul(x, weights(x)), ...)", (2,)),
+    Motif("AdjustMatmulOrder", "m = MatMul(x, ...); MatMul(m, ...)", _SOME),
+    Motif("ExpandMatmulOfSum", "w = weights(x); MatMul(x, Add(w, input(w.shape)))", _SOME),
+    Motif(
+        "CombineParallelMatmul",
+        "a = MatMul(x, weights(x)); b = MatMul(x, weights(x))\n"
+        "Act(Add(a, const(a.shape[-1:]))); Act(Add(b, const(b.shape[-1:])))",
+        _SOME,
+    ),
+    Motif("ReorderTakeAfterMatmul", "MatMul(x, Gather(weights(x), ..., axis=1))", _MATRICES),
+    # Spelled-out layers
+    Motif(
+        "LayerNormFusion",
+        "axes = one_of((-1,), (-1,), (x.rank - 1,)); d = Sub(x, Mean(x))\n"
+        "n = Div(d, Sqrt(Add(Mean(Square(d)), one_of(1e-5, 1e-3, 0.1))))\n"
+        "Add(Mul(n, const(x.shape[-1:])), const(x.shape[-1:]))",
+        _SOME,
+        weight=4,
+    ),
+    Motif(
+        "SimplifiedLayerNormFusion",
+        "axes = (-1,); n = Div(x, Sqrt(Add(Mean(Square(x)), one_of(1e-5, 0.1))))\n"
+        "Mul(n, const(x.shape[-1:]))",
+        _SOME,
+        weight=2,
+    ),
+    Motif(
+        "SkipLayerNormFusion",
+        "s = Add(one_of(x, Add(x, const(x.shape[-1:]))), input(x.shape))\n"
+        "LayerNormalization(s, const(x.shape[-1:]), const(x.shape[-1:]))",
+        (2, 3, 3),
+        weight=2,
+    ),
+    Motif(
+        "GeluFusion",
+        "y = one_of(x, Add(x, const(x.shape[-1:]))); g = Add(Erf(Div(y, 1.4142135)), 1)\n"
+        "one_of(Mul(Mul(y, g), 0.5), Mul(Mul(y, 0.5), g))",
+        _SOME,
+        (F16, F32),
+        2,
+    ),
+    Motif("BiasGeluFusion", "Gelu(Add(x, const(x.shape[-1:])), ...)", _SOME, (F16, F32)),
+    Motif(
+        "FastGeluFusion",
+        "t = Tanh(Mul(Add(x, Mul(Pow(x, 3), 0.044715)), 0.7978846)); Mul(Mul(x, 0.5), Add(t, 1))",
+        dtypes=(F16, F32),
+        weight=2,
+    ),
+    Motif("QuickGeluFusion", "Mul(x, Sigmoid(one_of(x, Mul(x, 1.702))))"),
+    Motif(
+        "HardSwish", "one_of(Mul(x, HardSigmoid(x, ...)), Div(Mul(x, Clip(Add(x, 3), 0, 6)), 6))"
+    ),
+    Motif(
+        "Attention",
+        "k = Transpose(input(x.shape), perm=swapped(x)); s = Mul|Div(MatMul(x, k), 2)\n"
+        "MatMul(Softmax(one_of(s, Add(s, input(s.shape[-2:]))), axis=-1), input(x.shape))",
+        _MATRICES,
+    ),
+    Motif("Softmax", "e = Exp(x); Div(e, ReduceSum(e, axes=(-1,)))", _SOME),
+    Motif("LogSoftmax", "Log(Softmax(x, ...))", _SOME),
+    # Chains
+    Motif(
+        "CastChainElimination",
+        "Cast(Cast(x, ...), to=one_of(x.dtype, any_dtype()))",
+        dtypes=ALL,
+        weight=2,
+    ),
+    Motif(
+        "TransposeOptimizer",
+        "order = any_order(x); t = Any(Transpose(x, perm=order))\n"
+        "one_of(Transpose(t, perm=inverse(order)), Transpose(t, ...))",
+        (2, 3, 4),
+        ALL,
+        8,
+    ),
+    Motif("ReshapeChain", "Layout(Layout(Layout(x)))", dtypes=ALL),
+    Motif(
+        "ReorderPermuteDimsAfterConcat",
+        "order = any_order(x)\n"
+        "Concat(Transpose(x, perm=order), Transpose(input(x.shape), perm=order), axis=any_axis(x))",
+        _MATRICES,
+        ALL,
+    ),
+    Motif(
+        "SliceOfConcat",
+        "Slice|Split|Gather(Concat|Pad|Tile|Expand|Slice(x, ...), ...)",
+        _SOME,
+        ALL,
+        2,
+    ),
+    Motif(
+        "GatherSliceToSplitFusion",
+        "at = any_axis(x); Gather(x, ints(0, 0), axis=at); Gather(x, ints(0, 1), axis=at)\n"
+        "Slice(x, starts=(2,), ends=(99,), axes=(at,))",
+        _SOME,
+        ALL,
+    ),
+    Motif(
+        "GatherToSliceFusion",
+        "Gather(x, Range(start=0, limit=x.shape[0], delta=one_of(1, 2)))",
+        _SOME,
+        ALL,
+    ),
+    Motif(
+        "CommonSubexpressionElimination",
+        "a = Any(x); Add|Concat|Equal(a, Again(a), ...)",
+        dtypes=ALL,
+        weight=2,
+    ),
+    Motif(
+        "ConstantFolding",
+        "Add|Mul|Max|Concat(x, Any(Any(const(x.shape))), ...)",
+        dtypes=NUMBERS,
+        weight=2,
+    ),
+    Motif(
+        "ConstantOfShape",
+        "Add|Mul|Where|Concat(x, ConstantOfShape(shape=x.shape, value=fill(x)), ...)",
+        dtypes=ALL,
+    ),
+    Motif("Range", "Add|Mul|Less(x, Range(like(x, x.shape[-1:]), ...))", _SOME, NUMBERS),
+    Motif(
+        "SliceConcatToSpaceToDepthFusion",
+        "x = Tile(x, repeats=(1, 1, 2, 2)); at = (0, 0); a = Phase(x); at = (0, 1); b = Phase(x)\n"
+        "at = (1, 0); c = Phase(x); at = (1, 1); Concat(a, b, c, Phase(x), axis=1)",
+        (4,),
+        ALL,
+    ),
+    Motif(
+        "SwiGluFusion",
+        "c = Concat(x, input(x.shape), axis=-1)\n"
+        "a, b = Split(c, axis=-1, split=(x.shape[-1], x.shape[-1]))\n"
+        "Mul(Mul(a, Sigmoid(a)), b)",
+        _SOME,
+    ),
+    # Quantisation
+    Motif("QDQ", _QUANTISED + "Dq(Q(Any(Dq(Q(x)))))", dtypes=(F32,), weight=3),
+    Motif("QDQChain", _QUANTISED + "Dq(Q(Dq(Q(x))))", dtypes=(F32,)),
+    Motif("ClipQuantRewrite", _QUANTISED + "Q(Relu|Clip(x, ...))", dtypes=(F32,)),
+    Motif(
+        "QLinearMatMul",
+        _QUANTISED
+        + "w = const((x.shape[-1], 3), 0, 9, zero.dtype); Q(MatMul|Gemm(Dq(Q(x)), Dq(w)))",
+        _MATRICES,
+        (F32,),
+    ),
+    Motif(
+        "QLinearConv",
+        _QUANTISED + "w = const((2, x.shape[1], 1, 1), 0, 9, zero.dtype); Q(Conv(Dq(Q(x)), Dq(w)))",
+        (4,),
+        (F32,),
+    ),
+    Motif(
+        "DynamicQuantizeMatMulFusion",
+        "q, s, z = DynamicQuantizeLinear(x); w = const((x.shape[-1], 3), 0, 9, one_of(i8, u8))\n"
+        "Mul(Cast(MatMulInteger(q, w, z, const((), 0, 3, w.dtype)), to=f32), Mul(s, 0.5))",
+        _MATRICES,
+        (F32,),
+    ),
+    Motif(
+        "MatMulIntegerToFloatFusion",
+        "Mul(Cast(MatMulInteger(x, ...), to=f32), Mul(input((), 0.1, 1, f32), 0.5))",
+        _MATRICES,
+        (I8, U8),
+    ),
+    # Algebra
+    Motif(
+        "NoopElimination",
+        "Any(one_of(Add|Sub(x, 0), Mul|Div|Pow(x, 1), Mul(x, 0)))",
+        dtypes=NUMBERS,
+        weight=2,
+    ),
+    Motif(
+        "DivMulFusion",
+        "Mul(Div(1, x), one_of(input(x.shape), Any(input(x.shape))))",
+        dtypes=NUMBERS,
+        weight=2,
+    ),
+    Motif("FuseReluClip", "Clip|Relu|Min|Max(Relu|Clip(x, ...), ...)", dtypes=NUMBERS),
+    Motif(
+        "NotWhereFusion",
+        "Where(Not(Less|Equal|Greater(x, input(x.shape))), x, input(x.shape))",
+        dtypes=NUMBERS,
+    ),
+    Motif(
+        "Inverses",
+        "one_of(Neg(Neg(x)), Log(Exp(x)), Sqrt(Square(x)), Reciprocal(Sqrt(Abs(x))), Abs(Neg(x)))",
+        dtypes=NUMBERS,
+    ),
+    Motif("Itself", "Sub|Div|Max|Equal|Xor|BitwiseXor|Mod(x, x)", dtypes=ALL),
+    Motif(
+        "Reassociation", "Add|Sub|Mul|Div(Add|Sub|Mul|Div(x, const(())), const(()))", dtypes=NUMBERS
+    ),
+    Motif(
+        "ReduceOfBroadcast",
+        "ReduceSum|ReduceMean|ReduceMax|ReduceProd|ArgMax(Expand|Pad|Concat|Neg|Cast(x, ...), ...)",
+        dtypes=NUMBERS,
+    ),
+    # Shape arithmetic
+    Motif(
+        "ReshapeFusion",
+        "n = Unsqueeze(Gather(Shape(x), ints(0, 0)), axes=(0,))\n"
+        "Reshape(x, shape=Concat(n, one_of(ints(1, -1), ints(1, 1, -1)), axis=0))",
+        _SOME,
+        ALL,
+    ),
+    Motif(
+        "PreShapeNodeElimination",
+        "Reshape|Expand(Any(x), shape=Shape(Cast|Transpose(x, ...)))",
+        _SOME,
+        ALL,
+    ),
+    Motif(
+        "ShapeToFill", "Add|Max(x, ConstantOfShape(shape=Shape(x), value=fill(x)))", _SOME, NUMBERS
+    ),
+    Motif(
+        "ShapeToSlice",
+        "n = Slice(Shape(x), starts=(-1,), ends=(99,))\n"
+        "Slice(x, starts=(0,), ends=one_of(Div(Add(n, 1), 2), Sub(n, 1)), axes=(-1,))",
+        _SOME,
+        ALL,
+    ),
+    Motif("ShapeToResize", "Resize(x, sizes=Mul(Shape(x), ints(1, 1, 1, 2, 2)))", (4,)),
+    Motif("MeanBySize", "Div(ReduceSum(x), Cast(Size(x), to=x.dtype))", _SOME),
+)

@@ -1,0 +1,69 @@
+"""Intervals for subtracting a mean and dividing by a standard deviation."""
+
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from neuri.abstract.intervals import Value, widened
+from neuri.ops._rules import coarse, growth
+
+
+class Standardised(NamedTuple):
+    result: Value
+    # How large a term may be on the way, before the mean cancels.
+    reach: Any
+    mean: Value
+    variance: Value
+    # 1 / sqrt(variance + epsilon)
+    inverse: Value
+
+
+def reshaped(value: Value, shape: Any) -> Value:
+    if value.exact:
+        return Value.exactly(value.dtype, value.ref.reshape(shape))
+    return Value(value.dtype, *[part.reshape(shape) for part in (value.ref, value.lo, value.hi)])
+
+
+def standardised(
+    x: Value, axes: tuple[int, ...], epsilon: float, centred: bool = True, outside: float = 0.0
+) -> Standardised:
+    """It allows for E[x²] - E[x]², which cancels, and for statistics that are kept in float32.
+
+    `outside` is added to the standard deviation, as `epsilon` is to the variance.
+    """
+
+    def average(data: Any) -> Any:
+        return np.broadcast_to(data, x.ref.shape).mean(axes, keepdims=True)
+
+    dtype, count = x.dtype, prod(x.ref.shape[axis] for axis in axes)
+    eps, drift = dtype.eps * coarse(dtype), growth(count, dtype) * coarse(dtype)
+    size, radius = x.magnitude(), x.radius()
+    mean = average(x.ref) * centred
+    mean_error = (average(radius) + drift * average(size)) * centred
+    deviation, moved = x.ref - mean, radius + average(radius) * centred
+    variance, squares = average(deviation * deviation), average(size * size)
+    variance_error = average((2 * np.abs(deviation) + moved) * moved) + dtype.tiny
+    variance_error = variance_error + (1 + 2 * centred) * drift * squares + epsilon * eps
+    low, inverse, high = (
+        1 / (np.sqrt(variance + epsilon + side * variance_error) + outside) for side in (1, 0, -1)
+    )
+    reach = (size + np.abs(mean)) * high
+    error = (radius + mean_error) * high + np.abs(deviation) * (high - low) + 4 * eps * reach
+    ref, peak = deviation * inverse, squares * count
+    return Standardised(
+        widened(dtype, ref, ref, ref, error, np.maximum(reach, peak)),
+        reach,
+        widened(dtype, mean, mean, mean, mean_error + eps * np.abs(mean), peak),
+        widened(dtype, variance, variance, variance, variance_error, peak),
+        widened(dtype, inverse, low, high, 4 * eps * high, np.maximum(high, peak)),
+    )
+
+
+def affine(found: Standardised, scale: Value, bias: Value | None = None) -> Value:
+    x = found.result
+    ref, peak = x.ref * scale.ref, found.reach * scale.magnitude()
+    error = x.radius() * scale.magnitude() + np.abs(x.ref) * scale.radius()
+    if bias is not None:
+        ref, peak, error = ref + bias.ref, peak + bias.magnitude(), error + bias.radius()
+    return widened(x.dtype, ref, ref, ref, error + peak * (2 * x.dtype.eps * coarse(x.dtype)), peak)

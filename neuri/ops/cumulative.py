@@ -1,0 +1,77 @@
+"""Running sums and products."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from neuri.abstract.draw import Draw
+from neuri.abstract.dtypes import WIDE_NUMBERS
+from neuri.abstract.op import Call, Drawn, Op, Operand, Param, Rule, Spelling
+from neuri.abstract.tensor import TensorType
+from neuri.ops._family import always, define, one_axis, ranks_from, some_narrow, some_of
+from neuri.ops._rules import multiplying, summing
+
+_FLAGS = {"exclusive": (0, 1), "reverse": (0, 1)}
+
+
+def _running(function: np.ufunc) -> Callable[[Call, Any], Any]:
+    def reference(call: Call, x: Any) -> Any:
+        x = x.swapaxes(call["axis"], 0)
+        x = x[::-1] if call["reverse"] else x
+        if call["exclusive"]:
+            x = np.concatenate([np.full_like(x[:1], function.identity), x[:-1]])
+        totals = function.accumulate(x, 0, x.dtype)
+        return (totals[::-1] if call["reverse"] else totals).swapaxes(0, call["axis"])
+
+    return reference
+
+
+def _magnitude(call: Call, x: Any) -> Any:
+    # An exclusive sum may be computed as the inclusive one less the element.
+    return call.apply(x) + x * call["exclusive"]
+
+
+def _length(call: Call) -> Any:
+    return call.x.shape[call["axis"]]
+
+
+def _draw(draw: Draw, x: TensorType) -> Drawn:
+    return {"axis": draw.axis(x.rank)} | some_of(draw, _FLAGS) | some_narrow(draw), [x]
+
+
+def _cumulative(onnx: str, function: np.ufunc, bounds: Rule, **fields: Any) -> Op:
+    name = onnx.lower()
+
+    def torch(call: Call, x: str) -> str:
+        axis, dtype = call["axis"], f", dtype=torch.{call.x.dtype}" * call.x.dtype.is_integer
+        flip = f".flip({axis})" * call["reverse"]
+        return f"{x}{flip}.{name}({axis}{dtype}){flip}" + f" - {x}" * call["exclusive"]
+
+    return define(
+        onnx,
+        dtypes=WIDE_NUMBERS,
+        ranks=ranks_from(1),
+        operands=(Operand("x"), Param("axis", flexible=True)),
+        attrs={"axis": None, "exclusive": 0, "reverse": 0},
+        draw=_draw,
+        requires=one_axis,
+        reference=_running(function),
+        bounds=bounds,
+        empty=always,
+        traits=lambda call: [flag for flag in _FLAGS if call[flag]],
+        torch=Spelling(torch, lambda call: [function is np.add or not call["exclusive"]]),
+        tf=lambda call, x: (
+            f"tf.math.{name}({x}, {call['axis']}, "
+            f"{bool(call['exclusive'])}, {bool(call['reverse'])})"
+        ),
+        **fields,
+    )
+
+
+OPS = (
+    _cumulative("CumSum", np.add, summing(_length, absolute=_magnitude), since=11),
+    _cumulative(
+        "CumProd", np.multiply, lambda call, x: multiplying(call, _length(call), x), since=26
+    ),
+)

@@ -1,0 +1,273 @@
+"""Quantising, dequantising, and products of quantised integers."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from neuri.abstract.draw import Draw
+from neuri.abstract.dtypes import F16, F32, F64, I8, I16, I32, U8, DType
+from neuri.abstract.intervals import Value, rounded
+from neuri.abstract.op import Attrs, Call, Conditions, Domain, Drawn, Op, Operand, Spelling
+from neuri.abstract.tensor import Shape, TensorType
+from neuri.ops import convolution, linear
+from neuri.ops._family import define, one_axis, replaced, some_of
+from neuri.ops._rules import hull, reference_of
+
+_NARROW = (I8, U8)
+_SCALE = Operand("scale", lambda call: Domain(1 / 32, 0.5), usually_constant=True)
+
+
+def _zero_point(name: str = "zero_point") -> Operand:
+    def domain(call: Call) -> Domain:
+        """ONNX requires that of int32 to be zero."""
+        is_wide = call.op.onnx == "DequantizeLinear" and call.x.dtype is I32
+        return Domain(0, 0) if is_wide else Domain(-math.inf, math.inf)
+
+    return Operand(name, domain, usually_constant=True)
+
+
+def _draw_granularity(draw: Draw, x: TensorType) -> tuple[Attrs, Shape]:
+    if not x.rank or draw.chance(0.65):
+        return {}, ()
+    axis = draw.axis(x.rank)
+    attrs, size = {} if axis == 1 and draw.chance(0.5) else {"axis": axis}, x.shape[axis]
+    if draw.opset < 21 or draw.chance(0.7):
+        return attrs, (size,)
+    block = draw.between(2, 4)
+    return attrs | {"block_size": block}, replaced(x.shape, axis, -(-size // block))
+
+
+def _granularity_requires(call: Call) -> Conditions:
+    x, scale, *zero = call.inputs
+    block = call["block_size"]
+    wanted: Shape = ()
+    if scale.rank or block:
+        yield from one_axis(call)
+        size = x.shape[call["axis"]]
+        wanted = replaced(x.shape, call["axis"], (size + block - 1) // block) if block else (size,)
+    for other in filter(None, (scale, *zero)):
+        yield other.rank == len(wanted)
+        yield from (a == b for a, b in zip(other.shape, wanted, strict=False))
+
+
+def _spread(call: Call, data: Any) -> Any:
+    """A scale or a zero point, so that it broadcasts with the tensor."""
+    if not data.ndim:
+        return data
+    axis = call["axis"] % call.x.rank
+    if call["block_size"]:
+        return data.take(np.arange(call.x.shape[axis]) // call["block_size"], axis)
+    return data.reshape((-1,) + (1,) * (call.x.rank - 1 - axis))
+
+
+def _ends(call: Call, value: Value | None) -> list[Any]:
+    parts = (value.ref, value.lo, value.hi) if value else (np.zeros(()),) * 3
+    return [_spread(call, part.astype(np.float64)) for part in parts]
+
+
+def _traits(call: Call) -> list[str]:
+    kind = "blocked" if call["block_size"] else "per axis" if call.inputs[1].rank else "per tensor"
+    return [kind, f"{call.outputs[0].dtype} result", *["no zero point"] * (len(call.inputs) < 3)]
+
+
+def _draw_quantize(draw: Draw, x: TensorType) -> Drawn:
+    (attrs, shape), dtype = _draw_granularity(draw, x), draw.pick((*_NARROW * 3, I16))
+    attrs |= some_of(draw, {"saturate": (1,), "precision": (x.dtype,)}, 0.05)
+    attrs |= some_of(draw, {"output_dtype": (dtype,)}, 0.15)
+    zero = [TensorType(dtype, shape)] * draw.chance(0.85)
+    return attrs, [x, x.with_shape(shape), *zero]
+
+
+def _quantized_type(call: Call) -> TensorType:
+    zero = call.inputs[2] if len(call.inputs) > 2 else None
+    return TensorType(zero.dtype if zero else call["output_dtype"] or U8, call.x.shape)
+
+
+def _to_steps(dtype: DType, quotient: Value, zero: list[Any]) -> Value:
+    ref, lo, hi = (
+        np.clip(np.rint(np.nan_to_num(end)) + shift, dtype.lowest, dtype.highest).astype(
+            dtype.numpy
+        )
+        for end, shift in zip((quotient.ref, quotient.lo, quotient.hi), zero, strict=True)
+    )
+    return Value(dtype, ref, lo, hi).only_where(quotient.determined())
+
+
+def _quantize(call: Call, x: Value, scale: Value, zero: Value | None = None) -> Value:
+    step, *steps = _ends(call, scale)
+    lo, hi = hull([end / divisor for end in (x.lo, x.hi) for divisor in steps])
+    # Multiplying by the reciprocal is as good as dividing.
+    quotient = rounded(x.dtype, x.ref / step, lo, hi, 2)
+    known = np.broadcast_to(steps[0] > 0, x.ref.shape) & (quotient.magnitude() < 2**30)
+    return _to_steps(call.outputs[0].dtype, quotient.only_where(known), _ends(call, zero))
+
+
+def _draw_dequantize(draw: Draw, x: TensorType) -> Drawn:
+    (attrs, shape), dtype = _draw_granularity(draw, x), draw.dtype((F16, F32))
+    attrs |= some_of(draw, {"output_dtype": (dtype,)}, 0.15)
+    return attrs, [x, TensorType(dtype, shape), *[x.with_shape(shape)] * draw.chance(0.8)]
+
+
+def _dequantize(call: Call, x: Value, scale: Value, zero: Value | None = None) -> Value:
+    (step, *steps), (shift, low, high) = _ends(call, scale), _ends(call, zero)
+    lo, hi = hull([end * factor for end in (x.lo - high, x.hi - low) for factor in steps])
+    # It may scale the two terms apart.
+    peak = (np.abs(x.ref.astype(np.float64)) + np.abs(shift)) * np.abs(step)
+    dtype = call.outputs[0].dtype
+    value = rounded(dtype, (x.ref - shift) * step, lo, hi, 2, peak * dtype.eps)
+    return value.only_where(np.abs(x.ref.astype(np.float64)) < dtype.highest)
+
+
+def _per_tensor(call: Call) -> Conditions:
+    return [not call.inputs[1].rank, len(call.inputs) == 3, call.inputs[1].dtype in (F32, F64)]
+
+
+def _clamped(call: Call, template: str, *names: str) -> str:
+    dtype = call.outputs[0].dtype
+    return template.format(*names, dtype=dtype, low=dtype.lowest, high=dtype.highest)
+
+
+def _dynamic_quantize(call: Call, x: Value) -> list[Value]:
+    def span(lows: Any, highs: Any) -> Any:
+        return (max(highs.max(), 0.0) - min(lows.min(), 0.0)) / U8.highest
+
+    scale = rounded(F32, span(x.ref, x.ref), span(x.hi, x.lo), span(x.lo, x.hi), 2)
+    scale = scale.only_where(np.asarray((scale.lo > 0) & x.determined().all()))
+
+    def divided(ref: Any, *ends: Any) -> Value:
+        lo, hi = hull([end / step for end in ends for step in (scale.lo, scale.hi)])
+        return rounded(F32, ref / scale.ref, lo, hi, 2)
+
+    lows = [-min(part.min(), 0.0) for part in (x.ref, x.lo, x.hi)]
+    zero = _to_steps(U8, divided(*lows), [0, 0, 0])
+    shifts = [part.astype(np.float64) for part in (zero.ref, zero.lo, zero.hi)]
+    return [_to_steps(U8, divided(x.ref, x.lo, x.hi), shifts), scale, zero]
+
+
+def _integer_product(onnx: str, like: Op, **fields: Any) -> Op:
+    """`like`, on two operands less their zero points, in int32."""
+
+    def plain(call: Call) -> Call:
+        return Call(like, call.attrs, [t._replace(dtype=I32) for t in call.inputs[:2]], call.opset)
+
+    def draw_operands(draw: Draw, x: TensorType) -> Drawn | None:
+        attrs, operands = like.draw(draw, x) or ({}, [])
+        pair = [t if t is x else t._replace(dtype=draw.pick(_NARROW)) for t in operands[:2]]
+        return attrs, [
+            *pair,
+            *[t.with_shape(draw.pick(((), (), (1,)))) if draw.chance(0.6) else None for t in pair],
+        ]
+
+    def requires(call: Call) -> Conditions:
+        yield all(zero is None or zero.shape in ((), (1,)) for zero in call.inputs[2:])
+        yield from like.requires(plain(call))
+
+    def bounds(call: Call, a: Value, b: Value, *zeros: Value | None) -> Value:
+        shifts = [0 if zero is None else zero.ref.item() for zero in (*zeros, None, None)]
+        centred = [x.ref.astype(np.int32) - shift for x, shift in zip((a, b), shifts, strict=False)]
+        ref = np.asarray(plain(call).apply(*centred)).astype(np.int32)
+        known = all(value is None or (value.lo == value.hi).all() for value in (a, b, *zeros))
+        return Value.exactly(I32, ref).only_where(np.full(ref.shape, known))
+
+    return define(
+        onnx,
+        since=10,
+        dtypes=_NARROW,
+        ranks=like.ranks,
+        operands=(*like.operands[:2], _zero_point("x_zero_point"), _zero_point("w_zero_point")),
+        attrs=like.attrs,
+        sizes=like.sizes,
+        draw=draw_operands,
+        requires=requires,
+        infer=lambda call: plain(call).outputs[0],
+        work=like.work,
+        reference=reference_of(bounds),
+        bounds=bounds,
+        traits=lambda call: [*like.traits(plain(call)), f"{call.inputs[1].dtype} weights"],
+        **fields,
+    )
+
+
+def _widened(template: str, product: str) -> Spelling:
+    def text(call: Call, a: str, b: str, *zeros: str | None) -> str:
+        operands = [
+            f"({template.format(x)} - {template.format(zero)})" if zero else template.format(x)
+            for x, zero in zip((a, b), (*zeros, None, None), strict=False)
+        ]
+        return product.format(*operands)
+
+    return Spelling(text, lambda call: [min(tensor.rank for tensor in call.inputs[:2]) > 1])
+
+
+OPS = (
+    define(
+        "QuantizeLinear",
+        since=10,
+        # ONNX has no float64 here, but gradients are judged in it.
+        dtypes=(F16, F32, F64),
+        operands=(Operand("x"), _SCALE, _zero_point()),
+        attrs={"axis": 1, "block_size": 0, "output_dtype": None, "saturate": 1, "precision": None},
+        draw=_draw_quantize,
+        requires=lambda call: [
+            *_granularity_requires(call),
+            call.inputs[1].dtype is call.x.dtype is (call["precision"] or call.x.dtype),
+            call["output_dtype"] in (None, call.outputs[0].dtype),
+        ],
+        infer=_quantized_type,
+        reference=reference_of(_quantize),
+        bounds=_quantize,
+        traits=_traits,
+        torch=Spelling(
+            lambda call, *names: _clamped(
+                call, "(({0} / {1}).round() + {2}).clamp({low}, {high}).to(torch.{dtype})", *names
+            ),
+            _per_tensor,
+        ),
+        tf=Spelling(
+            lambda call, *names: _clamped(
+                call,
+                "tf.saturate_cast(tf.round({0} / {1}) + tf.cast({2}, tf.float32), tf.{dtype})",
+                *names,
+            ),
+            _per_tensor,
+            lacks=(F64,),
+        ),
+    ),
+    define(
+        "DequantizeLinear",
+        since=10,
+        dtypes=(*_NARROW, I16, I32),
+        operands=(Operand("x"), _SCALE, _zero_point()),
+        attrs={"axis": 1, "block_size": 0, "output_dtype": None},
+        draw=_draw_dequantize,
+        requires=lambda call: [
+            *_granularity_requires(call),
+            call["output_dtype"] in (None, call.inputs[1].dtype),
+        ],
+        infer=lambda call: call.inputs[1].with_shape(call.x.shape),
+        reference=reference_of(_dequantize),
+        bounds=_dequantize,
+        traits=_traits,
+        weight=6,
+        torch=Spelling("({0}.int() - {2}.int()) * {1}", _per_tensor),
+        tf=Spelling("(tf.cast({0}, tf.float32) - tf.cast({2}, tf.float32)) * {1}", _per_tensor),
+    ),
+    define(
+        "DynamicQuantizeLinear",
+        since=11,
+        dtypes=(F32,),
+        infer=lambda call: [call.x._replace(dtype=U8), TensorType(F32, ()), TensorType(U8, ())],
+        reference=reference_of(_dynamic_quantize),
+        bounds=_dynamic_quantize,
+        weight=1,
+    ),
+    _integer_product(
+        "MatMulInteger",
+        linear.MAT_MUL,
+        weight=6,
+        torch=_widened("{}.int()", "torch.matmul({}, {})"),
+        tf=_widened("tf.cast({}, tf.int32)", "tf.matmul({}, {})"),
+    ),
+    _integer_product("ConvInteger", convolution.CONV_2D, weight=6),
+)

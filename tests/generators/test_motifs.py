@@ -1,0 +1,126 @@
+from collections import Counter
+
+import onnx
+import pytest
+
+from neuri.abstract.dtypes import F32
+from neuri.abstract.schema import OPSETS
+from neuri.backends.base import BackendSpec
+from neuri.backends.registry import create
+from neuri.formats.onnx_writer import to_onnx
+from neuri.fuzzer.events import kinds
+from neuri.fuzzer.plans import RandomPlan
+from neuri.generators import mutations
+from neuri.generators.motifs import MOTIFS
+from neuri.generators.novelty import PassCounts, features
+from neuri.generators.search import Search
+from neuri.generators.settings import Settings
+from neuri.generators.space import Space
+from neuri.generators.splice import Misfit, Splice, _start
+from tests.helpers import generated
+
+SPACE = Space(Settings(max_nodes=14, opsets=(21,)))
+BY_NAME = {motif.name: motif for motif in MOTIFS}
+
+
+def spliced(motif, mutation="", seeds=range(60), after=0):
+    for seed in seeds:
+        search = Search(SPACE, seed)
+        splice = Splice(search, search.new_builder(), 14, mutation, after)
+        try:
+            splice.write(motif, _start(search, motif, False))
+        except Misfit:
+            continue
+        yield splice.builder.finish().case
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("motif", MOTIFS, ids=lambda motif: motif.name)
+def test_motif_and_its_near_misses_are_valid(motif):
+    assert next(spliced(motif))
+    for number, kind in enumerate(mutations.KINDS):
+        for case in spliced(motif, kind, range(4), after=number % 3):
+            onnx.checker.check_model(to_onnx(case.graph), full_check=True)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ConvActivationFusion",
+        "MatMulAddFusion",
+        "MatMulScaleFusion",
+        "MatmulTransposeFusion",
+        "GemmActivationFusion",
+        "LayerNormFusion",
+        "SimplifiedLayerNormFusion",
+        "SkipLayerNormFusion",
+        "GeluFusion",
+        "BiasGeluFusion",
+        "QuickGeluFusion",
+        "GatherSliceToSplitFusion",
+        "GatherToSliceFusion",
+        "DynamicQuantizeMatMulFusion",
+        "MatMulIntegerToFloatFusion",
+        "SliceConcatToSpaceToDepthFusion",
+        "NchwcTransformer",
+    ],
+)
+def test_motif_fires_the_pass_that_it_is_named_after(name):
+    backend = create(BackendSpec("onnxruntime"))
+    cases = (
+        c
+        for c in spliced(BY_NAME[name])
+        if all(t.dtype != "float64" for t in c.graph.types.values())
+    )
+    models = (to_onnx(case.graph).SerializeToString() for case in cases)
+    assert any(fired.startswith(name) for model in models for fired in backend.fired(model))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_each_mutation_changes_one_thing():
+    def differing(kind, describe):
+        motif = BY_NAME["SimplifiedLayerNormFusion"]
+        plain = {describe(case) for case in spliced(motif, "", range(30))}
+        return any(describe(case) not in plain for case in spliced(motif, kind, range(30)))
+
+    def constants(case):
+        return [
+            case.graph.constants[n] for n in case.graph.nodes[0].inputs if n in case.graph.constants
+        ]
+
+    assert differing("constant", lambda case: tuple(data.item(0) for data in constants(case)))
+    assert differing("rank", lambda case: tuple(data.ndim for data in constants(case)))
+    assert differing("attribute", lambda case: "keepdims" in case.graph.nodes[1].attrs)
+    assert differing("order", lambda case: case.graph.nodes[0].inputs[0][0])
+    assert differing(mutations.NO_OP, lambda case: len(case.graph.nodes))
+    assert differing(mutations.SECOND_READER, kinds)
+
+
+def test_motifs_can_be_switched_off_and_keep_to_the_included_operators():
+    assert not any(test.motifs for test in generated(100, max_nodes=10, motifs=False))
+    tests = generated(200, max_nodes=10, include=("Div", "Mul"), dtype_choices=(F32,))
+    assert {kind for test in tests for kind in kinds(test.case)} == {"Div", "Mul"}
+    assert any(test.motifs for test in tests)
+
+
+def test_steering_covers_more_in_as_many_tests():
+    settings = Settings(max_nodes=10, opsets=OPSETS)
+
+    def covered(steers):
+        seen, space = Counter(), Space(settings)
+        for index in range(120):
+            seen.update(
+                features(RandomPlan(settings, 0, (), seen if steers else None).make(index, space))
+            )
+        return len(seen)
+
+    assert covered(True) > 1.05 * covered(False)
+
+
+def test_motif_that_alone_fires_a_pass_is_favoured():
+    counts = PassCounts()
+    for motif, passes in [("a", ["common", "rare"]), ("b", ["common"]), ("c", [])] * 5:
+        counts.count([motif], passes)
+    weights = counts.motif_weights()
+    assert weights["a"] > 1 > weights["b"] >= weights["c"] > 0

@@ -1,0 +1,73 @@
+"""Infinities and NaN are judged only where NumPy, onnx.reference and ONNX Runtime all agree."""
+
+import warnings
+from itertools import islice
+
+import numpy as np
+import pytest
+from onnx.reference import ReferenceEvaluator
+
+from neuri.abstract.dtypes import F16, F32, F64
+from neuri.abstract.graph import Case
+from neuri.abstract.intervals import Undefined
+from neuri.abstract.nonfinite import Takes
+from neuri.abstract.usage import Usage
+from neuri.backends.base import BackendSpec
+from neuri.backends.registry import create
+from neuri.formats.onnx_writer import to_onnx
+from neuri.generators.probes import probes
+from neuri.ops import CATALOGUE
+from neuri.oracles.compare import judge
+from neuri.oracles.reference import evaluate
+from neuri.oracles.verdict import Verdict
+from tests.helpers import case_of, run_on
+
+OPS = [op for op in CATALOGUE.values() if op.takes and op.onnx and F32 in op.dtypes]
+
+
+def spiked(op, dtype, rng):
+    edges = [np.inf, -np.inf, np.nan][: 2 + (op.takes is Takes.NAN)]
+    for rank in op.ranks[1:4] or op.ranks:
+        for (graph, inputs), *_ in islice(probes(Usage(op.name, dtype, rank), 0.5, rank), 8):
+            floats = {n: x for n, x in inputs.items() if x.dtype.kind == "f"}
+            for name, data in floats.items():
+                chosen = rng.random(data.shape) < rng.choice([0.2, 0.6, 1])
+                floats[name] = np.where(chosen, rng.choice(edges, data.shape), data).astype(
+                    data.dtype
+                )
+            yield Case(graph, inputs | floats)
+
+
+@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+def test_three_implementations_agree(op):
+    rng, backend, judged = np.random.default_rng(0), create(BackendSpec("onnxruntime")), 0
+    for case in (case for dtype in (F16, F32, F64) for case in spiked(op, dtype, rng)):
+        try:
+            values, ours = evaluate(case), run_on(case)
+        except Exception as error:
+            assert isinstance(error, Undefined) or backend.unsupported("compile", error)
+            continue
+        with warnings.catch_warnings(action="ignore"):
+            official = ReferenceEvaluator(to_onnx(case.graph)).run(None, case.inputs)
+        for answer in (ours, dict(zip(case.graph.outputs, map(np.asarray, official), strict=True))):
+            outcome = judge(answer, case.graph, values)
+            assert outcome.aspect != "values", (answer is ours, case.graph.types, outcome.message)
+        judged += values[case.graph.outputs[0]].judged().all()
+    assert judged
+
+
+@pytest.mark.parametrize(
+    ("node", "answer", "verdict"),
+    [
+        ("y = Max(a, b)", [np.nan, np.inf, 2], Verdict.PASS),
+        ("y = Max(a, b)", [1, np.inf, 2], Verdict.MISMATCH),
+        ("t = Neg(a) y = Add(t, b)", [np.nan, np.inf, -2], Verdict.MISMATCH),
+        # The sign of a zero is open, and so is that of an infinity divided by it.
+        ("z = Sub(b, b) y = Div(a, z)", [np.nan, -np.inf, 7], Verdict.PASS),
+        ("y = CumSum(a, zero)", [0, 0, 0], Verdict.PASS),
+    ],
+)
+def test_what_is_settled_is_judged(node, answer, verdict):
+    text = f"(float[3] a, float[3] b) => (float[3] y) <int64 zero = {{0}}> {{ {node} }}"
+    case = case_of(text, a=[np.nan, np.inf, 2], b=[1, 1, 0])
+    assert judge({"y": np.float32(answer)}, case.graph, evaluate(case)).verdict is verdict

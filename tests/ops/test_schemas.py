@@ -1,0 +1,97 @@
+"""All that `onnx.defs` gives a catalogued operator is generated, or has a reason not to be."""
+
+from itertools import islice
+
+import pytest
+from onnx import defs
+
+from neuri.abstract.dtypes import F32
+from neuri.abstract.schema import OPSETS, schema
+from neuri.abstract.usage import Usage
+from neuri.formats.onnx_writer import to_onnx
+from neuri.generators.probes import probes
+from neuri.ops import CATALOGUE
+
+TYPES = sorted({op.onnx for op in CATALOGUE.values() if op.onnx})
+SMALL = {"int8", "int16", "uint8"}
+INTEGERS = {*SMALL, "int32", "int64"}
+NUMBERS = {*INTEGERS, "float16", "float32", "float64"}
+
+
+def typed(slots, dtypes):
+    return {f"{slot}:{dtype}" for slot in slots.split() for dtype in dtypes}
+
+
+# Only the dtypes that the project has at all are looked at. It has no uint16, uint32 or uint64, no
+# floats below 16 bits, no 4-bit or 2-bit integers, strings, complex numbers or sequences, and
+# bfloat16 only for PyTorch.
+GAPS = {
+    "ONNX does not say how the result is rounded to an integer": {
+        "Resize": typed("X Y", {"int16", "int64", "bool"}),
+        "Shrink": typed("input output", INTEGERS),
+        "ReduceL2": typed("data reduced", {"int32", "int64"}),
+        "ReduceLogSum": typed("data reduced", {"int32", "int64"}),
+        "ReduceLogSumExp": typed("data reduced", {"int32", "int64"}),
+        "QuantizeLinear": typed("x y_scale", {"int32"}),
+    },
+    "ONNX does not say whether a narrow result wraps or saturates": {
+        "Einsum": typed("Inputs Output", SMALL),
+        "Pow": typed("Y", SMALL),
+    },
+    "before opset 14, ONNX does not say what training puts out": {
+        "BatchNormalization": typed("saved_mean saved_var", NUMBERS - INTEGERS),
+    },
+    "ONNX's own shape inference refuses it": {
+        "Pad": {"axes:int32"},
+        "CenterCropPad": {"shape:int32"},
+    },
+    "it would only be cast to the usual type": {
+        "OneHot": typed("indices depth", NUMBERS - {"int64"}) - {"indices:int32"},
+        "Resize ": typed("roi", {"float16", "float64"}),
+    },
+    "no way to make such a value from two others is drawn": {
+        "OneHot ": typed("values output", {"bool"})
+    },
+}
+
+
+def written(onnx_type):
+    """Each attribute, and each input and output with each dtype, that some probe has."""
+    found = set()
+    for op in [op for op in CATALOGUE.values() if op.onnx == onnx_type]:
+        for version in {found.version for found in map(op.schema, OPSETS) if found}:
+            slots = defs.get_schema(onnx_type, max(version, OPSETS[0]))
+            for dtype in op.dtypes:
+                usual = dtype is F32 or dtype is op.dtypes[0]
+                pattern = Usage(op.name, dtype, op.ranks[len(op.ranks) // 2], version=version)
+                for (graph, _), *_ in islice(probes(pattern), 60 if usual else 8):
+                    (node,) = to_onnx(graph).graph.node
+                    found |= {attribute.name for attribute in node.attribute}
+                    for formal, names in ((slots.inputs, node.input), (slots.outputs, node.output)):
+                        for at, name in enumerate(names):
+                            slot = formal[min(at, len(formal) - 1)]
+                            found |= {f"{slot.name}:{graph.types[name].dtype}"} if name else set()
+    return found
+
+
+def specified(onnx_type):
+    found = set()
+    for opset in OPSETS:
+        ours = schema(onnx_type, opset)
+        if ours and not (theirs := defs.get_schema(onnx_type, opset)).deprecated:
+            found |= ours.attrs
+            pairs = zip((*theirs.inputs, *theirs.outputs), ours.inputs + ours.outputs, strict=True)
+            found |= {f"{slot.name}:{dtype}" for slot, dtypes in pairs for dtype in dtypes}
+    return found
+
+
+@pytest.mark.parametrize("onnx_type", TYPES)
+def test_what_is_never_generated_has_a_reason(onnx_type):
+    stated = {
+        gap
+        for gaps in GAPS.values()
+        for name in gaps
+        if name.strip() == onnx_type
+        for gap in gaps[name]
+    }
+    assert specified(onnx_type) - written(onnx_type) == stated
