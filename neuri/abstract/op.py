@@ -155,6 +155,16 @@ class Op:
         self, formats: Iterable[str], opsets: Iterable[int] = OPSETS
     ) -> tuple[DType, ...]:
         """Those in which every one of the formats can express it, at any of the opsets."""
+        key = tuple(formats), tuple(opsets)
+        if key not in self._dtypes:
+            self._dtypes[key] = self._dtypes_in(*key)
+        return self._dtypes[key]
+
+    @cached_property
+    def _dtypes(self) -> dict[Any, tuple[DType, ...]]:
+        return {}
+
+    def _dtypes_in(self, formats: Iterable[str], opsets: Iterable[int]) -> tuple[DType, ...]:
         dtypes = self.dtypes
         for name in formats:
             if name == "onnx":

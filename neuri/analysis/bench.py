@@ -1,6 +1,8 @@
 """Trying cases on back ends in a sandbox, one at a time, from a process that outlives them."""
 
+import multiprocessing
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -54,6 +56,24 @@ def _passes(monitor: Monitor, argument: tuple[BackendSpec, str]) -> None:
     monitor.emit(driver(create(argument[0])).passes(argument[1]))
 
 
+def _as_main(folder: str) -> None:
+    os.chdir(folder)
+    with open("output", "wb") as output:
+        for descriptor in (1, 2):
+            os.dup2(output.fileno(), descriptor)
+    runpy.run_path("repro.py", run_name="__main__")
+
+
+def _forked_script(monitor: Monitor, text: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "repro.py").write_text(text, "utf-8")
+        child = multiprocessing.get_context("fork").Process(target=_as_main, args=(folder,))
+        child.start()
+        child.join()
+        output = Path(folder, "output").read_text(errors="replace")
+    monitor.emit(ScriptRun(child.exitcode or 0, output))
+
+
 def _script(monitor: Monitor, argument: tuple[BackendSpec, str, dict[str, str]]) -> None:
     spec, text, environment = argument
     with tempfile.TemporaryDirectory() as folder:
@@ -99,8 +119,15 @@ class Bench:
         answer = self._ask(_passes, (spec, level))
         return [] if isinstance(answer, Outcome) else answer
 
-    def run_script(self, spec: BackendSpec, text: str) -> ScriptRun:
-        """In a new interpreter and an empty folder, without what `load` has set up."""
+    def run_script(self, spec: BackendSpec, text: str, raises: bool = False) -> ScriptRun:
+        """In a new interpreter and an empty folder, without what `load` has set up.
+
+        An ONNX script that `raises` does so in any process, so it is spared the compiler's import.
+        """
+        if raises and spec.format == "onnx" and not spec.python:
+            answer = self._ask(_forked_script, text, fresh=True)
+            if not isinstance(answer, Outcome):
+                return answer
         paths = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
         environment = (
             os.environ

@@ -21,6 +21,8 @@ from neuri.oracles.verdict import Outcome, Verdict
 
 # A failure is tried in so many fresh processes, as far as they fit into so many seconds.
 _CONFIRMATIONS, _CONFIRMING_SECONDS = 5, 0.5
+# An exception is rarely flaky, and gets this share of those seconds.
+_ERROR_SHARE = 0.2
 # One that has not come back is tried so often, however long that takes.
 _LEAST_TRIES = 3
 # A flaky failure gets so many chances on each candidate.
@@ -163,10 +165,11 @@ class _Inquiry:
     def _count_failures(self) -> None:
         found, began = self._found, time.monotonic()
         runs = failures = 0
+        share = _ERROR_SHARE if found.outcome.verdict is Verdict.ERROR else 1.0
         while runs < _CONFIRMATIONS:
             outcome = self._examine(found.spec, found.case, fresh=True)
             runs, failures = runs + 1, failures + alike(found.backend, found.outcome, outcome)
-            is_late = time.monotonic() - began > _CONFIRMING_SECONDS
+            is_late = time.monotonic() - began > share * _CONFIRMING_SECONDS
             if is_late and (failures or runs >= _LEAST_TRIES):
                 break
         found.runs, found.failures = runs, failures
@@ -297,10 +300,11 @@ class _Inquiry:
             yield reproducer(backend, script, found.case, found.outcome, title, timeout)
 
     def reproduce(self, version: str) -> None:
-        found = self._found
+        found, raises = self._found, self._found.outcome.verdict is Verdict.ERROR
         for script in self.scripts(version):
             for _ in range(self._tries):
-                found.script_run, found.script = self._bench.run_script(found.spec, script), script
+                run = self._bench.run_script(found.spec, script, raises)
+                found.script_run, found.script = run, script
                 if found.script_fails:
                     return
 

@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -28,6 +29,7 @@ ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "TVM_NUM_THREADS"), "1"
 )
 _OWN_STAGES = ("setup", "generate", "oracle")
+_DAMAGED = re.compile("SIGSEGV|SIGABRT|SIGBUS")
 _START = (
     "import sys; sys.path[:] = sys.argv[2:]; "
     "from neuri.backends.keeper import main; main(int(sys.argv[1]))"
@@ -59,13 +61,16 @@ def _unpickled(data: bytes) -> list[Any]:
 
 def _death(ending: Ending) -> Death:
     verdict = Verdict.TIMEOUT if ending.timed_out else Verdict.CRASH
-    if ending.stage in _OWN_STAGES:
+    # A compiler that has damaged the heap kills whatever allocates next.
+    is_aftermath = ending.stage == "oracle" and _DAMAGED.search(ending.cause)
+    if ending.stage in _OWN_STAGES and not is_aftermath:
         verdict = Verdict.INVALID
     output = "" if ending.timed_out else "\n".join(ending.output.splitlines()[-40:])
     held = None
     with contextlib.suppress(EOFError, pickle.UnpicklingError):
         held = pickle.loads(ending.held)
-    outcome = Outcome(verdict, ending.stage, f"{ending.cause}\n{output}".strip())
+    stage = "run" if is_aftermath else ending.stage
+    outcome = Outcome(verdict, stage, f"{ending.cause}\n{output}".strip())
     return Death(outcome, held)
 
 

@@ -33,11 +33,13 @@ _LOOP_PASSES = ("tirx.StorageRewrite", "tirx.CommonSubexprElim", "LLVM")
 # TVM raises the same classes for a missing feature and for a bug, so the words decide.
 _IMPORTER_LIMITS = re.compile(
     r"not (yet |currently )?supported|unsupported|only .*(supported|supports?)|unknown dtype"
-    r"|requires the input tensor to have float dtype|is unknown at compile time",
+    r"|requires the input tensor to have float dtype|is unknown at compile time"
+    r"|must be a constant|for Relax frontend|cannot handle ShapeExpr|Missing outputs during",
     re.IGNORECASE,
 )
 _CODEGEN_LIMITS = re.compile(
     r"power only applies to float|unknown intrinsic|Unsupported coordinate_transformation_mode"
+    r"|only supports? "
 )
 _CONVERTER = re.compile(r"onnx_frontend\.py:(?!ONNXGraphImporter)\w+\.")
 # Messages quote whole IR nodes, which bury the point and differ from one model to the next.

@@ -38,6 +38,8 @@ _SAVE_EVERY, _PAGE_EVERY = 2.0, 10.0
 # So many invalid tests in a row mean that the settings allow no more.
 _HOPELESS_AFTER = 40
 _REASONS_KEPT = 20
+# Each test is the most novel of several while generating costs under this share of compiling.
+_CHOOSING_SHARE = 0.06
 _log = logging.getLogger("neuri")
 
 
@@ -149,7 +151,9 @@ class Campaign:
         self._started = self._saved = time.monotonic()
 
         def batch_of(indexes: range) -> Batch:
-            seen = dict(self._seen) if settings.steer and self.backends[0].is_slow else None
+            spent = self.summary.cpu_seconds
+            can_choose = spent["generate"] < _CHOOSING_SHARE * spent["backend"]
+            seen = dict(self._seen) if settings.steer and can_choose else None
             weights, spec = self._passes.motif_weights(), settings.specs[0]
             return Batch(
                 RandomPlan(generator, settings.seed, self._shunned(), seen, weights),

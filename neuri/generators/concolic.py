@@ -136,8 +136,9 @@ def grow(search: Search, first: Op | None = None) -> Generated | None:
     share = _MOTIF_SHARE * search.policy.has_motifs
     if not ((share and not first and draw.chance(0.5) and growth.splice()) or growth.start(first)):
         return None
-    while len(growth.builder.nodes) < search.space.settings.max_nodes:
-        if not ((share and draw.chance(share) and growth.splice()) or growth.extend()):
+    while room := search.space.settings.max_nodes - len(growth.builder.nodes):
+        # The last place would always go to the few motifs of one node.
+        if not ((share and room > 1 and draw.chance(share) and growth.splice()) or growth.extend()):
             return None
     stranded = growth.stranded
     if (

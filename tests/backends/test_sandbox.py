@@ -46,7 +46,8 @@ def dawdle(monitor, tests):
         ("run", "exit", Verdict.CRASH, "exited with code 0"),
         ("run", "hang", Verdict.TIMEOUT, "no result within 1.5 s"),
         ("generate", "hang", Verdict.INVALID, "no result"),
-        ("oracle", "segfault", Verdict.INVALID, "SIGSEGV"),
+        ("generate", "segfault", Verdict.INVALID, "SIGSEGV"),
+        ("oracle", "exit", Verdict.INVALID, "exited"),
     ],
 )
 def test_death_is_explained_and_the_worker_replaced(sandbox, stage, how, verdict, message):
@@ -58,6 +59,11 @@ def test_death_is_explained_and_the_worker_replaced(sandbox, stage, how, verdict
     assert events != [worker]
     for pid in children:
         assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+
+
+def test_damaged_heap_after_a_run_is_the_compilers_crash(sandbox):
+    death = sandbox.run(misbehave, ("oracle", "segfault")).death
+    assert (death.outcome.verdict, death.outcome.stage) == (Verdict.CRASH, "run")
 
 
 def test_worker_lives_on_between_tasks(sandbox):
