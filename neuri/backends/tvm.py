@@ -34,12 +34,13 @@ _LOOP_PASSES = ("tirx.StorageRewrite", "tirx.CommonSubexprElim", "LLVM")
 _IMPORTER_LIMITS = re.compile(
     r"not (yet |currently )?supported|unsupported|only .*(supported|supports?)|unknown dtype"
     r"|requires the input tensor to have float dtype|is unknown at compile time"
-    r"|must be a constant|for Relax frontend|cannot handle ShapeExpr|Missing outputs during",
+    r"|must be a constant|for Relax frontend|cannot handle ShapeExpr|Missing outputs during"
+    r"|does not support|requires a statically known|requires dimensions names to match",
     re.IGNORECASE,
 )
 _CODEGEN_LIMITS = re.compile(
     r"power only applies to float|unknown intrinsic|Unsupported coordinate_transformation_mode"
-    r"|only supports? "
+    r"|only supports? |Unsupported input dtype"
 )
 _CONVERTER = re.compile(r"onnx_frontend\.py:(?!ONNXGraphImporter)\w+\.")
 # Messages quote whole IR nodes, which bury the point and differ from one model to the next.
@@ -49,6 +50,9 @@ _VERBOSE = [
         (r'ir\.Op\(span=.*?name="([\w.]+)".*?support_level=\d+\)', r"\1"),
         (r"\.\s+However, (the expression )?(R\.\w+)\(.*", r", in \2"),
         (r"\.\s+However, the LHS .*", ""),
+        (r"(in source layout)[A-Z]*", r"\1"),
+        (r"(but received) .*(; use MatchCast)", r"\1 none\2"),
+        (r"(or a real number), not '\w+'", r"\1"),
         (r"(PrimExpr) .* (in function)", r"\1 \2"),
         (r"(LLVM module verification failed) with the following errors: \n", r"\1: "),
     )
