@@ -51,7 +51,7 @@ _STATED_LIMITS = re.compile(
     r"Unsupported model IR version"
     r"|only \*guarantees\* support for models stamped with official released onnx opset"
     r"|is not a registered function/op"
-    r"|mode only supports"
+    r"|mode only supports|only supports mode"
     r"|Dilation not supported for AutoPadType"
     r"|fallback to CPU EP has been explicitly disabled"
     r"|No ONNX function found for"
@@ -61,7 +61,7 @@ _STATED_LIMITS = re.compile(
 _BOILERPLATE = re.compile(
     r"(^\w+: )?\[ONNXRuntimeError\] : \d+ : \w+ : (Exception during initialization: )?"
     r"|Non-zero status code returned while running "
-    r"|(?<=[Nn]ode) \([^)]*\)"
+    r"|((?<=[Nn]ode)|(?<=output arg)) \([^)]*\)"
     r"| Name:'[^']*' Status Message:| with name '[^']*'"
     # A source position, and the C++ function there.
     r"|\S+\.(cc|h):\d+ (.*onnxruntime::.*?\)( const)?( \[with .*?\])? |\w+ )"

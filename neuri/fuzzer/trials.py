@@ -11,6 +11,8 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
+import onnx
+
 from neuri.abstract.graph import Case
 from neuri.abstract.intervals import Value
 from neuri.abstract.tensor import Arrays
@@ -160,6 +162,9 @@ class _Trials:
                 continue
             backend, outcome = blame(backend, case, values, outcome, self._run)
             if outcome.verdict.is_bug:
+                if isinstance(job.model, bytes):
+                    # This raises for a model that we got wrong, and the test is then invalid.
+                    onnx.checker.check_model(job.model, full_check=True)
                 self._charge("triage")
                 failure = Failure(batch.plan.seed(index), backend.spec, case, outcome)
                 return self._report(outcome.verdict, kinds(case), "", failure)

@@ -11,7 +11,7 @@ import numpy as np
 
 from neuri.abstract.dtypes import BOOL, F32, I64, DType
 from neuri.abstract.graph import Scalar
-from neuri.abstract.op import Call, Domain, Op
+from neuri.abstract.op import PARAM_DTYPE, Call, Domain, Op
 from neuri.abstract.tensor import TensorType
 from neuri.generators import mutations
 from neuri.generators.builder import Builder, Given
@@ -202,9 +202,8 @@ class Splice:
             return menu.pick(self._draw) if menu.ops else None
         ops = [op for name in choices for op in space.by_type.get(name, ()) if op.since <= opset]
         if tensor:
-            ops = [
-                op for op in ops if tensor.rank in op.ranks and tensor.dtype in space.dtypes_of[op]
-            ]
+            ops = [op for op in ops if tensor.rank in op.ranks and (tensor.size or op.empty)]
+            ops = [op for op in ops if tensor.dtype in space.dtypes_of[op]]
         return self._draw.pick(ops) if ops else None
 
     def _planned(self, choices: list[str], arguments: list[Any], stated: Any) -> Planned | None:
@@ -278,6 +277,9 @@ class Splice:
         attrs = attrs | {
             key: tuple(builder.values[name].ref.tolist()) for key, name in wired.items()
         }
+        if wired:
+            # Shape arithmetic is in int64, and an operator's Params share one dtype.
+            attrs.pop(PARAM_DTYPE, None)
         call = Call(op, attrs, [operand and operand.type for operand in operands], self._draw.opset)
         if not call.is_valid() or self._search.space.objection(call, builder.policy.has_empty):
             return False

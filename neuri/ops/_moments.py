@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from neuri.abstract.dtypes import F32
 from neuri.abstract.intervals import Value, widened
 from neuri.ops._rules import coarse, growth
 
@@ -50,7 +51,8 @@ def standardised(
     )
     reach = (size + np.abs(mean)) * high
     error = (radius + mean_error) * high + np.abs(deviation) * (high - low) + 4 * eps * reach
-    ref, peak = deviation * inverse, squares * count
+    # The squares of a float64 must fit into float32 too.
+    ref, peak = deviation * inverse, squares * count * max(dtype.highest / F32.highest, 1.0)
     return Standardised(
         widened(dtype, ref, ref, ref, error, np.maximum(reach, peak)),
         reach,

@@ -147,3 +147,31 @@ def test_model_that_passes_is_neither_reduced_nor_saved(cli):
     assert (done.code, "nothing to reduce" in done.err) == (2, True)
     assert cli("model_exec", "model.path=neuri_output", "cmp.save=bug").code == 0
     assert [path.name for path in Path().iterdir()] == ["neuri_output"]
+
+
+@pytest.mark.parametrize(
+    ("first", "others"),
+    [
+        (
+            "t, m, v = BatchNormalization<training_mode=1>(x, s, b, mean, var)",
+            ["y = Sub(v, var)", "y = Max(v, var)"],
+        ),
+        ("t = DequantizeLinear(q, scale)", ["y = Transpose(t)", "y = Squeeze(t)"]),
+    ],
+    ids=["any reader of both", "any node that moves data"],
+)
+def test_one_fault_behind_different_nodes_has_one_name(cli, first, others):
+    needs("onnxruntime")
+    constants = "float[2] s = {1, 2}, float[2] b = {0, 1}, float[2] mean = {1, 2}, "
+    constants += "float[2] var = {1, 3}, float scale = {0.5}"
+    np.savez("inputs.npz", x=np.array([[1, 2], [3, 5]], "f"), q=np.array([-2, 3], "i1"))
+    names = set()
+    for other in others:
+        model = parse(
+            f"(float[2,2] x, int8[2] q) => (float[2] y) <{constants}> {{{first} {other}}}"
+        )
+        model.opset_import[0].version = 15
+        onnx.save(model, "model.onnx")
+        assert cli("model_reduce", "model.path=model.onnx", "cmp.raw_input=inputs.npz").code == 0
+        names.add(read(FINDING)["id"])
+    assert len(names) == 1

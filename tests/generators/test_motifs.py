@@ -124,3 +124,9 @@ def test_motif_that_alone_fires_a_pass_is_favoured():
         counts.count([motif], passes)
     weights = counts.motif_weights()
     assert weights["a"] > 1 > weights["b"] >= weights["c"] > 0
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_computed_bound_has_the_dtype_of_the_others():
+    for case in spliced(BY_NAME["ShapeToSlice"], "attribute", range(400), after=3):
+        onnx.checker.check_model(to_onnx(case.graph), full_check=True)

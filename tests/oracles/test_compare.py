@@ -96,3 +96,9 @@ def test_tolerance_depends_on_the_dtype(dtype, passes, fails):
     for error, outcome in ((passes, Verdict.PASS), (fails, Verdict.MISMATCH)):
         got = (expected * (1 + error)).astype(dtype)
         assert within_tolerance({"y": got}, {"y": expected}).verdict is outcome
+
+
+def test_statistics_of_float64_may_overflow_in_float32():
+    text = "(double[2] x, double[2] s) => (double[2] y) { y = LayerNormalization(x, s) }"
+    assert not evaluate(case_of(text, x=[0, 3e38], s=[1, 1]))["y"].determined().any()
+    assert evaluate(case_of(text, x=[0, 3e8], s=[1, 1]))["y"].determined().all()

@@ -16,6 +16,7 @@ from neuri.ops import record
 from neuri.ops.opaque import PREFIX
 
 # Attributes with an entry for each of `axes`, where that is given.
+_MOVERS = ("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose", "Slice", "MaxPool")
 _PER_AXIS = ("axes", "starts", "ends", "steps", "scales", "sizes")
 
 
@@ -100,6 +101,29 @@ def stand_ins(draft: Draft, index: int, values: Mapping[str, Value]) -> Iterator
             changed = draft.with_leaves({source: Leaf(value.dtype, np.asarray(data), True)})
         results = {result: value.ref.ndim}
         yield changed.with_step(index, op=op, attrs={}, operands=(source,), results=results)
+    if computed:
+        yield from _of_its_family(draft, index, result, computed[0], shared, values)
+
+
+def _of_its_family(
+    draft: Draft,
+    index: int,
+    result: str,
+    source: str,
+    shared: list[str],
+    values: Mapping[str, Value],
+) -> Iterator[Draft]:
+    """A fault may need any reader of two tensors, or any node that only moves data."""
+    step, ref = draft.steps[index], values[source].ref
+    if shared and values[source].dtype is not BOOL:
+        op = record("core.Sub" if step.op.onnx == "Add" else "core.Add")
+        results = {result: max(ref.ndim, draft.leaves[shared[0]].data.ndim)}
+        yield draft.with_step(index, op=op, attrs={}, operands=(source, shared[0]), results=results)
+    if step.op.onnx in _MOVERS:
+        op, attrs, rank = record("core.Reshape"), {"shape": ref.shape}, ref.ndim
+        if step.op is op:
+            op, attrs, rank = record("core.Unsqueeze"), {"axes": (0,)}, rank + 1
+        yield draft.with_step(index, op=op, attrs=attrs, operands=(source,), results={result: rank})
 
 
 def without_entry(attrs: Attrs, position: int) -> Attrs:
