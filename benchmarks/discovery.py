@@ -23,6 +23,7 @@ import onnx
 from neuri.analysis.bench import Bench
 from neuri.analysis.diagnosis import Diagnosis, diagnose
 from neuri.analysis.importing import imported
+from neuri.analysis.reduction.draft import Draft
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
 from neuri.backends.sandbox import Sandbox
@@ -51,19 +52,25 @@ def known_bugs(backend: str, cases: Path) -> dict[str, Diagnosis]:
             case, _ = imported(
                 onnx.parser.parse_model((folder / "model.onnxtxt").read_text()), inputs
             )
+            # Under the generator's names, which a signature leaves out of a message.
+            case = Draft.of(case).built()
             if (outcome := Bench(sandbox).examine(spec, case)).verdict.is_bug:
                 found[folder.name] = diagnose(Bench(sandbox), spec, case, outcome)
     return found
 
 
 def rediscovers(finding: Finding, bug: Diagnosis) -> bool:
-    """A finding may hold several bugs of one operator, so a variant must have the bug's marks."""
+    """A finding may hold several bugs of one operator, so a variant must be like the bug.
+
+    It has all of the bug's marks, or no mark that the bug lacks.
+    """
     if finding["id"] != bug.id or not bug.pattern:
         return False
     needed = {mark for piece in bug.pattern.pieces for mark in piece.marks}
     patterns = (Pattern.from_json(variant["pattern"]) for variant in finding["variants"])
     marks = [{mark for piece in pattern.pieces for mark in piece.marks} for pattern in patterns]
-    return finding["known_by"] == "message" or any(needed <= each for each in marks)
+    is_named = finding["known_by"] == "message" or finding["symptom"] == "crash"
+    return is_named or any(needed <= m or m <= needed for m in marks)
 
 
 def campaigns(arguments: argparse.Namespace) -> None:

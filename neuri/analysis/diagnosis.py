@@ -66,6 +66,14 @@ class Diagnosis:
         return (*self.pattern.kinds, *["view"] * self.through_view) if self.pattern else ()
 
     def _identity(self) -> tuple[Backend, Outcome, tuple[str, ...], str]:
+        if signature.stated(self.backend, self.outcome):
+            # Two passes that each leave a graph broken get one message from its checker.
+            return (
+                self.backend,
+                self.outcome,
+                (),
+                " + ".join(self.blame.passes if self.blame else ()),
+            )
         if not self.identified:
             producer = self.case.graph.producer(self.outcome.output)
             nearby = (record(producer.op).kind,) if producer else ()

@@ -71,15 +71,18 @@ def symptom_words(outcome: Outcome) -> str:
 
 
 def signature(backend: Backend, outcome: Outcome, operators: Sequence[str], culprit: str) -> str:
+    """A failure with a message needs a `culprit` only where passes are at fault."""
+    if message := stated(backend, outcome):
+        return message + f" ({culprit})" * bool(culprit)
     where = f" from {', '.join(sorted(operators))}" * bool(operators)
-    return stated(backend, outcome) or f"{symptom_words(outcome)}{where} ({culprit})"
+    return f"{symptom_words(outcome)}{where} ({culprit})"
 
 
 def finding_id(backend: Backend, outcome: Outcome, operators: Sequence[str], culprit: str) -> str:
     """Readable, and the same in every run, since it is made from the signature alone."""
     text = signature(backend, outcome, operators, culprit)
-    if stated(backend, outcome):
-        gist = re.sub(r"^(in \w+|crash): (\w*(Error|Exception|Fail): )*", "", text)
+    if message := stated(backend, outcome):
+        gist = re.sub(r"^(in \w+|crash): (\w*(Error|Exception|Fail): )*", "", message)
         words = re.findall(r"[A-Za-z]{2,32}", gist)[:_WORDS_IN_ID]
     else:
         words = [name.removeprefix("core.") for name in sorted(operators)[:4]]

@@ -34,8 +34,8 @@ _LOOP_PASSES = ("tirx.StorageRewrite", "tirx.CommonSubexprElim", "LLVM")
 _IMPORTER_LIMITS = re.compile(
     r"not (yet |currently )?supported|unsupported|only .*(supported|supports?)|unknown dtype"
     r"|requires the input tensor to have float dtype|is unknown at compile time"
-    r"|must be a constant|for Relax frontend|cannot handle ShapeExpr|Missing outputs during"
-    r"|does not support|requires a statically known|requires dimensions names to match",
+    r"|must be a constant|for Relax frontend|Missing outputs during"
+    r"|does not support(?! ShapeExpr)|requires (a statically known|dimensions names to match)",
     re.IGNORECASE,
 )
 _CODEGEN_LIMITS = re.compile(

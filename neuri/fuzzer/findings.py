@@ -73,7 +73,7 @@ class Findings:
                 finding["backend"],
                 Verdict(finding["symptom"]),
                 finding["known_by"] == "message",
-                finding["known_by"],
+                finding["signature" if finding["known_by"] == "message" else "known_by"],
                 _patterns(finding),
                 tuple(finding["passes"]),
                 is_curious and 0 < len(finding["variants"]) < _MOST_VARIANTS,

@@ -13,7 +13,7 @@ from neuri.abstract.graph import Case, Node
 from neuri.analysis.bench import Bench, Stopped
 from neuri.analysis.diagnosis import Diagnosis, alike, diagnose, short_timeout
 from neuri.analysis.parts import part
-from neuri.analysis.signature import finding_id, stated, symptom_words
+from neuri.analysis.signature import stated, symptom_words
 from neuri.backends.registry import at_level, create
 from neuri.backends.sandbox import Sandbox
 from neuri.errors import UsageError
@@ -32,7 +32,7 @@ class Lead(NamedTuple):
 
     backend: str
     verdict: Verdict
-    # It is known by its message. Otherwise `words` is how its signature starts.
+    # It is known by its message, and `words` is its signature. Otherwise they are its start.
     is_stated: bool
     words: str
     patterns: tuple[Pattern, ...]
@@ -114,13 +114,17 @@ def _suspects(failure: Failure, leads: Mapping[str, Lead]) -> list[Match]:
 
 def _by_message(failure: Failure, leads: Mapping[str, Lead]) -> Repeat | None:
     backend = create(failure.spec)
-    if not stated(backend, failure.outcome):
+    if not (message := stated(backend, failure.outcome)):
         return None
-    identifier = finding_id(backend, failure.outcome, (), "")
-    if identifier not in leads:
-        return None
-    matches = _matches(failure.case, {identifier: leads[identifier]})
-    return Repeat(failure, identifier, matches[0] if matches else None)
+    same = {
+        identifier: lead
+        for identifier, lead in leads.items()
+        if lead.backend == backend.name
+        and lead.words in (message, f"{message} ({' + '.join(lead.passes)})")
+    }
+    if matches := _matches(failure.case, same):
+        return Repeat(failure, matches[0].id, matches[0])
+    return Repeat(failure, next(iter(same)), None) if same else None
 
 
 def guess(failure: Failure, leads: Mapping[str, Lead]) -> Repeat | None:
@@ -160,9 +164,15 @@ def _recognise(bench: Bench, failure: Failure, leads: Mapping[str, Lead]) -> Rep
     def suffices(repeat: Repeat) -> bool:
         return bool(repeat.match and repeat.match.is_exact) or not leads[repeat.id].is_curious
 
-    if (repeat := _by_message(failure, leads)) and suffices(repeat):
-        return repeat
+    def has_its_culprit(repeat: Repeat) -> bool:
+        if not (passes := leads[repeat.id].passes) or (repeat.match and repeat.match.is_exact):
+            return True
+        without = at_level(failure.spec, create(failure.spec).level, passes)
+        return not alike(create(without), failure.outcome, bench.examine(without, failure.case))
+
     try:
+        if (repeat := _by_message(failure, leads)) and suffices(repeat) and has_its_culprit(repeat):
+            return repeat
         match = next(_checked(bench, failure, leads), None)
     except Stopped:
         return guess(failure, leads)

@@ -21,6 +21,8 @@ def features(generated: Generated) -> tuple[str, ...]:
         found += [
             f"{kind} {part}" for part in (tensor.dtype, tensor.rank, *sorted(marks_of(node, graph)))
         ]
+        values = [generated.values.get(name or "") for name in node.inputs]
+        found += [f"{kind} on NaN or infinity"] * any(v and v.special is not None for v in values)
         found += [f"{makers[name]} > {kind}" for name in node.inputs if name in makers]
         makers.update(dict.fromkeys(node.outputs, kind))
     return tuple(dict.fromkeys(found))

@@ -333,7 +333,9 @@ def splice_motif(
     )
     if not fitting:
         return None
-    motif = draw.weighted(fitting, [m.weight * weights.get(m.name, 1.0) for m in fitting])
+    # A larger one has more near misses, and fits less often.
+    shares = [m.weight * size_of(m.text) * weights.get(m.name, 1.0) for m in fitting]
+    motif = draw.weighted(fitting, shares)
     for _ in range(1 if x else _STARTS):
         splice = Splice(search, builder, room, mutation, draw.between(0, size_of(motif.text) - 1))
         with contextlib.suppress(Misfit):

@@ -13,7 +13,17 @@ from neuri.generators.settings import Settings
 from neuri.generators.space import Space
 from neuri.oracles.verdict import Verdict
 from tests.analysis.test_known_bugs import amin
-from tests.helpers import SAFE, case_of, examined, parse, plant, planted, read, run_script, saved
+from tests.helpers import (
+    SAFE,
+    case_of,
+    examined,
+    parse,
+    plant,
+    planted,
+    read,
+    run_script,
+    saved,
+)
 
 FINDING = "neuri_reduced/finding.json"
 TESTED = {

@@ -5,8 +5,18 @@ from pathlib import Path
 import pytest
 
 from neuri.analysis.bench import Bench, Stopped
+from neuri.analysis.importing import imported
+from neuri.analysis.reduction.draft import Draft
+from neuri.backends.base import BackendSpec
+from neuri.backends.sandbox import Sandbox
 from neuri.formats.graph_json import load_graph
-from tests.helpers import SAFE, findings, plant, planted, read, run_script
+from neuri.formats.onnx_reader import load_onnx
+from neuri.fuzzer.events import Failure
+from neuri.fuzzer.findings import Findings
+from neuri.fuzzer.known import KnownBugs
+from neuri.fuzzer.triage import Triage, run_triage
+from tests.cli.test_model_reduce import needs
+from tests.helpers import CASES, SAFE, arrays_in, findings, plant, planted, read, run_script
 
 SUMMARY = "fuzz_report/summary.json"
 TANH_AND_NEG = ("mgen.include=[Neg,Tanh,Sin]", "mgen.dtype_choices=[f32,f64]")
@@ -114,3 +124,19 @@ def test_crash_that_the_framework_has_too_is_not_the_compilers(cli, tmp_path, mo
     assert [(found["backend"], found["symptom"]) for found in findings()] == [
         ("torch_eager", "crash")
     ]
+
+
+def test_one_message_from_two_passes_is_two_findings():
+    needs("onnxruntime")
+    spec, cases = BackendSpec("onnxruntime"), []
+    for name in ("divmul-after-identity", "layernorm-rank1-swapped-mul"):
+        folder = CASES / "bugs" / f"onnxruntime-{name}"
+        case, _ = imported(load_onnx(folder / "model.onnxtxt"), arrays_in(folder / "inputs.json"))
+        cases.append(Draft.of(case).built())
+    with Sandbox([spec], 10) as sandbox:
+        saved = Findings(Path("report"), sandbox.version, KnownBugs(), None)
+        for case in cases * 2:
+            failure = Failure(0, spec, case, Bench(sandbox).examine(spec, case))
+            saved.add(*run_triage(sandbox, Triage((failure,), dict(saved.leads))).settled)
+    hits = {finding["culprit"]: finding["hits"] for finding in saved.all.values()}
+    assert hits == {"DivMulFusion": 2, "SimplifiedLayerNormFusion": 2}
