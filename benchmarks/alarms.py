@@ -19,7 +19,7 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 
 from neuri.abstract.binding import bind
-from neuri.abstract.dtypes import I64
+from neuri.abstract.dtypes import F16, F64, I64
 from neuri.abstract.graph import Case, Node
 from neuri.abstract.op import Call
 from neuri.abstract.tensor import Array
@@ -30,6 +30,8 @@ from neuri.analysis.reduction.reducer import Reducer
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
 from neuri.backends.support import Gap
+from neuri.cli.options import generator_settings
+from neuri.cli.schema import Config, GeneratorKeys
 from neuri.formats.folder import save_test
 from neuri.formats.onnx_writer import to_onnx
 from neuri.fuzzer.batches import BatchResult
@@ -39,7 +41,6 @@ from neuri.fuzzer.pool import Pool
 from neuri.fuzzer.summary import Summary
 from neuri.fuzzer.triage import TriageResult
 from neuri.fuzzer.trials import Batch
-from neuri.generators.settings import Settings
 from neuri.ops import record
 from neuri.ops._sliding import sweeps
 from neuri.oracles.compare import judge
@@ -47,9 +48,9 @@ from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import Outcome, Verdict
 
 # Each cause, and the condition on the node at fault and its right result under which it applies.
-CAUSES: dict[str, Callable[[Call, Array], bool]] = {
+CAUSES: dict[str, Callable[[Call, Array], object]] = {
     "pooling computes SAME padding from the undilated window": lambda call, result: (
-        call.op.onnx in ("MaxPool", "AveragePool")
+        call.op.onnx in ("MaxPool", "AveragePool", "LpPool")
         and call["auto_pad"].startswith("SAME")
         and max(call["dilations"] or (1,)) > 1
     ),
@@ -65,7 +66,34 @@ CAUSES: dict[str, Callable[[Call, Array], bool]] = {
     "int64 Pow and reductions round through float64": lambda call, result: (
         call.op.onnx.startswith(("Pow", "Reduce"))
         and call.x.dtype is I64
-        and np.abs(result).max() > 2**53
+        and np.abs(result.astype(np.float64)).max(initial=0) > 2**53
+    ),
+    "Resize that keeps the shape ignores its region": lambda call, result: (
+        call.op.onnx == "Resize"
+        and call["coordinate_transformation_mode"] == "tf_crop_and_resize"
+        and any(a == b for a, b in zip(call.x.shape, result.shape, strict=True))
+    ),
+    "Resize ignores negative axes when it keeps the aspect ratio": lambda call, result: (
+        call.op.onnx == "Resize"
+        and call["keep_aspect_ratio_policy"] != "stretch"
+        and min(call["axes"] or [0]) < 0
+    ),
+    "Einsum refuses capitals in an implicit result, or spaces": lambda call, result: (
+        call.op.onnx == "Einsum" and "->" not in call["equation"]
+    ),
+    "BatchNormalization in training overwrites its running statistics": lambda call, result: (
+        call.op.onnx == "BatchNormalization" and call["training_mode"]
+    ),
+    "float64 Shrink computes in float32": lambda call, result: (
+        call.op.onnx == "Shrink" and call.x.dtype is F64
+    ),
+    "blocked quantisation refuses a scale of one element": lambda call, result: (
+        call.op.onnx.endswith("uantizeLinear")
+        and call.attrs.get("block_size")
+        and call.inputs[1].size == 1
+    ),
+    "the casts around a float16 DequantizeLinear ignore its output_dtype": lambda call, result: (
+        call.op.onnx == "DequantizeLinear" and call.attrs.get("output_dtype") is F16
     ),
 }
 
@@ -93,9 +121,14 @@ def at_fault(failure: Failure) -> tuple[Node, Call]:
 
 
 def cause(failure: Failure) -> str | None:
-    node, call = at_fault(failure)
-    result = evaluate(failure.case)[node.outputs[0]].ref
-    return next((name for name, applies in CAUSES.items() if applies(call, result)), None)
+    """Of the nodes that the failure needs, the last first."""
+    graph, values = failure.case.graph, evaluate(failure.case)
+    for node in reversed(graph.nodes):
+        call = bind(record(node.op), node, graph, graph.constants | graph.pinned)[0]
+        for name, applies in CAUSES.items():
+            if applies(call, values[node.outputs[0]].ref):
+                return name
+    return None
 
 
 def forms(failure: Failure) -> Iterator[Case]:
@@ -133,7 +166,7 @@ def second_opinion(failure: Failure) -> str:
                     return f"{name} agrees with us"
             except Exception:
                 continue
-    if failure.outcome.aspect == "shape":
+    if failure.outcome.aspect == "shape" or failure.outcome.verdict is Verdict.ERROR:
         # The model declares our shapes, so this raises if ONNX infers others.
         onnx.checker.check_model(to_onnx(failure.case.graph), full_check=True)
         return "ONNX's shape inference agrees with us"
@@ -152,7 +185,10 @@ def main() -> None:
     arguments = parser.parse_args()
 
     spec = BackendSpec(arguments.backend, arguments.optmax)
-    plan = RandomPlan(Settings(max_nodes=10, method=arguments.method), arguments.seed)
+    config = Config(mgen=GeneratorKeys(max_nodes=10, method=arguments.method))
+    settings = generator_settings(config, [spec], for_campaign=True)
+    # ONNX Runtime lacks the newest.
+    plan = RandomPlan(replace(settings, opsets=settings.opsets[:-1]), arguments.seed)
     summary, template = Summary(), Batch(plan, (spec,))
     failures: list[Failure] = []
     gaps: list[Gap] = []

@@ -1,8 +1,9 @@
 """torch.compile."""
 
 import os
+import re
 import shutil
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 from neuri.backends._pytorch import PyTorchBackend
@@ -102,6 +103,10 @@ class Pt2(PyTorchBackend):
         with torch._inductor.config.patch({"fx_graph_cache": False, **self._settings()}):
             run(model.example)
         return run
+
+    def origin(self, stack: Sequence[str]) -> str:
+        """A file that Inductor wrote is named by a hash of the model."""
+        return re.sub(r"^c[a-z2-7]{40,}\.py:.*", "generated code", super().origin(stack))
 
     def gist(self, message: str) -> str:
         lines = [line for line in message.splitlines() if line.strip()]

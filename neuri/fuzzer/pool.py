@@ -20,6 +20,7 @@ from neuri.fuzzer.trials import Batch
 # Long enough that messages cost little, and short enough for a live screen.
 _BATCH_SECONDS = 0.5
 _TICK = 0.2
+_MODULES = ("neuri.fuzzer.trials", "neuri.analysis.bench", "neuri.fuzzer.warmth")
 # Seconds that triage may go on for after the tests are stopped: at the time limit, and otherwise.
 _GRACE, _HURRIED_GRACE = 5.0, 2.0
 
@@ -56,10 +57,7 @@ class Pool:
         self._specs = specs
         self._stack = ExitStack()
         self.sandboxes = [
-            self._stack.enter_context(
-                Sandbox(specs, timeout, ["neuri.fuzzer.trials", "neuri.analysis.bench"])
-            )
-            for _ in range(jobs)
+            self._stack.enter_context(Sandbox(specs, timeout, _MODULES)) for _ in range(jobs)
         ]
         self.interrupted = False
         # When triage is to stop too, once the tests have been.

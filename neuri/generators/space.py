@@ -3,6 +3,7 @@
 from bisect import bisect
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
+from math import prod
 
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import ALL, DType
@@ -169,7 +170,7 @@ class Space:
             if shape and min(shape) < 0:
                 return OWN_RULES
         for tensor in (*call.inputs, *call.outputs):
-            if tensor is not None and not 0 < tensor.size <= self.max_size:
+            if tensor is not None and not 0 < prod(tensor.shape) <= self.max_size:
                 if tensor.size:
                     return "mgen.max_elem_per_tensor"
                 if not (empty_too and op.empty and op.empty(call)):
@@ -182,9 +183,12 @@ class Space:
 
 def extra_cost(call: Call) -> int:
     """What a call costs, in elements, beyond one pass over its largest operand."""
-    cost = sum([tensor.size for tensor in call.outputs])
+    cost = largest = 0
+    for tensor in call.outputs:
+        cost += prod(tensor.shape)
     if call.op.work:
         cost += cost * call.op.work(call) // _STEPS_PER_ELEMENT
-    return max(
-        cost - max([tensor.size for tensor in call.inputs if tensor is not None], default=0), 0
-    )
+    for tensor in call.inputs:
+        if tensor is not None and (size := prod(tensor.shape)) > largest:
+            largest = size
+    return cost - largest if cost > largest else 0

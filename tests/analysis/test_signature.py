@@ -87,3 +87,10 @@ def test_id_is_readable_and_fixed():
     assert (
         identifier("tvm", "", Verdict.MISMATCH, ["Pad", "Conv"]) == "tvm-mismatch-Conv-Pad-ac2ef6"
     )
+
+
+def test_error_in_inductors_own_file_is_the_same_for_every_model():
+    frames = [f"c{letter * 51}.py:call_{letter}" for letter in "ab"]
+    outcomes = [Outcome(Verdict.ERROR, "compile", "AssertionError", stack=(f,)) for f in frames]
+    backend = create(BackendSpec("pt2", format="torch"))
+    assert len({finding_id(backend, outcome, (), "") for outcome in outcomes}) == 1

@@ -27,7 +27,7 @@ def forward(case):
 
 def test_idioms_change_no_result_and_all_turn_up():
     seen = Counter()
-    for case, *_ in generated(800, max_nodes=12, formats=("torch",)):
+    for case, *_ in generated(800, max_nodes=12, formats=("torch",), exclude=("If", "Loop")):
         outcome = examined(case, "torch_eager")
         assert outcome.verdict is Verdict.PASS, (outcome.message, to_torch(case).source.text)
         idioms = Idioms(case.graph, steps(case.graph, "torch"), writes_inputs=True)

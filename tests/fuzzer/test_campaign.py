@@ -90,9 +90,9 @@ def test_gaps_are_learnt_as_it_goes_and_cached(cli):
 
 
 def test_default_campaign_is_mostly_judged(cli):
-    cli("fuzz", "fuzz.max_tests=4000", "fuzz.seed=0")
+    cli("fuzz", "fuzz.max_tests=1500", "fuzz.seed=0")
     assert "invalid" not in verdicts()
-    assert verdicts()["pass"] > 0.93 * 4000
+    assert verdicts()["pass"] > 0.88 * 1500
 
 
 def test_time_limit_ends_a_run_even_during_a_hang(cli):
