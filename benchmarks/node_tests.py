@@ -55,7 +55,7 @@ def result_of(test: Any, sandboxes: Sandboxes, folder: Path) -> str:
     except UsageError as error:
         print(f"refused {test.name}: {str(error)[:200]}")
         return "refused"
-    backend, outcome, against = replayed.judgements[0]
+    backend, outcome, against, _ = replayed.judgements[0]
     if not outcome.verdict.is_bug:
         judge = against if against in ("the reference", "", None) else "unoptimised execution"
         return f"{outcome.verdict}, against {judge or 'nothing'}"

@@ -33,6 +33,10 @@ def read_json(path: Path, newest_format: int) -> dict[str, Any]:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid JSON: {error}") from error
+    return versioned(document, path, newest_format)
+
+
+def versioned(document: Any, path: Path, newest_format: int) -> dict[str, Any]:
     if not isinstance(document, dict) or not isinstance(document.get("format"), int):
         raise UsageError(f"{path} was not written by neuri: it has no format number")
     if document["format"] > newest_format:

@@ -68,7 +68,7 @@ def parse(text):
 def case_of(text, **inputs):
     model = parse(text)
     declared = declared_inputs(model)
-    arrays = {name: np.array(data, declared[name][0]) for name, data in inputs.items()}
+    arrays = {name: np.array(data, declared[name].dtype) for name, data in inputs.items()}
     return imported(model, {name: arrays[name] for name in declared}, lenient=True)[0]
 
 

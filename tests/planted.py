@@ -13,7 +13,7 @@ from neuri.backends.onnxruntime import OnnxRuntime
 class Planted(OnnxRuntime):
     name = "planted"
     compiled = 0
-    defaults: ClassVar = {**OnnxRuntime.defaults, "fault": "none", "op": "Tanh"}
+    defaults: ClassVar = {**OnnxRuntime.defaults, "fault": "none", "op": "Tanh", "weights": ()}
 
     def load(self):
         if self.options["fault"] == "import":
@@ -23,6 +23,11 @@ class Planted(OnnxRuntime):
     def compile(self, model, level, enter):
         fault, proto = self.options["fault"], onnx.load_from_string(model)
         nodes = [node for node in proto.graph.node if node.op_type == self.options["op"]]
+        if self.options["weights"]:
+            # One node alone, known by the shape of its weights, since a reduction renames.
+            shapes = {tensor.name: list(tensor.dims) for tensor in proto.graph.initializer}
+            wanted = list(map(int, self.options["weights"]))
+            nodes = [node for node in nodes if wanted in map(shapes.get, node.input)]
         if fault == "everything":
             raise RuntimeError("no device")
         Planted.compiled += 1
@@ -42,6 +47,9 @@ class Planted(OnnxRuntime):
             return lambda inputs: time.sleep(1000)
         elif fault == "slow":
             time.sleep(2.5 * len(nodes))
+        elif fault == "bias":
+            for node in nodes:
+                del node.input[2:]
         elif fault == "wrong" or (fault == "open" and b"N0" in model):
             for node in nodes:
                 node.op_type = "Softsign"

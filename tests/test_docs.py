@@ -2,11 +2,12 @@ import dataclasses
 import re
 from pathlib import Path
 
+import onnx
 import pytest
 
 from neuri.cli.schema import Config
 from neuri.ops import CATALOGUE
-from tests.helpers import ROOT, SAFE, read
+from tests.helpers import ROOT, SAFE, parse, read
 
 PAGES = [ROOT / "README.md", ROOT / "fuzz_report/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -25,6 +26,19 @@ def test_patch_example_works_as_shown(cli):
     Path("patch.py").write_text(example("generation.md"))
     done = cli(*example("generation.md", "sh").split()[1:], "mgen.seed=0")
     assert (done.code, "Conv" in done.out) == (0, True)
+
+
+def test_instrumentation_example_holds():
+    exec(example("instrumentation.md"), names := {})
+    assert names["counter"].flops == {"Gemm": 128}
+
+
+def test_commands_for_a_model_of_ones_own_work_as_shown(cli):
+    onnx.save(parse("(float[3] x) => (float[3] y) { t = Tanh(x) y = Neg(t) }"), "model.onnx")
+    for command in re.findall(r"^neuri (.*)", (ROOT / "docs/models.md").read_text(), re.M):
+        assert cli(*command.split()).code == 0, command
+    exec(example("models.md"), {})
+    assert [n["op"] for n in read("edited/graph.json")["nodes"]][1] == "core.Mul"
 
 
 def test_every_key_is_documented():

@@ -85,6 +85,24 @@ class Graph:
     def producer(self, name: str) -> Node | None:
         return next((node for node in self.nodes if name in node.outputs), None)
 
+    def renamed(self, names: Mapping[str, str]) -> "Graph":
+        def keyed(entries: Mapping[str, Any]) -> dict[str, Any]:
+            return {names.get(name, name): value for name, value in entries.items()}
+
+        def listed(entries: Iterable[Any]) -> tuple[Any, ...]:
+            return tuple(names.get(name, name) for name in entries)
+
+        nodes = [n._replace(inputs=listed(n.inputs), outputs=listed(n.outputs)) for n in self.nodes]
+        return Graph(
+            listed(self.inputs),
+            keyed(self.constants),
+            tuple(nodes),
+            listed(self.outputs),
+            keyed(self.types),
+            self.opset,
+            *map(keyed, (self.pinned, self.idioms, self.dynamic)),
+        )
+
     def computing(self, outputs: Iterable[str]) -> "Graph":
         """Return the part of the graph that the given values need, with them as its outputs."""
         outputs = tuple(outputs)

@@ -5,12 +5,10 @@ from typing import Any
 
 from neuri.abstract.graph import InvalidGraph
 from neuri.abstract.tensor import Arrays
-from neuri.backends.base import Backend, BackendSpec
-from neuri.backends.health import check_health, run_in
+from neuri.backends.base import Backend
+from neuri.backends.health import ask, check_health, run_in
 from neuri.backends.jobs import Job
-from neuri.backends.monitor import Monitor
-from neuri.backends.registry import at_level, create
-from neuri.backends.remote import driver
+from neuri.backends.registry import at_level
 from neuri.backends.sandbox import Sandbox
 from neuri.errors import UsageError
 from neuri.oracles.compare import plain
@@ -39,26 +37,12 @@ def unoptimised(sandbox: Sandbox, backend: Backend, model: Any, inputs: Arrays) 
     return answer
 
 
-def _call(monitor: Monitor, argument: tuple[BackendSpec, str, Any, str]) -> None:
-    spec, method, parameter, failing = argument
-    try:
-        monitor.emit(getattr(driver(create(spec)), method)(parameter))
-    except Exception as error:
-        raise UsageError(f"{failing}: {create(spec).gist(str(error) or repr(error))}") from error
-
-
-def _ask(sandbox: Sandbox, eager: Backend, method: str, parameter: Any, failing: str) -> Any:
-    events, death, _ = sandbox.run(_call, (eager.spec, method, parameter, failing))
-    if death:
-        raise UsageError(f"{failing}: {death.outcome.message.splitlines()[0]}")
-    return events[0]
-
-
 def native_files(sandbox: Sandbox, eager: Backend, job: Job) -> dict[str, bytes]:
-    return dict(_ask(sandbox, eager, "native", job.model, "the framework cannot save the model"))
+    failing = "the framework cannot save the model: "
+    return dict(ask(sandbox, eager.spec, failing, "native", job.model))
 
 
 def native_weights(sandbox: Sandbox, eager: Backend, path: Path) -> Arrays:
-    failing = f"{path} does not hold plain tensors by name, and nothing else is loaded"
-    weights = _ask(sandbox, eager, "native_weights", str(path.absolute()), failing)
+    failing = f"{path} does not hold plain tensors by name, and nothing else is loaded: "
+    weights = ask(sandbox, eager.spec, failing, "native_weights", str(path.absolute()))
     return {name: plain(data) for name, data in (weights or {}).items()}

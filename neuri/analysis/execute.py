@@ -8,16 +8,19 @@ from typing import NamedTuple
 from neuri.abstract.graph import Case, InvalidGraph
 from neuri.abstract.source import Source
 from neuri.abstract.tensor import Arrays
-from neuri.analysis.driving import run_job, unoptimised
+from neuri.analysis.divergence import Locator
+from neuri.analysis.driving import run_job
 from neuri.analysis.examine import blame, examine
 from neuri.analysis.gradients import gradients_differ
 from neuri.analysis.importing import is_random
 from neuri.analysis.subject import Subject
 from neuri.backends.base import Backend
+from neuri.backends.health import run_in
 from neuri.backends.jobs import Job
-from neuri.backends.registry import eager_of
+from neuri.backends.registry import at_level, create, eager_of
 from neuri.backends.sandbox import Sandbox
 from neuri.errors import UsageError
+from neuri.formats.wrappers import wrapper
 from neuri.ops.opaque import opaque_types
 from neuri.oracles.compare import within_tolerance
 from neuri.oracles.verdict import PASSED, Outcome, Verdict
@@ -31,9 +34,11 @@ class Judgement(NamedTuple):
     outcome: Outcome
     # What the outputs were compared with, or None if there was nothing.
     against: str | None
+    # In a deep model: the few nodes that show the failure.
+    small: Case | None = None
 
 
-class _Execution:
+class Execution:
     def __init__(self, subject: Subject, sandbox: Sandbox) -> None:
         self._subject = subject
         self._sandbox = sandbox
@@ -43,10 +48,15 @@ class _Execution:
         file, case, spec = self._subject.file, self._subject.case, backend.spec
         if file.onnx and spec.format == "onnx":
             return Job(file.onnx.SerializeToString(), self._subject.inputs, file.outputs)
+        if file.foreign and spec.format == file.model_type:
+            inputs = {name: self._subject.inputs[name] for name in file.inputs}
+            types = [(data.dtype.name, data.shape) for data in inputs.values()]
+            source = Source(wrapper(file.path, file.foreign, types), {}, inputs)
+            return Job(source, inputs, file.outputs)
         if case is None:
             raise UsageError(
                 f"{backend.name} takes {spec.format} models, and {file.path} cannot be written as "
-                "one, since {self._subject.obstacle}"
+                f"one, since {self._subject.obstacle}"
             )
         job = Job.of(case, backend)
         takes_it = file.model_type == spec.format == backend.formats[0]
@@ -79,7 +89,7 @@ class _Execution:
         ran = not isinstance(answer, Outcome)
         if subject.stored and not isinstance(answer, Outcome):
             return Judgement(backend, within_tolerance(answer, subject.stored), _FILE)
-        if case is None or values is None or subject.obstacle:
+        if case is None or values is None:
             return Judgement(backend, answer if isinstance(answer, Outcome) else PASSED, None)
         against = "the reference"
         if unknown := opaque_types(case.graph):
@@ -92,23 +102,49 @@ class _Execution:
             checked = outcome.verdict is Verdict.PASS and backend.spec.gradients and stored
             if checked and gradients_differ(stored, case, values, partial(self.run, eager)):
                 return Judgement(backend, within_tolerance(answer, stored), _FILE)
+            if outcome.verdict is Verdict.PASS and subject.is_loose:
+                return self._node_by_node(backend, answer, against)
         return Judgement(*blame(backend, case, values, outcome, self.run), against * ran)
 
+    def locator(self, backend: Backend, other: Backend | None = None) -> Locator:
+        case, values = self._subject.case, self._subject.values
+        assert case is not None and values is not None
+        second = partial(self.run, other) if other else None
+        return Locator(case, values, partial(self.run, backend), second)
+
+    def _node_by_node(self, backend: Backend, answer: Arrays, against: str) -> Judgement:
+        found, against = self.locator(backend).first(answer), f"{against}, node by node"
+        if found and found.small:
+            words = f"at {self._subject.label(found.node)}: {found.outcome.message}"
+            return Judgement(backend, found.outcome._replace(message=words), against, found.small)
+        if found and self._subject.is_deep and (plain := self._baseline(backend)):
+            # Rounding does not explain it if another run in the same precision keeps close.
+            values = self._subject.values or {}
+            expected = {name: values[name].stored() for name in self._subject.file.outputs}
+            if within_tolerance(plain, expected).verdict is Verdict.PASS:
+                return Judgement(backend, within_tolerance(answer, plain), "unoptimised execution")
+        return Judgement(backend, PASSED, against)
+
+    def _baseline(self, backend: Backend) -> Arrays | None:
+        """The outputs in eager mode or with no optimisation, if that is another run."""
+        model, eager = self._subject.file.onnx, eager_of(backend)
+        if eager is backend:
+            eager = create(at_level(backend.spec, backend.levels[0]))
+        if eager.spec == backend.spec or (model and any(map(is_random, model.graph.node))):
+            return None
+        answer = run_in(self._sandbox, eager.spec, self.job(eager))
+        outputs = self._subject.file.outputs
+        return None if isinstance(answer, Outcome) else {name: answer[name] for name in outputs}
+
     def against_itself(self, backend: Backend, answer: Arrays) -> Judgement | None:
-        model, inputs = self._subject.file.onnx, self._subject.inputs
-        if backend.level == backend.levels[0] or any(map(is_random, model.graph.node)):
-            return None
-        try:
-            plain = unoptimised(self._sandbox, backend, model, inputs)
-        except InvalidGraph:
-            return None
-        against = f"unoptimised execution alone, since {self._subject.obstacle}"
-        return Judgement(backend, within_tolerance(answer, plain), against)
+        plain, way = self._baseline(backend), "unoptimised" if self._subject.file.onnx else "eager"
+        against = f"{way} execution alone, since {self._subject.obstacle}"
+        return Judgement(backend, within_tolerance(answer, plain), against) if plain else None
 
 
 def execute(subject: Subject, sandbox: Sandbox, backends: Sequence[Backend]) -> list[Judgement]:
     """With nothing better to go by, the first back end is compared with the second or itself."""
-    execution = _Execution(subject, sandbox)
+    execution = Execution(subject, sandbox)
     answers = [execution.run(backend, subject.case) for backend in backends]
     judgements = list(map(execution.judge, backends, answers))
     first, second = answers[0], answers[-1]

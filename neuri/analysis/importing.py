@@ -13,6 +13,7 @@ from neuri.abstract.graph import Case, Graph, InvalidGraph, Node
 from neuri.abstract.intervals import Value
 from neuri.abstract.tensor import Arrays
 from neuri.formats import onnx_nodes
+from neuri.formats.onnx_cuts import operands_of
 from neuri.formats.onnx_nodes import STANDARD, NodeReader, tensor_type
 from neuri.ops.opaque import PREFIX, Observed, summary
 from neuri.oracles.reference import Evaluation
@@ -65,9 +66,12 @@ def imported(
     if body.sparse_initializer:
         raise InvalidGraph("it has sparse tensors")
     constants = {t.name: numpy_helper.to_array(t) for t in body.initializer if t.name not in inputs}
-    protos = []
+    protos, read = [], {info.name for info in body.output}
+    read.update(name for proto in body.node for name in operands_of(proto))
     for proto in body.node:
-        if (data := onnx_nodes.constant_of(proto)) is None:
+        if opset < 12 and proto.op_type == "Dropout" and read.isdisjoint(proto.output[1:]):
+            protos.append(onnx.helper.make_node("Identity", proto.input, proto.output[:1]))
+        elif (data := onnx_nodes.constant_of(proto)) is None:
             protos.append(proto)
         else:
             constants[proto.output[0]] = data

@@ -1,9 +1,9 @@
 """Taking part of a case, with the values that flow into it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from neuri.abstract.graph import Case, Node
+from neuri.abstract.graph import Case, Graph, Node
 from neuri.abstract.intervals import Value
 
 
@@ -24,3 +24,14 @@ def part(case: Case, nodes: Sequence[Node], values: Mapping[str, Value]) -> Case
     outputs = [name for name in made if name in ends or name in graph.outputs]
     whole = replace(graph, inputs=tuple(inputs), nodes=tuple(nodes))
     return Case(whole, inputs).computing(outputs)
+
+
+def surroundings(graph: Graph, node: Node) -> Iterator[list[Node]]:
+    """The node, then with ever more of those before it. Most faults lie within a step or two."""
+    near, count = [node], 0
+    for depth in range(1, 18):
+        if depth in (1, 2, 3, 5, 9, 17) and len(near) > count:
+            count = len(near)
+            yield near
+        needed = {name for each in near for name in (*each.inputs, *each.outputs)}
+        near = [each for each in graph.nodes if not needed.isdisjoint(each.outputs)]

@@ -1,5 +1,6 @@
 """Running PyTorch source: what the back ends that take it share."""
 
+import io
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -40,6 +41,19 @@ def instantiate(source: Source, device: str = "cpu") -> tuple[Any, Any]:
     module = source.module()
     torch.set_grad_enabled(hasattr(module, "gradients"))
     return module, module.Model(source.weights).to(device).eval()
+
+
+def exported(source: Source) -> bytes:
+    """As an ONNX model. Only the older exporter takes TorchScript."""
+    import torch
+
+    module, model = instantiate(source)
+    arguments, names, buffer = module.arguments(source.example), list(source.example), io.BytesIO()
+    if any(isinstance(part, torch.jit.ScriptModule) for part in model.children()):
+        torch.onnx.export(model.program, arguments, buffer, input_names=names, dynamo=False)
+        return buffer.getvalue()
+    program = torch.onnx.export(model, arguments, input_names=names, dynamo=True, verbose=False)
+    return bytes(program.model_proto.SerializeToString())
 
 
 class PyTorchBackend(Backend):
@@ -91,6 +105,13 @@ class PyTorchBackend(Backend):
             f"return [*outputs, *args{', *gradients(model, args, outputs)' * gradients}]",
         ]
         return Script("", "\n".join(lines))
+
+    def has_operator(self, file_format: str, name: str) -> bool | None:
+        """What a compiler cannot lower, it leaves to the eager kernel."""
+        import torch
+
+        space, _, operator = name.partition("::")
+        return space in ("prim", "python") or hasattr(getattr(torch.ops, space), operator)
 
     def unsupported(self, stage: str, error: Exception) -> bool:
         return isinstance(error, NotImplementedError) or "not implemented for" in str(error)

@@ -5,9 +5,22 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from neuri.abstract.source import Source
 from neuri.backends.base import Backend, Compiled, Script
 
 _NO_KERNEL = re.compile(r"Could not find device for node|No OpKernel was registered")
+
+
+def tflite_model(source: Source) -> tuple[bytes, bool]:
+    """The flatbuffer, and whether it is a user's file and not converted here."""
+    import tensorflow as tf
+
+    module = source.module()
+    if hasattr(module, "TFLITE"):
+        return module.TFLITE, True
+    instance = module.Model(source.weights)
+    function = tf.function(instance, module.SIGNATURE, autograph=False).get_concrete_function()
+    return tf.lite.TFLiteConverter.from_concrete_functions([function], instance).convert(), False
 
 
 class TensorFlowBackend(Backend):
@@ -65,6 +78,16 @@ class TensorFlowBackend(Backend):
             "    return [y.numpy() for y in compiled(*arguments(inputs))]",
         ]
         return Script("", "\n".join(lines))
+
+    def has_operator(self, file_format: str, name: str) -> bool | None:
+        from tensorflow.python.framework import kernels
+
+        devices = self._devices()
+        found = kernels.get_registered_kernels_for_op(name).kernel
+        return any(kernel.device_type in devices for kernel in found)
+
+    def _devices(self) -> tuple[str, ...]:
+        return "DEFAULT", "CPU", *["GPU"] * (self.spec.target == "cuda")
 
     def origin(self, stack: Sequence[str]) -> str:
         """TensorFlow filters its tracebacks, and raises every error from one place."""

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
-__all__ = ["Backend", "Compiled", "Script"]
+__all__ = ["Backend", "Compiled", "Kernel", "Script"]
 
 # NumPy arrays: inputs by name -> outputs in the model's order.
 Compiled: TypeAlias = Callable[[dict[str, Any]], list[Any]]
@@ -48,6 +48,18 @@ class Script(NamedTuple):
     run: str
 
 
+class Kernel(NamedTuple):
+    """One step of one run of a model."""
+
+    name: str
+    operator: str
+    # In seconds, from any fixed moment.
+    start: float
+    seconds: float
+    # Of its first result.
+    shape: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class BackendSpec:
     """A back end as the user names it."""
@@ -79,6 +91,9 @@ class Backend(ABC):
     pass_switch: ClassVar[str] = ""
     # Each option with its default, which also gives its type. A tuple is a list of strings.
     defaults: ClassVar[Mapping[str, Any]] = {}
+    # The options that name a file or folder, and those that a finding does not keep.
+    paths: ClassVar[tuple[str, ...]] = ()
+    unstored: ClassVar[tuple[str, ...]] = ()
     # The options that `vary` draws, and what a fault that needs one is blamed on, if anything.
     varied: ClassVar[Mapping[str, str]] = {}
     # The command that installs the compiler.
@@ -113,6 +128,11 @@ class Backend(ABC):
         return self.input_sets > 1 or self.spec.format != self.formats[0]
 
     @property
+    def runs(self) -> bool:
+        """False if its code is for another machine, so that a test ends with the compile."""
+        return True
+
+    @property
     def runs_twice(self) -> bool:
         return self.spec.other_example and self.spec.format == "onnx"
 
@@ -120,6 +140,7 @@ class Backend(ABC):
         spec, notes = self.spec, [f"optimisation: {self.level}"] * (len(self.levels) > 1)
         notes += [f"from {spec.format}"] * (spec.format != self.formats[0])
         notes += [spec.target] * (spec.target != "cpu") + ["gradients"] * spec.gradients
+        notes += ["compile only"] * (not self.runs)
         bracket = f"({', '.join(notes)})" if notes else ""
         return " ".join(filter(None, (self.name, version, bracket)))
 
@@ -130,6 +151,18 @@ class Backend(ABC):
     @abstractmethod
     def compile(self, model: Any, level: str, enter: Callable[[str], None]) -> Compiled:
         """Compile serialised ONNX or a Source. `enter(stage)` names each stage, if several."""
+
+    def check_options(self) -> None:
+        """Raise an error for a value that the compiler would ignore. It runs in a worker."""
+        return
+
+    def profile(self, model: Any, inputs: dict[str, Any], runs: int) -> list[list[Kernel]]:
+        """The kernels of each of so many runs, if they can be seen."""
+        return []
+
+    def has_operator(self, file_format: str, name: str) -> bool | None:
+        """Whether it takes an operator of a framework's file. None if it cannot tell."""
+        return None
 
     def unsupported(self, stage: str, error: Exception) -> bool:
         """Whether the error is the compiler saying that it lacks a feature."""

@@ -1,6 +1,7 @@
 """Telling a broken installation from a compiler with bugs."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,8 @@ from neuri.backends.base import BackendSpec
 from neuri.backends.jobs import Job
 from neuri.backends.monitor import Monitor
 from neuri.backends.registry import create
-from neuri.backends.runner import Runner
+from neuri.backends.remote import driver
+from neuri.backends.runner import Runner, succeeded
 from neuri.backends.sandbox import Sandbox
 from neuri.errors import UsageError
 from neuri.oracles.verdict import Outcome
@@ -30,6 +32,27 @@ def run_in(sandbox: Sandbox, spec: BackendSpec, job: Job) -> Arrays | Outcome:
     return death.outcome if death else events[0]
 
 
+def _call(monitor: Monitor, argument: tuple[BackendSpec, str, tuple[Any, ...], str]) -> None:
+    spec, method, parameters, failing = argument
+    try:
+        monitor.emit(getattr(driver(create(spec)), method)(*parameters))
+    except Exception as error:
+        raise UsageError(f"{failing}{create(spec).gist(str(error) or repr(error))}") from error
+
+
+def ask(sandbox: Sandbox, spec: BackendSpec, failing: str, method: str, *parameters: Any) -> Any:
+    """Call a back end's method in the worker. Any failure is a UsageError that starts so."""
+    events, death, _ = sandbox.run(_call, (spec, method, parameters, failing))
+    if death:
+        raise UsageError(f"{failing}{death.outcome.message.splitlines()[0]}")
+    return events[0]
+
+
+def check_options(sandbox: Sandbox, spec: BackendSpec) -> None:
+    if spec.options:
+        ask(sandbox, spec, "", "check_options")
+
+
 def _trivial(op: str, operands: int, opset: int = DEFAULT_OPSET) -> Case:
     tensor = TensorType(F32, (2, 3))
     node = Node(op, ("x",) * operands, ("y",), {})
@@ -41,9 +64,7 @@ def opsets_taken(sandbox: Sandbox, spec: BackendSpec, opsets: Sequence[int]) -> 
     """Without those that are newer than the back end."""
     for count in range(len(opsets), 0, -1):
         jobs = (Job.of(_trivial(*use, opsets[count - 1]), create(spec)) for use in _TRIVIAL[:2])
-        if spec.format != "onnx" or any(
-            isinstance(run_in(sandbox, spec, job), dict) for job in jobs
-        ):
+        if spec.format != "onnx" or any(succeeded(run_in(sandbox, spec, job)) for job in jobs):
             return tuple(opsets[:count])
     raise UsageError(f"{spec.type} runs no model at opset {opsets[0]}; choose another mgen.opset")
 
@@ -52,9 +73,10 @@ def check_health(sandbox: Sandbox, spec: BackendSpec) -> None:
     """Raise UsageError if the back end runs no model at all."""
     if spec in sandbox.seen_to_work:
         return
+    check_options(sandbox, spec)
     for op, operands in _TRIVIAL:
         result = run_in(sandbox, spec, Job.of(_trivial(op, operands), create(spec)))
-        if not isinstance(result, Outcome):
+        if not isinstance(result, Outcome) or succeeded(result):
             return sandbox.seen_to_work.append(spec)
         reason = create(spec).gist(result.message)
     raise UsageError(

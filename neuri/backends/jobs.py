@@ -10,6 +10,7 @@ from neuri.abstract.source import Source
 from neuri.abstract.tensor import Arrays
 from neuri.backends.base import Backend
 from neuri.formats.onnx_writer import to_onnx
+from neuri.formats.statements import as_variables
 from neuri.formats.tensorflow_writer import to_tensorflow
 from neuri.formats.torch_idioms import Write
 from neuri.formats.torch_writer import to_torch
@@ -40,10 +41,11 @@ class Job(NamedTuple):
         graph, spec = case.graph, backend.spec
         if spec.format == "onnx":
             return cls(to_onnx(graph).SerializeToString(), case.inputs, graph.outputs)
+        case, before = as_variables(case)
         traced = _with_other_inputs(case) if spec.other_example else case
         if spec.format == "tensorflow":
             return cls(to_tensorflow(traced), case.inputs, graph.outputs)
         source, writes, leaves = to_torch(traced, spec.gradients, backend.writes_inputs)
         afterwards = [name + AFTERWARDS for name in graph.inputs] * backend.writes_inputs
-        names = [*graph.outputs, *afterwards, *[GRADIENT + name for name in leaves]]
+        names = [*graph.outputs, *afterwards, *[GRADIENT + before.get(n, n) for n in leaves]]
         return cls(source, case.inputs, names, writes)

@@ -1,5 +1,6 @@
 """ONNX Runtime."""
 
+import json
 import os
 import re
 import tempfile
@@ -8,9 +9,8 @@ from functools import cache
 from random import Random
 from typing import Any, ClassVar
 
-from neuri.abstract.source import Source
-from neuri.backends._pytorch import MODEL_LINES, instantiate
-from neuri.backends.base import Backend, Compiled, Script
+from neuri.backends._pytorch import MODEL_LINES, exported
+from neuri.backends.base import Backend, Compiled, Kernel, Script
 
 _CUDA = "CUDAExecutionProvider"
 _CUDA_PROVIDERS: list[Any] = [(_CUDA, {"use_tf32": "0"})]
@@ -70,13 +70,18 @@ _BOILERPLATE = re.compile(
 _BYSTANDER = re.compile(r"^\w+ node\. (?=Shape mismatch attempting to re-use buffer)")
 
 
-def _exported(source: Source) -> bytes:
-    import torch
-
-    module, model = instantiate(source)
-    arguments, names = module.arguments(source.example), list(source.example)
-    program = torch.onnx.export(model, arguments, input_names=names, dynamo=True, verbose=False)
-    return bytes(program.model_proto.SerializeToString())
+def _kernels(events: list[dict[str, Any]]) -> list[list[Kernel]]:
+    """An event is logged as it ends, so a run's comes after those of its kernels."""
+    runs: list[list[Kernel]] = [[]]
+    for event in events:
+        name, details = event["name"].removesuffix("_kernel_time"), event.get("args", {})
+        if name == "model_run":
+            runs.append([])
+        elif name != event["name"]:
+            shapes = [tuple(s) for y in details.get("output_type_shape", ()) for s in y.values()]
+            times = event["ts"] / 1e6, event["dur"] / 1e6
+            runs[-1].append(Kernel(name, details["op_name"], *times, next(iter(shapes), ())))
+    return runs[:-1]
 
 
 @cache
@@ -148,16 +153,16 @@ class OnnxRuntime(Backend):
             raise RuntimeError("this build has no CUDA provider; install onnxruntime-gpu")
         return _CUDA_PROVIDERS
 
-    def compile(self, model: Any, level: str, enter: Callable[[str], None]) -> Compiled:
+    def _session(self, model: Any, options: Any, enter: Callable[[str], None]) -> Any:
         import onnxruntime as ort
 
         if self.spec.format == "torch":
             enter("export")
-            model = _exported(model)
+            model = exported(model)
             enter("compile")
         session = ort.InferenceSession(
             model,
-            _session_options(level, self.options["threads"], self.spec.target),
+            options,
             providers=self._providers(),
             disabled_optimizers=[*self.options["disabled_optimizers"], *_LOSSY],
             # It would try again on the CPU.
@@ -165,11 +170,28 @@ class OnnxRuntime(Backend):
         )
         if self.spec.target == "cuda" and session.get_providers()[0] != _CUDA:
             raise RuntimeError("the CUDA provider did not start; is there a GPU?")
+        return session
+
+    def compile(self, model: Any, level: str, enter: Callable[[str], None]) -> Compiled:
+        options = _session_options(level, self.options["threads"], self.spec.target)
+        session = self._session(model, options, enter)
         if self.spec.format == "onnx":
             return lambda inputs: session.run(None, inputs)
         # The exporter drops an input that no output depends on.
         names = [info.name for info in session.get_inputs()]
         return lambda inputs: session.run(None, {name: inputs[name] for name in names})
+
+    def profile(self, model: Any, inputs: dict[str, Any], runs: int) -> list[list[Kernel]]:
+        options = _session_options.__wrapped__(
+            self.level, self.options["threads"], self.spec.target
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
+            session = self._session(model, options, lambda stage: None)
+            for _ in range(runs):
+                session.run(None, {info.name: inputs[info.name] for info in session.get_inputs()})
+            with open(session.end_profiling(), encoding="utf-8") as file:
+                return _kernels(json.load(file))
 
     def passes(self, level: str) -> list[str]:
         names = [(name, *_REWRITE_RULES.get(name, "").split()) for name in _transformers(level)]

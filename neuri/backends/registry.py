@@ -14,7 +14,7 @@ from neuri.abstract.dtypes import ALL, DType
 from neuri.backends.base import Backend, BackendSpec
 from neuri.errors import UsageError, unknown
 
-_BUILT_IN = ("onnxruntime", "tvm", "pt2", "torchjit", "xla", "tflite", "torch_eager", "tf_eager")
+BUILT_IN = ("onnxruntime", "tvm", "pt2", "torchjit", "xla", "tflite", "torch_eager", "tf_eager")
 # The back end that runs each framework's models with no compiler.
 EAGER = {"torch": "torch_eager", "tensorflow": "tf_eager"}
 _ENTRY_POINT_GROUP = "neuri.backends"
@@ -23,13 +23,13 @@ _TARGETS = ("cpu", "cuda")
 
 @cache
 def find(name: str) -> type[Backend]:
-    if name in _BUILT_IN:
+    if name in BUILT_IN:
         return importlib.import_module(f"neuri.backends.{name}").BACKEND
     plug_ins = entry_points(group=_ENTRY_POINT_GROUP)
     if name.endswith(".py") and not Path(name).is_file():
         raise UsageError(f"there is no back-end file {name}")
     if not name.endswith(".py") and name not in plug_ins.names:
-        raise unknown("back end", name, (*_BUILT_IN, *plug_ins.names))
+        raise unknown("back end", name, (*BUILT_IN, *plug_ins.names))
     try:
         found = (
             runpy.run_path(name).get("BACKEND") if name.endswith(".py") else plug_ins[name].load()
@@ -98,6 +98,12 @@ def at_level(spec: BackendSpec, level: str, without: Sequence[str] = ()) -> Back
         options[backend.pass_switch] = (*backend.options[backend.pass_switch], *without)
     python = spec.python or (sys.executable if backend.one_level_per_process else None)
     return replace(spec, options=options, python=python)
+
+
+def storable(spec: BackendSpec) -> BackendSpec:
+    """Without the options that write files."""
+    unstored = find(spec.type).unstored
+    return replace(spec, options={k: v for k, v in spec.options.items() if k not in unstored})
 
 
 def usable_dtypes(

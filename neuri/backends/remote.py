@@ -10,7 +10,7 @@ from multiprocessing.connection import Pipe
 from typing import Any
 
 import neuri
-from neuri.backends.base import Backend, Compiled
+from neuri.backends.base import Backend, Compiled, Kernel
 from neuri.backends.wire import send
 
 # Only this package is lent to the other environment, so that its own compiler is the one found.
@@ -116,6 +116,15 @@ class Remote(Backend):
 
     def fired(self, model: Any) -> list[str]:
         return list(self._process().ask("fired", model))
+
+    def check_options(self) -> None:
+        self._process().ask("check_options")
+
+    def profile(self, model: Any, inputs: dict[str, Any], runs: int) -> list[list[Kernel]]:
+        return list(self._process().ask("profile", model, inputs, runs))
+
+    def has_operator(self, file_format: str, name: str) -> bool | None:
+        return self._process().ask("has_operator", file_format, name)
 
     def native(self, model: Any) -> dict[str, bytes]:
         return dict(self._process().ask("native", model))

@@ -12,6 +12,13 @@ from neuri.oracles.verdict import Outcome, Verdict
 _LONGEST_MESSAGE = 4000
 
 
+COMPILED = Outcome(Verdict.PASS, "compile")
+
+
+def succeeded(result: Arrays | Outcome) -> bool:
+    return not isinstance(result, Outcome) or result.verdict is Verdict.PASS
+
+
 class _FarEnough(BaseException):
     pass
 
@@ -40,7 +47,7 @@ class Runner:
         lacking = isinstance(result, Outcome) and result.verdict is Verdict.UNSUPPORTED
         if lacking and backend.level != backend.levels[0] and not backend.one_level_per_process:
             assert isinstance(result, Outcome)
-            if not isinstance(self._attempt(job, backend.levels[0]), Outcome):
+            if succeeded(self._attempt(job, backend.levels[0])):
                 # The optimiser itself made something that the compiler cannot run.
                 text = f"{result.message}\nThe model runs at level {backend.levels[0]}."
                 return result._replace(verdict=Verdict.ERROR, message=text)
@@ -56,10 +63,20 @@ class Runner:
             result = self._attempt(job, self.backend.levels[0], last_stage=stage)
         except _FarEnough:
             return None
-        return result if isinstance(result, Outcome) else None
+        return result if isinstance(result, Outcome) and not succeeded(result) else None
+
+    def compile(self, job: Job) -> Outcome:
+        """Unoptimised, and with no run."""
+        result = self._attempt(job, self.backend.levels[0], runs=False)
+        return result if isinstance(result, Outcome) else COMPILED
 
     def _attempt(
-        self, job: Job, level: str | None, last_stage: str | None = None, keep: bool = False
+        self,
+        job: Job,
+        level: str | None,
+        last_stage: str | None = None,
+        keep: bool = False,
+        runs: bool = True,
     ) -> Arrays | Outcome:
         named: list[str] = []
 
@@ -73,6 +90,8 @@ class Runner:
         try:
             if level or not self._compiled:
                 self._compiled = self._driver.compile(job.model, level or self.backend.level, enter)
+            if not (runs and self.backend.runs):
+                return COMPILED
             enter("run")
             for _ in range(1 + self.backend.runs_twice):
                 # A compiler may write to its inputs, and the case must stay as it is.

@@ -65,6 +65,8 @@ class SupportCache:
         self.gaps: list[Gap] = []
         # The verdicts of a whole `dtype_test`, as it stored them.
         self.table: Any = None
+        # For `model_check`: the status of each use that it has tried, and the reason.
+        self.uses: dict[str, list[str]] = {}
         self._writable = True
         self._merge_stored()
 
@@ -85,7 +87,10 @@ class SupportCache:
             document = read_json(self.path, FORMAT)
             self.add([Gap.from_json(entry) for entry in document["gaps"]])
             self.table = self.table or document["table"]
-        except (UsageError, KeyError, TypeError, ValueError):
+            self.uses = {
+                k: [*map(str, (a, b))] for k, (a, b) in document["uses"].items()
+            } | self.uses
+        except (UsageError, AttributeError, KeyError, TypeError, ValueError):
             # A cache that is missing or damaged is learnt again.
             return
 
@@ -97,9 +102,8 @@ class SupportCache:
             with FileLock(self.path.parent / ".lock", timeout=10):
                 self._merge_stored()
                 gaps = [gap.to_json() for gap in self.gaps]
-                write_json(
-                    self.path, {"format": FORMAT, **self._key, "gaps": gaps, "table": self.table}
-                )
+                learnt = {"gaps": gaps, "table": self.table, "uses": self.uses}
+                write_json(self.path, {"format": FORMAT, **self._key, **learnt})
         except OSError as error:
             self._writable = False
             logging.getLogger("neuri").warning("cannot write the support cache: %s", error)

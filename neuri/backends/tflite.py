@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any, ClassVar
 
-from neuri.backends._tensorflow import TensorFlowBackend
+from neuri.backends._tensorflow import TensorFlowBackend, tflite_model
 from neuri.backends.base import Compiled, Script
 
 _RESOLVERS = {
@@ -49,16 +49,16 @@ class TfLite(TensorFlowBackend):
         import tensorflow as tf
 
         enter("convert")
-        module = model.module()
-        instance = module.Model(model.weights)
-        function = tf.function(instance, module.SIGNATURE, autograph=False).get_concrete_function()
-        content = tf.lite.TFLiteConverter.from_concrete_functions([function], instance).convert()
+        content, is_file = tflite_model(model)
 
         enter("compile")
         resolver = getattr(tf.lite.experimental.OpResolverType, _RESOLVERS[level])
         interpreter = tf.lite.Interpreter(
             model_content=content, num_threads=1, experimental_op_resolver_type=resolver
         )
+        if is_file:
+            run_file = model.module().run_in
+            return lambda inputs: run_file(interpreter, [inputs[name] for name in model.example])
         interpreter.allocate_tensors()
         signature = interpreter.get_signature_runner()
 
@@ -67,6 +67,12 @@ class TfLite(TensorFlowBackend):
             return [outputs[f"output_{index}"] for index in range(len(outputs))]
 
         return run
+
+    def has_operator(self, file_format: str, name: str) -> bool | None:
+        """Custom and Flex operators have their own names, and built-in ones are in capitals."""
+        return (
+            name.isupper() and not name.startswith("STABLEHLO") if file_format == "TFLite" else None
+        )
 
     def script(self, operators: Collection[str]) -> Script:
         return Script("", _SCRIPT.format(resolver=_RESOLVERS[self.level]))

@@ -3,7 +3,7 @@
 import io
 from typing import Any
 
-from neuri.backends._pytorch import PyTorchBackend, as_array, instantiate
+from neuri.backends._pytorch import PyTorchBackend, as_array, exported, instantiate
 
 
 class TorchEager(PyTorchBackend):
@@ -16,6 +16,9 @@ class TorchEager(PyTorchBackend):
         buffer = io.BytesIO()
         torch.save(instantiate(model)[1].state_dict(), buffer)
         return {"model.pth": buffer.getvalue()}
+
+    def as_onnx(self, model: Any) -> bytes:
+        return exported(model)
 
     def native_weights(self, path: str) -> dict[str, Any] | None:
         import torch

@@ -1,6 +1,6 @@
-"""Apache TVM, through the Relax front end for ONNX."""
+"""Apache TVM, through Relax's front ends."""
 
-import inspect
+import os
 import re
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -9,27 +9,15 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from neuri.abstract.source import Source
-from neuri.backends._pytorch import MODEL_LINES, instantiate
-from neuri.backends._tvm_schedules import scheduled
-from neuri.backends.base import Backend, Compiled, Script
+from neuri.backends.base import Backend, Compiled, Kernel, Script
+from neuri.backends.tvm_parts import schedules, watching
+from neuri.backends.tvm_parts.front_ends import FRONT_ENDS, has_converter, import_lines
+from neuri.backends.tvm_parts.recipe import GRAPH_PASSES, LLVM, Recipe
+from neuri.backends.tvm_parts.vetting import vet
 
-_GRAPH_PASSES = (
-    "DecomposeOpsForInference",
-    "CanonicalizeBindings",
-    "EliminateCommonSubexpr",
-    "FoldConstant",
-    "RemoveRedundantReshape",
-    "ExpandMatmulOfSum",
-    "ReorderPermuteDimsAfterConcat",
-    "ReorderTakeAfterMatmul",
-    "AdjustMatmulOrder",
-    "CombineParallelMatmul",
-    "DeadCodeElimination",
-)
-# Those of the pipelines' passes that a model can do without. The last stands for LLVM's own.
+# Those of the pipelines' passes that a model can do without.
 _FUSING_PASSES = ("FoldConstant", "FuseOps")
-_LOOP_PASSES = ("tirx.StorageRewrite", "tirx.CommonSubexprElim", "LLVM")
+_LOOP_PASSES = ("tirx.StorageRewrite", "tirx.CommonSubexprElim", LLVM)
 # TVM raises the same classes for a missing feature and for a bug, so the words decide.
 _IMPORTER_LIMITS = re.compile(
     r"not (yet |currently )?supported|unsupported|only .*(supported|supports?)|unknown dtype"
@@ -59,42 +47,33 @@ _VERBOSE = [
 ]
 
 
-def _from_onnx(model: bytes, enter: Callable[[str], None]) -> tuple[Any, list[str], bool]:
-    """Return the module, its inputs' names, and whether it returns a tuple."""
-    import onnx
-    from tvm.relax.frontend.onnx import from_onnx
-
-    enter("import")
-    proto = onnx.load_from_string(model)
-    constants = {tensor.name for tensor in proto.graph.initializer}
-    names = [info.name for info in proto.graph.input if info.name not in constants]
-    return from_onnx(proto), names, len(proto.graph.output) > 1
-
-
-def _from_torch(source: Source, enter: Callable[[str], None]) -> tuple[Any, list[str], bool]:
-    import torch
-    from tvm.relax.frontend.torch import from_exported_program
-
-    enter("export")
-    module, model = instantiate(source)
-    program = torch.export.export(model, module.arguments(source.example))
-    enter("import")
-    return from_exported_program(program), list(source.example), True
-
-
 class Tvm(Backend):
     name = "tvm"
-    formats = ("onnx", "torch")
+    formats = tuple(FRONT_ENDS)
     targets = ("cpu", "cuda")
     input_sets = 4
     # TVM's default pipeline does not fuse on the CPU; its pipeline for the target does.
     levels = ("none", "default", "fused", "all")
     defaults: ClassVar[Mapping[str, Any]] = {
-        "disabled_passes": (),
-        "layout": "",
+        "opt_level": -1,
+        "kind": "llvm",
+        "mtriple": "",
         "mcpu": "",
+        "mattr": (),
+        "mabi": "",
+        "compile_only": False,
+        "layout": "",
+        "disabled_passes": (),
+        "pass_config": {},
+        "threads": 1,
+        "exec_mode": "bytecode",
         "schedule_seed": 0,
+        "database": "",
+        "tune_trials": 0,
+        "dump": "",
     }
+    paths = ("database", "dump")
+    unstored = ("dump", "tune_trials")
     varied: ClassVar = {
         "level": "",
         "disabled_passes": "",
@@ -108,9 +87,12 @@ class Tvm(Backend):
 
     def unneeded(self) -> tuple[str, ...]:
         """PyTorch would cost each process 2 s and 200 MB."""
-        return ("torch",) * (self.spec.format == "onnx")
+        return ("torch",) * (self.spec.format != "torch")
 
     def load(self) -> str:
+        # It reads this once, as the limit of its pool.
+        threads = max(self.options["threads"], int(os.environ.get("TVM_NUM_THREADS", "1")))
+        os.environ["TVM_NUM_THREADS"] = str(threads)
         hide_torch = "torch" not in sys.modules and "torch" in self.unneeded()
         if hide_torch:
             sys.modules["torch"] = None  # type: ignore[assignment]
@@ -122,20 +104,26 @@ class Tvm(Backend):
                 del sys.modules["torch"]
         return str(tvm.__version__)
 
-    def _host(self, level: str) -> dict[str, Any]:
-        is_plain = level == "none" or "LLVM" in self.options[self.pass_switch]
-        return {"kind": "llvm"} | ({"opt-level": 0} if is_plain else {})
+    def _recipe(self, level: str, **changes: Any) -> Recipe:
+        return Recipe(self.options | changes, level, self.spec.target)
 
-    def _host_cpu(self) -> dict[str, Any]:
-        from tvm.target.codegen import llvm_get_system_cpu
+    @property
+    def runs(self) -> bool:
+        return self._recipe(self.level).runs
 
-        name = self.options["mcpu"]
-        return {"mcpu": llvm_get_system_cpu() if name == "host" else name} if name else {}
+    def check_options(self) -> None:
+        def traced() -> list[str]:
+            import tvm
 
-    def _layouts(self) -> dict[str, list[str]]:
-        layout = self.options["layout"]
-        kernel = layout.replace("N", "O").replace("C", "I")
-        return {"relax.nn.conv2d": [layout, kernel]} if layout else {}
+            x = tvm.relax.Var("x", tvm.relax.TensorType([2], "float32"))
+            builder, passes = tvm.relax.BlockBuilder(), list[str]()
+            with builder.function("main", [x]):
+                builder.emit_func_output(builder.emit(tvm.relax.op.add(x, x)))
+            plain = Recipe(self.defaults, self.levels[-1], self.spec.target)
+            self._execute(plain, {"module": builder.get()}, watching.pass_trace(passes, {}))
+            return passes
+
+        vet(self._recipe(self.level), self.spec.target, traced)
 
     def vary(self, random: Random) -> dict[str, Any]:
         """The first level takes a third of the time, and shows every fault of the importer."""
@@ -143,109 +131,96 @@ class Tvm(Backend):
             return {}
         if random.random() < 0.45:
             return {"level": self.levels[0]}
-        options = {
+        options: dict[str, Any] = {
             "level": random.choice(self.levels[1:-1]),
             "disabled_passes": (random.choice(_FUSING_PASSES),),
             "layout": "NHWC",
-            "mcpu": "host",
-            "schedule_seed": random.randrange(1, 1 << 30),
         }
+        if self.options["kind"] == "llvm" and self.runs:
+            options |= {"mcpu": "host", "schedule_seed": random.randrange(1, 1 << 30)}
         return {name: value for name, value in options.items() if random.random() < 0.15}
 
-    def _place(self, level: str) -> tuple[Any, Any]:
-        """The device, and the target to compile for."""
-        import tvm
-
-        host = tvm.target.Target(self._host(level) | self._host_cpu())
-        if self.spec.target == "cpu":
-            return tvm.cpu(), host
-        if not tvm.cuda().exist:
-            raise RuntimeError("TVM sees no CUDA device, or was built without CUDA")
-        return tvm.cuda(), tvm.target.Target(tvm.target.Target.from_device(tvm.cuda()), host)
-
-    def _fuses(self, level: str) -> bool:
-        # Only the target's pipeline binds loops to a GPU's threads.
-        return level in ("fused", "all") or self.spec.target == "cuda"
-
-    def _graph_passes(self, level: str) -> list[str]:
-        # BatchNorm has no kernel until it is decomposed.
-        names = _GRAPH_PASSES if level == "all" else _GRAPH_PASSES[:1]
-        return [name for name in names if name not in self.options[self.pass_switch]]
-
-    def _context(self, level: str) -> dict[str, Any]:
-        context: dict[str, Any] = {"opt_level": 0 if level == "none" else 3}
-        disabled = list(self.options[self.pass_switch])
-        return context | ({"disabled_pass": disabled} if disabled else {})
-
     def passes(self, level: str) -> list[str]:
-        added = {"default": _LOOP_PASSES, "fused": _FUSING_PASSES, "all": _GRAPH_PASSES[1:]}
+        added = {"default": _LOOP_PASSES, "fused": _FUSING_PASSES, "all": GRAPH_PASSES[1:]}
         return list(added.get(level, ()))
 
-    def compile(self, model: Any, level: str, enter: Callable[[str], None]) -> Compiled:
+    def _execute(self, recipe: Recipe, names: dict[str, Any], trace: Any = None) -> None:
         import tvm
         from tvm import relax
 
-        device, target = self._place(level)
-        front_end = _from_onnx if self.spec.format == "onnx" else _from_torch
-        module, names, returns_tuple = front_end(model, enter)
+        names |= vars(schedules) | {"tvm": tvm, "relax": relax, "trace": trace}
+        lines = [*recipe.target_lines(), *recipe.build_lines("[trace]" * (trace is not None))]
+        exec("\n".join(lines), names)
 
+    def _built(self, model: Any, level: str, enter: Callable[[str], None]) -> tuple[Any, Compiled]:
+        """The virtual machine, unless it cannot run here, and the function that runs it."""
+        import tvm
+
+        if self.spec.target == "cuda" and not tvm.cuda().exist:
+            raise RuntimeError("TVM sees no CUDA device, or was built without CUDA")
+        module, inputs, order = FRONT_ENDS[self.spec.format](model, enter)
         enter("compile")
-        pipeline = relax.get_default_pipeline(target) if self._fuses(level) else "default"
-        with tvm.transform.PassContext(**self._context(level)):
-            for name in self._graph_passes(level):
-                module = getattr(relax.transform, name)()(module)
-            if layouts := self._layouts():
-                module = relax.transform.ConvertLayout(layouts)(module)
-            if seed := self.options["schedule_seed"]:
-                module = scheduled(module, seed)
-            executable = tvm.compile(module, target, relax_pipeline=pipeline)
-        machine = relax.VirtualMachine(executable, device)
+        recipe, names, folder = self._recipe(level), {"module": module}, self.options["dump"]
+        passes, modules = list[str](), {"relax": module}
+        try:
+            self._execute(recipe, names, watching.pass_trace(passes, modules) if folder else None)
+        finally:
+            if folder and "target" in names:
+                watching.dump(folder, passes, modules, names)
+        if recipe.runs:
+            exec("\n".join(recipe.load_lines()), names)
+        else:
+            # Nothing has asked LLVM for machine code yet.
+            watching.sources(names["executable"].mod, "asm")
+        machine: Any = names.get("machine")
+        device = names["device"]
 
-        def run(inputs: dict[str, Any]) -> list[Any]:
-            result = machine["main"](*[tvm.runtime.tensor(inputs[name], device) for name in names])
-            results = result if returns_tuple else [result]
+        def run(arrays: dict[str, Any]) -> list[Any]:
+            result = machine["main"](*[tvm.runtime.tensor(arrays[n], device) for n in inputs])
+            results = result if isinstance(result, tvm.ir.Array) else [result]
+            results = [results[at] for at in order] or results
             return [item.numpy() if hasattr(item, "numpy") else np.array(item) for item in results]
 
-        return run
+        return machine, run
+
+    def compile(self, model: Any, level: str, enter: Callable[[str], None]) -> Compiled:
+        return self._built(model, level, enter)[1]
+
+    def profile(self, model: Any, inputs: dict[str, Any], runs: int) -> list[list[Kernel]]:
+        if self.options["exec_mode"] != "bytecode" or self.spec.target != "cpu":
+            return []
+        machine, run = self._built(model, self.level, lambda stage: None)
+        return watching.timed_kernels(machine, lambda: run(inputs), runs)
+
+    def has_operator(self, file_format: str, name: str) -> bool | None:
+        return has_converter(file_format, name)
 
     def script(self, operators: Collection[str]) -> Script:
-        level, imported = self.level, "from tvm.relax.frontend.onnx import from_onnx"
-        lines = ["module = from_onnx(model)"]
-        if self.spec.format == "torch":
-            imported = "from tvm.relax.frontend.torch import from_exported_program"
-            exported = "torch.export.export(model, arguments(example))"
-            lines = [*MODEL_LINES, f"module = from_exported_program({exported})"]
-        host, mcpu, seed = (
-            str(self._host(level)),
-            self.options["mcpu"],
-            self.options["schedule_seed"],
+        recipe, is_tflite = (
+            self._recipe(self.level, tune_trials=0),
+            self.spec.format == "tensorflow",
         )
-        if mcpu:
-            cpu = "tvm.target.codegen.llvm_get_system_cpu()" if mcpu == "host" else ascii(mcpu)
-            host += f' | {{"mcpu": {cpu}}}'
-        lines += [f"device, target = tvm.{self.spec.target}(), tvm.target.Target({host})"]
-        if self.spec.target == "cuda":
-            lines += ["target = tvm.target.Target(tvm.target.Target.from_device(device), target)"]
-        context = ", ".join(f"{key}={value}" for key, value in self._context(level).items())
-        pipeline = ", relax_pipeline=relax.get_default_pipeline(target)" * self._fuses(level)
-        lines += [
-            f"with tvm.transform.PassContext({context}):",
-            *[
-                f"    module = relax.transform.{name}()(module)"
-                for name in self._graph_passes(level)
-            ],
-            *[f"    module = relax.transform.ConvertLayout({self._layouts()!a})(module)"]
-            * bool(self._layouts()),
-            *[f"    module = scheduled(module, {seed})"] * bool(seed),
-            f"    executable = tvm.compile(module, target{pipeline})",
-            'main = relax.VirtualMachine(executable, device)["main"]',
-            *["main(*[tvm.runtime.tensor(x, device) for x in inputs.values()])"] * self.runs_twice,
-            "result = main(*[tvm.runtime.tensor(x, device) for x in inputs.values()])",
+        imported, lines = import_lines(self.spec.format)
+        lines = [*recipe.helper_lines(), *lines, *recipe.target_lines(), *recipe.build_lines()]
+        arrays = "map(inputs.get, names)" if is_tflite else "inputs.values()"
+        call = f'machine["main"](*[tvm.runtime.tensor(x, device) for x in {arrays}])'
+        running = [
+            *recipe.load_lines(),
+            *[call] * self.runs_twice,
+            f"result = {call}",
             "results = result if isinstance(result, tvm.ir.Array) else [result]",
+            *["results = [results[at] for at in order]"] * is_tflite,
             'return [y.numpy() if hasattr(y, "numpy") else np.array(y) for y in results]',
         ]
-        lines = [inspect.getsource(scheduled)] * bool(seed) + lines
-        return Script(f"import tvm\nfrom tvm import relax\n{imported}", "\n".join(lines))
+        compiling = [
+            '[kernels.inspect_source("asm") for kernels in executable.mod.imports]',
+            'print("It compiles, and is not run on this machine.")',
+            "sys.exit()",
+        ]
+        threads = self.options["threads"]
+        imports = f'os.environ["TVM_NUM_THREADS"] = "{threads}"\n\n' * (threads > 1)
+        imports += f"import tvm\nfrom tvm import relax\n{imported}"
+        return Script(imports, "\n".join(lines + (running if recipe.runs else compiling)))
 
     def origin(self, stack: Sequence[str]) -> str:
         """An importer's fault lies in its converter, whatever that then called."""

@@ -40,6 +40,13 @@ class Xla(TensorFlowBackend):
         run(model.example)
         return run
 
+    def _devices(self) -> tuple[str, ...]:
+        """Their kernels are registered by the first compile."""
+        import tensorflow as tf
+
+        tf.function(tf.negative, jit_compile=True)(tf.zeros(1))
+        return (f"XLA_{'GPU' if self.spec.target == 'cuda' else 'CPU'}_JIT",)
+
     def transform_lines(self) -> list[str]:
         lines = ["compiled = tf.function(model, SIGNATURE, autograph=False, jit_compile=True)"]
         return lines + ["compiled(*arguments(example))"] * self.spec.other_example

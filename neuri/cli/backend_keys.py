@@ -6,12 +6,13 @@ from dataclasses import replace
 
 from neuri.abstract.op import FORMAT_DTYPES
 from neuri.backends.base import BackendSpec
-from neuri.backends.registry import EAGER, create, find
+from neuri.backends.registry import BUILT_IN, EAGER, create, find
 from neuri.cli.options import path
 from neuri.cli.schema import BackendKeys, Config
 from neuri.errors import UsageError, unknown
 
 _COMPILERS = {"onnx": "onnxruntime", "torch": "pt2", "tensorflow": "xla"}
+_TAKERS = {"TorchScript": ("torchjit", "torch_eager", "onnxruntime"), "TFLite": ("tflite", "tvm")}
 
 
 def _type(name: str) -> str:
@@ -42,10 +43,16 @@ def check_backend_keys(config: Config) -> None:
 
 def _spec(keys: BackendKeys, name: str, model_type: str | None, insist: bool) -> BackendSpec:
     """Unless it must have the model type, a back end that lacks it gets its own."""
-    formats = find(_type(name)).formats
+    kind = find(_type(name))
+    formats, options = kind.formats, dict(keys.options)
+    for key, value in keys.options.items():
+        if key in kind.paths and value and isinstance(value, str):
+            options[key] = str(path(value).absolute())
+        elif isinstance(kind.defaults.get(key), tuple) and isinstance(value, str):
+            options[key] = [value]
     chosen = model_type if model_type and (insist or model_type in formats) else formats[0]
     python = _python(keys.python)
-    return BackendSpec(_type(name), keys.optmax, keys.target, keys.options, chosen, python=python)
+    return BackendSpec(_type(name), keys.optmax, keys.target, options, chosen, python=python)
 
 
 def backend_specs(
@@ -71,3 +78,17 @@ def backend_specs(
     for spec in specs:
         create(spec)
     return tuple(specs)
+
+
+def specs_for_file(
+    config: Config, model_type: str, file_format: str | None
+) -> tuple[BackendSpec, ...]:
+    """`file_format` is that of a framework's own file, which only some back ends take."""
+    takers = _TAKERS.get(file_format or "", ())
+    if takers and not config.backend.type:
+        config = replace(config, backend=replace(config.backend, type=takers[0]))
+    specs = backend_specs(config, model_type)
+    for spec in specs:
+        if takers and spec.type in BUILT_IN and spec.type not in takers:
+            raise UsageError(f"a {file_format} file is for {', '.join(takers)}, not {spec.type}")
+    return specs

@@ -4,9 +4,13 @@ import logging
 import shlex
 import shutil
 import sys
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
+from rich import box
 from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 
 def console() -> Console:
@@ -14,6 +18,24 @@ def console() -> Console:
     return Console(
         markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 200
     )
+
+
+def printable(text: str) -> str:
+    """A name in a model may hold a terminal's control codes."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def print_table(
+    headings: Sequence[str], rows: Iterable[Sequence[object]], numbers: Collection[str] = ()
+) -> None:
+    table = Table(box=box.SIMPLE_HEAD)
+    for heading in headings:
+        table.add_column(
+            heading, justify="right" if heading in numbers else "left", overflow="fold"
+        )
+    for row in rows:
+        table.add_row(*[Text(printable(str(cell))) for cell in row])
+    console().print(table)
 
 
 def say(text: str = "") -> None:

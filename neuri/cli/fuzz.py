@@ -17,7 +17,7 @@ from neuri.fuzzer.campaign import Campaign, CampaignSettings
 def _settings(config: Config) -> CampaignSettings:
     keys, specs = config.fuzz, backend_specs(config)
     return CampaignSettings(
-        generator=options.generator_settings(config.mgen, specs, for_campaign=True),
+        generator=options.generator_settings(config, specs, for_campaign=True),
         specs=specs,
         root=options.root(config),
         seed=options.seed("fuzz.seed", config.mgen.seed if keys.seed is None else keys.seed),

@@ -11,7 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 from neuri.cli.schema import BackendKeys, CompareKeys, Config
 from neuri.errors import UsageError, closest, unknown
 
-_OPEN_ENDED = ("backend.options", "cmp.with.options")
+_OPEN_ENDED = ("backend.options", "cmp.with.options", "model.sizes")
 
 
 def as_typed(config: Config) -> dict[str, Any]:

@@ -11,6 +11,9 @@ _COMMANDS = {
     "model_gen": "generate one model",
     "model_exec": "run and judge a model, or replay a finding",
     "model_reduce": "reduce a failing model, and name the pass at fault",
+    "model_check": "say which of a model's operators a back end supports",
+    "model_debug": "time a model's nodes, and name the first that goes wrong",
+    "model_convert": "write a model in another format",
     "report": "write a report folder's page afresh",
     "recheck": "say which of a report folder's findings are fixed",
     "mark_known": "mark a finding as a known bug",
@@ -19,7 +22,7 @@ _COMMANDS = {
 _USAGE = "\n".join(
     [
         "usage: neuri COMMAND [key=value ...]\n",
-        *[f"  {name:<14}{summary}" for name, summary in _COMMANDS.items()],
+        *[f"  {name:<15}{summary}" for name, summary in _COMMANDS.items()],
         "\n`neuri COMMAND --help` lists the keys.",
     ]
 )

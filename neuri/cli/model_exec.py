@@ -17,13 +17,12 @@ from neuri.cli.schema import Config
 from neuri.errors import UsageError
 from neuri.oracles.verdict import Verdict
 
-# A user's model may be far larger than a generated one, and take so many times as long.
-_PATIENCE = 3
-
 
 def _describe(judgement: Judgement, sandbox: Sandbox, alone: bool) -> str:
-    backend, outcome, against = judgement
+    backend, outcome, against, _ = judgement
     head = f"  {backend.describe(sandbox.version(backend.spec))}: {outcome.verdict}"
+    if outcome.verdict is Verdict.PASS and not backend.runs:
+        return f"{head}: it compiles, and was not run"
     if outcome.verdict is Verdict.PASS:
         unjudged = "it runs, but there is no oracle file and no cmp.with to compare with"
         return f"{head}: " + (
@@ -59,7 +58,7 @@ def run(config: Config) -> int:
         raise UsageError("name a model, as in model.path=neuri_output/model.onnx")
     options.seed("mgen.seed", config.mgen.seed)
     save, codes = None if config.cmp.save is None else options.path(config.cmp.save), []
-    with Sandboxes(config, _PATIENCE) as sandboxes:
+    with Sandboxes(config) as sandboxes:
         for number, path in enumerate(paths, 1):
             try:
                 _print(path, replayed := judged(config, path, sandboxes))

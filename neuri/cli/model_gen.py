@@ -57,7 +57,7 @@ def run(config: Config) -> int:
     backend = create(specs[0])
     folder, picture = options.path(config.mgen.save), options.picture(config)
     seed = options.seed("mgen.seed", config.mgen.seed)
-    settings = options.generator_settings(config.mgen, specs)
+    settings = options.generator_settings(config, specs)
     space = Space(settings, config.backend.type and backend.name)
     needs_one = config.backend.type or specs[0].format != "onnx"
     timeout = options.test_timeout(config, specs, factor=3)

@@ -20,16 +20,13 @@ _FOLDER = "neuri_reduced"
 
 def run(config: Config) -> int:
     check_backend_keys(config)
-    paths = options.listed(config.model.path)
-    if len(paths) != 1:
-        raise UsageError("name one model, as in model.path=neuri_output/model.onnx")
-    path, folder = options.path(paths[0]), options.path(config.cmp.save or _FOLDER)
+    path, folder = options.one_model(config), options.path(config.cmp.save or _FOLDER)
     with Sandboxes(config) as sandboxes:
         replayed = judged(config, path, sandboxes)
         if failed := replayed.failed:
             save_finding(config, replayed, failed, folder, must_reduce=True)
             return OK
-    backend, outcome, _ = replayed.judgements[0]
+    backend, outcome, *_ = replayed.judgements[0]
     if outcome.verdict is Verdict.UNSUPPORTED:
         say(f"{backend.name} does not support {path}: {backend.gist(outcome.message)}")
         return UNSUPPORTED

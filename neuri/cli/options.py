@@ -18,6 +18,7 @@ from neuri.errors import UsageError, unknown
 from neuri.files import write_json
 from neuri.formats import drawing
 from neuri.fuzzer.known import KnownBugs
+from neuri.generators.motifs import Motif
 from neuri.generators.settings import Settings
 from neuri.ops import select
 
@@ -34,6 +35,12 @@ def path(text: Any) -> Path:
     if not str(text):
         raise UsageError("a path is empty")
     return Path(str(text)).expanduser()
+
+
+def one_model(config: Config) -> Path:
+    if len(paths := listed(config.model.path)) != 1:
+        raise UsageError("name one model, as in model.path=neuri_output/model.onnx")
+    return path(paths[0])
 
 
 def duration(key: str, text: str) -> float:
@@ -125,9 +132,21 @@ def _opsets(keys: GeneratorKeys, has_onnx: bool, for_campaign: bool) -> tuple[in
     return OPSETS if for_campaign else (max([DEFAULT_OPSET, *[op.since for op in named]]),)
 
 
+def _borrowed(config: Config) -> tuple[Motif, ...]:
+    if config.mgen.from_model is None:
+        return ()
+    if config.mgen.method != "concolic":
+        raise UsageError("mgen.from_model needs mgen.method=concolic")
+    # Few campaigns need the readers, which take time to import.
+    from neuri.generators.borrowed import borrowed_motifs
+
+    return borrowed_motifs(path(config.mgen.from_model), config.model.sizes)
+
+
 def generator_settings(
-    keys: GeneratorKeys, specs: Sequence[BackendSpec], for_campaign: bool = False
+    config: Config, specs: Sequence[BackendSpec], for_campaign: bool = False
 ) -> Settings:
+    keys = config.mgen
     kinds, formats = [find(spec.type) for spec in specs], [spec.format for spec in specs]
     takes_dynamic = all(kind.takes_dynamic for kind in kinds) and set(formats) == {"onnx"}
     if keys.dynamic and not takes_dynamic:
@@ -141,6 +160,7 @@ def generator_settings(
         formats=tuple(dict.fromkeys(formats)),
         opsets=_opsets(keys, "onnx" in formats, for_campaign),
         motifs=keys.motifs,
+        borrowed=_borrowed(config),
         dynamic_share=usual_share if keys.dynamic is None else float(keys.dynamic),
         dtype_choices=dtypes(keys, specs),
         method=keys.method,

@@ -59,7 +59,7 @@ def run(config: Config) -> int:
     folders, results = finding_folders(root), []
     if not folders and not is_report(root):
         raise UsageError(f"{root} is not a report folder; name one with fuzz.root")
-    with Sandboxes(config) as sandboxes:
+    with Sandboxes(config, patience=1) as sandboxes:
         for folder in folders:
             if result := _one(config, folder, sandboxes, known):
                 results.append(result)

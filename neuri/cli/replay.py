@@ -11,12 +11,13 @@ from neuri.analysis.bench import Bench
 from neuri.analysis.diagnosis import diagnose
 from neuri.analysis.driving import native_weights, unoptimised
 from neuri.analysis.execute import Judgement, execute
-from neuri.analysis.subject import Subject, load_subject
+from neuri.analysis.subject import InputKeys, Subject, load_subject
 from neuri.backends.base import Backend, BackendSpec
-from neuri.backends.registry import create, eager_of
+from neuri.backends.health import check_options
+from neuri.backends.registry import create, eager_of, storable
 from neuri.backends.sandbox import Sandbox
 from neuri.cli import options
-from neuri.cli.backend_keys import backend_specs
+from neuri.cli.backend_keys import backend_specs, specs_for_file
 from neuri.cli.console import plural, say, warn
 from neuri.cli.schema import BackendKeys, Config
 from neuri.errors import UsageError
@@ -24,11 +25,14 @@ from neuri.formats.drawing import INSTALL_HINT
 from neuri.formats.model_file import ModelFile, open_model
 from neuri.fuzzer.finding import ISSUE, SCRIPT, describe, stored_backend, write_finding
 
+# A user's model may be far larger than a generated one, and take so many times as long.
+_PATIENCE = 3
+
 
 class Sandboxes(ExitStack):
     """One for each choice of back ends."""
 
-    def __init__(self, config: Config, patience: float = 1) -> None:
+    def __init__(self, config: Config, patience: float = _PATIENCE) -> None:
         super().__init__()
         self._config = config
         self._patience = patience
@@ -38,7 +42,10 @@ class Sandboxes(ExitStack):
         if repr(specs) not in self._open:
             timeout = options.test_timeout(self._config, specs, self._patience)
             sandbox = Sandbox(specs, timeout, ["neuri.analysis.bench"])
-            self._open[repr(specs)] = self.enter_context(sandbox)
+            self.enter_context(sandbox)
+            for spec in specs:
+                check_options(sandbox, spec)
+            self._open[repr(specs)] = sandbox
         return self._open[repr(specs)]
 
 
@@ -49,13 +56,15 @@ def _trusted(stored: BackendSpec, path: Path) -> BackendSpec:
         raise UsageError(
             f"{path} was found with code outside neuri; name it: backend.type={stored.type}{python}"
         )
-    return stored
+    return storable(stored) if stored.type else stored
 
 
 def _specs(config: Config, file: ModelFile) -> tuple[BackendSpec, ...]:
     """With no back end named, a finding replays on its own."""
     stored = stored_backend(file.folder)
-    first, *others = backend_specs(config, file.model_type)
+    first, *others = specs_for_file(
+        config, file.model_type, file.foreign and file.foreign.file_format
+    )
     if stored and config.backend == BackendKeys():
         first = _trusted(stored, file.path)
     elif stored:
@@ -81,7 +90,7 @@ def spec_for_recheck(config: Config, folder: Path, name: str) -> BackendSpec | N
         python=asked.python,
         optmax=stored.optmax and keys.optmax,
         target=stored.target if keys.target == BackendKeys.target else keys.target,
-        options={**stored.options, **keys.options},
+        options={**storable(replace(stored, type=own_type)).options, **keys.options},
     )
 
 
@@ -96,26 +105,32 @@ class Replayed(NamedTuple):
         return next((j for j in self.judgements if j.outcome.verdict.is_bug), None)
 
 
-def judged(config: Config, path: Path, sandboxes: Sandboxes) -> Replayed:
+def opened(
+    config: Config, path: Path, sandboxes: Sandboxes
+) -> tuple[Subject, Sandbox, list[Backend]]:
     raw_input = None if config.cmp.raw_input is None else options.path(config.cmp.raw_input)
     seed, file = options.seed("mgen.seed", config.mgen.seed), open_model(path)
     specs = _specs(config, file)
     sandbox, backends = sandboxes.of(specs), [create(spec) for spec in specs]
-    weights = partial(native_weights, sandbox, eager_of(backends[0]))
     subject = load_subject(
         file,
-        config.cmp.oracle,
-        raw_input,
-        seed,
-        weights,
+        InputKeys(config.cmp.oracle, raw_input, seed, config.model.sizes),
+        partial(native_weights, sandbox, eager_of(backends[0])),
         partial(unoptimised, sandbox, backends[0]),
     )
+    return subject, sandbox, backends
+
+
+def judged(config: Config, path: Path, sandboxes: Sandboxes) -> Replayed:
+    subject, sandbox, backends = opened(config, path, sandboxes)
     return Replayed(subject, sandbox, backends, execute(subject, sandbox, backends))
 
 
-def _case(subject: Subject) -> Case:
+def case_for(subject: Subject, purpose: str) -> Case:
     if subject.case is None:
-        raise UsageError(f"{subject.file.path} cannot be made into a finding: {subject.obstacle}")
+        is_torch = subject.file.model_type == "torch" and purpose != "converted"
+        advice = "; model_convert makes an ONNX model of it" * is_torch
+        raise UsageError(f"{subject.file.path} cannot be {purpose}: {subject.obstacle}{advice}")
     return subject.case
 
 
@@ -123,7 +138,8 @@ def save_finding(
     config: Config, replayed: Replayed, failed: Judgement, folder: Path, must_reduce: bool = False
 ) -> None:
     subject, spec, bench = replayed.subject, failed.backend.spec, Bench(replayed.sandbox)
-    case, outcome, picture = _case(subject), failed.outcome, options.picture(config)
+    whole, picture = case_for(subject, "made into a finding"), options.picture(config)
+    case, outcome = failed.small or whole, failed.outcome
     if not subject.file.graph or subject.stored or subject.stored_gradients or subject.file.text:
         outcome = bench.examine(spec, case)
     if not outcome.verdict.is_bug:
@@ -135,6 +151,7 @@ def save_finding(
         raise UsageError(f"cmp.save={folder} would replace the model; choose another folder")
     reduce, seconds = must_reduce or config.fuzz.reduce, options.reduce_seconds(config)
     diagnosis = diagnose(bench, spec, case, outcome, reduce, seconds)
+    diagnosis.nodes_before = len(whole.graph.nodes)
     finding = describe(diagnosis, replayed.sandbox.version(spec), None)
     options.known_bugs(config).label(finding)
     written = write_finding(folder, diagnosis, finding, picture)

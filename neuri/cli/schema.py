@@ -12,6 +12,7 @@ REPORT_ROOT = "fuzz_report"
 class ModelKeys:
     type: str | None = None
     path: Any = None
+    sizes: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -41,6 +42,7 @@ class GeneratorKeys:
     opset: Any = None
     motifs: bool = True
     dynamic: bool | None = None
+    from_model: str | None = None
 
 
 @dataclass
@@ -79,6 +81,26 @@ class KnownKeys:
 class DebugKeys:
     viz: bool = False
     viz_fmt: str = "png"
+    save: str = "neuri_debug"
+    by: str | None = None
+    warmup: int = 1
+    repeat: int = 5
+    min_time: float = 0.0
+    node: str | None = None
+    dump: bool = False
+
+
+@dataclass
+class CheckKeys:
+    names: bool = False
+    expand: bool = False
+
+
+@dataclass
+class ConvertKeys:
+    to: str | None = None
+    save: str = "neuri_converted"
+    tool: str | None = None
 
 
 @dataclass
@@ -96,4 +118,6 @@ class Config:
     fuzz: FuzzKeys = field(default_factory=FuzzKeys)
     known: KnownKeys = field(default_factory=KnownKeys)
     debug: DebugKeys = field(default_factory=DebugKeys)
+    check: CheckKeys = field(default_factory=CheckKeys)
+    convert: ConvertKeys = field(default_factory=ConvertKeys)
     out: OutKeys = field(default_factory=OutKeys)

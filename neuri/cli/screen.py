@@ -147,6 +147,9 @@ def conclude(campaign: Campaign) -> None:
         f"{plural(summary.tests, 'test')} in {summary.seconds:.1f} s ({_speed(summary)}): "
         f"{_verdicts(summary)}."
     )
+    for backend in campaign.backends:
+        if not backend.runs:
+            say(f"{backend.name} only compiled the models: none was run, and no result was judged.")
     for reason, count in campaign.invalid_reasons.most_common(3):
         say(f"{plural(count, 'test')} could not be made or judged, by no fault of the compiler:")
         say(f"  {reason.strip().splitlines()[-1]}")

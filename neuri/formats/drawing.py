@@ -47,7 +47,7 @@ def leaf_lines(graph: Graph, name: str) -> list[str]:
     return [*lines, str(graph.idioms[name])] if name in graph.idioms else lines
 
 
-def draw(graph: Graph, file_format: str) -> tuple[str, bytes]:
+def draw(graph: Graph, file_format: str, marked: Node | None = None) -> tuple[str, bytes]:
     """Return a file's name and content: the picture, or its source if `dot` is not installed."""
     font = {"fontname": "Helvetica", "fontsize": "11"}
     picture = graphviz.Digraph(node_attr=font | {"style": "filled"}, edge_attr=font)
@@ -61,10 +61,10 @@ def draw(graph: Graph, file_format: str) -> tuple[str, bytes]:
         identifier = f"n{index}"
         picture.node(
             identifier,
-            _label(*node_lines(node)),
+            _label(*node_lines(node), *["first to diverge"] * (node is marked)),
             shape="box",
             style="filled,rounded",
-            fillcolor="#dae8fc",
+            fillcolor="#ff9999" if node is marked else "#dae8fc",
         )
         for position, operand in enumerate(node.inputs):
             if operand is not None:

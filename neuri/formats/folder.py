@@ -1,13 +1,10 @@
 """The folder that holds one test: its model, its Graph and its oracle."""
 
-import io
 import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from neuri.abstract.graph import Case
 from neuri.abstract.intervals import Value
@@ -18,14 +15,15 @@ from neuri.files import write_atomic
 from neuri.formats import drawing
 from neuri.formats.graph_json import to_json
 from neuri.formats.onnx_writer import to_onnx
-from neuri.formats.oracle_file import Oracle
+from neuri.formats.oracle_file import Oracle, npz_bytes
 
 MODEL, GRAPH, ORACLE = "model.onnx", "graph.json", "oracle.pkl"
 SOURCE, WEIGHTS = "model.py", "weights.npz"
 # A list of files that someone has edited must not lead to any other.
 _OURS = re.compile(
-    r"model\.(onnx|py|pth)|graph\.(json|png|svg|dot)|oracle\.pkl|weights\.npz"
-    r"|finding\.json|repro\.py|issue\.md|saved_model/(variables/)?\w[\w.-]*"
+    r"model\.(onnx|py|pth)|graph\.(json|yaml|png|svg|dot)|oracle\.pkl|weights\.npz"
+    r"|finding\.json|repro\.py|issue\.md|(debug|trace)\.json|(tensors|node)\.npz"
+    r"|saved_model/(variables/)?\w[\w.-]*"
 )
 
 
@@ -39,10 +37,10 @@ class Written(NamedTuple):
     gradients: Arrays = {}  # noqa: RUF012
 
 
-def _own_files(folder: Path) -> list[str]:
+def _own_files(index: Path) -> list[str]:
     """The files that an earlier save here recorded as written."""
     try:
-        files = json.loads((folder / GRAPH).read_bytes())["files"]
+        files = json.loads(index.read_bytes())["files"]
         return [name for name in files if _OURS.fullmatch(name)]
     except (OSError, ValueError, KeyError, TypeError):
         return []
@@ -51,9 +49,7 @@ def _own_files(folder: Path) -> list[str]:
 def _model_files(model: bytes | Source) -> dict[str, bytes]:
     if isinstance(model, bytes):
         return {MODEL: model}
-    weights = io.BytesIO()
-    np.savez(weights, **model.weights)
-    return {SOURCE: model.text.encode(), WEIGHTS: weights.getvalue()}
+    return {SOURCE: model.text.encode(), WEIGHTS: npz_bytes(model.weights)}
 
 
 def _remove(folder: Path, name: str) -> None:
@@ -78,20 +74,25 @@ def save_test(
     files[ORACLE] = Oracle(case.inputs, outputs, "neuri reference").to_bytes()
     if picture:
         files.update([drawing.draw(graph, picture)])
-    names = [GRAPH, *files]
-    own = _own_files(folder)
+    return replace_files(folder, GRAPH, to_json(graph) | {"model_type": written.model_type}, files)
+
+
+def replace_files(
+    folder: Path, index: str, document: dict[str, Any], files: Mapping[str, bytes]
+) -> list[str]:
+    """`index` gets the document and a list of the files, by which the next save knows its own."""
+    names, own = [index, *files], _own_files(folder / index)
     for name in names:
         if name not in own and (folder / name).exists():
             raise UsageError(
                 f"{folder / name} was not written by neuri; move it or choose another folder"
             )
-    document = to_json(graph) | {"model_type": written.model_type, "files": names}
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name in set(own) - set(names):
             _remove(folder, name)
         # The list of files goes first, so that a save that is cut short can be replaced.
-        write_atomic(folder / GRAPH, json.dumps(document).encode() + b"\n")
+        write_atomic(folder / index, json.dumps(document | {"files": names}).encode() + b"\n")
         for name, content in files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             write_atomic(folder / name, content)

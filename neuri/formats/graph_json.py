@@ -1,21 +1,24 @@
-"""The Graph as versioned JSON."""
+"""The Graph as versioned JSON, or the same document as YAML."""
 
 import base64
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import yaml
 
 from neuri.abstract.body import Body, Statement
 from neuri.abstract.dtypes import DType
 from neuri.abstract.graph import Graph, Idiom, Node, Scalar
 from neuri.abstract.tensor import Array, Shape, TensorType
 from neuri.errors import UsageError
-from neuri.files import read_json
+from neuri.files import read_json, versioned
 from neuri.ops.opaque import Observed
 
 FORMAT = 1
+SUFFIXES = (".json", ".yaml", ".yml")
 
 
 def _text(data: Array) -> str:
@@ -142,8 +145,22 @@ def _check_names(graph: Graph) -> None:
         raise ValueError(f"{untyped.pop()} has no type")
 
 
+def as_yaml(document: dict[str, Any]) -> bytes:
+    plain = json.loads(json.dumps(document))
+    return str(yaml.safe_dump(plain, sort_keys=False, default_flow_style=None)).encode()
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    if path.suffix.lower() == ".json":
+        return read_json(path, FORMAT)
+    try:
+        return versioned(yaml.safe_load(path.read_bytes()), path, FORMAT)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+
+
 def load_graph(path: Path) -> Graph:
-    document = read_json(path, FORMAT)
+    document = read_document(path)
     try:
         return from_json(document)
     except KeyError as error:

@@ -1,4 +1,4 @@
-"""Opening what a user names as a model: an ONNX file, or anything that `model_gen` wrote."""
+"""Opening what a user names as a model: a file of any format, or what `model_gen` wrote."""
 
 import contextlib
 from dataclasses import dataclass, replace
@@ -12,8 +12,9 @@ from neuri.abstract.graph import Graph, InvalidGraph
 from neuri.abstract.op import FORMAT_DTYPES
 from neuri.abstract.tensor import Arrays
 from neuri.errors import UsageError
-from neuri.files import read_json
 from neuri.formats import folder, graph_json
+from neuri.formats.inventory import MODEL_TYPES, format_of, read_inventory
+from neuri.formats.inventory.entries import Inventory, Port
 from neuri.formats.onnx_reader import declared_inputs, load_onnx
 from neuri.formats.onnx_writer import PRODUCER, declared_shape, to_onnx
 
@@ -29,24 +30,25 @@ class ModelFile:
     # The text of a `model.py` that was named, and the file that holds its weights.
     text: str | None = None
     weights: Path | None = None
+    # What is in a framework's own file, which has no Graph.
+    foreign: Inventory | None = None
 
     @property
-    def inputs(self) -> dict[str, tuple[Any, tuple[int | None, ...]]]:
-        if not self.graph:
+    def inputs(self) -> dict[str, Port]:
+        if self.foreign:
+            return {port.name: port for port in self.foreign.inputs}
+        if not (graph := self.graph):
             return declared_inputs(self.onnx)
-        types = {name: self.graph.types[name] for name in self.graph.inputs}
-        shapes = {name: declared_shape(self.graph, name) for name in types}
         return {
-            name: (
-                tensor.dtype.numpy,
-                tuple(None if isinstance(d, str) else d for d in shapes[name]),
-            )
-            for name, tensor in types.items()
+            name: Port(name, graph.types[name].dtype.numpy.name, declared_shape(graph, name))
+            for name in graph.inputs
         }
 
     @property
     def outputs(self) -> list[str]:
-        return list(self.graph.outputs) if self.graph else [y.name for y in self.onnx.graph.output]
+        if self.graph:
+            return list(self.graph.outputs)
+        return [y.name for y in (self.foreign.outputs if self.foreign else self.onnx.graph.output)]
 
 
 def _onnx_file(path: Path) -> ModelFile:
@@ -61,7 +63,7 @@ def _onnx_file(path: Path) -> ModelFile:
 
 def _graph_file(path: Path, graph_path: Path) -> ModelFile:
     graph = graph_json.load_graph(graph_path)
-    model_type = read_json(graph_path, graph_json.FORMAT).get("model_type", "onnx")
+    model_type = graph_json.read_document(graph_path).get("model_type", "onnx")
     if model_type not in list(FORMAT_DTYPES):
         raise UsageError(f"{graph_path} has the unknown model_type {model_type!r}")
     model = None
@@ -74,26 +76,38 @@ def _graph_file(path: Path, graph_path: Path) -> ModelFile:
     return ModelFile(path, graph_path.parent, model_type, graph, model)
 
 
-def open_model(path: Path) -> ModelFile:
-    if not path.exists():
-        raise UsageError(f"there is no model at {path}")
-    suffix = path.suffix.lower()
-    if suffix == ".json" and path.is_file():
-        return _graph_file(path, path)
-    if (path / folder.GRAPH).is_file():
-        return _graph_file(path, path / folder.GRAPH)
+def _other_file(path: Path) -> ModelFile:
+    if format_of(path) == "ONNX":
+        return _onnx_file(path)
+    found = read_inventory(path)
+    return ModelFile(path, path.parent, MODEL_TYPES[found.file_format], None, foreign=found)
+
+
+def own_graph(path: Path) -> Path | None:
+    """The Graph's file, if the path is one, or is a folder or a framework's file of neuri's."""
+    if path.suffix.lower() in graph_json.SUFFIXES and path.is_file():
+        return path
     artefact = path.parent if path.name == "saved_model.pb" else path
-    if suffix not in (".py", ".pth", ".pt") and not (artefact / "saved_model.pb").is_file():
-        return _onnx_file(path / folder.MODEL if path.is_dir() else path)
-    graph_path = artefact.absolute().parent / folder.GRAPH
-    if not graph_path.is_file():
-        raise UsageError(
-            f"there is no {folder.GRAPH} beside {artefact}; of PyTorch and TensorFlow models, "
-            "only those that neuri wrote can be run"
-        )
+    is_ours = artefact.name in ("saved_model", "model.pth") or path.suffix.lower() in (
+        ".py",
+        ".pth",
+    )
+    places = [path / folder.GRAPH, *[artefact.absolute().parent / folder.GRAPH] * is_ours]
+    return next((place for place in places if place.is_file() and path.exists()), None)
+
+
+def open_model(path: Path) -> ModelFile:
+    suffix, graph_path = path.suffix.lower(), own_graph(path)
+    if graph_path is None:
+        if suffix == ".py" and path.exists():
+            raise UsageError(
+                f"there is no {folder.GRAPH} beside {path}; of Python files, only those that neuri "
+                "wrote can be run"
+            )
+        return _other_file(path / folder.MODEL if (path / folder.MODEL).is_file() else path)
     file = _graph_file(path, graph_path)
     if suffix != ".py":
-        return replace(file, weights=path if suffix in (".pth", ".pt") else None)
+        return replace(file, weights=path if suffix == ".pth" else None)
     try:
         compile(text := path.read_text("utf-8-sig"), path, "exec")
     except (SyntaxError, ValueError) as error:

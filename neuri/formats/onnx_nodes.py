@@ -69,6 +69,13 @@ def _attribute(proto: AttributeProto) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
+def plain_attributes(proto: NodeProto) -> dict[str, Any]:
+    """Those that are a number, a word, a dtype or a list of integers."""
+    kinds = (AttributeProto.INT, AttributeProto.FLOAT, AttributeProto.STRING, AttributeProto.INTS)
+    plain = [item for item in proto.attribute if item.type in kinds]
+    return {a.name: _attribute(a) for a in plain if a.name not in _NAME_A_DTYPE or a.i in _DTYPES}
+
+
 def _record(proto: NodeProto, types: Mapping[str, TensorType], opset: int) -> Op:
     for op in CATALOGUE.values():
         if op.onnx == proto.op_type and proto.domain in STANDARD and op.since <= opset:

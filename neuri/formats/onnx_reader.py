@@ -1,45 +1,74 @@
 """Reading ONNX files."""
 
 import json
+from math import prod
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper as external
 from onnx import helper
 
 from neuri.abstract.tensor import Arrays
 from neuri.errors import UsageError
+from neuri.formats.inventory.entries import Port
 from neuri.formats.onnx_writer import PINNED_KEY
 
+_SMALL = 64
 
-def load_onnx(path: Path) -> onnx.ModelProto:
-    """Read a model that passes ONNX's checker, since an invalid one proves nothing."""
+
+def load_onnx(path: Path, for_running: bool = True) -> onnx.ModelProto:
+    """One to run must pass ONNX's checker, since an invalid model proves nothing.
+
+    Otherwise it need only be whole, and of its external data only the small tensors are read.
+    """
     try:
-        text = path.suffix.lower() in (".onnxtxt", ".onnxtext")
-        model = onnx.parser.parse_model(path.read_text("utf-8-sig")) if text else onnx.load(path)
-        onnx.checker.check_model(model, full_check=True)
+        if path.suffix.lower() in (".onnxtxt", ".onnxtext"):
+            model = onnx.parser.parse_model(path.read_text("utf-8-sig"))
+        else:
+            model = onnx.load(path, load_external_data=False)
+        if not (model.HasField("graph") and model.opset_import):
+            raise ValueError("it has no graph or no opset, so it is truncated or of another format")
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    except DecodeError as error:
+        raise UsageError(
+            f"{path} is not a valid ONNX model: it is truncated, or of another format"
+        ) from error
+    except Exception as error:
+        raise UsageError(f"{path} is not a valid ONNX model: {str(error).strip()}") from error
+    try:
+        if for_running:
+            external.load_external_data_for_model(model, str(path.parent))
+            onnx.checker.check_model(model, full_check=True)
+        for tensor in filter(external.uses_external_data, model.graph.initializer):
+            if prod(tensor.dims) <= _SMALL:
+                external.load_external_data_for_tensor(tensor, str(path.parent))
+                tensor.data_location = onnx.TensorProto.DEFAULT
     except Exception as error:
         raise UsageError(f"{path} is not a valid ONNX model: {str(error).strip()}") from error
     return model
 
 
-def declared_inputs(model: onnx.ModelProto) -> dict[str, tuple[Any, tuple[int | None, ...]]]:
-    """Each input's NumPy dtype and shape, with None for a dimension that is left open."""
+def port_of(name: str, stated: onnx.TypeProto) -> Port:
+    tensor, kind = stated.tensor_type, stated.WhichOneof("value")
+    if kind != "tensor_type" or not tensor.elem_type:
+        return Port(name, (kind or "").removesuffix("_type") * (kind != "tensor_type"))
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type).name.replace("object", "string")
+    dims = [
+        d.dim_value if d.HasField("dim_value") else d.dim_param or None for d in tensor.shape.dim
+    ]
+    return Port(name, dtype, tuple(dims) if tensor.HasField("shape") else None)
+
+
+def declared_inputs(model: onnx.ModelProto) -> dict[str, Port]:
     constants = {tensor.name for tensor in model.graph.initializer}
-    declared = {}
-    for info in model.graph.input:
-        if info.name not in constants:
-            if not info.type.HasField("tensor_type"):
-                raise UsageError(f"the model's input {info.name} is not a tensor")
-            tensor = info.type.tensor_type
-            shape = tuple(
-                d.dim_value if d.HasField("dim_value") else None for d in tensor.shape.dim
-            )
-            declared[info.name] = helper.tensor_dtype_to_np_dtype(tensor.elem_type), shape
-    return declared
+    given = [info for info in model.graph.input if info.name not in constants]
+    for info in given:
+        if not info.type.HasField("tensor_type"):
+            raise UsageError(f"the model's input {info.name} is not a tensor")
+    return {info.name: port_of(info.name, info.type) for info in given}
 
 
 def pinned_inputs(model: onnx.ModelProto) -> Arrays:
@@ -51,7 +80,7 @@ def pinned_inputs(model: onnx.ModelProto) -> Arrays:
     try:
         pinned = json.loads(stored.get(PINNED_KEY, "{}")).items()
         return {
-            name: np.array(data, declared[name][0]) for name, data in pinned if name in declared
+            name: np.array(data, declared[name].dtype) for name, data in pinned if name in declared
         }
     except (AttributeError, OverflowError, TypeError, ValueError) as error:
         raise UsageError(f"the model's metadata {PINNED_KEY} is damaged: {error}") from error

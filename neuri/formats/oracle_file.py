@@ -3,6 +3,7 @@
 import io
 import pickle
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -105,3 +106,13 @@ def load_oracle(path: Path) -> Oracle:
 def load_inputs(path: Path) -> Arrays:
     """Read arrays by name from an `.npz` or a `.pkl`."""
     return _arrays(_read(path), str(path))
+
+
+def npz_bytes(arrays: Mapping[str, Any]) -> bytes:
+    """As `np.savez`, which would take a tensor named `file` for its own argument."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, data in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, data, allow_pickle=False)
+    return buffer.getvalue()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from neuri.abstract.binding import bind
 from neuri.abstract.body import Body
-from neuri.abstract.graph import Graph, InvalidGraph, Node
+from neuri.abstract.graph import Case, Graph, InvalidGraph, Node
 from neuri.abstract.op import Call, Spelling
 from neuri.abstract.tensor import Arrays
 from neuri.ops import record
@@ -25,7 +25,8 @@ _TAKEN = {
     "training",
     "i",
     "go",
-}  # A word, or an equation of Einsum.
+}
+# A word, or an equation of Einsum.
 _WORDS = re.compile(r"\w+|([A-Za-z, ]|\.\.\.|->)*")
 
 MAIN = """
@@ -50,10 +51,35 @@ class Step(NamedTuple):
     spelling: Spelling
 
 
+def _is_variable(name: str) -> bool:
+    is_word = name.isidentifier() and name.isascii() and name[0] != "_"
+    return is_word and not keyword.iskeyword(name) and name not in _TAKEN
+
+
+def as_variables(case: Case) -> tuple[Case, dict[str, str]]:
+    """The case with names that suit Python, and what each that has changed was before."""
+    graph, names = case.graph, dict[str, str]()
+    # A module has attributes of its own, such as `half` and `name`.
+    unfit = [
+        n for n in graph.types if not _is_variable(n) or (n.isalpha() and n in graph.constants)
+    ]
+    for name in unfit:
+        word = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")
+        word = word if _is_variable(word) and word != name else f"t_{word}"
+        while word in graph.types or word in names:
+            word += "_"
+        names[word] = name
+    if not names:
+        return case, names
+    new = {old: word for word, old in names.items()}
+    inputs = {new.get(name, name): data for name, data in case.inputs.items()}
+    return Case(graph.renamed(new), inputs), names
+
+
 def _check_words(graph: Graph) -> None:
     """Names and attributes become code, and a graph may come from anyone."""
     for name in graph.types:
-        if not re.fullmatch(r"[A-Za-z]\w*", name) or keyword.iskeyword(name) or name in _TAKEN:
+        if not _is_variable(name):
             raise InvalidGraph(f"the tensor name {name!r} cannot be a Python variable")
     for node in graph.nodes:
         _check_attribute(node.op, tuple(node.attrs.values()))

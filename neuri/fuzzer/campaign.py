@@ -11,7 +11,7 @@ from pathlib import Path
 from neuri.backends.base import BackendSpec
 from neuri.backends.health import opsets_taken
 from neuri.backends.monitor import Monitor
-from neuri.backends.registry import create, with_eager
+from neuri.backends.registry import create, storable, with_eager
 from neuri.backends.support import SupportCache
 from neuri.errors import UsageError
 from neuri.fuzzer.batches import BatchResult
@@ -73,7 +73,7 @@ def _same_build(found: BackendSpec, ours: BackendSpec) -> bool:
     """Apart from what a campaign varies."""
     varied = create(ours).varied
     options = {k: v for k, v in found.options.items() if k in ours.options or k not in varied}
-    return replace(found, other_example=False, options=options) == ours
+    return replace(found, other_example=False, options=options) == storable(ours)
 
 
 class Campaign:
@@ -200,6 +200,8 @@ class Campaign:
 
     def _absorb(self, result: BatchResult) -> None:
         self.summary.count(result)
+        if not self.backends[0].runs:
+            self.summary.compiled_only = self.summary.verdicts[Verdict.PASS]
         for tested in result.tested:
             if tested.verdict is not Verdict.INVALID:
                 self._invalid_streak = 0

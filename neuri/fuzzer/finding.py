@@ -15,6 +15,7 @@ from neuri.analysis.diagnosis import NONFINITE, Diagnosis
 from neuri.analysis.signature import stated, summary_of, symptom_words
 from neuri.backends.base import BackendSpec
 from neuri.backends.jobs import Job
+from neuri.backends.registry import storable
 from neuri.errors import UsageError
 from neuri.files import json_bytes, read_json
 from neuri.formats import folder as files
@@ -129,7 +130,7 @@ def describe(diagnosis: Diagnosis, version: str, seed: int | None) -> Finding:
         "id": diagnosis.id,
         "title": diagnosis.title,
         "backend": backend.name,
-        "backend_config": dataclasses.asdict(diagnosis.spec),
+        "backend_config": dataclasses.asdict(storable(diagnosis.spec)),
         "symptom": outcome.verdict.value,
         "stage": outcome.stage,
         "signature": diagnosis.signature,

@@ -42,6 +42,8 @@ class Summary:
     offered: frozenset[str] = frozenset()
     # The failures that were known bugs when they were hit.
     known_hits: int = 0
+    # The tests that passed by compiling, for a machine other than this.
+    compiled_only: int = 0
 
     @property
     def tests(self) -> int:
@@ -84,6 +86,7 @@ class Summary:
             _thinned(self.timeline + later, (self.seconds + other.seconds) / _MOST_SAMPLES),
             self.offered | other.offered,
             self.known_hits + other.known_hits,
+            self.compiled_only + other.compiled_only,
         )
 
     def save(self, root: Path) -> None:
@@ -96,6 +99,7 @@ class Summary:
             "cpu_seconds": {phase: round(spent, 4) for phase, spent in self.cpu_seconds.items()},
             "next_test": self.next_test,
             "known_hits": self.known_hits,
+            "compiled_only": self.compiled_only,
             "unseen_ops": sorted(self.offered - self.ops.keys()),
             "timeline": [[round(number, 2) for number in sample] for sample in self.timeline],
         }
@@ -117,6 +121,7 @@ class Summary:
                 [[*map(float, (a, b, c, d))] for a, b, c, d in document.get("timeline", ())],
                 frozenset(map(str, [*document["ops"], *document.get("unseen_ops", ())])),
                 int(document.get("known_hits", 0)),
+                int(document.get("compiled_only", 0)),
             )
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise UsageError(

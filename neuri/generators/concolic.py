@@ -134,7 +134,8 @@ class _Growth:
 def grow(search: Search, first: Op | None = None) -> Generated | None:
     growth, draw = _Growth(search), search.draw
     share = _MOTIF_SHARE * search.policy.has_motifs
-    if not ((share and not first and draw.chance(0.5) and growth.splice()) or growth.start(first)):
+    opens = share and not first and draw.chance(0.9 if search.space.settings.borrowed else 0.5)
+    if not ((opens and growth.splice()) or growth.start(first)):
         return None
     while room := search.space.settings.max_nodes - len(growth.builder.nodes):
         # The last place would always go to the few motifs of one node.

@@ -1,5 +1,6 @@
 """New inputs for a model that exists."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -80,15 +81,19 @@ def variations(case: Case, seed: int, count: int) -> Iterator[Generated]:
 
 
 def inputs_for_types(
-    declared: Mapping[str, tuple[Any, tuple[int | None, ...]]], seed: int
+    types: Mapping[str, tuple[str, tuple[int, ...]]], seed: int, ranges: Mapping[str, int]
 ) -> Arrays:
-    """For a model of which only the inputs' types are known. An open dimension becomes 1."""
+    """For a model of which little else is known. `ranges` has the limits of indices.
+
+    Any other integer is 1, which suits a mask, an index and a divisor alike.
+    """
     rng, inputs = np.random.default_rng(seed), {}
-    for name, (dtype, dims) in declared.items():
-        shape = [1 if dim is None else dim for dim in dims]
-        if dtype.kind not in "biuf":
+    for name, (dtype, shape) in types.items():
+        if not re.fullmatch(r"bool|(float|u?int)(8|16|32|64)", dtype):
             raise UsageError(f"cannot draw {dtype} values for {name}; give them with cmp.raw_input")
-        low = {"f": -1, "b": 0}.get(dtype.kind, 1)
-        data = rng.uniform(low, low + 2, shape)
-        inputs[name] = np.asarray(data if dtype.kind == "f" else np.floor(data)).astype(dtype)
+        if "int" in dtype:
+            data: Any = rng.integers(0, ranges[name], shape) if name in ranges else np.ones(shape)
+        else:
+            data = rng.uniform(-1, 1, shape) if "float" in dtype else rng.integers(0, 2, shape)
+        inputs[name] = np.asarray(data).astype(dtype)
     return inputs

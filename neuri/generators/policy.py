@@ -67,6 +67,6 @@ def draw_policy(space: Space, draw: Draw) -> Policy:
         param_share,
         draw.pick((0.0, 0.08, 0.2)),
         tuple([menu.pick(draw) for _ in range(count)]),
-        has_motifs=settings.motifs and draw.chance(0.5),
+        has_motifs=bool(settings.borrowed) or (settings.motifs and draw.chance(0.5)),
         has_empty=has_empty,
     )

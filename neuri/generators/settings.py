@@ -7,6 +7,7 @@ from neuri.abstract.graph import DEFAULT_OPSET
 from neuri.abstract.schema import OPSETS
 from neuri.abstract.tensor import MAX_RANK
 from neuri.errors import UsageError, unknown
+from neuri.generators.motifs import Motif
 
 METHODS = ("concolic", "symbolic", "symbolic-cinit")
 
@@ -27,6 +28,8 @@ class Settings:
     # Each test draws one.
     opsets: tuple[int, ...] = (DEFAULT_OPSET,)
     motifs: bool = True
+    # Those that come from a user's model.
+    borrowed: tuple[Motif, ...] = ()
     # The share of tests in which the model leaves open what dimensions it can.
     dynamic_share: float = 0.0
     # The model types that must all be able to express each graph.

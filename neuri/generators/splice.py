@@ -3,7 +3,7 @@
 import ast
 import contextlib
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
@@ -328,9 +328,10 @@ def splice_motif(
     name = builder.loose[-1] if builder.loose else None
     x = Operand(builder.types[name], name) if name else None
     mutation = draw.pick(mutations.KINDS) if draw.chance(_MUTATED_SHARE) else ""
-    fitting = _fitting(
-        room, None if x is None or mutation == mutations.START else (x.dtype, x.rank)
-    )
+    settings = search.space.settings
+    is_borrowed = bool(settings.borrowed) and not (settings.motifs and draw.chance(0.25))
+    start = None if x is None or mutation == mutations.START else (x.dtype, x.rank)
+    fitting = _fitting(settings.borrowed, room, start) if is_borrowed else _built_in(room, start)
     if not fitting:
         return None
     # A larger one has more near misses, and fits less often.
@@ -344,11 +345,15 @@ def splice_motif(
     return None
 
 
-@cache
-def _fitting(room: int, start: tuple[DType, int] | None) -> list[Motif]:
+def _fitting(motifs: Iterable[Motif], room: int, start: tuple[DType, int] | None) -> list[Motif]:
     return [
         motif
-        for motif in MOTIFS
+        for motif in motifs
         if size_of(motif.text) <= room
         and (start is None or (start[0] in motif.dtypes and start[1] in motif.ranks))
     ]
+
+
+@cache
+def _built_in(room: int, start: tuple[DType, int] | None) -> list[Motif]:
+    return _fitting(MOTIFS, room, start)

@@ -78,6 +78,7 @@ def test_fault_in_the_framework_is_not_blamed_on_its_compiler(cli):
         ("backend.type=tflite",),
         ("model.type=torch", "backend.type=onnxruntime"),
         ("model.type=torch", "backend.type=tvm"),
+        ("model.type=tensorflow", "backend.type=tvm"),
     ],
     ids=" ".join,
 )

@@ -9,14 +9,14 @@ import onnx
 
 from neuri.abstract.graph import Case, Graph, Idiom, InvalidGraph, Node
 from neuri.abstract.intervals import Undefined, Value
-from neuri.analysis.parts import part
+from neuri.analysis.parts import part, surroundings
 from neuri.analysis.reduction import edits
 from neuri.analysis.reduction.draft import Draft
 from neuri.analysis.reduction.ranks import lower_ranks
 from neuri.analysis.reduction.sizes import Sizes
 from neuri.formats.graph_json import to_json
 from neuri.formats.onnx_writer import to_onnx
-from neuri.formats.statements import steps
+from neuri.formats.statements import as_variables, steps
 from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import Outcome
 
@@ -77,7 +77,7 @@ class Reducer:
             if self._format == "onnx":
                 onnx.checker.check_model(to_onnx(case.graph), full_check=True)
             else:
-                steps(case.graph, self._format)
+                steps(as_variables(case)[0].graph, self._format)
         except _INVALID:
             return None
         return values if _all_judged(values) or not _all_judged(self.values) else None
@@ -137,14 +137,8 @@ class Reducer:
         self._adopt(self.case.computing(self.case.graph.nodes[-1].outputs))
 
     def _cut_head(self) -> None:
-        """Most faults lie within a step or two of the last node."""
         graph = self.case.graph
-        near = [graph.nodes[-1]]
-        for depth in range(1, len(graph.nodes)):
-            if depth in (1, 2, 3, 5, 9, 17) and self._keep(near):
-                return
-            read = {name for node in near for name in node.inputs}
-            near = [n for n in graph.nodes if n in near or not read.isdisjoint(n.outputs)]
+        any(map(self._keep, surroundings(graph, graph.nodes[-1])))
 
     def _drop_nodes(self) -> bool:
         """In ever smaller runs. A node that others read becomes an input with its real value."""

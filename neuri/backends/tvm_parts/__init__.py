@@ -1,0 +1,1 @@
+"""What the TVM back end is made of."""

@@ -1,0 +1,166 @@
+"""Time a model's kernels or nodes, fetch its tensors, and name the first node that goes wrong."""
+
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).resolve().parents[2])
+
+import json
+from typing import Any
+
+import numpy as np
+
+from neuri.abstract.graph import Node
+from neuri.abstract.tensor import Arrays
+from neuri.analysis import timing
+from neuri.analysis.divergence import Divergence
+from neuri.analysis.execute import Execution
+from neuri.analysis.subject import Subject
+from neuri.backends.base import Backend
+from neuri.backends.sandbox import Sandbox
+from neuri.cli import options
+from neuri.cli.backend_keys import check_backend_keys
+from neuri.cli.console import plural, print_table, printable, say, warn
+from neuri.cli.launch import BUG, OK, UNSUPPORTED, Command, launch
+from neuri.cli.replay import Sandboxes, case_for, opened
+from neuri.cli.schema import Config, DebugKeys
+from neuri.errors import UsageError, closest, unknown
+from neuri.formats import drawing
+from neuri.formats.folder import replace_files
+from neuri.formats.oracle_file import npz_bytes
+from neuri.oracles.compare import plain
+from neuri.oracles.verdict import Outcome, Verdict
+
+_WAYS = ("kernel", "node")
+_INDEX = "debug.json"
+
+
+def _schedule(keys: DebugKeys) -> timing.Schedule:
+    if keys.by not in (None, *_WAYS):
+        raise unknown("debug.by", str(keys.by), _WAYS)
+    if keys.warmup < 0 or not 0 <= keys.min_time < float("inf"):
+        raise UsageError("debug.warmup and debug.min_time must be 0 or more")
+    return timing.Schedule(
+        keys.warmup, options.positive("debug.repeat", keys.repeat), keys.min_time
+    )
+
+
+def _wanted(subject: Subject, nodes: tuple[Node, ...], name: str) -> tuple[str, ...]:
+    """The results of the node of that name, or else the tensor."""
+    known: dict[str, tuple[str, ...]] = {
+        result: (result,) for node in nodes for result in node.outputs
+    }
+    known |= {subject.name_of(node): node.outputs for node in nodes}
+    if name not in known:
+        near = closest(name, known)
+        advice = f"did you mean {near!r}?" if near else "debug.by=node lists the names"
+        raise UsageError(f"debug.node: the model has no node or result {name!r}; {advice}")
+    return known[name]
+
+
+def _timed(
+    config: Config, subject: Subject, sandbox: Sandbox, backend: Backend, ran: bool
+) -> tuple[str, timing.Runs]:
+    schedule, way = _schedule(config.debug), config.debug.by
+    if ran and way != "node":
+        job = Execution(subject, sandbox).job(backend)
+        if runs := timing.kernel_runs(sandbox, backend, job, schedule):
+            return "kernel", runs
+        if way:
+            raise UsageError(f"{backend.describe()} does not show its kernels; use debug.by=node")
+    return "node", timing.node_runs(sandbox, backend, subject, schedule)
+
+
+def _print_timings(way: str, runs: timing.Runs, rows: list[timing.Timing]) -> None:
+    cells = [
+        (row.name, row.operator, f"{row.seconds * 1e3:.3f}", f"{row.share:.1%}", list(row.shape))
+        for row in rows
+    ]
+    print_table([way, "operator", "ms", "share", "shape"], cells, ["ms", "share"])
+    total = sum(row.seconds for row in rows) * 1e3
+    alone = ", each alone and with the cost of a call" * (way == "node")
+    count = plural(len(runs), "run")
+    say(f"{plural(len(rows), way)}{alone}: {total:.3f} ms, by the median of {count}.")
+
+
+def _print_divergence(subject: Subject, found: Divergence | None, against: str) -> None:
+    if found is None:
+        return say(f"No node diverges from {against}.")
+    is_sure = (
+        found.small or found.outcome.verdict is not Verdict.MISMATCH or against != "the reference"
+    )
+    heading = "The first node that diverges" if is_sure else "The first node that drifts"
+    say(printable(f"{heading} from {against}: {subject.label(found.node)}"))
+    say(printable(f"  {found.outcome.verdict}: {found.outcome.message.partition(chr(10))[0]}"))
+    if not is_sure:
+        say("  It is right with only its nearest nodes, so this may be rounding that has added up.")
+    elif found.is_hidden:
+        say("  The failure goes when every result is an output, so a fusion is likely at fault.")
+
+
+def _fetched(tensors: Arrays | Outcome, names: tuple[str, ...] | None) -> Arrays:
+    if isinstance(tensors, Outcome):
+        warn(f"warning: no tensor could be fetched, since the run ends in {tensors.verdict}")
+        return {}
+    return {name: plain(data) for name, data in tensors.items() if names is None or name in names}
+
+
+def run(config: Config) -> int:
+    check_backend_keys(config)
+    keys, path = config.debug, options.one_model(config)
+    folder, picture, _ = options.path(keys.save), options.picture(config), _schedule(keys)
+    with Sandboxes(config) as sandboxes:
+        subject, sandbox, (backend, *others) = opened(config, path, sandboxes)
+        case, execution = case_for(subject, "taken apart"), Execution(subject, sandbox)
+        wanted = _wanted(subject, case.graph.nodes, keys.node) if keys.node else ()
+        if not backend.runs:
+            raise UsageError(f"{backend.describe()} cannot run a model on this machine")
+        answers = [execution.run(each, case) for each in (backend, *others)]
+        for each, answer in zip((backend, *others), answers, strict=True):
+            is_lacking = isinstance(answer, Outcome) and answer.verdict is Verdict.UNSUPPORTED
+            if isinstance(answer, Outcome) and (is_lacking or each is not backend):
+                say(f"{each.name} cannot run {path}: {each.gist(answer.message)}")
+                return UNSUPPORTED
+        say(f"{path} on {backend.describe(sandbox.version(backend.spec))}")
+        for note in subject.notes:
+            say(f"note: {printable(note)}")
+        way, runs = _timed(config, subject, sandbox, backend, isinstance(answers[0], dict))
+        _print_timings(way, runs, rows := timing.table_of(runs))
+        locator = execution.locator(backend, *others)
+        found, tensors = locator.first(answers[0]), locator.tensors
+    _print_divergence(subject, found, others[0].describe() if others else "the reference")
+    files = {"trace.json": json.dumps(timing.chrome_trace(runs)).encode()}
+    if keys.dump:
+        files["tensors.npz"] = npz_bytes(case.inputs | _fetched(tensors, None))
+    if wanted:
+        files["node.npz"] = npz_bytes(arrays := _fetched(tensors, wanted))
+        for name, data in arrays.items():
+            say(printable(f"{name}: {data.dtype} {list(data.shape)}"))
+            say(np.array2string(data, threshold=60, edgeitems=2))
+    if picture:
+        files.update([drawing.draw(case.graph, picture, found and found.node)])
+    report: dict[str, Any] = {"by": way, "runs": len(runs), "timings": [r._asdict() for r in rows]}
+    is_bug = bool(
+        found and (found.small or others or found.outcome.verdict is not Verdict.MISMATCH)
+    )
+    report["divergence"] = found and {
+        "node": subject.name_of(found.node),
+        "outputs": found.node.outputs,
+        "verdict": found.outcome.verdict,
+        "message": found.outcome.message,
+        "confirmed": is_bug,
+        "hidden_when_exposed": found.is_hidden,
+    }
+    names = replace_files(folder, _INDEX, {"format": 1, **report}, files)
+    options.write_json_if_asked(config, report)
+    say(f"Wrote {', '.join(names)} to {folder}")
+    if "graph.dot" in names:
+        warn(drawing.INSTALL_HINT)
+    return BUG if is_bug else OK
+
+
+COMMAND = Command("model_debug", run, Config(), __doc__)
+
+if __name__ == "__main__":
+    sys.exit(launch(COMMAND))

@@ -1,0 +1,143 @@
+"""An ONNX model's inventory, with a model for each node to try it by."""
+
+import contextlib
+import hashlib
+import warnings
+from collections.abc import Iterator, Mapping
+from functools import partial
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
+
+from neuri.formats.inventory.entries import NO_OP, TRAINING, Entry, Inventory, Port
+from neuri.formats.onnx_cuts import node_model, operands_of
+from neuri.formats.onnx_nodes import STANDARD, constant_of, plain_attributes, subgraphs
+from neuri.formats.onnx_reader import load_onnx, port_of
+from neuri.formats.sizes import chosen_shapes
+
+# A constant of more elements decides no shape, and is tried as an input.
+_SMALL = 64
+_TRAINING = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
+
+
+def _role(proto: NodeProto, known: Mapping[str, TensorProto]) -> str:
+    if proto.domain.endswith("training") or proto.op_type in _TRAINING:
+        return TRAINING
+    if proto.op_type == "Dropout" and any(proto.input[2:]):
+        mode = known.get(proto.input[2])
+        return NO_OP if mode and not numpy_helper.to_array(mode) else TRAINING
+    return NO_OP * (
+        proto.domain in STANDARD and proto.op_type in ("Identity", "Dropout", "Constant")
+    )
+
+
+def _type_of(tensor: TensorProto) -> TypeProto:
+    return helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
+
+
+class _Walk:
+    """It follows types, and the small integers of shape arithmetic, from node to node."""
+
+    def __init__(self, model: onnx.ModelProto, expand: bool) -> None:
+        self._model, self._expand = model, expand
+        self.types: dict[str, TypeProto] = {}
+        self._known: dict[str, TensorProto] = {}
+
+    def _port(self, name: str) -> Port:
+        value = numpy_helper.to_array(self._known[name]).tolist() if name in self._known else None
+        return port_of(name, self.types.get(name, TypeProto()))._replace(value=value)
+
+    def _hold(self, name: str, data: Any) -> None:
+        self.types[name] = _type_of(tensor := numpy_helper.from_array(np.asarray(data), name))
+        if np.size(data) <= _SMALL:
+            self._known[name] = tensor
+
+    def _folded(self, proto: NodeProto, alone: onnx.ModelProto) -> list[Any]:
+        from onnx.reference import ReferenceEvaluator
+
+        ports, results = map(self._port, operands_of(proto)), map(self._port, proto.output)
+        shapes = [port.shape for port in (*ports, *results)]
+        if any(s is None or not all(isinstance(dim, int) for dim in s) for s in shapes):
+            return []
+        if proto.op_type in ("Shape", "Size"):
+            feed = {proto.input[0]: np.broadcast_to(np.float32(0), shapes[0])}  # type: ignore[arg-type]
+        elif alone.graph.input or any(subgraphs(proto)) or max(map(prod, shapes)) > _SMALL:  # type: ignore[arg-type]
+            return []
+        else:
+            feed = {}
+        with warnings.catch_warnings(action="ignore"):
+            return list(ReferenceEvaluator(alone).run(None, feed))
+
+    def _follow(self, proto: NodeProto) -> None:
+        if (data := constant_of(proto)) is not None:
+            return self._hold(proto.output[0], data)
+        # What cannot be followed keeps the type that the file declares, if any.
+        with contextlib.suppress(Exception):
+            alone = node_model(self._model, proto, self.types, self._known)
+            for info in onnx.shape_inference.infer_shapes(alone).graph.output:
+                self.types |= {info.name: info.type} if info.type.WhichOneof("value") else {}
+            if proto.domain in STANDARD and not proto.op_type.startswith("Random"):
+                for name, data in zip(proto.output, self._folded(proto, alone), strict=False):
+                    self._hold(name, data)
+
+    def _usage(self, proto: NodeProto) -> str:
+        ports = [self._port(name) for name in (*proto.input, *proto.output)]
+        marks = [(p.dtype, p.shape and len(p.shape), p.name in self._known) for p in ports]
+        versions = [(item.domain, item.version) for item in self._model.opset_import]
+        own = [
+            f for f in self._model.functions if (f.domain, f.name) == (proto.domain, proto.op_type)
+        ]
+        parts = [repr((proto.domain, proto.op_type, marks, versions)).encode()]
+        parts += [part.SerializeToString() for part in (*proto.attribute, *own)]
+        return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
+
+    def entries(self, graph: GraphProto, prefix: str = "") -> Iterator[Entry]:
+        for info in (*graph.input, *graph.value_info, *graph.output):
+            if info.type.WhichOneof("value"):
+                self.types.setdefault(info.name, info.type)
+        for tensor in graph.initializer:
+            self.types[tensor.name] = _type_of(tensor)
+            self._known |= {tensor.name: tensor} if prod(tensor.dims) <= _SMALL else {}
+        for index, proto in enumerate(graph.node):
+            self._follow(proto)
+            name = prefix + (proto.name or f"{proto.op_type}_{index}")
+            is_typed = all(operand in self.types for operand in operands_of(proto))
+            yield Entry(
+                name,
+                proto.op_type if proto.domain in STANDARD else f"{proto.domain}.{proto.op_type}",
+                list(map(self._port, operands_of(proto))),
+                [self._port(result) for result in proto.output if result],
+                _role(proto, self._known),
+                plain_attributes(proto),
+                usage=self._usage(proto),
+                model=is_typed and partial(node_model, self._model, proto, self.types, self._known),
+                is_inner=bool(prefix),
+            )
+            for body in subgraphs(proto) if self._expand else ():
+                yield from self.entries(body, f"{name}/{body.name}/")
+
+
+def inventory_of(model: onnx.ModelProto, expand: bool, sizes: Mapping[str, Any]) -> Inventory:
+    if expand and model.functions:
+        from onnx.inliner import inline_local_functions
+
+        model = inline_local_functions(model)
+    graph, walk = model.graph, _Walk(model, expand)
+    constants = {tensor.name for tensor in graph.initializer}
+    given = [info for info in graph.input if info.name not in constants]
+    inputs = [port_of(info.name, info.type) for info in given]
+    shapes, notes = chosen_shapes(inputs, sizes)
+    for info in given:
+        if info.name in shapes and info.type.HasField("tensor_type"):
+            element = info.type.tensor_type.elem_type
+            walk.types[info.name] = helper.make_tensor_type_proto(element, shapes[info.name])
+    outputs = [port_of(info.name, info.type) for info in graph.output]
+    return Inventory("ONNX", inputs, outputs, list(walk.entries(graph)), notes)
+
+
+def read(path: Path, expand: bool, sizes: Mapping[str, Any]) -> Inventory:
+    return inventory_of(load_onnx(path, for_running=False), expand, sizes)
