@@ -49,6 +49,8 @@ class Execution:
         if file.onnx and spec.format == "onnx":
             return Job(file.onnx.SerializeToString(), self._subject.inputs, file.outputs)
         if file.foreign and spec.format == file.model_type:
+            if spec.gradients:
+                raise UsageError(f"mgen.grad_check needs a Graph, and {self._subject.obstacle}")
             inputs = {name: self._subject.inputs[name] for name in file.inputs}
             types = [(data.dtype.name, data.shape) for data in inputs.values()]
             source = Source(wrapper(file.path, file.foreign, types), {}, inputs)
@@ -74,6 +76,14 @@ class Execution:
         except InvalidGraph as error:
             return Outcome(Verdict.UNSUPPORTED, "write", str(error))
         answer = run_job(self._sandbox, backend, job)
+        if self._subject.file.foreign and isinstance(answer, Outcome) and answer.verdict.is_bug:
+            eager = eager_of(backend)
+            if isinstance(plain := run_in(self._sandbox, eager.spec, job), Outcome):
+                raise UsageError(
+                    f"{self._subject.file.path} fails with no compiler too, so the file or its "
+                    f"inputs are at fault: {eager.gist(plain.message)}"
+                )
+            return answer
         guessed = self._subject.random_inputs and (
             not (case := self._subject.case) or opaque_types(case.graph)
         )

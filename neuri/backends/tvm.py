@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from neuri.backends.base import Backend, Compiled, Kernel, Script
+from neuri.backends.tflite import TfLite
 from neuri.backends.tvm_parts import schedules, watching
 from neuri.backends.tvm_parts.front_ends import FRONT_ENDS, has_converter, import_lines
 from neuri.backends.tvm_parts.recipe import GRAPH_PASSES, LLVM, Recipe
@@ -230,10 +231,14 @@ class Tvm(Backend):
     def unsupported(self, stage: str, error: Exception) -> bool:
         if isinstance(error, NotImplementedError):
             return True
+        if stage == "convert":
+            return TfLite(self.spec).unsupported(stage, error)
         limits = _IMPORTER_LIMITS if stage == "import" else _CODEGEN_LIMITS
         return bool(limits.search(str(error)))
 
     def gist(self, message: str) -> str:
+        if message.startswith("ConverterError"):
+            return TfLite(self.spec).gist(message)
         for pattern, replacement in _VERBOSE:
             message = pattern.sub(replacement, message)
         return super().gist(message)

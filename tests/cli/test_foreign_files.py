@@ -128,6 +128,13 @@ def test_inputs_of_the_wrong_shape_are_named(cli, files):
     assert (done.code, "but the model takes float32 [" in done.err) == (2, True)
 
 
+def test_inputs_that_the_framework_refuses_are_no_compiler_bug(cli):
+    torch.jit.script(torch.nn.Linear(3, 2)).save("model.pt")
+    assert "does not state the shape" in cli("model_exec", "model.path=model.pt").err
+    done = cli("model_exec", "model.path=model.pt", "model.sizes={input:[2,4]}")
+    assert (done.code, "fails with no compiler too" in done.err) == (2, True), done
+
+
 def test_resnet_converts_from_pytorch_to_onnx_and_on_to_both_frameworks(cli, files):
     done = cli("model_convert", f"model.path={files['traced.pt'][0]}", "convert.to=onnx")
     assert (done.code, "outputs agree" in done.out) == (0, True), done
