@@ -203,6 +203,7 @@ class _Inquiry:
             spec = replace(found.spec, options=options)
             if alike(found.backend, found.outcome, outcome := self._examine(spec, found.case)):
                 found.spec, found.outcome = spec, outcome
+        self._quickest = self._quickest and at_level(found.spec, found.backend.levels[0])
 
     def _choose_controls(self, case: Case, outcome: Outcome) -> None:
         found, backend = self._found, self._found.backend
@@ -328,6 +329,8 @@ class _Inquiry:
                 self.reduce(reduce)
             found.identified = bool(signature.stated(found.backend, found.outcome))
             if not (found.identified and is_saved(found.id)):
+                # In the whole model, another fault may have hidden this one without a setting.
+                self.drop_settings()
                 self.blame()
         found.identified = True
         if is_saved(found.id):

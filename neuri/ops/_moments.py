@@ -31,7 +31,7 @@ def standardised(
 ) -> Standardised:
     """It allows for E[x²] - E[x]², which cancels, and for statistics that are kept in float32.
 
-    `outside` is added to the standard deviation, as `epsilon` is to the variance.
+    `outside` may be added to the standard deviation, as `epsilon` is to the variance.
     """
 
     def average(data: Any) -> Any:
@@ -47,7 +47,8 @@ def standardised(
     variance_error = average((2 * np.abs(deviation) + moved) * moved) + dtype.tiny
     variance_error = variance_error + (1 + 2 * centred) * drift * squares + epsilon * eps
     low, inverse, high = (
-        1 / (np.sqrt(variance + epsilon + side * variance_error) + outside) for side in (1, 0, -1)
+        1 / (np.sqrt(variance + epsilon + side * variance_error) + outside * (side >= 0))
+        for side in (1, 0, -1)
     )
     reach = (size + np.abs(mean)) * high
     error = (radius + mean_error) * high + np.abs(deviation) * (high - low) + 4 * eps * reach

@@ -102,3 +102,11 @@ def test_statistics_of_float64_may_overflow_in_float32():
     text = "(double[2] x, double[2] s) => (double[2] y) { y = LayerNormalization(x, s) }"
     assert not evaluate(case_of(text, x=[0, 3e38], s=[1, 1]))["y"].determined().any()
     assert evaluate(case_of(text, x=[0, 3e8], s=[1, 1]))["y"].determined().all()
+
+
+def test_mean_variance_normalisation_may_do_without_its_epsilon():
+    text = "(float[2] x) => (float[2] y) { y = MeanVarianceNormalization<axes=[0]>(x) }"
+    case = case_of(text, x=[1e-10, -1e-10])
+    for size in (1, 1 / 11):
+        outputs = {"y": np.array([size, -size], np.float32)}
+        assert judge(outputs, case.graph, evaluate(case)).verdict is Verdict.PASS
