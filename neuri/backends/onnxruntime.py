@@ -54,7 +54,8 @@ _STATED_LIMITS = re.compile(
     r"|mode only supports|only supports mode"
     r"|Dilation not supported for AutoPadType"
     r"|fallback to CPU EP has been explicitly disabled"
-    r"|No ONNX function found for"
+    r"|No ONNX function found for|No corresponding Numpy type|Unsupported pooling size"
+    r"|is not supported now|are not supported\. If you need"
     r"|data type is not supported with"
     r"|lrn\.(cc|h):.* was false"
 )

@@ -1,5 +1,7 @@
 """Running one model on one back end, inside a worker."""
 
+from typing import Any
+
 import numpy as np
 
 from neuri.abstract.tensor import Arrays
@@ -21,6 +23,13 @@ def succeeded(result: Arrays | Outcome) -> bool:
 
 class _FarEnough(BaseException):
     pass
+
+
+def _as_array(result: Any) -> Any:
+    """An ONNX sequence may hold tensors of several shapes, which are then judged end to end."""
+    if isinstance(result, list) and len({np.shape(item) for item in result}) > 1:
+        return np.concatenate([np.ravel(item) for item in result])
+    return np.asarray(result)
 
 
 def _abridged(text: str) -> str:
@@ -96,7 +105,7 @@ class Runner:
             for _ in range(1 + self.backend.runs_twice):
                 # A compiler may write to its inputs, and the case must stay as it is.
                 inputs = {name: data.copy() for name, data in job.inputs.items()}
-                results = [np.asarray(result) for result in self._compiled(inputs)]
+                results = [_as_array(result) for result in self._compiled(inputs)]
             # Freeing a model is the compiler's code too, and can crash.
             self._compiled = self._compiled if keep else None
         except Exception as error:

@@ -90,3 +90,16 @@ def test_model_that_no_graph_holds_is_compared_with_itself(cli):
     np.savez("x.npz", x=np.float32([1, 2]))
     done = cli("model_exec", "model.path=mine.onnx", "cmp.raw_input=x.npz")
     assert (done.code, "unoptimised execution alone, since it has uint32" in done.out) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "code"),
+    [
+        ("(seq(float[N]) y) <int64[2] sizes = {1, 2}> { y = SplitToSequence(x, sizes) }", 0),
+        ("(bfloat16[3] y) { y = Cast<to=16>(x) }", 3),
+    ],
+    ids=["uneven sequence", "bfloat16"],
+)
+def test_output_that_numpy_cannot_hold_is_no_bug(cli, text, code):
+    onnx.save(parse(f"(float[3] x) => {text}"), "model.onnx")
+    assert cli("model_exec", "model.path=model.onnx").code == code
