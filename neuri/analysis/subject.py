@@ -192,7 +192,7 @@ def _add_reference(
     if subject.file.graph:
         _add_graph(subject, read_weights)
     elif subject.file.foreign:
-        subject.obstacle = f"it is a {subject.file.foreign.file_format} file"
+        subject.obstacle = f"its format is {subject.file.foreign.file_format}"
     else:
         _import(subject, observe)
     if (values := subject.values) is None or subject.is_deep:

@@ -90,5 +90,5 @@ def specs_for_file(
     specs = backend_specs(config, model_type)
     for spec in specs:
         if takers and spec.type in BUILT_IN and spec.type not in takers:
-            raise UsageError(f"a {file_format} file is for {', '.join(takers)}, not {spec.type}")
+            raise UsageError(f"{file_format} is for {', '.join(takers)}, not {spec.type}")
     return specs
