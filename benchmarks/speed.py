@@ -30,6 +30,7 @@ from rich.table import Table
 from neuri.formats import folder
 from neuri.formats.graph_json import load_graph
 from neuri.formats.oracle_file import load_oracle
+from neuri.fuzzer.summary import Summary
 
 # One part in so many of a campaign's tests is saved, for the bare compiler and the tensor sizes.
 _SAMPLED = 5
@@ -63,11 +64,12 @@ def fuzz(tests: int, seed: int = 1, jobs: int = 1, **keys: object) -> Run:
     """It continues a copy of the folder `warm`, so that the commonest findings are repeats."""
     root = Path(tempfile.mkdtemp(dir="."))
     if _WARM.exists() and "backend__type" not in keys:
-        shutil.copytree(_WARM / "findings", root / "findings")
-    before = _children_cpu()
+        shutil.copytree(_WARM, root, dirs_exist_ok=True)
+    earlier, before = Summary.load(root), _children_cpu()
     neuri("fuzz", fuzz__root=root, fuzz__max_tests=tests, fuzz__seed=seed, fuzz__jobs=jobs, **keys)
-    summary = json.loads((root / "summary.json").read_text())
-    return Run(summary["tests"], _children_cpu() - before, summary["cpu_seconds"])
+    spent, now = _children_cpu() - before, Summary.load(root)
+    phases = {name: cost - earlier.cpu_seconds[name] for name, cost in now.cpu_seconds.items()}
+    return Run(now.tests - earlier.tests, spent, phases)
 
 
 def _bare(folders: list[Path]) -> float:

@@ -155,8 +155,9 @@ class Campaign:
             can_choose = spent["generate"] < _CHOOSING_SHARE * spent["backend"]
             seen = dict(self._seen) if settings.steer and can_choose else None
             weights, spec = self._passes.motif_weights(), settings.specs[0]
+            is_slow = self.backends[0].is_slow
             return Batch(
-                RandomPlan(generator, settings.seed, self._shunned(), seen, weights),
+                RandomPlan(generator, settings.seed, self._shunned(), seen, weights, is_slow),
                 settings.specs,
                 indexes,
                 self.support.usages(),

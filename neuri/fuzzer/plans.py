@@ -23,6 +23,8 @@ from neuri.ops import CATALOGUE
 
 # If so many graphs in a row have a shunned pattern, the settings leave no way round it.
 _DETOURS = 12
+# On a quick compiler, drawing more nodes than this for one test costs more than the repeat.
+_DETOUR_NODES = 120
 _CANDIDATES = 3
 
 
@@ -45,6 +47,7 @@ class RandomPlan:
     # How often each feature has been tested. With it, a test is the most novel of several.
     seen: Mapping[str, int] | None = None
     motif_weights: Mapping[str, float] = field(default_factory=dict)
+    compiles_slowly: bool = False
 
     def seed(self, index: int) -> int:
         """48 bits, which any JSON reader holds exactly."""
@@ -54,13 +57,14 @@ class RandomPlan:
     def _allowed(self, space: Space, seed: int) -> Iterator[Generated]:
         coin = random.Random(seed << 1 | 1).random if self.shunned else float
         avoided = [shunned for shunned in self.shunned if coin() > shunned.share]
-        refused = 0
+        refused, affordable = 0, _DETOUR_NODES // self.settings.max_nodes
+        limit = _DETOURS if self.compiles_slowly else min(affordable, _DETOURS)
         for detour in count():
             generated = generate(space, seed + (detour << 48))
             refused += 1
             present = set(kinds(generated.case)) if avoided else set()
             suspects = (each for each in avoided if present.issuperset(each.pattern.kinds))
-            if refused == _DETOURS or not any(each.is_in(generated.case) for each in suspects):
+            if refused >= limit or not any(each.is_in(generated.case) for each in suspects):
                 refused = 0
                 yield generated
 
