@@ -33,7 +33,8 @@ def examine(generated: Generated, counts: Counter[str]) -> None:
     counts["judged"] += sum(int(values[name].determined().sum()) for name in outputs)
     floats = [name for name in outputs if graph.types[name].dtype is F32]
     if any(outputs[name].any() for name in floats):
-        outputs |= {name: outputs[name] * _PLANTED_ERROR for name in floats}
+        with np.errstate(over="ignore"):
+            outputs |= {name: outputs[name] * _PLANTED_ERROR for name in floats}
         counts["planted"] += 1
         counts["caught"] += judge(outputs, graph, values).verdict.is_bug
 
