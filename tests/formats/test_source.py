@@ -46,8 +46,9 @@ def test_idioms_change_no_result_and_all_turn_up():
     ids=["torch", "tensorflow"],
 )
 def test_every_method_makes_models_that_the_framework_runs(method, formats, backend):
-    # docs/findings.md has a bug of tf.einsum.
-    for case, *_ in generated(60, max_nodes=8, method=method, formats=formats, exclude=("Einsum",)):
+    # docs/findings.md has a bug of each framework's eager mode.
+    exclude = ("Einsum",) if backend == "tf_eager" else ("core.MaxPool3d",)
+    for case, *_ in generated(60, max_nodes=8, method=method, formats=formats, exclude=exclude):
         assert examined(case, backend).message == ""
 
 
