@@ -48,8 +48,9 @@ def _plainly(config: Config, model_type: str) -> Config:
 
 def _source(config: Config, path: Path, sandboxes: Sandboxes) -> tuple[Subject, Arrays | Outcome]:
     """The model with a Graph, and what it gives in its own framework."""
-    model_type = open_model(path).model_type
-    subject, sandbox, (backend, *_) = opened(_plainly(config, model_type), path, sandboxes)
+    original = open_model(path)
+    model_type = original.model_type
+    subject, sandbox, (backend, *_) = opened(_plainly(config, model_type), original, sandboxes)
     execution = Execution(subject, sandbox)
     answer = execution.run(backend, subject.case)
     if subject.file.foreign and model_type == "torch":

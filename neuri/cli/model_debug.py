@@ -28,6 +28,7 @@ from neuri.cli.schema import Config, DebugKeys
 from neuri.errors import UsageError, closest, unknown
 from neuri.formats import drawing
 from neuri.formats.folder import replace_files
+from neuri.formats.model_file import open_model
 from neuri.formats.oracle_file import npz_bytes
 from neuri.oracles.compare import plain
 from neuri.oracles.verdict import Outcome, Verdict
@@ -60,9 +61,13 @@ def _wanted(subject: Subject, nodes: tuple[Node, ...], name: str) -> tuple[str, 
 
 
 def _timed(
-    config: Config, subject: Subject, sandbox: Sandbox, backend: Backend, ran: bool
+    way: str | None,
+    schedule: timing.Schedule,
+    subject: Subject,
+    sandbox: Sandbox,
+    backend: Backend,
+    ran: bool,
 ) -> tuple[str, timing.Runs]:
-    schedule, way = _schedule(config.debug), config.debug.by
     if ran and way != "node":
         job = Execution(subject, sandbox).job(backend)
         if runs := timing.kernel_runs(sandbox, backend, job, schedule):
@@ -84,16 +89,15 @@ def _print_timings(way: str, runs: timing.Runs, rows: list[timing.Timing]) -> No
     say(f"{plural(len(rows), way)}{alone}: {total:.3f} ms, by the median of {count}.")
 
 
-def _print_divergence(subject: Subject, found: Divergence | None, against: str) -> None:
+def _print_divergence(
+    subject: Subject, found: Divergence | None, against: str, is_bug: bool
+) -> None:
     if found is None:
         return say(f"No node diverges from {against}.")
-    is_sure = (
-        found.small or found.outcome.verdict is not Verdict.MISMATCH or against != "the reference"
-    )
-    heading = "The first node that diverges" if is_sure else "The first node that drifts"
+    heading = "The first node that diverges" if is_bug else "The first node that drifts"
     say(printable(f"{heading} from {against}: {subject.label(found.node)}"))
     say(printable(f"  {found.outcome.verdict}: {found.outcome.message.partition(chr(10))[0]}"))
-    if not is_sure:
+    if not is_bug:
         say("  It is right with only its nearest nodes, so this may be rounding that has added up.")
     elif found.is_hidden:
         say("  The failure goes when every result is an output, so a fusion is likely at fault.")
@@ -109,9 +113,9 @@ def _fetched(tensors: Arrays | Outcome, names: tuple[str, ...] | None) -> Arrays
 def run(config: Config) -> int:
     check_backend_keys(config)
     keys, path = config.debug, options.one_model(config)
-    folder, picture, _ = options.path(keys.save), options.picture(config), _schedule(keys)
+    folder, picture, schedule = options.path(keys.save), options.picture(config), _schedule(keys)
     with Sandboxes(config) as sandboxes:
-        subject, sandbox, (backend, *others) = opened(config, path, sandboxes)
+        subject, sandbox, (backend, *others) = opened(config, open_model(path), sandboxes)
         case, execution = case_for(subject, "taken apart"), Execution(subject, sandbox)
         wanted = _wanted(subject, case.graph.nodes, keys.node) if keys.node else ()
         if not backend.runs:
@@ -125,11 +129,16 @@ def run(config: Config) -> int:
         say(f"{path} on {backend.describe(sandbox.version(backend.spec))}")
         for note in subject.notes:
             say(f"note: {printable(note)}")
-        way, runs = _timed(config, subject, sandbox, backend, isinstance(answers[0], dict))
+        way, runs = _timed(
+            keys.by, schedule, subject, sandbox, backend, isinstance(answers[0], dict)
+        )
         _print_timings(way, runs, rows := timing.table_of(runs))
         locator = execution.locator(backend, *others)
         found, tensors = locator.first(answers[0]), locator.tensors
-    _print_divergence(subject, found, others[0].describe() if others else "the reference")
+    is_bug = bool(
+        found and (found.small or others or found.outcome.verdict is not Verdict.MISMATCH)
+    )
+    _print_divergence(subject, found, others[0].describe() if others else "the reference", is_bug)
     files = {"trace.json": json.dumps(timing.chrome_trace(runs)).encode()}
     if keys.dump:
         files["tensors.npz"] = npz_bytes(case.inputs | _fetched(tensors, None))
@@ -141,9 +150,6 @@ def run(config: Config) -> int:
     if picture:
         files.update([drawing.draw(case.graph, picture, found and found.node)])
     report: dict[str, Any] = {"by": way, "runs": len(runs), "timings": [r._asdict() for r in rows]}
-    is_bug = bool(
-        found and (found.small or others or found.outcome.verdict is not Verdict.MISMATCH)
-    )
     report["divergence"] = found and {
         "node": subject.name_of(found.node),
         "outputs": found.node.outputs,

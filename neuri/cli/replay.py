@@ -106,10 +106,10 @@ class Replayed(NamedTuple):
 
 
 def opened(
-    config: Config, path: Path, sandboxes: Sandboxes
+    config: Config, file: ModelFile, sandboxes: Sandboxes
 ) -> tuple[Subject, Sandbox, list[Backend]]:
     raw_input = None if config.cmp.raw_input is None else options.path(config.cmp.raw_input)
-    seed, file = options.seed("mgen.seed", config.mgen.seed), open_model(path)
+    seed = options.seed("mgen.seed", config.mgen.seed)
     specs = _specs(config, file)
     sandbox, backends = sandboxes.of(specs), [create(spec) for spec in specs]
     subject = load_subject(
@@ -122,7 +122,7 @@ def opened(
 
 
 def judged(config: Config, path: Path, sandboxes: Sandboxes) -> Replayed:
-    subject, sandbox, backends = opened(config, path, sandboxes)
+    subject, sandbox, backends = opened(config, open_model(path), sandboxes)
     return Replayed(subject, sandbox, backends, execute(subject, sandbox, backends))
 
 

@@ -15,7 +15,8 @@ from neuri.errors import UsageError
 from neuri.formats.inventory.entries import Port
 from neuri.formats.onnx_writer import PINNED_KEY
 
-_SMALL = 64
+# A constant of more elements decides no shape.
+SMALL = 64
 
 
 def load_onnx(path: Path, for_running: bool = True) -> onnx.ModelProto:
@@ -43,7 +44,7 @@ def load_onnx(path: Path, for_running: bool = True) -> onnx.ModelProto:
             external.load_external_data_for_model(model, str(path.parent))
             onnx.checker.check_model(model, full_check=True)
         for tensor in filter(external.uses_external_data, model.graph.initializer):
-            if prod(tensor.dims) <= _SMALL:
+            if prod(tensor.dims) <= SMALL:
                 external.load_external_data_for_tensor(tensor, str(path.parent))
                 tensor.data_location = onnx.TensorProto.DEFAULT
     except Exception as error:

@@ -16,11 +16,9 @@ from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_he
 from neuri.formats.inventory.entries import NO_OP, TRAINING, Entry, Inventory, Port
 from neuri.formats.onnx_cuts import node_model, operands_of
 from neuri.formats.onnx_nodes import STANDARD, constant_of, plain_attributes, subgraphs
-from neuri.formats.onnx_reader import load_onnx, port_of
+from neuri.formats.onnx_reader import SMALL, load_onnx, port_of
 from neuri.formats.sizes import chosen_shapes
 
-# A constant of more elements decides no shape, and is tried as an input.
-_SMALL = 64
 _TRAINING = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
 
 
@@ -53,7 +51,7 @@ class _Walk:
 
     def _hold(self, name: str, data: Any) -> None:
         self.types[name] = _type_of(tensor := numpy_helper.from_array(np.asarray(data), name))
-        if np.size(data) <= _SMALL:
+        if np.size(data) <= SMALL:
             self._known[name] = tensor
 
     def _folded(self, proto: NodeProto, alone: onnx.ModelProto) -> list[Any]:
@@ -65,7 +63,7 @@ class _Walk:
             return []
         if proto.op_type in ("Shape", "Size"):
             feed = {proto.input[0]: np.broadcast_to(np.float32(0), shapes[0])}  # type: ignore[arg-type]
-        elif alone.graph.input or any(subgraphs(proto)) or max(map(prod, shapes)) > _SMALL:  # type: ignore[arg-type]
+        elif alone.graph.input or any(subgraphs(proto)) or max(map(prod, shapes)) > SMALL:  # type: ignore[arg-type]
             return []
         else:
             feed = {}
@@ -101,7 +99,7 @@ class _Walk:
                 self.types.setdefault(info.name, info.type)
         for tensor in graph.initializer:
             self.types[tensor.name] = _type_of(tensor)
-            self._known |= {tensor.name: tensor} if prod(tensor.dims) <= _SMALL else {}
+            self._known |= {tensor.name: tensor} if prod(tensor.dims) <= SMALL else {}
         for index, proto in enumerate(graph.node):
             self._follow(proto)
             name = prefix + (proto.name or f"{proto.op_type}_{index}")
