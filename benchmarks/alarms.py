@@ -29,12 +29,14 @@ from neuri.analysis.parts import part
 from neuri.analysis.reduction.reducer import Reducer
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
+from neuri.backends.sandbox import Sandbox
 from neuri.backends.support import Gap
 from neuri.cli.options import generator_settings
 from neuri.cli.schema import Config, GeneratorKeys
 from neuri.formats.folder import save_test
 from neuri.formats.onnx_writer import to_onnx
 from neuri.fuzzer.batches import BatchResult
+from neuri.fuzzer.crew.roster import Roster, Workplace
 from neuri.fuzzer.events import Failure
 from neuri.fuzzer.plans import RandomPlan
 from neuri.fuzzer.pool import Pool
@@ -206,10 +208,11 @@ def main() -> None:
     def batch_of(indexes: range) -> Batch:
         return replace(template, indexes=indexes, gaps=tuple(gap.usage for gap in gaps))
 
-    with Pool([spec], arguments.jobs, timeout=60) as pool:
-        pool.start()
-        pool.run(range(arguments.tests), batch_of, None, collect)
-        failures = [cut(Bench(pool.sandboxes[0]), failure) for failure in failures]
+    with Roster([spec], Workplace(arguments.jobs, timeout=60)) as roster:
+        roster.start()
+        Pool(roster).run(range(arguments.tests), batch_of, None, collect)
+    with Sandbox([spec], 60) as sandbox:
+        failures = [cut(Bench(sandbox), failure) for failure in failures]
 
     print(dict(summary.verdicts))
     table: Counter[tuple[str, str]] = Counter()

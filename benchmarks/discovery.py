@@ -19,6 +19,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from _running import command
 
 from neuri.analysis.bench import Bench
 from neuri.analysis.diagnosis import Diagnosis, diagnose
@@ -28,7 +29,7 @@ from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
 from neuri.backends.sandbox import Sandbox
 from neuri.fuzzer.finding import FINDING, Finding, read_finding
-from neuri.fuzzer.findings import finding_folders
+from neuri.fuzzer.folders import finding_folders
 from neuri.fuzzer.summary import Summary
 from neuri.generators.patterns import Pattern
 
@@ -37,8 +38,7 @@ _VARIANTS = {"default": [], "no motifs": ["mgen.motifs=false"], "no steering": [
 
 
 def fuzz(*keys: str) -> None:
-    command = [sys.executable, str(_HERE.parent / "neuri" / "cli" / "fuzz.py"), *keys]
-    subprocess.run(command, check=True, capture_output=True)
+    subprocess.run(command("fuzz", *keys), check=True, capture_output=True)
 
 
 @cache
@@ -135,7 +135,7 @@ def passes(arguments: argparse.Namespace) -> None:
             )
     if arguments.nnsmith:
         with tempfile.TemporaryDirectory() as scratch:
-            command = [
+            baseline = [
                 arguments.nnsmith,
                 _HERE / "nnsmith_baseline.py",
                 "10",
@@ -143,7 +143,7 @@ def passes(arguments: argparse.Namespace) -> None:
                 "1",
                 "unused.json",
             ]
-            subprocess.run([*command, str(arguments.models)], cwd=scratch, capture_output=True)
+            subprocess.run([*baseline, str(arguments.models)], cwd=scratch, capture_output=True)
             print(f"| NNSmith 0.1.0 | {fired_by(Path(scratch, 'models'), arguments.models)}")
 
 

@@ -24,6 +24,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from _running import command
 from rich.console import Console
 from rich.table import Table
 
@@ -54,10 +55,9 @@ def _children_cpu() -> float:
     return usage.ru_utime + usage.ru_stime
 
 
-def neuri(command: str, **keys: object) -> None:
+def neuri(name: str, **keys: object) -> None:
     arguments = [f"{key.replace('__', '.')}={value}" for key, value in keys.items()]
-    script = Path(__file__).resolve().parents[1] / "neuri" / "cli" / f"{command}.py"
-    subprocess.run([sys.executable, script, *arguments], check=True, capture_output=True)
+    subprocess.run(command(name, *arguments), check=True, capture_output=True)
 
 
 def fuzz(tests: int, seed: int = 1, jobs: int = 1, **keys: object) -> Run:

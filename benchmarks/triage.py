@@ -22,7 +22,8 @@ from neuri.backends.sandbox import Sandbox
 from neuri.cli import fuzz
 from neuri.cli.launch import launch
 from neuri.fuzzer.finding import FINDING, SCRIPT, describe, read_finding, write_finding
-from neuri.fuzzer.findings import Findings, finding_folders
+from neuri.fuzzer.findings import Findings
+from neuri.fuzzer.folders import finding_folders
 from neuri.fuzzer.summary import Summary
 from neuri.fuzzer.triage import Diagnosed, Repeat
 

@@ -8,6 +8,10 @@ class UsageError(Exception):
     """Bad usage, bad input or a broken environment: one message and exit code 2."""
 
 
+class NotInstalled(UsageError):
+    pass
+
+
 def closest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     """Return the known name that `name` most resembles, whatever the letter case."""
     by_lower = {candidate.lower(): candidate for candidate in known}

@@ -1,4 +1,5 @@
 import importlib
+import random
 from typing import NamedTuple
 
 import pytest
@@ -20,8 +21,10 @@ def _private_folders(tmp_path, tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
-def cli(capsys, monkeypatch):
-    """Run a command in this process. Compilers still run in workers."""
+def cli(capsys, monkeypatch, request):
+    """Run a command in this process, with seeds that repeat. Compilers still run in workers."""
+    seeds = random.Random(request.node.nodeid)
+    monkeypatch.setattr("neuri.cli.options.SystemRandom", lambda: seeds)
 
     def run(name, *arguments):
         module = importlib.import_module(f"neuri.cli.{name}")

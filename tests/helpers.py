@@ -2,10 +2,12 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 import onnx
+import psutil
 
 from neuri.analysis.examine import examine
 from neuri.analysis.importing import imported
@@ -99,6 +101,32 @@ def read(path):
 def arrays_in(path):
     entries = read(path).items()
     return {name: np.array(x["data"], x["dtype"]).reshape(x["shape"]) for name, x in entries}
+
+
+def fuzzing(*keys, **how):
+    """A campaign in a process of its own."""
+    command = [sys.executable, ROOT / "neuri/cli/fuzz.py", *keys]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **how)
+
+
+def until(holds, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := holds()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return result
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def counted(root="fuzz_report"):
+    path = Path(root, "summary.json")
+    return read(path)["tests"] if path.exists() else 0
 
 
 def findings(root="fuzz_report"):

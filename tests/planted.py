@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import signal
 import time
 from typing import ClassVar
 
@@ -12,7 +13,7 @@ from neuri.backends.onnxruntime import OnnxRuntime
 
 class Planted(OnnxRuntime):
     name = "planted"
-    compiled = 0
+    compiled, first = 0, b""
     defaults: ClassVar = {**OnnxRuntime.defaults, "fault": "none", "op": "Tanh", "weights": ()}
 
     def load(self):
@@ -30,6 +31,8 @@ class Planted(OnnxRuntime):
             nodes = [node for node in nodes if wanted in map(shapes.get, node.input)]
         if fault == "everything":
             raise RuntimeError("no device")
+        if fault == "stale":
+            model = Planted.first = Planted.first or model
         Planted.compiled += 1
         if fault == "third" and Planted.compiled % 3 == 0:
             raise RuntimeError("worn out")
@@ -39,6 +42,14 @@ class Planted(OnnxRuntime):
             ctypes.string_at(0)
         elif fault == "exit":
             os._exit(7)
+        elif fault == "memory":
+            Planted.hoard = b"x" * (1 << 29)
+            time.sleep(1000)
+        elif fault == "killed":
+            os.kill(os.getpid(), signal.SIGKILL)
+        elif fault == "disk":
+            with open("/dev/full", "wb", buffering=0) as full:
+                full.write(model)
         elif fault == "exception":
             raise RuntimeError(f"bad node '{nodes[0].name}' of {len(model)} bytes at {id(self):#x}")
         elif fault == "unsupported" or (fault == "optimiser" and level != "none"):

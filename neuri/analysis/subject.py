@@ -4,9 +4,11 @@ import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from neuri import limits
 from neuri.abstract.graph import Case, InvalidGraph, Node
 from neuri.abstract.intervals import Undefined, Value
 from neuri.abstract.tensor import Arrays
@@ -24,6 +26,7 @@ from neuri.ops import record
 from neuri.oracles.compare import within_intervals
 from neuri.oracles.reference import at_sizes_of, evaluate
 from neuri.oracles.verdict import Verdict
+from neuri.reading import own
 
 # Intervals stay sharp over so many nodes that no generator chose, and say nothing after so many.
 _SHARP, _SHALLOW = 12, 60
@@ -118,6 +121,10 @@ def _guessed(file: ModelFile, keys: InputKeys) -> Subject:
             f"{file.path} does not state the shape of {name}; give it as in "
             f"model.sizes='{{{name}:[1,3,224,224]}}', or give inputs with cmp.raw_input"
         )
+    for name, shape in shapes.items():
+        limits.check_tensor(f"the input {name} of {file.path}", shape)
+    total = sum(map(prod, shapes.values()))
+    limits.check(file.path, total, "elements in all", limits.ALL_ELEMENTS)
     types = {name: (port.dtype or "float32", shapes[name]) for name, port in file.inputs.items()}
     inputs = inputs_for_types(types, keys.seed, _index_ranges(file.onnx) if file.onnx else {})
     inputs |= pinned_inputs(file.onnx) if file.onnx else {}
@@ -137,7 +144,9 @@ def _with_inputs(file: ModelFile, keys: InputKeys) -> Subject:
     if raw_input:
         _check_inputs(file, inputs := load_inputs(raw_input), raw_input)
         return Subject(file, inputs)
-    source = file.folder / folder.ORACLE if oracle == "auto" else Path(oracle or "").expanduser()
+    source = (
+        own(file.folder, folder.ORACLE) if oracle == "auto" else Path(oracle or "").expanduser()
+    )
     if oracle is None or (oracle == "auto" and (keys.sizes or not source.exists())):
         return _guessed(file, keys)
     inputs, stored, _ = load_oracle(source)

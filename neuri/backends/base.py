@@ -98,6 +98,8 @@ class Backend(ABC):
     varied: ClassVar[Mapping[str, str]] = {}
     # The command that installs the compiler.
     install: ClassVar[str] = ""
+    # What to do if a model fails with these words in its message.
+    remedies: ClassVar[Mapping[str, str]] = {}
     # Seconds after which a test counts as hung.
     timeout: ClassVar[float] = 60.0
     # A slow compiler gives more for each compile: larger graphs, run on several sets of inputs.

@@ -4,6 +4,7 @@ It never runs a compiler itself, so forking it is safe, and replacing a worker c
 """
 
 import contextlib
+import ctypes
 import faulthandler
 import gc
 import importlib
@@ -12,6 +13,7 @@ import pickle
 import resource
 import shutil
 import signal
+import sys
 import tempfile
 import time
 import traceback
@@ -24,19 +26,23 @@ from neuri.backends.base import SCRATCH_VARIABLE, BackendSpec
 from neuri.backends.monitor import Monitor, output_tail
 from neuri.backends.registry import create
 from neuri.backends.remote import driver
-from neuri.errors import UsageError
+from neuri.errors import NotInstalled, UsageError
+from neuri.oracles.verdict import Verdict
 
 STOP = b"stop"
 _TICK = 0.05
 _GIB = 1 << 30
-# Growth of a worker's memory: past the first it is replaced between tasks, past the second killed.
-_RECYCLE_AT, _KILL_AT = _GIB, 6 * _GIB
+# A worker that has grown by this share of its cap is replaced between tasks.
+_RECYCLE_SHARE = 1 / 6
+# No compiler ends itself with these. They come from the user, or from a system short of memory.
+_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_PR_SET_PDEATHSIG = 1
 
 
 class Ending(NamedTuple):
     """How a worker died."""
 
-    timed_out: bool
+    verdict: Verdict
     cause: str
     stage: str
     output: str
@@ -48,6 +54,8 @@ class Request(NamedTuple):
     task: bytes
     # Seconds for each test in it.
     timeout: float
+    # The GiB by which the worker may grow.
+    memory: float
     # It needs a worker that has run nothing yet.
     fresh: bool
 
@@ -63,7 +71,7 @@ class _Lost(NamedTuple):
     """A worker that has died or must be killed. With no cause, its exit status tells."""
 
     cause: str = ""
-    timed_out: bool = False
+    verdict: Verdict = Verdict.CRASH
 
 
 def _temporary_folder() -> str:
@@ -96,6 +104,9 @@ class _Worker:
             try:
                 # A group of its own, so that the compiler's child processes die with it.
                 os.setpgid(0, 0)
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+                if sys.platform == "linux":
+                    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
                 supervisor.close()
                 self.connection.close()
                 _serve(theirs, monitor)
@@ -120,7 +131,7 @@ class _Worker:
         except psutil.Error:
             return 0.0
 
-    def end(self) -> str:
+    def end(self) -> _Lost:
         """Kill it if it lives, and say how it ended."""
         for kill in (os.killpg, os.kill):
             with contextlib.suppress(OSError):
@@ -129,9 +140,12 @@ class _Worker:
         code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
         shutil.rmtree(_temporary_folder(), ignore_errors=True)
         if code >= 0:
-            return f"the process exited with code {code}"
-        names = {number.value: number.name for number in signal.Signals}
-        return f"the process was killed by {names.get(-code, f'signal {-code}')}"
+            return _Lost(f"the process exited with code {code}")
+        name = {number.value: number.name for number in signal.Signals}.get(-code)
+        if -code in _FROM_OUTSIDE:
+            cause = f"the worker was ended from outside, by {name}; is the machine out of memory?"
+            return _Lost(cause, Verdict.INVALID)
+        return _Lost(f"the process was killed by {name or f'signal {-code}'}")
 
 
 class _Keeper:
@@ -148,9 +162,9 @@ class _Keeper:
         except (EOFError, OSError):
             self._dismiss()
 
-    def _dismiss(self) -> str:
+    def _dismiss(self) -> _Lost:
         worker, self._worker = self._worker, None
-        return worker.end() if worker else ""
+        return worker.end() if worker else _Lost()
 
     def _answer(self, request: Request) -> Reply:
         monitor = self._monitor
@@ -160,17 +174,17 @@ class _Keeper:
         worker = self._worker = self._worker or _Worker(self._supervisor, monitor)
         before = worker.cpu_seconds()
         worker.connection.send_bytes(request.task)
-        end = self._attend(worker, request.timeout)
+        end = self._attend(worker, request.timeout, request.memory)
         spent = max(worker.cpu_seconds() - before, 0.0)
         if isinstance(end, _Lost):
             ending = self._dismiss()
-            cause, output = end.cause or ending, output_tail(2)
-            end = Ending(end.timed_out, cause, monitor.stage, output, monitor.held())
-        elif worker.growth() > _RECYCLE_AT:
+            cause, verdict = end if end.cause else ending
+            end = Ending(verdict, cause, monitor.stage, output_tail(2), monitor.held())
+        elif worker.growth() > request.memory * _GIB * _RECYCLE_SHARE:
             self._dismiss()
         return Reply(monitor.journal(), end, spent)
 
-    def _attend(self, worker: _Worker, timeout: float) -> Any:
+    def _attend(self, worker: _Worker, timeout: float, memory: float) -> Any:
         beat, waited, before = -1, 0.0, time.monotonic()
         while not (ready := wait([worker.connection, self._supervisor], _TICK)):
             now = time.monotonic()
@@ -178,9 +192,10 @@ class _Keeper:
             waited = waited + min(now - before, 10 * _TICK) if beat == self._monitor.beat else 0.0
             beat, before = self._monitor.beat, now
             if waited >= timeout:
-                return _Lost(f"no result within {timeout:g} s", timed_out=True)
-            if worker.growth() > _KILL_AT:
-                return _Lost(f"the process took more than {_KILL_AT // _GIB} GiB of memory")
+                return _Lost(f"no result within {timeout:g} s", Verdict.TIMEOUT)
+            if worker.growth() > memory * _GIB:
+                cause = f"the worker took over {memory:g} GiB of memory, which is fuzz.max_memory"
+                return _Lost(cause, Verdict.INVALID)
         if worker.connection not in ready:
             self._supervisor.recv_bytes()
             self._dismiss()
@@ -196,32 +211,37 @@ def _load(spec: BackendSpec) -> str:
     try:
         return driver(backend).load()
     except Exception as error:
-        advice = f"; install it with: {backend.install}" if backend.install else ""
-        state = "is not installed" if type(error).__name__ == "ModuleNotFoundError" else "is broken"
-        if spec.python:
-            state, advice = f"{state} for {spec.python}", ""
-        raise UsageError(
+        is_missing = type(error).__name__ == "ModuleNotFoundError"
+        state = "is not installed" if is_missing else "is broken"
+        state += f" for {spec.python}" * bool(spec.python)
+        advice = f"; install it with: {backend.install}" * bool(backend.install and not spec.python)
+        raise (NotInstalled if is_missing else UsageError)(
             f"{backend.name} {state} ({type(error).__name__}: {error}){advice}"
         ) from error
 
 
-def main(descriptor: int) -> None:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    supervisor = Connection(descriptor)
+def _keep(supervisor: Connection) -> None:
     specs, modules = supervisor.recv()
     try:
         versions = [_load(spec) for spec in specs]
     except UsageError as error:
-        supervisor.send(UsageError(str(error)))
-        return
+        return supervisor.send(type(error)(str(error)))
     for module in modules:
         importlib.import_module(module)
     # Collections in a worker then skip, and so do not copy, all that the imports built.
     gc.freeze()
     # Tests make many objects and hardly a cycle.
     gc.set_threshold(20_000)
+    # A service manager signals every process. This one ends when its supervisor has saved.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     supervisor.send(versions)
     _Keeper(supervisor).serve()
+
+
+def main(descriptor: int) -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(ConnectionError, EOFError):
+        _keep(Connection(descriptor))
     # The supervisor may have been killed. A framework's own clean-up takes seconds, for nothing.
     shutil.rmtree(os.environ[SCRATCH_VARIABLE], ignore_errors=True)
     os._exit(0)

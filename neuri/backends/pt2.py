@@ -36,6 +36,10 @@ class Pt2(PyTorchBackend):
         "max_fusion_size": 64,
         "pattern_matcher": True,
     }
+    remedies: ClassVar = {
+        "C++ compiler": "install one (apt install g++), or name it in CXX",
+        "Python.h": "install Python's headers (apt install python3-dev)",
+    }
     timeout = 180.0
     input_sets = 4
     nodes = 40

@@ -12,6 +12,7 @@ from typing import Any
 
 from neuri.abstract.dtypes import ALL, DType
 from neuri.backends.base import Backend, BackendSpec
+from neuri.carried import here
 from neuri.errors import UsageError, unknown
 
 BUILT_IN = ("onnxruntime", "tvm", "pt2", "torchjit", "xla", "tflite", "torch_eager", "tf_eager")
@@ -21,19 +22,26 @@ _ENTRY_POINT_GROUP = "neuri.backends"
 _TARGETS = ("cpu", "cuda")
 
 
+def compilers() -> list[str]:
+    """The names of those that are built in or installed as plug-ins, without the eager modes."""
+    own = [name for name in BUILT_IN if name not in EAGER.values()]
+    return [*own, *sorted(entry_points(group=_ENTRY_POINT_GROUP).names)]
+
+
 @cache
 def find(name: str) -> type[Backend]:
     if name in BUILT_IN:
         return importlib.import_module(f"neuri.backends.{name}").BACKEND
     plug_ins = entry_points(group=_ENTRY_POINT_GROUP)
-    if name.endswith(".py") and not Path(name).is_file():
+    if name.endswith(".py") and not Path(here(name)).is_file():
         raise UsageError(f"there is no back-end file {name}")
     if not name.endswith(".py") and name not in plug_ins.names:
         raise unknown("back end", name, (*BUILT_IN, *plug_ins.names))
     try:
-        found = (
-            runpy.run_path(name).get("BACKEND") if name.endswith(".py") else plug_ins[name].load()
-        )
+        if name.endswith(".py"):
+            found = runpy.run_path(here(name)).get("BACKEND")
+        else:
+            found = plug_ins[name].load()
     except Exception as error:
         raise UsageError(f"cannot load the back end {name}: {error!r}") from error
     if not (isinstance(found, type) and issubclass(found, Backend) and hasattr(found, "name")):

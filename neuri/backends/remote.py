@@ -12,11 +12,13 @@ from typing import Any
 import neuri
 from neuri.backends.base import Backend, Compiled, Kernel
 from neuri.backends.wire import send
+from neuri.carried import here
 
 # Only this package is lent to the other environment, so that its own compiler is the one found.
 _START = """
-import importlib.util, sys
+import sys
 del sys.path[0]
+import importlib.util
 spec = importlib.util.spec_from_file_location("neuri", sys.argv[1])
 sys.modules["neuri"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["neuri"])
@@ -39,7 +41,7 @@ class _Process:
         self._child = subprocess.Popen(command, pass_fds=[theirs.fileno()])
         theirs.close()
         kind, is_file = type(backend), backend.spec.type.endswith(".py")
-        path = backend.spec.type if is_file else inspect.getfile(kind)
+        path = here(backend.spec.type) if is_file else inspect.getfile(kind)
         send(self._connection, path, kind.__name__, backend.spec)
 
     def close(self) -> None:

@@ -1,19 +1,17 @@
 """Running one model on one back end, inside a worker."""
 
-from typing import Any
-
-import numpy as np
+import re
 
 from neuri.abstract.tensor import Arrays
 from neuri.backends.base import Backend, Compiled, stack_of
 from neuri.backends.jobs import Job
 from neuri.backends.monitor import Monitor
 from neuri.backends.remote import RemoteError, driver
+from neuri.backends.wire import as_array
 from neuri.oracles.verdict import Outcome, Verdict
 
 _LONGEST_MESSAGE = 4000
-
-
+_FULL_DISK = re.compile("No space left on device|Disk quota exceeded")
 COMPILED = Outcome(Verdict.PASS, "compile")
 
 
@@ -23,13 +21,6 @@ def succeeded(result: Arrays | Outcome) -> bool:
 
 class _FarEnough(BaseException):
     pass
-
-
-def _as_array(result: Any) -> Any:
-    """An ONNX sequence may hold tensors of several shapes, which are then judged end to end."""
-    if isinstance(result, list) and len({np.shape(item) for item in result}) > 1:
-        return np.concatenate([np.ravel(item) for item in result])
-    return np.asarray(result)
 
 
 def _abridged(text: str) -> str:
@@ -105,13 +96,15 @@ class Runner:
             for _ in range(1 + self.backend.runs_twice):
                 # A compiler may write to its inputs, and the case must stay as it is.
                 inputs = {name: data.copy() for name, data in job.inputs.items()}
-                results = [_as_array(result) for result in self._compiled(inputs)]
+                results = [as_array(result) for result in self._compiled(inputs)]
             # Freeing a model is the compiler's code too, and can crash.
             self._compiled = self._compiled if keep else None
         except Exception as error:
             stage = self.monitor.stage
             lacking = self._driver.unsupported(stage, error)
             text = _abridged(f"{type(error).__name__}: {str(error).strip()}")
+            if full := _FULL_DISK.search(str(error)):
+                return Outcome(Verdict.INVALID, stage, f"the compiler cannot write: {full[0]}")
             stack = error.stack if isinstance(error, RemoteError) else stack_of(error)
             verdict = Verdict.UNSUPPORTED if lacking else Verdict.ERROR
             return Outcome(verdict, stage, text, stack=stack)

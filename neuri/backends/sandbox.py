@@ -11,7 +11,6 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from multiprocessing.connection import Pipe
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -23,17 +22,25 @@ from neuri.errors import UsageError
 from neuri.oracles.verdict import Outcome, Verdict
 
 T = TypeVar("T")
+# By the back end's type and interpreter.
+Versions = dict[tuple[str, str | None], str]
 
 # Workers are the parallelism, so no library may start threads of its own.
 ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "TVM_NUM_THREADS"), "1"
 )
+# The GiB by which a worker may grow.
+MEMORY = 6.0
 _OWN_STAGES = ("setup", "generate", "oracle")
 _DAMAGED = re.compile("SIGSEGV|SIGABRT|SIGBUS")
 _START = (
     "import sys; sys.path[:] = sys.argv[2:]; "
     "from neuri.backends.keeper import main; main(int(sys.argv[1]))"
 )
+
+
+class KeeperLost(UsageError):
+    pass
 
 
 class Death(NamedTuple):
@@ -60,12 +67,12 @@ def _unpickled(data: bytes) -> list[Any]:
 
 
 def _death(ending: Ending) -> Death:
-    verdict = Verdict.TIMEOUT if ending.timed_out else Verdict.CRASH
+    verdict = ending.verdict
     # A compiler that has damaged the heap kills whatever allocates next.
     is_aftermath = ending.stage == "oracle" and _DAMAGED.search(ending.cause)
     if ending.stage in _OWN_STAGES and not is_aftermath:
         verdict = Verdict.INVALID
-    output = "" if ending.timed_out else "\n".join(ending.output.splitlines()[-40:])
+    output = "\n".join(ending.output.splitlines()[-40:]) * (ending.verdict is Verdict.CRASH)
     held = None
     with contextlib.suppress(EOFError, pickle.UnpicklingError):
         held = pickle.loads(ending.held)
@@ -78,17 +85,22 @@ class Sandbox:
     """One worker at a time, replaced whenever it dies. `modules` are imported ahead of it."""
 
     def __init__(
-        self, specs: Sequence[BackendSpec], timeout: float, modules: Sequence[str] = ()
+        self,
+        specs: Sequence[BackendSpec],
+        timeout: float,
+        modules: Sequence[str] = (),
+        memory: float = MEMORY,
     ) -> None:
         self._names = " and ".join(spec.type for spec in specs)
         self._specs = with_eager(specs)
         self.timeout = timeout
+        self._memory = memory
         self.seen_to_work: list[BackendSpec] = []
         self.scratch = tempfile.mkdtemp(prefix="neuri-")
         self._connection, theirs = Pipe()
         self._output = log_file()
         self._sending = threading.Lock()
-        self._ready = False
+        self._versions: Versions = {}
         # Whether a task is refused, by its `lingers`; and that of the task that was last sent.
         self._stopped = {False: False, True: False}
         self._lingering = False
@@ -111,7 +123,7 @@ class Sandbox:
     def __exit__(self, *_: object) -> None:
         self._connection.close()
         try:
-            self._keeper.wait(5 if self._ready else 0)
+            self._keeper.wait(5 if self._versions else 0)
         except subprocess.TimeoutExpired:
             self._keeper.kill()
             self._keeper.wait()
@@ -123,24 +135,23 @@ class Sandbox:
             return self._connection.recv()
         except (EOFError, OSError):
             lines = output_tail(self._output.fileno()).splitlines()
-            raise UsageError(
+            raise KeeperLost(
                 f"the process that holds {self._names} ended with code {self._keeper.wait()}"
                 + (f": {lines[-1]}" if lines else "")
             ) from None
 
     def version(self, spec: BackendSpec) -> str:
-        """Options make no difference to it."""
-        builds = [(loaded.type, loaded.python) for loaded in self._specs]
-        return self._versions[builds.index((spec.type, spec.python))]
+        return self.versions[spec.type, spec.python]
 
-    @cached_property
-    def _versions(self) -> list[str]:
-        """Wait until the compilers are imported, and return their versions."""
-        answer = self._receive()
-        if isinstance(answer, UsageError):
-            raise answer
-        self._ready = True
-        return list(answer)
+    @property
+    def versions(self) -> Versions:
+        """Wait until the compilers are imported. Options make no difference to a version."""
+        if not self._versions:
+            if isinstance(answer := self._receive(), UsageError):
+                raise answer
+            builds = [(spec.type, spec.python) for spec in self._specs]
+            self._versions = dict(zip(builds, answer, strict=True))
+        return self._versions
 
     def run(
         self,
@@ -155,8 +166,8 @@ class Sandbox:
 
         After `stop` it does nothing. A task that `lingers` waits for `stop(everything=True)`.
         """
-        self._versions  # noqa: B018
-        request = Request(pack((task, argument)), timeout or self.timeout, fresh)
+        self.versions  # noqa: B018
+        request = Request(pack((task, argument)), timeout or self.timeout, self._memory, fresh)
         with self._sending, contextlib.suppress(OSError):
             if self._stopped[lingers]:
                 return Result([])
@@ -171,5 +182,7 @@ class Sandbox:
         """From any thread: end the running task, whose events so far are still returned."""
         with self._sending, contextlib.suppress(OSError):
             self._stopped = {False: True, True: everything or self._stopped[True]}
-            if self._stopped[self._lingering]:
+            if everything and not self._versions:
+                self._keeper.kill()
+            elif self._stopped[self._lingering]:
                 self._connection.send_bytes(STOP)

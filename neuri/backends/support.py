@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,10 +15,14 @@ from neuri.abstract.dtypes import DType
 from neuri.abstract.usage import Usage
 from neuri.backends.base import Backend
 from neuri.errors import UsageError
-from neuri.files import read_json, write_json
+from neuri.files import write_json
 from neuri.ops import fingerprint
+from neuri.reading import NewerFormat, read_json
 
 FORMAT = 1
+STATUSES = ("supported", "partial", "unsupported", "bug", "untested")
+_NUMBERS = ("rank", "version")
+_log = logging.getLogger("neuri")
 
 
 class Gap(NamedTuple):
@@ -29,11 +34,33 @@ class Gap(NamedTuple):
 
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> "Gap":
-        dtype = entry["dtype"] and DType(entry["dtype"])
-        usage = Usage(
-            entry["op"], dtype, entry["rank"], frozenset(entry["traits"]), entry["version"]
-        )
-        return cls(usage, entry["reason"])
+        dtype = None if entry["dtype"] is None else DType(entry["dtype"])
+        rank, version = (None if entry[key] is None else int(entry[key]) for key in _NUMBERS)
+        usage = Usage(str(entry["op"]), dtype, rank, frozenset(map(str, entry["traits"])), version)
+        return cls(usage, str(entry["reason"]))
+
+
+def _row(entry: dict[str, Any]) -> dict[str, Any]:
+    if entry["status"] not in STATUSES:
+        raise ValueError(entry["status"])
+    return {
+        "op": str(entry["op"]),
+        "dtype": DType(entry["dtype"]).value,
+        "status": entry["status"],
+        "ranks": dict(entry["ranks"]),
+        **{key: list(map(str, entry[key])) for key in ("reasons", "findings")},
+    }
+
+
+def _stored(path: Path) -> tuple[list[Gap], Any, dict[str, list[str]]]:
+    document = read_json(path, FORMAT)
+    table = document["table"] and list(map(_row, document["table"]))
+    uses = {key: [str(status), str(reason)] for key, (status, reason) in document["uses"].items()}
+    return list(map(Gap.from_json, document["gaps"])), table or None, uses
+
+
+def cache_folder() -> Path:
+    return Unix("neuri").user_cache_path
 
 
 def _source_digest(backend: Backend) -> str:
@@ -61,14 +88,16 @@ class SupportCache:
             "source": _source_digest(backend),
         }
         digest = hashlib.sha256(json.dumps(self._key, sort_keys=True).encode()).hexdigest()[:12]
-        self.path = Unix("neuri").user_cache_path / f"{backend.name}-{digest}.json"
+        self.path = cache_folder() / f"{backend.name}-{digest}.json"
         self.gaps: list[Gap] = []
         # The verdicts of a whole `dtype_test`, as it stored them.
         self.table: Any = None
         # For `model_check`: the status of each use that it has tried, and the reason.
         self.uses: dict[str, list[str]] = {}
-        self._writable = True
+        self._writable, self._seen_damaged = True, False
         self._merge_stored()
+        if self._seen_damaged:
+            self.save()
 
     def usages(self) -> tuple[Usage, ...]:
         return tuple(gap.usage for gap in self.gaps)
@@ -83,16 +112,20 @@ class SupportCache:
         return changed
 
     def _merge_stored(self) -> None:
-        try:
-            document = read_json(self.path, FORMAT)
-            self.add([Gap.from_json(entry) for entry in document["gaps"]])
-            self.table = self.table or document["table"]
-            self.uses = {
-                k: [*map(str, (a, b))] for k, (a, b) in document["uses"].items()
-            } | self.uses
-        except (UsageError, AttributeError, KeyError, TypeError, ValueError):
-            # A cache that is missing or damaged is learnt again.
+        if not os.path.exists(self.path):
             return
+        try:
+            gaps, table, uses = _stored(self.path)
+        except NewerFormat as error:
+            self._writable = False
+            return _log.warning("the support cache is not used: %s", error)
+        except (UsageError, AttributeError, KeyError, TypeError, ValueError):
+            if not self._seen_damaged:
+                _log.warning("the support cache %s is damaged, and is learnt again", self.path)
+            self._seen_damaged = True
+            return
+        self.add(gaps)
+        self.table, self.uses = self.table or table, uses | self.uses
 
     def save(self) -> None:
         if not self._writable:
@@ -106,4 +139,4 @@ class SupportCache:
                 write_json(self.path, {"format": FORMAT, **self._key, **learnt})
         except OSError as error:
             self._writable = False
-            logging.getLogger("neuri").warning("cannot write the support cache: %s", error)
+            _log.warning("cannot write the support cache: %s", error)

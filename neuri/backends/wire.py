@@ -15,6 +15,13 @@ import numpy as np
 from neuri.backends.base import stack_of
 
 
+def as_array(result: Any) -> Any:
+    """An ONNX sequence may hold tensors of several shapes, which are then judged end to end."""
+    if isinstance(result, list) and len({np.shape(item) for item in result}) > 1:
+        return np.concatenate([np.ravel(item) for item in result])
+    return np.asarray(result)
+
+
 def from_npy(data: bytes) -> Any:
     return np.load(io.BytesIO(data))
 
@@ -56,7 +63,7 @@ def serve(descriptor: int) -> None:
             if stage == "compile":
                 compiled = backend.compile(*arguments, enter)
             elif stage == "run" and compiled:
-                result = [np.asarray(output) for output in compiled(*arguments)]
+                result = [as_array(output) for output in compiled(*arguments)]
             else:
                 result = getattr(backend, stage)(*arguments)
                 faulthandler.enable(all_threads=False)

@@ -1,5 +1,6 @@
 """Printing. Text from models and compilers is never taken for markup."""
 
+import contextlib
 import logging
 import shlex
 import shutil
@@ -22,6 +23,8 @@ def console() -> Console:
 
 def printable(text: str) -> str:
     """A name in a model may hold a terminal's control codes."""
+    if text.isprintable():
+        return text
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
@@ -38,12 +41,17 @@ def print_table(
     console().print(table)
 
 
+def _lines(text: str) -> str:
+    return "\n".join(map(printable, text.expandtabs().split("\n")))
+
+
 def say(text: str = "") -> None:
-    print(text, flush=True)
+    print(_lines(text), flush=True)
 
 
 def warn(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    with contextlib.suppress(OSError):
+        print(_lines(text), file=sys.stderr, flush=True)
 
 
 def invocation() -> str:

@@ -15,6 +15,7 @@ from neuri.cli.console import say, warn
 from neuri.cli.launch import OK, Command, launch
 from neuri.cli.schema import Config
 from neuri.cli.support_table import print_survey
+from neuri.cli.workplace import workplace
 from neuri.fuzzer.survey import survey
 
 _PROGRESS_EVERY = 10.0
@@ -30,8 +31,8 @@ def run(config: Config) -> int:
             last = time.monotonic()
             warn(f"{done:,} of {total:,} probes")
 
-    dtypes, timeout = options.dtypes(config.mgen, [spec]), options.test_timeout(config, [spec])
-    result = survey(spec, dtypes, root, options.jobs(config), timeout, progress)
+    dtypes = options.dtypes(config.mgen, [spec])
+    result = survey(spec, dtypes, root, workplace(config, [spec]), progress)
     backend = create(spec)
     say(backend.describe(result.version))
     print_survey(result)

@@ -11,6 +11,7 @@ from neuri.cli.backend_keys import backend_specs
 from neuri.cli.launch import BUG, INTERRUPTED, OK, Command, launch
 from neuri.cli.schema import REPORT_ROOT, Config, FuzzKeys, GeneratorKeys
 from neuri.cli.screen import Screen, conclude
+from neuri.cli.workplace import workplace
 from neuri.fuzzer.campaign import Campaign, CampaignSettings
 
 
@@ -21,8 +22,7 @@ def _settings(config: Config) -> CampaignSettings:
         specs=specs,
         root=options.root(config),
         seed=options.seed("fuzz.seed", config.mgen.seed if keys.seed is None else keys.seed),
-        jobs=options.jobs(config),
-        test_timeout=options.test_timeout(config, specs),
+        workplace=workplace(config, specs),
         seconds=None if keys.time is None else options.duration("fuzz.time", keys.time),
         max_tests=options.positive("fuzz.max_tests", keys.max_tests),
         save_test=None if keys.save_test is None else options.path(keys.save_test),

@@ -3,9 +3,11 @@
 import logging
 import os
 import re
+import signal
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import hydra
@@ -113,12 +115,28 @@ def _refuse(error: object) -> int:
     return USAGE
 
 
+@contextmanager
+def _ending_like_ctrl_c(number: signal.Signals) -> Iterator[None]:
+    previous = signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, previous)
+
+
 def launch(command: Command, arguments: Sequence[str] | None = None) -> int:
     show_warnings()
     try:
-        return _compose_and_run(command, sys.argv[1:] if arguments is None else arguments)
+        with _ending_like_ctrl_c(signal.SIGTERM):
+            return _compose_and_run(command, sys.argv[1:] if arguments is None else arguments)
     except KeyboardInterrupt:
         return INTERRUPTED
+    except BrokenPipeError:
+        # Its reader has gone, as `head` does. Python would complain again as it ends.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return INTERRUPTED
+    except MemoryError:
+        return _refuse("this machine has too little memory for that")
     except MissingConfigException as error:
         names = [path.stem for path in shipped("configs").glob("*.yaml")]
         name = error.missing_cfg_file

@@ -18,6 +18,7 @@ _COMMANDS = {
     "recheck": "say which of a report folder's findings are fixed",
     "mark_known": "mark a finding as a known bug",
     "dtype_test": "show which operators and dtypes a back end supports",
+    "doctor": "check the installation, and say what to fix",
 }
 _USAGE = "\n".join(
     [

@@ -14,7 +14,7 @@ from neuri.cli.launch import OK, Command, launch
 from neuri.cli.schema import REPORT_ROOT, Config, FuzzKeys
 from neuri.errors import UsageError, unknown
 from neuri.fuzzer.finding import FINDING, read_finding
-from neuri.fuzzer.findings import finding_folders
+from neuri.fuzzer.folders import finding_folders
 from neuri.fuzzer.known import KnownBug, onwards_from, read_known
 from neuri.fuzzer.report import is_report, refresh
 

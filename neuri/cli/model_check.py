@@ -18,12 +18,11 @@ from neuri.cli.launch import OK, Command, launch
 from neuri.cli.replay import Sandboxes
 from neuri.cli.schema import Config
 from neuri.errors import UsageError
-from neuri.formats import folder
 from neuri.formats.graph_json import SUFFIXES
 from neuri.formats.inventory import MODEL_TYPES, read_inventory
 from neuri.formats.inventory.entries import Entry, Inventory, Port
 from neuri.formats.inventory.onnx_file import inventory_of
-from neuri.formats.model_file import open_model, own_graph
+from neuri.formats.model_file import model_in, open_model, own_graph
 from neuri.formats.onnx_writer import to_onnx
 from neuri.formats.sizes import chosen_shapes
 
@@ -39,9 +38,7 @@ def _inventory(path: Path, config: Config) -> Inventory:
         if any(dtype == "bfloat16" for dtype, _ in graph.types.values()):
             raise UsageError(f"{path} has bfloat16; save it with torch.export.save to check it")
         return inventory_of(to_onnx(graph), expand, sizes)
-    found = read_inventory(
-        path / folder.MODEL if (path / folder.MODEL).is_file() else path, expand, sizes
-    )
+    found = read_inventory(model_in(path), expand, sizes)
     chosen_shapes(found.inputs, sizes)
     return found
 

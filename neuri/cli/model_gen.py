@@ -22,6 +22,7 @@ from neuri.cli.backend_keys import backend_specs
 from neuri.cli.console import plural, say, shorten, warn
 from neuri.cli.launch import OK, Command, launch
 from neuri.cli.schema import Config
+from neuri.cli.workplace import sandbox_for
 from neuri.errors import UsageError
 from neuri.formats.drawing import INSTALL_HINT
 from neuri.formats.folder import Written, save_test
@@ -60,8 +61,7 @@ def run(config: Config) -> int:
     settings = options.generator_settings(config, specs)
     space = Space(settings, config.backend.type and backend.name)
     needs_one = config.backend.type or specs[0].format != "onnx"
-    timeout = options.test_timeout(config, specs, factor=3)
-    with Sandbox(specs[:1], timeout) if needs_one else nullcontext() as sandbox:
+    with sandbox_for(config, specs[:1]) if needs_one else nullcontext() as sandbox:
         space.avoid(_gaps(config, backend, sandbox))
         drop_unsatisfiable(space)
         for warning in space.warnings():

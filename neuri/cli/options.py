@@ -1,18 +1,18 @@
 """Turning the typed keys into the settings that the lower layers take."""
 
 import math
-import os
-import random
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from random import SystemRandom
 from typing import Any
 
+from neuri import limits
 from neuri.abstract.dtypes import ALL, DType
 from neuri.abstract.graph import DEFAULT_OPSET
 from neuri.abstract.schema import OPSETS
 from neuri.backends.base import BackendSpec
-from neuri.backends.registry import create, find, usable_dtypes, with_eager
+from neuri.backends.registry import find, usable_dtypes
 from neuri.cli.schema import REPORT_ROOT, Config, GeneratorKeys, KnownKeys
 from neuri.errors import UsageError, unknown
 from neuri.files import write_json
@@ -83,23 +83,13 @@ def write_json_if_asked(config: Config, document: dict[str, Any]) -> None:
 def seed(key: str, value: int | None) -> int:
     if value is not None and value < 0:
         raise UsageError(f"{key} must be 0 or more, not {value}")
-    return random.SystemRandom().getrandbits(32) if value is None else value
+    return SystemRandom().getrandbits(32) if value is None else value
 
 
 def positive(key: str, value: Any) -> Any:
     if value is not None and not 0 < value < math.inf:
         raise UsageError(f"{key} must be above zero, not {value}")
     return value
-
-
-def jobs(config: Config) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return int(positive("fuzz.jobs", config.fuzz.jobs) or cores or 1)
-
-
-def test_timeout(config: Config, specs: Sequence[BackendSpec], factor: float = 1) -> float:
-    given = positive("fuzz.test_timeout", config.fuzz.test_timeout)
-    return float(given or factor * sum(create(spec).timeout for spec in with_eager(specs)))
 
 
 def picture(config: Config) -> str | None:
@@ -151,6 +141,9 @@ def generator_settings(
     takes_dynamic = all(kind.takes_dynamic for kind in kinds) and set(formats) == {"onnx"}
     if keys.dynamic and not takes_dynamic:
         raise UsageError("mgen.dynamic is for ONNX models on onnxruntime and tvm")
+    for key, most in (("max_nodes", limits.NODES), ("max_elem_per_tensor", limits.ELEMENTS)):
+        if (getattr(keys, key) or 0) > most:
+            raise UsageError(f"mgen.{key} must be at most {most}")
     usual_share = _DYNAMIC_SHARE * (for_campaign and takes_dynamic)
     choices: dict[str, Any] = {}
     if keys.rank_choices is not None:

@@ -18,7 +18,7 @@ from neuri.cli.schema import REPORT_ROOT, Config, FuzzKeys
 from neuri.errors import UsageError
 from neuri.files import write_atomic, write_json
 from neuri.fuzzer.finding import FINDING, read_finding
-from neuri.fuzzer.findings import finding_folders
+from neuri.fuzzer.folders import finding_folders
 from neuri.fuzzer.junit import to_junit
 from neuri.fuzzer.known import KnownBugs
 from neuri.fuzzer.recheck import LIVE, RECHECK, UNCHECKED, Rechecked, recheck, to_json

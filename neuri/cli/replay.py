@@ -1,10 +1,11 @@
 """What the commands that run a saved model share."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from neuri.abstract.graph import Case
 from neuri.analysis.bench import Bench
@@ -14,25 +15,23 @@ from neuri.analysis.execute import Judgement, execute
 from neuri.analysis.subject import InputKeys, Subject, load_subject
 from neuri.backends.base import Backend, BackendSpec
 from neuri.backends.health import check_options
-from neuri.backends.registry import create, eager_of, storable
+from neuri.backends.registry import create, eager_of, find, storable
 from neuri.backends.sandbox import Sandbox
 from neuri.cli import options
 from neuri.cli.backend_keys import backend_specs, specs_for_file
 from neuri.cli.console import plural, say, warn
 from neuri.cli.schema import BackendKeys, Config
+from neuri.cli.workplace import PATIENCE, sandbox_for
 from neuri.errors import UsageError
 from neuri.formats.drawing import INSTALL_HINT
 from neuri.formats.model_file import ModelFile, open_model
 from neuri.fuzzer.finding import ISSUE, SCRIPT, describe, stored_backend, write_finding
 
-# A user's model may be far larger than a generated one, and take so many times as long.
-_PATIENCE = 3
-
 
 class Sandboxes(ExitStack):
     """One for each choice of back ends."""
 
-    def __init__(self, config: Config, patience: float = _PATIENCE) -> None:
+    def __init__(self, config: Config, patience: float = PATIENCE) -> None:
         super().__init__()
         self._config = config
         self._patience = patience
@@ -40,9 +39,7 @@ class Sandboxes(ExitStack):
 
     def of(self, specs: tuple[BackendSpec, ...]) -> Sandbox:
         if repr(specs) not in self._open:
-            timeout = options.test_timeout(self._config, specs, self._patience)
-            sandbox = Sandbox(specs, timeout, ["neuri.analysis.bench"])
-            self.enter_context(sandbox)
+            sandbox = self.enter_context(sandbox_for(self._config, specs, self._patience))
             for spec in specs:
                 check_options(sandbox, spec)
             self._open[repr(specs)] = sandbox
@@ -56,7 +53,17 @@ def _trusted(stored: BackendSpec, path: Path) -> BackendSpec:
         raise UsageError(
             f"{path} was found with code outside neuri; name it: backend.type={stored.type}{python}"
         )
-    return storable(stored) if stored.type else stored
+    return stored
+
+
+def _without_paths(stored: BackendSpec, path: Path, given: Mapping[str, Any]) -> BackendSpec:
+    """Nor may it choose files to read or write."""
+    stored = storable(stored)
+    for key in find(stored.type).paths:
+        if stored.options.get(key) and key not in given:
+            keys = f"backend.type={stored.type} backend.options.{key}={stored.options[key]}"
+            raise UsageError(f"{path} was found with files outside its folder; name them: {keys}")
+    return stored
 
 
 def _specs(config: Config, file: ModelFile) -> tuple[BackendSpec, ...]:
@@ -66,7 +73,7 @@ def _specs(config: Config, file: ModelFile) -> tuple[BackendSpec, ...]:
         config, file.model_type, file.foreign and file.foreign.file_format
     )
     if stored and config.backend == BackendKeys():
-        first = _trusted(stored, file.path)
+        first = _without_paths(_trusted(stored, file.path), file.path, {})
     elif stored:
         # A wrong gradient shows only when gradients are computed.
         gradients = first.gradients or (stored.gradients and create(first).has_gradients)
@@ -84,13 +91,13 @@ def spec_for_recheck(config: Config, folder: Path, name: str) -> BackendSpec | N
     own_type = asked.type if keys.type else stored.type
     # The point may be to try another build, so the one that it was found in is not insisted on.
     _trusted(replace(stored, type="" if keys.type else stored.type, python=None), folder)
+    stored = _without_paths(replace(stored, type=own_type), folder, keys.options)
     return replace(
         stored,
-        type=own_type,
         python=asked.python,
         optmax=stored.optmax and keys.optmax,
         target=stored.target if keys.target == BackendKeys.target else keys.target,
-        options={**storable(replace(stored, type=own_type)).options, **keys.options},
+        options={**stored.options, **keys.options},
     )
 
 

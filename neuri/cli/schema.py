@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from neuri.backends.sandbox import MEMORY
 from neuri.generators.settings import Settings
 
 REPORT_ROOT = "fuzz_report"
@@ -62,6 +63,9 @@ class FuzzKeys:
     root: str | None = None
     jobs: int | None = None
     test_timeout: float | None = None
+    max_memory: float = MEMORY
+    cluster: str | None = None
+    cluster_wait: str = "60s"
     save_test: str | None = None
     fail_on_finding: bool = False
     reduce: bool = True

@@ -51,10 +51,8 @@ def _panel(campaign: Campaign) -> Panel:
         clock(summary.seconds) + (f" of {clock(settings.seconds)}" if settings.seconds else ""),
     )
     limit = f" of {settings.max_tests:,}" if settings.max_tests else ""
-    grid.add_row(
-        "tests",
-        f"{summary.tests:,}{limit} at {_speed(summary)} on {plural(settings.jobs, 'worker')}",
-    )
+    workers = plural(len(campaign.roster), "worker")
+    grid.add_row("tests", f"{summary.tests:,}{limit} at {_speed(summary)} on {workers}")
     grid.add_row("verdicts", _verdicts(summary))
     grid.add_row(
         "operators",
@@ -97,6 +95,15 @@ class Screen:
             self._live.stop()
 
     def __call__(self, campaign: Campaign) -> None:
+        """A log on a full disk does not end the campaign. A reader that has gone does."""
+        try:
+            self._show(campaign)
+        except BrokenPipeError:
+            raise
+        except OSError:
+            pass
+
+    def _show(self, campaign: Campaign) -> None:
         summary, settings = campaign.summary, campaign.settings
         if self._next < 0:
             say(f"Fuzzing {_title(campaign)} into {settings.root}, with fuzz.seed={settings.seed}")
@@ -117,6 +124,8 @@ class Screen:
                 f"[{clock(summary.seconds)}] {plural(summary.tests, 'test')} "
                 f"at {_speed(summary)}: {_verdicts(summary)}; "
                 f"{plural(len(self._announced), 'finding')}"
+                + f"; {plural(len(campaign.roster), 'worker')}"
+                * bool(campaign.roster.cluster)
             )
 
 

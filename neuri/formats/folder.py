@@ -16,6 +16,8 @@ from neuri.formats import drawing
 from neuri.formats.graph_json import to_json
 from neuri.formats.onnx_writer import to_onnx
 from neuri.formats.oracle_file import Oracle, npz_bytes
+from neuri.limits import MODEL_BYTES
+from neuri.reading import own, read_bytes
 
 MODEL, GRAPH, ORACLE = "model.onnx", "graph.json", "oracle.pkl"
 SOURCE, WEIGHTS = "model.py", "weights.npz"
@@ -40,9 +42,9 @@ class Written(NamedTuple):
 def _own_files(index: Path) -> list[str]:
     """The files that an earlier save here recorded as written."""
     try:
-        files = json.loads(index.read_bytes())["files"]
+        files = json.loads(read_bytes(index, MODEL_BYTES))["files"]
         return [name for name in files if _OURS.fullmatch(name)]
-    except (OSError, ValueError, KeyError, TypeError):
+    except (KeyError, RecursionError, TypeError, UsageError, ValueError):
         return []
 
 
@@ -59,6 +61,23 @@ def _remove(folder: Path, name: str) -> None:
             (folder / parent).rmdir()
 
 
+def files_of_test(
+    case: Case,
+    values: Mapping[str, Value],
+    picture: str | None = None,
+    written: Written | None = None,
+) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """The document for `graph.json`, and the other files."""
+    graph = case.graph
+    written = written or Written("onnx", to_onnx(graph).SerializeToString())
+    outputs = {name: values[name].stored() for name in graph.outputs} | written.gradients
+    files = _model_files(written.model) | dict(written.more)
+    files[ORACLE] = Oracle(case.inputs, outputs, "neuri reference").to_bytes()
+    if picture:
+        files.update([drawing.draw(graph, picture)])
+    return to_json(graph) | {"model_type": written.model_type}, files
+
+
 def save_test(
     folder: Path,
     case: Case,
@@ -67,29 +86,22 @@ def save_test(
     written: Written | None = None,
 ) -> list[str]:
     """Write a test, replacing an earlier one and nothing else. Return the files' names."""
-    graph = case.graph
-    written = written or Written("onnx", to_onnx(graph).SerializeToString())
-    outputs = {name: values[name].stored() for name in graph.outputs} | written.gradients
-    files = _model_files(written.model) | dict(written.more)
-    files[ORACLE] = Oracle(case.inputs, outputs, "neuri reference").to_bytes()
-    if picture:
-        files.update([drawing.draw(graph, picture)])
-    return replace_files(folder, GRAPH, to_json(graph) | {"model_type": written.model_type}, files)
+    return replace_files(folder, GRAPH, *files_of_test(case, values, picture, written))
 
 
 def replace_files(
     folder: Path, index: str, document: dict[str, Any], files: Mapping[str, bytes]
 ) -> list[str]:
     """`index` gets the document and a list of the files, by which the next save knows its own."""
-    names, own = [index, *files], _own_files(folder / index)
-    for name in names:
-        if name not in own and (folder / name).exists():
+    names, earlier = [index, *files], _own_files(own(folder, index))
+    for name in (*names, *earlier):
+        if own(folder, name).exists() and name not in earlier:
             raise UsageError(
                 f"{folder / name} was not written by neuri; move it or choose another folder"
             )
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for name in set(own) - set(names):
+        for name in set(earlier) - set(names):
             _remove(folder, name)
         # The list of files goes first, so that a save that is cut short can be replaced.
         write_atomic(folder / index, json.dumps(document | {"files": names}).encode() + b"\n")

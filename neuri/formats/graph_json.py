@@ -7,15 +7,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import yaml
+from google.protobuf.message import DecodeError
 
+from neuri import limits
 from neuri.abstract.body import Body, Statement
 from neuri.abstract.dtypes import DType
 from neuri.abstract.graph import Graph, Idiom, Node, Scalar
 from neuri.abstract.tensor import Array, Shape, TensorType
 from neuri.errors import UsageError
-from neuri.files import read_json, versioned
+from neuri.formats.onnx_vetting import vetted_tensors
 from neuri.ops.opaque import Observed
+from neuri.reading import read_json, read_yaml, versioned
 
 FORMAT = 1
 SUFFIXES = (".json", ".yaml", ".yml")
@@ -50,31 +54,75 @@ def _encoded(attrs: Mapping[str, Any]) -> dict[str, Any]:
     return {name: encode(value) for name, value in attrs.items()}
 
 
-def _decoded(attrs: Mapping[str, Any]) -> dict[str, Any]:
+def _name(value: Any, may_be_omitted: bool = False) -> Any:
+    if not ((isinstance(value, str) and value) or (value is None and may_be_omitted)):
+        raise ValueError(f"{value!r:.40} is not a name")
+    # A lone surrogate raises here.
+    return value and value.encode().decode()
+
+
+def _names(values: Any, may_be_omitted: bool = False) -> tuple[Any, ...]:
+    if not isinstance(values, list | tuple):
+        raise ValueError(f"{values!r:.40} is not a list of names")
+    return tuple(_name(value, may_be_omitted) for value in values)
+
+
+def _plain(value: Any) -> Any:
+    items = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(item, int | float | str) for item in items):
+        raise ValueError(f"{value!r:.40} is not the value of an attribute")
+    return tuple(value) if items is value else value
+
+
+def _observed(value: dict[str, Any]) -> Observed:
+    model = base64.b64decode(value["model"])
+    vetted_tensors(proto := onnx.load_from_string(model), "an opaque node", None)
+    if len(proto.graph.node) != 1:
+        raise ValueError("an opaque node holds no single node")
+    return Observed(
+        model,
+        _names(value["captured"]),
+        tuple(tuple(map(float, numbers)) for numbers in value["operands"]),
+        tuple(_array(x["data"], *_type("an observed result", x)) for x in value["results"]),
+        bool(value["is_random"]),
+    )
+
+
+def _body(value: dict[str, Any], depth: int) -> Body:
+    limits.check("it", depth, "levels of nesting", limits.BODY_DEPTH)
+    statements = tuple(
+        Statement(
+            _name(entry["op"]),
+            _names(entry["operands"], True),
+            _names(entry["results"]),
+            _decoded(entry["attrs"], depth),
+        )
+        for entry in limits.nodes_of("it", value["statements"])
+    )
+    inputs, captured, outputs = (_names(value[key]) for key in ("inputs", "captured", "outputs"))
+    return Body(inputs, captured, statements, outputs)
+
+
+def _decoded(attrs: Mapping[str, Any], depth: int = 0) -> dict[str, Any]:
     def decode(value: Any) -> Any:
         if not isinstance(value, dict):
-            return tuple(value) if isinstance(value, list) else value
+            return _plain(value)
         if "model" in value:
-            return Observed(
-                base64.b64decode(value["model"]),
-                tuple(value["captured"]),
-                tuple(map(tuple, value["operands"])),
-                tuple(_array(x["data"], DType(x["dtype"]), x["shape"]) for x in value["results"]),
-                bool(value["is_random"]),
-            )
+            return _observed(value)
         if "statements" in value:
-            statements = tuple(
-                Statement(
-                    str(s["op"]), tuple(s["operands"]), tuple(s["results"]), _decoded(s["attrs"])
-                )
-                for s in value["statements"]
-            )
-            inputs, captured, outputs = (tuple(value[k]) for k in ("inputs", "captured", "outputs"))
-            return Body(inputs, captured, statements, outputs)
+            return _body(value, depth + 1)
         dtype = DType(value["dtype"])
         return Scalar(dtype, value["value"] + 0) if "value" in value else dtype
 
-    return {name: decode(value) for name, value in attrs.items()}
+    return {_name(name): decode(value) for name, value in attrs.items()}
+
+
+def _type(what: str, entry: dict[str, Any]) -> TensorType:
+    shape = tuple(entry["shape"])
+    if not all(type(size) is int and size >= 0 for size in shape):
+        raise ValueError(f"{what} has no valid shape")
+    limits.check_tensor(what, shape)
+    return TensorType(DType(entry["dtype"]), shape)
 
 
 def to_json(graph: Graph) -> dict[str, Any]:
@@ -98,35 +146,35 @@ def to_json(graph: Graph) -> dict[str, Any]:
 
 
 def from_json(document: dict[str, Any]) -> Graph:
-    types = {
-        name: TensorType(DType(entry["dtype"]), tuple(map(int, entry["shape"])))
-        for name, entry in document["types"].items()
-    }
+    entries = limits.nodes_of("it", document["nodes"])
+    types = {_name(n): _type(f"its tensor {n}", entry) for n, entry in document["types"].items()}
+    total = sum(tensor.size for tensor in types.values())
+    limits.check("it", total, "elements in all", limits.ALL_ELEMENTS)
 
     def decode(texts: dict[str, str]) -> dict[str, Any]:
         return {name: _array(text, *types[name]) for name, text in texts.items()}
 
     nodes = tuple(
         Node(
-            str(entry["op"]),
-            tuple(entry["inputs"]),
-            tuple(entry["outputs"]),
+            _name(entry["op"]),
+            _names(entry["inputs"], True),
+            _names(entry["outputs"]),
             _decoded(entry["attrs"]),
         )
-        for entry in document["nodes"]
+        for entry in entries
     )
     graph = Graph(
-        inputs=tuple(document["inputs"]),
+        inputs=_names(document["inputs"]),
         constants=decode(document["constants"]),
         nodes=nodes,
-        outputs=tuple(document["outputs"]),
+        outputs=_names(document["outputs"]),
         types=types,
         opset=int(document["opset"]),
         pinned=decode(document["pinned"]),
         idioms={name: Idiom(idiom) for name, idiom in document.get("idioms", {}).items()},
         dynamic={
             name: tuple(
-                label and str(label) for label, _ in zip(labels, types[name].shape, strict=True)
+                _name(label, True) for label, _ in zip(labels, types[name].shape, strict=True)
             )
             for name, labels in document.get("dynamic", {}).items()
         },
@@ -150,20 +198,21 @@ def as_yaml(document: dict[str, Any]) -> bytes:
     return str(yaml.safe_dump(plain, sort_keys=False, default_flow_style=None)).encode()
 
 
-def read_document(path: Path) -> dict[str, Any]:
+def load_document(path: Path) -> tuple[Graph, dict[str, Any]]:
+    """The Graph, and the whole of what its file says."""
     if path.suffix.lower() == ".json":
-        return read_json(path, FORMAT)
+        document = read_json(path, FORMAT, limits.MODEL_BYTES)
+    else:
+        document = versioned(read_yaml(path, limits.MODEL_BYTES), path, FORMAT)
     try:
-        return versioned(yaml.safe_load(path.read_bytes()), path, FORMAT)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+        return from_json(document), document
+    except UsageError as error:
+        raise type(error)(f"{path}: {error}") from error
+    except KeyError as error:
+        raise UsageError(f"{path} is not a whole graph: it lacks {error}") from error
+    except (ArithmeticError, AttributeError, DecodeError, TypeError, ValueError) as error:
+        raise UsageError(f"{path} is not a valid graph: {error}") from error
 
 
 def load_graph(path: Path) -> Graph:
-    document = read_document(path)
-    try:
-        return from_json(document)
-    except KeyError as error:
-        raise UsageError(f"{path} is not a whole graph: it lacks {error}") from error
-    except (AttributeError, TypeError, ValueError) as error:
-        raise UsageError(f"{path} is not a valid graph: {error}") from error
+    return load_document(path)[0]

@@ -17,6 +17,7 @@ from neuri.formats.inventory import MODEL_TYPES, format_of, read_inventory
 from neuri.formats.inventory.entries import Inventory, Port
 from neuri.formats.onnx_reader import declared_inputs, load_onnx
 from neuri.formats.onnx_writer import PRODUCER, declared_shape, to_onnx
+from neuri.reading import own, read_bytes
 
 
 @dataclass(frozen=True)
@@ -56,14 +57,14 @@ def _onnx_file(path: Path) -> ModelFile:
     model, graph = load_onnx(path), None
     if model.producer_name == PRODUCER and (path.parent / folder.GRAPH).is_file():
         with contextlib.suppress(UsageError, InvalidGraph):
-            stored = graph_json.load_graph(path.parent / folder.GRAPH)
+            stored = graph_json.load_graph(own(path.parent, folder.GRAPH))
             graph = stored if to_onnx(stored) == model else None
     return ModelFile(path, path.parent, "onnx", graph, model)
 
 
 def _graph_file(path: Path, graph_path: Path) -> ModelFile:
-    graph = graph_json.load_graph(graph_path)
-    model_type = graph_json.read_document(graph_path).get("model_type", "onnx")
+    graph, document = graph_json.load_document(graph_path)
+    model_type = document.get("model_type", "onnx")
     if model_type not in list(FORMAT_DTYPES):
         raise UsageError(f"{graph_path} has the unknown model_type {model_type!r}")
     model = None
@@ -92,8 +93,13 @@ def own_graph(path: Path) -> Path | None:
         ".py",
         ".pth",
     )
-    places = [path / folder.GRAPH, *[artefact.absolute().parent / folder.GRAPH] * is_ours]
-    return next((place for place in places if place.is_file() and path.exists()), None)
+    places = (own(place, folder.GRAPH) for place in [path, *[artefact.absolute().parent] * is_ours])
+    return next((place for place in places if place.exists() and path.exists()), None)
+
+
+def model_in(path: Path) -> Path:
+    """A folder with an ONNX model and no Graph stands for that model."""
+    return own(path, folder.MODEL) if (path / folder.MODEL).is_file() else path
 
 
 def open_model(path: Path) -> ModelFile:
@@ -104,15 +110,15 @@ def open_model(path: Path) -> ModelFile:
                 f"there is no {folder.GRAPH} beside {path}; of Python files, only those that neuri "
                 "wrote can be run"
             )
-        return _other_file(path / folder.MODEL if (path / folder.MODEL).is_file() else path)
+        return _other_file(model_in(path))
     file = _graph_file(path, graph_path)
     if suffix != ".py":
         return replace(file, weights=path if suffix == ".pth" else None)
     try:
-        compile(text := path.read_text("utf-8-sig"), path, "exec")
-    except (SyntaxError, ValueError) as error:
+        compile(text := read_bytes(path).decode("utf-8-sig"), path, "exec")
+    except (RecursionError, SyntaxError, ValueError) as error:
         raise UsageError(f"{path} is not valid Python: {error}") from error
-    weights = path.parent / folder.WEIGHTS
+    weights = own(path.parent, folder.WEIGHTS)
     return replace(file, text=text, weights=weights if weights.is_file() else None)
 
 

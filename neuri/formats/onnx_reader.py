@@ -10,13 +10,52 @@ from google.protobuf.message import DecodeError
 from onnx import external_data_helper as external
 from onnx import helper
 
+from neuri import limits
 from neuri.abstract.tensor import Arrays
 from neuri.errors import UsageError
 from neuri.formats.inventory.entries import Port
+from neuri.formats.onnx_vetting import vet_text, vetted_tensors
 from neuri.formats.onnx_writer import PINNED_KEY
+from neuri.reading import check_file
 
 # A constant of more elements decides no shape.
 SMALL = 64
+
+
+def _parsed(path: Path) -> onnx.ModelProto:
+    check_file(path, limits.MODEL_BYTES)
+    try:
+        if path.suffix.lower() in (".onnxtxt", ".onnxtext"):
+            vet_text(text := path.read_text("utf-8-sig"), path)
+            model = onnx.parser.parse_model(text)
+        else:
+            model = onnx.load(path, load_external_data=False)
+        if not (model.HasField("graph") and model.opset_import):
+            raise ValueError("it has no graph or no opset, so it is truncated or of another format")
+    except UsageError:
+        raise
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    except DecodeError as error:
+        raise UsageError(
+            f"{path} is not a valid ONNX model: it is truncated, nested too deeply, or of another "
+            "format"
+        ) from error
+    except Exception as error:
+        raise UsageError(f"{path} is not a valid ONNX model: {str(error).strip()}") from error
+    return model
+
+
+def _load_data(tensors: list[onnx.TensorProto], path: Path) -> None:
+    total = 0
+    for tensor in tensors:
+        place = external.ExternalDataInfo(tensor)
+        total += place.length or (path.parent / place.location).stat().st_size - (place.offset or 0)
+        limits.check(f"{path}, with its data,", total, "bytes", limits.MODEL_BYTES)
+    for tensor in tensors:
+        external.load_external_data_for_tensor(tensor, str(path.parent))
+        tensor.data_location = onnx.TensorProto.DEFAULT
+        del tensor.external_data[:]
 
 
 def load_onnx(path: Path, for_running: bool = True) -> onnx.ModelProto:
@@ -24,29 +63,14 @@ def load_onnx(path: Path, for_running: bool = True) -> onnx.ModelProto:
 
     Otherwise it need only be whole, and of its external data only the small tensors are read.
     """
+    model = _parsed(path)
     try:
-        if path.suffix.lower() in (".onnxtxt", ".onnxtext"):
-            model = onnx.parser.parse_model(path.read_text("utf-8-sig"))
-        else:
-            model = onnx.load(path, load_external_data=False)
-        if not (model.HasField("graph") and model.opset_import):
-            raise ValueError("it has no graph or no opset, so it is truncated or of another format")
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    except DecodeError as error:
-        raise UsageError(
-            f"{path} is not a valid ONNX model: it is truncated, or of another format"
-        ) from error
-    except Exception as error:
-        raise UsageError(f"{path} is not a valid ONNX model: {str(error).strip()}") from error
-    try:
+        elsewhere = vetted_tensors(model, path, path.parent)
+        _load_data([t for t in elsewhere if for_running or prod(t.dims) <= SMALL], path)
         if for_running:
-            external.load_external_data_for_model(model, str(path.parent))
             onnx.checker.check_model(model, full_check=True)
-        for tensor in filter(external.uses_external_data, model.graph.initializer):
-            if prod(tensor.dims) <= SMALL:
-                external.load_external_data_for_tensor(tensor, str(path.parent))
-                tensor.data_location = onnx.TensorProto.DEFAULT
+    except UsageError:
+        raise
     except Exception as error:
         raise UsageError(f"{path} is not a valid ONNX model: {str(error).strip()}") from error
     return model

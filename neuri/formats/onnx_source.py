@@ -46,7 +46,7 @@ def _node(node: Node) -> str:
     # Only the record's own names become code.
     attributes = [f", {name}={_value(node.attrs[name])}" for name in op.attrs if name in node.attrs]
     operands = f"{_listed(node.inputs)}, {_listed(node.outputs)}"
-    return f'helper.make_node("{op.onnx}", {operands}{"".join(attributes)})'
+    return f"helper.make_node({quoted(op.onnx)}, {operands}{''.join(attributes)})"
 
 
 def _assigned(name: str, items: Iterable[str]) -> str:

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import re
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,15 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from neuri.abstract.tensor import Arrays
+from neuri import limits
+from neuri.abstract.tensor import Array, Arrays
 from neuri.errors import UsageError
-
-# What NumPy 1 and 2 name when they pickle an array, taken from NumPy itself.
-_ALLOWED: dict[str, Any] = {
-    "_frombuffer": np.zeros(1).__reduce_ex__(5)[0],
-    "scalar": np.float32(0).__reduce__()[0],
-}
-_CONTAINERS = {("collections", "OrderedDict"), ("_codecs", "encode")}
+from neuri.formats.pickles import vet
+from neuri.reading import read_bytes
 
 
 class Oracle(NamedTuple):
@@ -36,70 +33,95 @@ class Oracle(NamedTuple):
         )
 
 
-class _ArrayClass:
-    """Stands for ndarray, which if called could build object pointers out of the file's bytes."""
+class _DType:
+    """NumPy's own would take flags from the file, which can turn numbers into pointers."""
+
+    def __init__(self, name: str, *_: Any) -> None:
+        if not (isinstance(name, str) and re.fullmatch(r"[biufc]\d+", name)):
+            raise pickle.UnpicklingError("it holds an array that is not numeric")
+        self.dtype = np.dtype(name)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.dtype = self.dtype.newbyteorder(state[1])
 
 
-def _plain_dtype(*arguments: Any) -> Any:
-    dtype = np.dtype(*arguments)
-    if dtype.kind not in "biufc":
-        raise pickle.UnpicklingError(f"it holds an array of dtype {dtype}")
-    return dtype
+class _Array:
+    """Until it has its state, as `_reconstruct` makes it."""
+
+    def __init__(self, *_: Any) -> None:
+        self.data: Array | None = None
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        *_, shape, dtype, is_fortran, content = state
+        self.data = _from_buffer(content, dtype, shape, "F" if is_fortran else "C").data
 
 
-def _reconstruct(_: Any, *arguments: Any) -> Any:
-    return np.empty(0, np.int8)
+def _from_buffer(content: Any, dtype: _DType, shape: Any, order: Any, axes: Any = None) -> _Array:
+    array, flat = _Array(), np.frombuffer(content, dtype.dtype)
+    array.data = flat.reshape(shape).transpose(axes) if axes else flat.reshape(shape, order=order)
+    return array
+
+
+_NUMPY = {
+    "dtype": _DType,
+    "ndarray": _Array,
+    "_reconstruct": _Array,
+    "_frombuffer": _from_buffer,
+    "scalar": lambda dtype, content: _from_buffer(content, dtype, (), "C"),
+}
+_PLAIN = {
+    ("collections", "OrderedDict"): dict,
+    # How protocol 2 writes bytes.
+    ("_codecs", "encode"): lambda text, _: text.encode("latin-1"),
+    ("__builtin__", "bytes"): lambda: b"",
+}
 
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if module.partition(".")[0] == "numpy":
-            own = {"ndarray": _ArrayClass, "dtype": _plain_dtype, "_reconstruct": _reconstruct}
-            if found := (_ALLOWED | own).get(name):
-                return found
-        elif (module, name) == ("__builtin__", "bytes"):
-            # How protocol 2 writes the data of an empty array.
-            return lambda: b""
-        elif (module, name) in _CONTAINERS:
-            return super().find_class(module, name)
+        is_numpy = module.partition(".")[0] == "numpy"
+        if found := _NUMPY.get(name) if is_numpy else _PLAIN.get((module, name)):
+            return found
         raise pickle.UnpicklingError(
             f"it asks for {module}.{name}, and only plain containers and NumPy arrays are admitted"
         )
 
 
 def _read(path: Path) -> Any:
+    content = read_bytes(path, limits.MODEL_BYTES)
     try:
-        data = path.read_bytes()
-        if zipfile.is_zipfile(io.BytesIO(data)) and data.startswith(b"PK"):
-            return dict(np.load(io.BytesIO(data), allow_pickle=False))
-        return _Unpickler(io.BytesIO(data)).load()
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+        if not content.startswith(b"PK"):
+            vet(content)
+            return _Unpickler(io.BytesIO(content)).load()
+        with np.load(io.BytesIO(content), allow_pickle=False) as archive:
+            size = sum(member.file_size for member in archive.zip.infolist())
+            limits.check(f"{path}, unpacked,", size, "bytes", limits.MODEL_BYTES)
+            return dict(archive)
+    except UsageError:
+        raise
     except Exception as error:
         raise UsageError(f"cannot read {path}: {error}") from error
 
 
 def _arrays(content: Any, what: str) -> Arrays:
-    if not isinstance(content, dict) or not all(
-        isinstance(name, str) and isinstance(data, np.ndarray | np.generic)
-        for name, data in content.items()
-    ):
+    items = content.items() if isinstance(content, dict) else [(None, None)]
+    arrays: dict[Any, Any] = {name: x.data if isinstance(x, _Array) else x for name, x in items}
+    if not all(isinstance(n, str) and isinstance(x, np.ndarray) for n, x in arrays.items()):
         raise UsageError(f"{what} must map names to NumPy arrays")
-    return {
-        name: np.array(data, data.dtype.newbyteorder("="), order="C")
-        for name, data in content.items()
-    }
+    # A pickle can give one array any number of names.
+    limits.check(what, sum(x.nbytes for x in arrays.values()), "bytes", limits.MODEL_BYTES)
+    return {name: np.array(x, x.dtype.newbyteorder("="), order="C") for name, x in arrays.items()}
 
 
 def load_oracle(path: Path) -> Oracle:
     content = _read(path)
     if not isinstance(content, dict) or "input" not in content:
         raise UsageError(f"{path} is not an oracle: a dict with input, output and provider")
-    output = content.get("output")
+    output, provider = content.get("output"), content.get("provider")
     return Oracle(
         _arrays(content["input"], f"the input in {path}"),
         None if output is None else _arrays(output, f"the output in {path}"),
-        str(content.get("provider", "unknown")),
+        provider if isinstance(provider, str) else "unknown",
     )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from neuri.backends.sandbox import Death, Sandbox
 from neuri.backends.support import Gap
-from neuri.fuzzer.events import PHASES, Attempt, Covered, Failure, Spent, Tested, kinds
+from neuri.fuzzer.events import PHASES, Attempt, Covered, Failure, Kept, Spent, Tested, kinds
 from neuri.fuzzer.trials import Batch, run_trials
 from neuri.oracles.verdict import Verdict
 
@@ -16,6 +16,7 @@ class BatchResult:
     failures: list[Failure] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
     covered: list[Covered] = field(default_factory=list)
+    kept: list[Kept] = field(default_factory=list)
     cpu_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
     # The tests that the worker did not get to.
     left: list[range] = field(default_factory=list)
@@ -52,6 +53,8 @@ def run_batch(sandbox: Sandbox, batch: Batch) -> BatchResult:
             result.failures.append(event)
         elif isinstance(event, Covered):
             result.covered.append(event)
+        elif isinstance(event, Kept):
+            result.kept.append(event)
         else:
             result.gaps.append(event)
     left = [batch.indexes[len(result.tested) :]]
@@ -61,6 +64,8 @@ def run_batch(sandbox: Sandbox, batch: Batch) -> BatchResult:
         index = left[0].start if index is None else index
         _account(batch, death, index, cpu_seconds, result)
         left = [range(left[0].start, index), range(max(left[0].start, index + 1), left[0].stop)]
+    counted = {tested.test for tested in result.tested}
+    result.kept = [kept for kept in result.kept if kept.test in counted]
     result.left = [part for part in left if part]
     result.seconds = time.monotonic() - started
     return result

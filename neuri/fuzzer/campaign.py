@@ -5,36 +5,32 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from neuri.backends.base import BackendSpec
-from neuri.backends.health import opsets_taken
-from neuri.backends.monitor import Monitor
-from neuri.backends.registry import create, storable, with_eager
+from neuri.backends.registry import create, with_eager
 from neuri.backends.support import SupportCache
 from neuri.errors import UsageError
+from neuri.formats.folder import GRAPH, replace_files
 from neuri.fuzzer.batches import BatchResult
+from neuri.fuzzer.crew.roster import Roster, Workplace
 from neuri.fuzzer.events import PHASES, Failure
-from neuri.fuzzer.finding import FINDING, read_finding, stored_backend, stored_case
-from neuri.fuzzer.findings import Findings
 from neuri.fuzzer.known import KnownBugs
+from neuri.fuzzer.ledger import Ledger
 from neuri.fuzzer.lock import holding
-from neuri.fuzzer.page import Page
 from neuri.fuzzer.plans import RandomPlan
-from neuri.fuzzer.pool import Pool
+from neuri.fuzzer.pool import Pool, Result
+from neuri.fuzzer.preparation import prepare
 from neuri.fuzzer.steering import Steering
 from neuri.fuzzer.summary import Summary
-from neuri.fuzzer.triage import Diagnosed, Repeat, Triage, TriageResult
+from neuri.fuzzer.triage import Triage, TriageResult
 from neuri.fuzzer.trials import Batch
-from neuri.generators.generate import drop_unsatisfiable
 from neuri.generators.novelty import PassCounts
 from neuri.generators.patterns import Shunned
 from neuri.generators.settings import Settings
-from neuri.generators.space import Space
-from neuri.oracles.verdict import Outcome, Verdict
+from neuri.oracles.verdict import Verdict
 
-_SAVE_EVERY, _PAGE_EVERY = 2.0, 10.0
 # So many invalid tests in a row mean that the settings allow no more.
 _HOPELESS_AFTER = 40
 _REASONS_KEPT = 20
@@ -49,8 +45,7 @@ class CampaignSettings:
     specs: tuple[BackendSpec, ...]
     root: Path
     seed: int
-    jobs: int
-    test_timeout: float
+    workplace: Workplace
     seconds: float | None = None
     max_tests: int | None = None
     save_test: Path | None = None
@@ -60,20 +55,6 @@ class CampaignSettings:
     reduce_seconds: float | None = None
     steer: bool = True
     vary: bool = True
-
-
-def _vet(monitor: Monitor, argument: tuple[Settings, str]) -> None:
-    """In a worker, because a patch is the user's code and may hang."""
-    space = Space(*argument)
-    drop_unsatisfiable(space, lambda: monitor.begin("generate"))
-    monitor.emit((space.warnings(), tuple(space.unusable), {op.kind for op in space.menu.ops}))
-
-
-def _same_build(found: BackendSpec, ours: BackendSpec) -> bool:
-    """Apart from what a campaign varies."""
-    varied = create(ours).varied
-    options = {k: v for k, v in found.options.items() if k in ours.options or k not in varied}
-    return replace(found, other_example=False, options=options) == storable(ours)
 
 
 class Campaign:
@@ -89,89 +70,76 @@ class Campaign:
         self.last_find: float | None = None
         self.interrupted = False
         self._invalid_streak = 0
-        self._started = self._saved = self._shown = 0.0
-        self._page = Page(settings.root)
-        self._save_failed = False
         self._seen: Counter[str] = Counter()
         self._passes = PassCounts()
 
     def run(self, watch: Callable[["Campaign"], None] = lambda campaign: None) -> None:
-        settings = self.settings
-        jobs = min(settings.jobs, settings.max_tests or settings.jobs)
-        with Pool(settings.specs, jobs, settings.test_timeout) as pool:
-            generator = self._vetted(pool)
-            pool.start()
-            for spec in settings.specs:
-                opsets = opsets_taken(pool.sandboxes[0], spec, generator.opsets)
-                generator = replace(generator, opsets=opsets)
-            self.versions = [pool.version(spec) for spec in settings.specs]
+        settings, workplace = self.settings, self.settings.workplace
+        if workplace.jobs and settings.max_tests:
+            workplace = workplace._replace(jobs=min(workplace.jobs, settings.max_tests))
+        with Roster(settings.specs, workplace) as self.roster:
+            self.roster.start()
+            self._generator, offered = self.roster.call(
+                prepare, (settings.generator, settings.specs)
+            )
+            self.summary.offered = offered
+            self.versions = list(map(self.roster.version, settings.specs))
             self.support = SupportCache(self.backends[0], self.versions[0])
-            with holding(settings.root):
-                self._earlier = Summary.load(settings.root)
-                self.findings = Findings(
-                    settings.root, pool.version, settings.known, settings.picture
+            pool = Pool(self.roster)
+            with pool.deferring_signals(), holding(settings.root):
+                self._ledger = Ledger(
+                    settings.root,
+                    self.summary,
+                    self.roster.version,
+                    settings.known,
+                    settings.picture,
                 )
-                self._steering = Steering(self.findings.all, settings.test_timeout)
-                self._fuzz(pool, generator, watch)
+                self.findings = self._ledger.findings
+                self._steering = Steering(self.findings.all, workplace.timeout)
+                try:
+                    self._fuzz(pool, watch)
+                finally:
+                    self.interrupted = pool.interrupted
+                    self._ledger.save(pool.waiting, is_last=True)
+        if self._ledger.trouble:
+            raise UsageError(f"{self._ledger.trouble}; it holds what was saved before that")
         if not self.summary.judged and not self.interrupted:
             raise UsageError(f"no test was judged: {self._why_no_test()}")
-
-    def _vetted(self, pool: Pool) -> Settings:
-        generator = self.settings.generator
-        events, death, _ = pool.sandboxes[0].run(_vet, (generator, self.backends[0].name))
-        if death:
-            raise UsageError(f"checking the generator's settings failed: {death.outcome.message}")
-        warnings, unusable, offered = events[0]
-        self.summary.offered = frozenset(offered)
-        for warning in warnings:
-            _log.warning(warning)
-        return replace(generator, exclude=(*generator.exclude, *unusable))
-
-    def _unfinished(self) -> list[Failure]:
-        """Those that an earlier run left, and that these back ends can examine."""
-        specs, failures = with_eager(self.settings.specs), []
-        for identifier, folder, hits in self.findings.unfinished():
-            finding, spec = read_finding(folder / FINDING), stored_backend(folder)
-            if spec and any(_same_build(spec, other) for other in specs):
-                outcome = Outcome(Verdict(finding["symptom"]), finding["stage"], finding["message"])
-                case = stored_case(folder)
-                failures.append(Failure(finding["seed"], spec, case, outcome, identifier, hits))
-        self.findings.resume(failures)
-        return failures
+        if self._invalid_streak >= _HOPELESS_AFTER:
+            _log.warning("stopped early, since no more valid tests could be made")
 
     def _shunned(self) -> tuple[Shunned, ...]:
-        tests = self._earlier.tests + self.summary.tests
-        spent = sum(s.cpu_seconds[p] for s in (self._earlier, self.summary) for p in PHASES[:3])
+        both = self._ledger.earlier, self.summary
+        tests = sum(summary.tests for summary in both)
+        spent = sum(summary.cpu_seconds[phase] for summary in both for phase in PHASES[:3])
         names = {create(spec).name for spec in with_eager(self.settings.specs)}
         leads = {name: lead for name, lead in self.findings.leads.items() if lead.backend in names}
         return self._steering.shunned(self.findings.all, leads, tests, spent / max(tests, 1))
 
-    def _fuzz(self, pool: Pool, generator: Settings, watch: Callable[["Campaign"], None]) -> None:
-        settings, first = self.settings, self._earlier.next_test
-        self._started = self._saved = time.monotonic()
+    def _batch(self, indexes: range) -> Batch:
+        settings, spent, spec = self.settings, self.summary.cpu_seconds, self.settings.specs[0]
+        can_choose = spent["generate"] < _CHOOSING_SHARE * spent["backend"]
+        seen = dict(self._seen) if settings.steer and can_choose else None
+        weights, is_slow = self._passes.motif_weights(), self.backends[0].is_slow
+        return Batch(
+            RandomPlan(self._generator, settings.seed, self._shunned(), seen, weights, is_slow),
+            settings.specs,
+            indexes,
+            self.support.usages(),
+            keeps=settings.save_test is not None,
+            steers=settings.steer,
+            varies=settings.vary and spec.optmax and "level" not in spec.options,
+        )
 
-        def batch_of(indexes: range) -> Batch:
-            spent = self.summary.cpu_seconds
-            can_choose = spent["generate"] < _CHOOSING_SHARE * spent["backend"]
-            seen = dict(self._seen) if settings.steer and can_choose else None
-            weights, spec = self._passes.motif_weights(), settings.specs[0]
-            is_slow = self.backends[0].is_slow
-            return Batch(
-                RandomPlan(generator, settings.seed, self._shunned(), seen, weights, is_slow),
-                settings.specs,
-                indexes,
-                self.support.usages(),
-                settings.save_test,
-                steers=settings.steer,
-                varies=settings.vary and spec.optmax and "level" not in spec.options,
-            )
+    def _triage(self, failures: tuple[Failure, ...]) -> Triage:
+        settings = self.settings
+        return Triage(failures, self.findings.leads, settings.reduce, settings.reduce_seconds)
 
-        def triage_of(failures: tuple[Failure, ...]) -> Triage:
-            leads = dict(self.findings.leads)
-            return Triage(failures, leads, settings.reduce, settings.reduce_seconds)
+    def _fuzz(self, pool: Pool, watch: Callable[["Campaign"], None]) -> None:
+        settings, ledger, started = self.settings, self._ledger, time.monotonic()
 
-        def on_tick(results: list[BatchResult | TriageResult]) -> None:
-            self.summary.seconds = time.monotonic() - self._started
+        def on_tick(results: list[Result]) -> None:
+            self.summary.seconds = time.monotonic() - started
             for result in results:
                 if isinstance(result, BatchResult):
                     self._absorb(result)
@@ -179,25 +147,15 @@ class Campaign:
                     self._merge(result)
             if self._invalid_streak >= _HOPELESS_AFTER:
                 pool.stop()
-            if time.monotonic() - self._saved > _SAVE_EVERY:
-                self._guarded(self._save)
+            if ledger.is_due():
+                ledger.save(pool.waiting)
             watch(self)
 
-        try:
-            watch(self)
-            pool.run(
-                range(first, first + settings.max_tests if settings.max_tests else sys.maxsize),
-                batch_of,
-                triage_of,
-                on_tick,
-                settings.seconds,
-                self._unfinished(),
-            )
-        finally:
-            self.interrupted, self._shown = pool.interrupted, 0.0
-            self._guarded(self._save)
-        if self._invalid_streak >= _HOPELESS_AFTER and self.summary.judged:
-            _log.warning("stopped early, since no more valid tests could be made")
+        watch(self)
+        first = ledger.earlier.next_test
+        indexes = range(first, first + settings.max_tests if settings.max_tests else sys.maxsize)
+        left_over = ledger.left_over(settings.specs)
+        pool.run(indexes, self._batch, self._triage, on_tick, settings.seconds, left_over)
 
     def _absorb(self, result: BatchResult) -> None:
         self.summary.count(result)
@@ -215,44 +173,26 @@ class Campaign:
             self._passes.count(covered.motifs, covered.passes)
         if self.support.add(result.gaps):
             self.support.save()
+        if folder := self.settings.save_test:
+            for kept in result.kept:
+                replace_files(folder / kept.name, GRAPH, kept.document, kept.files)
 
     def _merge(self, result: TriageResult) -> None:
         self.summary.cpu_seconds["triage"] += result.cpu_seconds
-        before = set(self.findings.hit)
+        before = len(self.findings.hit)
         for settled in result.settled:
-            self._guarded(self._add, settled)
-        if self.findings.hit.keys() - before:
-            self.last_find, self._shown = self.summary.seconds, 0.0
-
-    def _add(self, settled: Repeat | Diagnosed) -> None:
-        identifier = self.findings.add(settled, self._earlier.seconds + self.summary.seconds)
-        self._steering.count(identifier)
-        if self.findings.all.get(identifier, {}).get("known") and not settled.failure.resumes:
-            self.summary.known_hits += 1
+            if identifier := self._ledger.add(settled):
+                self._steering.count(identifier)
+                is_known = self.findings.all.get(identifier, {}).get("known", False)
+                self.summary.known_hits += is_known and not settled.failure.is_stored
+        if len(self.findings.hit) > before:
+            self.last_find = self.summary.seconds
 
     @property
     def found_unknown(self) -> bool:
         """Whether a test failed by a bug that is not marked as known, saved or not."""
         unknown = any(not self.findings.all[name]["known"] for name in self.findings.hit)
         return unknown or self.summary.failed > self.summary.known_hits
-
-    def _guarded(self, save: Callable[..., object], *arguments: object) -> None:
-        """A full disk may clear, so a failed save does not end the campaign."""
-        try:
-            save(*arguments)
-        except (OSError, UsageError) as error:
-            if not self._save_failed:
-                _log.warning("cannot save to %s: %s", self.settings.root, error)
-            self._save_failed = True
-
-    def _save(self) -> None:
-        self._saved = time.monotonic()
-        self.findings.flush()
-        self.summary.sample()
-        (whole := self._earlier + self.summary).save(self.settings.root)
-        if not self._shown or self._saved - self._shown > _PAGE_EVERY:
-            self._shown = self._saved
-            self._page.write(whole, self.findings.all)
 
     def _why_no_test(self) -> str:
         if self.invalid_reasons:

@@ -1,6 +1,6 @@
 """What a worker reports while it runs a batch."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from neuri.abstract.graph import Case
 from neuri.backends.base import BackendSpec
@@ -40,9 +40,19 @@ class Failure(NamedTuple):
     spec: BackendSpec
     case: Case
     outcome: Outcome
-    # For a case that an earlier run left unfinished: its finding, and the hits that it stands for.
+    # An earlier run left it; if as an unfinished finding, that one and the hits it stands for.
+    is_stored: bool = False
     resumes: str = ""
     hits: int = 1
+
+
+class Kept(NamedTuple):
+    """A test as `fuzz.save_test` writes it."""
+
+    test: int
+    name: str
+    document: dict[str, Any]
+    files: dict[str, bytes]
 
 
 class Attempt(NamedTuple):

@@ -1,7 +1,9 @@
 """One finding's folder: `finding.json`, the model, the reproducer and the text to file."""
 
+import contextlib
 import dataclasses
 import platform
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,15 +19,16 @@ from neuri.backends.base import BackendSpec
 from neuri.backends.jobs import Job
 from neuri.backends.registry import storable
 from neuri.errors import UsageError
-from neuri.files import json_bytes, read_json
+from neuri.files import json_bytes
 from neuri.formats import folder as files
 from neuri.formats.graph_json import load_graph
 from neuri.formats.oracle_file import load_oracle
-from neuri.fuzzer.events import kinds
+from neuri.fuzzer.events import Failure, kinds
 from neuri.fuzzer.issue import issue_text
 from neuri.generators.patterns import Pattern
 from neuri.oracles.reference import evaluate
-from neuri.oracles.verdict import Verdict
+from neuri.oracles.verdict import Outcome, Verdict
+from neuri.reading import own, read_json
 
 FORMAT = 1
 FINDING, SCRIPT, ISSUE = "finding.json", "repro.py", "issue.md"
@@ -33,9 +36,10 @@ Finding = dict[str, Any]
 
 _GRAVITY = {Verdict.MISMATCH.value: 0, Verdict.CRASH.value: 1, Verdict.TIMEOUT.value: 2}
 _REQUIRED = {"id": str, "backend": str, "symptom": str, "summary": str, "hits": int}
-# A folder from before findings were reduced lacks these.
+# What a reader can do without.
 _OPTIONAL: dict[str, Any] = {
     "title": "",
+    "stage": "",
     "signature": "",
     "message": "",
     "culprit": "",
@@ -57,7 +61,7 @@ _OPTIONAL: dict[str, Any] = {
 
 
 def read_finding(path: Path) -> Finding:
-    finding = read_json(path, FORMAT)
+    finding = read_json(own(path.parent, path.name), FORMAT)
     for key, default in _OPTIONAL.items():
         if finding.get(key) is None:
             finding[key] = type(default)(default)
@@ -67,7 +71,11 @@ def read_finding(path: Path) -> Finding:
     try:
         Verdict(finding["symptom"])
         for variant in finding["variants"]:
-            Pattern.from_json(variant["pattern"]), frozenset(variant["dtypes"])
+            Pattern.from_json(variant["pattern"]), ", ".join(variant["dtypes"])
+        for key in ("passes", "ops", "conditions", "dtypes"):
+            ", ".join(finding[key])
+        if not 0 <= finding["hits"] < sys.maxsize:
+            raise ValueError("its hits are out of range")
     except (KeyError, TypeError, ValueError) as error:
         raise UsageError(f"{path} is damaged: {error!r}") from error
     return finding
@@ -102,17 +110,32 @@ def stored_backend(folder: Path) -> BackendSpec | None:
     path = folder / FINDING
     if not path.is_file():
         return None
-    try:
-        return BackendSpec(**read_finding(path)["backend_config"])
-    except (KeyError, TypeError) as error:
-        raise UsageError(f"{path} is damaged: it has no valid backend_config") from error
+    config: Any = read_finding(path).get("backend_config")
+    with contextlib.suppress(TypeError):
+        spec = BackendSpec(**config)
+        words = (spec.type, spec.target, spec.format, spec.python or "")
+        if isinstance(spec.options, dict) and all(isinstance(word, str) for word in words):
+            return spec
+    raise UsageError(f"{path} is damaged: it has no valid backend_config")
 
 
 def stored_case(folder: Path) -> Case:
-    graph, inputs = load_graph(folder / files.GRAPH), load_oracle(folder / files.ORACLE).input
-    if missing := [name for name in graph.inputs if name not in inputs]:
-        raise UsageError(f"{folder / files.ORACLE} has no value for the input {missing[0]}")
+    graph, oracle = load_graph(own(folder, files.GRAPH)), own(folder, files.ORACLE)
+    inputs = load_oracle(oracle).input
+    for name in graph.inputs:
+        dtype, shape = graph.types[name]
+        if name not in inputs or (inputs[name].dtype, inputs[name].shape) != (dtype.numpy, shape):
+            raise UsageError(f"{oracle} has no {graph.types[name]} for the input {name}")
     return Case(graph, {name: inputs[name] for name in graph.inputs})
+
+
+def stored_failure(folder: Path) -> Failure:
+    finding, spec = read_finding(folder / FINDING), stored_backend(folder)
+    assert spec is not None
+    outcome = Outcome(Verdict(finding["symptom"]), finding["stage"], finding["message"])
+    seed = finding.get("seed")
+    evaluate(case := stored_case(folder))
+    return Failure(seed if isinstance(seed, int) else 0, spec, case, outcome, is_stored=True)
 
 
 def _script_state(diagnosis: Diagnosis) -> str:

@@ -1,7 +1,6 @@
 """The findings in a report folder, and merging each failure into them."""
 
-import shutil
-import tempfile
+import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -9,25 +8,21 @@ from typing import Any
 
 from neuri.analysis.diagnosis import NONFINITE, Diagnosis
 from neuri.backends.base import BackendSpec
+from neuri.errors import UsageError
 from neuri.files import write_json
+from neuri.fuzzer import folders
 from neuri.fuzzer.events import Failure
 from neuri.fuzzer.finding import FINDING, Finding, describe, read_finding, write_finding
 from neuri.fuzzer.known import KnownBugs
 from neuri.fuzzer.triage import Diagnosed, Lead, Repeat, guess
 from neuri.generators.patterns import Pattern
 from neuri.oracles.verdict import Verdict
+from neuri.reading import own
 
 _MORE_EXAMPLES = 2
 _MOST_SHAPES, _MOST_VARIANTS = 12, 8
 # After so many reductions that taught nothing, a finding's repeats are no longer reduced.
 _MOST_FRUITLESS = 2
-
-
-def finding_folders(root: Path) -> list[Path]:
-    """`root` is a report folder, or the folder of one finding."""
-    if (root / FINDING).is_file():
-        return [root]
-    return [path.parent for path in sorted((root / "findings").glob(f"[!.]*/{FINDING}"))]
 
 
 def _patterns(finding: Finding) -> tuple[Pattern, ...]:
@@ -44,12 +39,13 @@ class Findings:
         known: KnownBugs,
         picture: str | None = None,
     ) -> None:
-        self.folder = root / "findings"
+        self.folder = own(root, "findings")
         self._version = version
         self._known = known
         self._picture = picture
-        folders = sorted(self.folder.glob(f"[!.]*/{FINDING}"))
-        self.all = {path.parent.name: read_finding(path) for path in folders}
+        folders.tidy(self.folder)
+        stored = folders.folders_in(root, "findings")
+        self.all = {folder.name: read_finding(folder / FINDING) for folder in stored}
         self._changed = {name for name, finding in self.all.items() if known.label(finding)}
         self._earlier = set(self.all)
         # Hits in this run, by ID.
@@ -67,7 +63,7 @@ class Findings:
 
     def _update_lead(self, identifier: str) -> None:
         finding = self.all[identifier]
-        if finding["finished"] and "known_by" in finding:
+        if finding["finished"] and isinstance(finding.get("known_by"), str):
             is_curious = self._fruitless[identifier] < _MOST_FRUITLESS
             self.leads[identifier] = Lead(
                 finding["backend"],
@@ -85,7 +81,7 @@ class Findings:
         for identifier, finding in self.all.items():
             if not finding["finished"]:
                 folder = self.folder / identifier
-                others = [path.parent for path in sorted(folder.glob(f"examples/*/{FINDING}"))]
+                others = folders.folders_in(folder, "examples")
                 yield identifier, folder, max(finding["hits"] - len(others), 1)
                 yield from ((identifier, other, 1) for other in others)
 
@@ -132,7 +128,7 @@ class Findings:
         self._resumed[identifier] -= 1
         if not self._resumed[identifier] and not self.all[identifier]["finished"]:
             self.flush()
-            shutil.rmtree(self.folder / identifier, ignore_errors=True)
+            folders.remove(self.folder / identifier)
             self._forget(identifier)
 
     def _note(self, finding: Finding, variant: int | None, dtype: str, shape: list[int]) -> None:
@@ -181,9 +177,11 @@ class Findings:
         self._update_lead(identifier)
 
     def _save_example(self, identifier: str, diagnosis: Diagnosis, failure: Failure) -> None:
-        folder = self.folder / identifier / "examples" / str(self.all[identifier]["hits"] + 1)
-        if not folder.exists():
-            self._save(folder, diagnosis, failure, {"id": identifier, "hits": 1}, is_example=True)
+        """The hit counts even if this fails."""
+        name, more = f"examples/{self.all[identifier]['hits'] + 1}", {"id": identifier, "hits": 1}
+        with contextlib.suppress(OSError, UsageError):
+            if not (folder := own(self.folder / identifier, name)).exists():
+                self._save(folder, diagnosis, failure, more, is_example=True)
 
     def _save(
         self,
@@ -199,26 +197,13 @@ class Findings:
         self._known.label(finding)
         # On disk it is never without its hit.
         stored = finding | {"hits": max(finding["hits"], 1)}
-        if (folder / FINDING).exists():
-            written = write_finding(folder, diagnosis, stored, self._picture)
-        else:
-            # The folder appears whole or not at all.
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
-                draft = Path(scratch) / "draft"
-                written = write_finding(draft, diagnosis, stored, self._picture)
-                if folder.exists():
-                    shutil.copytree(draft, folder, dirs_exist_ok=True)
-                else:
-                    draft.rename(folder)
+        with folders.drafting(folder) as draft:
+            written = write_finding(draft, diagnosis, stored, self._picture)
         self.drawn_as_source |= "graph.dot" in written
         return finding
 
-    def flush(self) -> bool:
-        """Return whether anything had changed."""
-        changed = sorted(self._changed)
-        for identifier in changed:
+    def flush(self) -> None:
+        for identifier in sorted(self._changed):
             if (self.folder / identifier).is_dir():
                 write_json(self.folder / identifier / FINDING, self.all[identifier])
-        self._changed.clear()
-        return bool(changed)
+            self._changed.remove(identifier)

@@ -11,6 +11,7 @@ from packaging.version import InvalidVersion, Version
 
 from neuri.errors import UsageError, unknown
 from neuri.files import shipped, write_atomic
+from neuri.reading import read_yaml
 
 _SUFFIXES = (".yaml", ".yml")
 
@@ -78,13 +79,12 @@ def _entry(entry: Any) -> KnownBug:
 
 def read_known(path: Path) -> list[KnownBug]:
     """A file holds one, or a list."""
+    # Every scalar stays text, or the version 1.20 would become 1.2.
+    document = read_yaml(path, as_text=True)
     try:
-        # Every scalar stays text, or the version 1.20 would become 1.2.
-        document = yaml.load(path.read_bytes(), yaml.BaseLoader)
         return [*map(_entry, document if isinstance(document, list) else filter(None, [document]))]
-    except (UsageError, yaml.YAMLError) as error:
-        reason = " ".join(str(error).split())
-        raise UsageError(f"{path} is not a valid file of known bugs: {reason}") from error
+    except UsageError as error:
+        raise UsageError(f"{path} is not a valid file of known bugs: {error}") from error
 
 
 class KnownBugs:

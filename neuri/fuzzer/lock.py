@@ -7,6 +7,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from neuri.errors import UsageError
+from neuri.reading import own
 
 
 class Busy(UsageError):
@@ -15,7 +16,7 @@ class Busy(UsageError):
 
 @contextmanager
 def holding(root: Path) -> Iterator[None]:
-    lock = FileLock(root / ".lock")
+    lock = FileLock(own(root, ".lock"))
     try:
         root.mkdir(parents=True, exist_ok=True)
         lock.acquire(blocking=False)

@@ -3,90 +3,54 @@
 import signal
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
-from typing import Any, Self
+from contextlib import contextmanager
 
-from neuri.backends.base import BackendSpec
-from neuri.backends.health import check_health
-from neuri.backends.sandbox import Sandbox
+from neuri.errors import UsageError
+from neuri.fuzzer.backlog import Backlog
 from neuri.fuzzer.batches import BatchResult, run_batch
+from neuri.fuzzer.crew.messages import STOP_ALL, STOP_TESTS
+from neuri.fuzzer.crew.roster import TICK, Lost, Roster
 from neuri.fuzzer.events import Failure
 from neuri.fuzzer.triage import Triage, TriageResult, run_triage
 from neuri.fuzzer.trials import Batch
 
-# Long enough that messages cost little, and short enough for a live screen.
-_BATCH_SECONDS = 0.5
-_TICK = 0.2
-_MODULES = ("neuri.fuzzer.trials", "neuri.analysis.bench", "neuri.fuzzer.warmth")
+Result = BatchResult | TriageResult
+
+# A batch is long enough that messages cost little, and short enough for a live screen. A cluster's
+# messages cost more, and a large crew's are more.
+_BATCH_SECONDS, _ON_A_CLUSTER, _FOR_EACH_SEAT, _LONGEST_BATCH = 0.5, 1.5, 0.02, 2.0
 # Seconds that triage may go on for after the tests are stopped: at the time limit, and otherwise.
 _GRACE, _HURRIED_GRACE = 5.0, 2.0
-
-
-class _Queue:
-    def __init__(self, indexes: range, failures: Sequence[Failure]) -> None:
-        self.tests = deque([indexes])
-        self.failures = list(failures)
-        self._size = 1
-
-    def to_test(self) -> range:
-        waiting = self.tests.popleft()
-        if waiting[self._size :]:
-            self.tests.appendleft(waiting[self._size :])
-        return waiting[: self._size]
-
-    def to_triage(self) -> tuple[Failure, ...]:
-        """All at once: shared out, the hits of one new bug would each be reduced."""
-        failures, self.failures = self.failures, []
-        return tuple(failures)
-
-    def take_back(self, result: BatchResult | TriageResult) -> None:
-        if isinstance(result, TriageResult):
-            self.failures[:0] = result.left
-            return
-        self.failures += result.failures
-        self.tests.extendleft(reversed(result.left))
-        fitting = len(result.tested) * _BATCH_SECONDS / max(result.seconds, 1e-3)
-        self._size = max(min(int(fitting), 4 * self._size), 1)
+# A worker that has not answered so long after that is left behind.
+_ABANDON_AFTER = 10.0
 
 
 class Pool:
-    def __init__(self, specs: Sequence[BackendSpec], jobs: int, timeout: float) -> None:
-        self._specs = specs
-        self._stack = ExitStack()
-        self.sandboxes = [
-            self._stack.enter_context(Sandbox(specs, timeout, _MODULES)) for _ in range(jobs)
-        ]
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+        self._backlog = Backlog(range(0), ())
         self.interrupted = False
         # When triage is to stop too, once the tests have been.
         self._closing: float | None = None
+        self._told = 0.0
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
-
-    def start(self) -> None:
-        """Wait until the compilers are imported and seen to work."""
-        for spec in self._specs:
-            check_health(self.sandboxes[0], spec)
-        for sandbox in self.sandboxes:
-            sandbox.version(self._specs[0])
-
-    def version(self, spec: BackendSpec) -> str:
-        return self.sandboxes[0].version(spec)
+    @property
+    def waiting(self) -> list[Failure]:
+        """The failures that have not come back from triage."""
+        triages = [work for work in self._roster.busy.values() if isinstance(work, Triage)]
+        return [*[each for work in triages for each in work.failures], *self._backlog.failures]
 
     def stop(self, grace: float = _HURRIED_GRACE) -> None:
         now = time.monotonic()
         self._closing = min(now + grace, self._closing or now + grace)
-        for sandbox in self.sandboxes:
-            sandbox.stop(everything=self._closing <= now)
+        # It is said again and again, for the workers that are new.
+        if now - self._told >= TICK:
+            self._told = now
+            self._roster.tell(STOP_ALL if self._closing <= now else STOP_TESTS)
 
     @contextmanager
-    def _catching_signals(self) -> Iterator[None]:
+    def deferring_signals(self) -> Iterator[None]:
         """Ctrl-C must not break in while a result is being saved, so it only sets a flag."""
 
         def interrupt(*_: object) -> None:
@@ -103,48 +67,54 @@ class Pool:
             for number, handler in previous.items():
                 signal.signal(number, handler)
 
+    def _result(self, work: Batch | Triage, answer: Result | Lost) -> Result:
+        backlog, roster = self._backlog, self._roster
+        if isinstance(answer, Lost) and isinstance(work, Batch):
+            answer = backlog.lost_tests(work.indexes, answer.problem)
+        elif isinstance(answer, Lost):
+            assert isinstance(work, Triage)
+            answer = backlog.lost_failures(work.failures)
+        least = _ON_A_CLUSTER if roster.cluster else _BATCH_SECONDS
+        backlog.take_back(answer, min(max(least, _FOR_EACH_SEAT * len(roster)), _LONGEST_BATCH))
+        return answer
+
     def run(
         self,
         indexes: range,
         batch_of: Callable[[range], Batch],
         triage_of: Callable[[tuple[Failure, ...]], Triage] | None,
-        on_tick: Callable[[list[BatchResult | TriageResult]], None],
+        on_tick: Callable[[list[Result]], None],
         seconds: float | None = None,
         failures: Sequence[Failure] = (),
     ) -> None:
         """Run the tests until they or the seconds end, calling back several times a second.
 
-        With `triage_of`, each failure comes back from triage, if only unexamined.
+        With `triage_of`, each failure comes back from triage, if only unexamined, or is `waiting`.
         """
         deadline = None if seconds is None else time.monotonic() + seconds
-        queue, idle = _Queue(indexes, failures), list(self.sandboxes)
-        running: dict[Future[Any], Sandbox] = {}
-        error: BaseException | None = None
-        with self._catching_signals(), ThreadPoolExecutor(len(idle)) as threads:
-            try:
-                while True:
-                    late = deadline is not None and time.monotonic() >= deadline
-                    if late or self.interrupted or error or self._closing:
-                        self.stop(_GRACE if late and not self.interrupted else _HURRIED_GRACE)
-                    while idle and queue.failures and triage_of:
-                        sandbox, triage = idle.pop(), triage_of(queue.to_triage())
-                        running[threads.submit(run_triage, sandbox, triage)] = sandbox
-                    while idle and queue.tests and not self._closing:
-                        sandbox, batch = idle.pop(), batch_of(queue.to_test())
-                        running[threads.submit(run_batch, sandbox, batch)] = sandbox
-                    if not running:
-                        break
-                    results = []
-                    for future in wait(running, _TICK, FIRST_COMPLETED).done:
-                        idle.append(running.pop(future))
-                        if future.exception():
-                            error = error or future.exception()
-                        else:
-                            results.append(future.result())
-                            queue.take_back(future.result())
-                    on_tick(results)
-            finally:
-                if running:
-                    self.stop(0)
+        roster, error = self._roster, None
+        backlog = self._backlog = Backlog(indexes, failures)
+
+        def hand_out() -> None:
+            while roster.idle and backlog.failures and triage_of:
+                roster.assign(run_triage, triage_of(backlog.to_triage()))
+            while roster.idle and backlog.tests and not self._closing:
+                roster.assign(run_batch, batch_of(backlog.to_test()))
+
+        while not (self._closing and time.monotonic() > self._closing + _ABANDON_AFTER):
+            late = deadline is not None and time.monotonic() >= deadline
+            if late or self.interrupted or error or self._closing:
+                self.stop(_GRACE if late and not self.interrupted else _HURRIED_GRACE)
+            hand_out()
+            if not roster.busy and (
+                self._closing or not (backlog.tests or (triage_of and backlog.failures))
+            ):
+                break
+            results = []
+            for work, answer in roster.finished():
+                if isinstance(answer, UsageError):
+                    error, answer = error or answer, Lost(str(answer))
+                results.append(self._result(work, answer))
+            on_tick(results)
         if error:
             raise error

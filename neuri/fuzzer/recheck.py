@@ -13,10 +13,10 @@ from neuri.backends.health import check_health
 from neuri.backends.jobs import Job
 from neuri.backends.registry import create
 from neuri.errors import UsageError
-from neuri.files import read_json
 from neuri.fuzzer.finding import Finding, stored_case
 from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import Verdict
+from neuri.reading import own, read_json
 
 FORMAT = 1
 RECHECK = "recheck.json"
@@ -68,7 +68,8 @@ def to_json(results: Sequence[Rechecked]) -> dict[str, Any]:
 def stored_statuses(root: Path) -> Mapping[str, Rechecked]:
     """What the last recheck said. A damaged file is as good as none."""
     try:
-        results = [Rechecked(**entry) for entry in read_json(root / RECHECK, FORMAT)["findings"]]
+        entries = read_json(own(root, RECHECK), FORMAT)["findings"]
+        results = [Rechecked(**entry) for entry in entries]
         return {result.id: result for result in results if result.status != UNCHECKED}
     except (UsageError, KeyError, TypeError):
         return {}

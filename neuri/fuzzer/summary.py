@@ -1,14 +1,17 @@
 """Counts of what a campaign has done, and `summary.json`."""
 
+import sys
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 from neuri.errors import UsageError
-from neuri.files import read_json, write_json
+from neuri.files import write_json
 from neuri.fuzzer.batches import BatchResult
 from neuri.fuzzer.events import PHASES
 from neuri.oracles.verdict import Verdict
+from neuri.reading import own, read_json
 
 FORMAT = 1
 SUMMARY = "summary.json"
@@ -107,12 +110,12 @@ class Summary:
 
     @classmethod
     def load(cls, root: Path) -> "Summary":
-        path = root / SUMMARY
+        path = own(root, SUMMARY)
         if not path.exists():
             return cls()
         document = read_json(path, FORMAT)
         try:
-            return cls(
+            summary = cls(
                 float(document["seconds"]),
                 Counter({name: int(count) for name, count in document["verdicts"].items()}),
                 Counter({name: int(count) for name, count in document["ops"].items()}),
@@ -123,7 +126,12 @@ class Summary:
                 int(document.get("known_hits", 0)),
                 int(document.get("compiled_only", 0)),
             )
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            numbers = [*summary._now(), *chain(*summary.timeline), summary.next_test]
+            numbers += [*summary.verdicts.values(), *summary.ops.values()]
+            if not all(0 <= number < sys.maxsize for number in numbers):
+                raise ValueError("a count is out of range")
+            return summary
+        except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
             raise UsageError(
                 f"{path} is damaged ({error!r}); move it away to count afresh and keep the findings"
             ) from error

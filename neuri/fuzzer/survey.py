@@ -9,15 +9,16 @@ from typing import Any
 from neuri.abstract.dtypes import DType
 from neuri.abstract.schema import OPSETS
 from neuri.backends.base import BackendSpec
-from neuri.backends.health import opsets_taken
 from neuri.backends.registry import create
 from neuri.backends.support import Gap, SupportCache
 from neuri.fuzzer.batches import BatchResult
+from neuri.fuzzer.crew.roster import Roster, Workplace
 from neuri.fuzzer.findings import Findings
 from neuri.fuzzer.known import KnownBugs
 from neuri.fuzzer.lock import holding
 from neuri.fuzzer.plans import ProbePlan, all_probes
 from neuri.fuzzer.pool import Pool
+from neuri.fuzzer.preparation import prepare
 from neuri.fuzzer.triage import Triage, TriageResult
 from neuri.fuzzer.trials import Batch
 from neuri.generators.settings import Settings
@@ -102,16 +103,16 @@ def survey(
     spec: BackendSpec,
     dtypes: tuple[DType, ...],
     root: Path | None,
-    jobs: int,
-    timeout: float,
+    workplace: Workplace,
     progress: Callable[[int, int], None],
 ) -> Survey:
     """Findings go to `root`, or else beside the cache. A cached table spares the probing."""
-    with Pool([spec], jobs, timeout) as pool:
-        pool.start()
-        opsets = opsets_taken(pool.sandboxes[0], spec, OPSETS)
-        plan = ProbePlan(Settings(formats=(spec.format,), dtype_choices=dtypes, opsets=opsets))
-        version = pool.version(spec)
+    with Roster([spec], workplace) as roster:
+        roster.start()
+        settings = Settings(formats=(spec.format,), dtype_choices=dtypes, opsets=OPSETS)
+        opsets = roster.call(prepare, (settings, [spec]))[0].opsets
+        plan, pool = ProbePlan(replace(settings, opsets=opsets)), Pool(roster)
+        version = roster.version(spec)
         cache = SupportCache(create(spec), version)
         folders = [Path(folder) for row in cache.table or () for folder in row["findings"]]
         usable = all(
@@ -122,8 +123,8 @@ def survey(
         from_cache = usable and probed == {probe.dtype for probe in all_probes(plan.settings)}
         if not from_cache:
             root = root or cache.path.with_suffix("")
-            with holding(root):
-                findings = Findings(root, pool.version, KnownBugs())
+            with pool.deferring_signals(), holding(root):
+                findings = Findings(root, roster.version, KnownBugs())
                 rows = _probe(pool, spec, plan, cache, findings, progress)
                 findings.flush()
             cache.table = None if pool.interrupted else rows

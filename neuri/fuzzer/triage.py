@@ -180,6 +180,11 @@ def _recognise(bench: Bench, failure: Failure, leads: Mapping[str, Lead]) -> Rep
     return repeat if repeat and suffices(repeat) else None
 
 
+def unexamined(failure: Failure) -> Diagnosed:
+    spec, case, outcome = failure.spec, failure.case, failure.outcome
+    return Diagnosed(failure, Diagnosis(spec, case, outcome, len(case.graph.nodes)))
+
+
 def _seen_again(bench: Bench, failure: Failure) -> Failure:
     """A saved finding holds less of an outcome than triage needs."""
     with contextlib.suppress(Stopped):
@@ -194,7 +199,7 @@ def run_triage(sandbox: Sandbox, triage: Triage) -> TriageResult:
     bench, began = Bench(sandbox), time.thread_time()
     settled: list[Repeat | Diagnosed] = []
     for failure in triage.failures:
-        if failure.resumes:
+        if failure.is_stored:
             failure = _seen_again(bench, failure)
         if repeat := _recognise(bench, failure, triage.leads):
             settled.append(repeat)
@@ -202,13 +207,12 @@ def run_triage(sandbox: Sandbox, triage: Triage) -> TriageResult:
         spec, case, outcome = failure.spec, failure.case, failure.outcome
         how = (triage.reduce, triage.reduce_seconds, triage.leads.__contains__)
         try:
-            diagnosis = diagnose(bench, spec, case, outcome, *how)
+            settled.append(Diagnosed(failure, diagnose(bench, spec, case, outcome, *how)))
         except UsageError:
             raise
         except Exception:
             _log.warning("neuri failed to examine a failure:\n%s", traceback.format_exc())
-            diagnosis = Diagnosis(spec, case, outcome, len(case.graph.nodes))
-        settled.append(Diagnosed(failure, diagnosis))
+            settled.append(unexamined(failure))
         break
     left = list(triage.failures[len(settled) :])
     return TriageResult(settled, left, bench.cpu_seconds + time.thread_time() - began)

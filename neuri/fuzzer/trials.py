@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import chain
-from pathlib import Path
 from typing import NamedTuple
 
 import onnx
@@ -26,8 +25,8 @@ from neuri.backends.registry import create
 from neuri.backends.remote import driver
 from neuri.backends.runner import Runner
 from neuri.errors import UsageError
-from neuri.formats.folder import Written, save_test
-from neuri.fuzzer.events import PHASES, Attempt, Covered, Failure, Spent, Tested, kinds
+from neuri.formats.folder import Written, files_of_test
+from neuri.fuzzer.events import PHASES, Attempt, Covered, Failure, Kept, Spent, Tested, kinds
 from neuri.fuzzer.plans import Plan
 from neuri.generators.builder import Generated
 from neuri.generators.inputs import variations
@@ -50,8 +49,9 @@ class Batch:
     specs: tuple[BackendSpec, ...]
     indexes: range = range(0)
     gaps: tuple[Usage, ...] = ()
-    save_to: Path | None = None
-    # Whether to report what the tests cover, and whether to vary the first back end's settings.
+    # Whether to return every test's files, to report what the tests cover, and to vary the first
+    # back end's settings.
+    keeps: bool = False
     steers: bool = False
     varies: bool = False
 
@@ -151,11 +151,10 @@ class _Trials:
         for runner, job, attempt in zip(made.runners, made.jobs, made.attempts, strict=True):
             backend, is_first = runner.backend, runner is made.runners[0]
             self._monitor.hold(attempt)
-            if batch.save_to and is_first:
-                folder = batch.save_to / f"{index:06d}-{batch.plan.seed(index)}"
-                save_test(
-                    folder, *made.generated[:2], None, Written(backend.spec.format, job.model)
-                )
+            if batch.keeps and is_first:
+                written = Written(backend.spec.format, job.model)
+                files = files_of_test(*made.generated[:2], None, written)
+                self._monitor.emit(Kept(index, f"{index:06d}-{batch.plan.seed(index)}", *files))
             self._charge("generate")
             (case, values, *_), outcome = self._on_each_input(runner, job, made.generated)
             if outcome.verdict is Verdict.PASS:
@@ -168,6 +167,8 @@ class _Trials:
                 self._charge("triage")
                 failure = Failure(batch.plan.seed(index), backend.spec, case, outcome)
                 return self._report(outcome.verdict, kinds(case), "", failure)
+            if outcome.verdict is Verdict.INVALID:
+                return self._report(outcome.verdict, reason=outcome.message)
             if is_first:
                 self._report(outcome.verdict, kinds(case), backend.gist(outcome.message))
                 usual = self._runners[0].backend if backend is runner.backend else backend

@@ -11,6 +11,7 @@ import numpy as np
 from neuri.abstract.extension import _collecting
 from neuri.abstract.op import Call
 from neuri.abstract.term import Term
+from neuri.carried import here
 from neuri.errors import UsageError, closest, unknown
 from neuri.files import shipped
 from neuri.ops import select
@@ -65,8 +66,8 @@ class Patch(NamedTuple):
         return [item if isinstance(item, Term) else bool(item) for item in conditions]
 
 
-def _locate(name: str) -> str:
-    for path in (Path(name).expanduser(), shipped("patches") / name):
+def locate(name: str) -> str:
+    for path in (Path(here(name)).expanduser(), shipped("patches") / name):
         if path.is_file():
             return str(path)
     raise UsageError(f"mgen.patch_requires: there is no file {name}")
@@ -75,7 +76,7 @@ def _locate(name: str) -> str:
 def load_patches(names: Iterable[str], backend: str | None) -> dict[str, list[Patch]]:
     """Run the patch files, and return by operator the patches that hold for this back end."""
     patches: dict[str, list[Patch]] = {}
-    for path in map(_locate, names):
+    for path in map(locate, names):
         with _collecting() as declared:
             try:
                 runpy.run_path(path)

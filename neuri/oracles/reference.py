@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from neuri import limits
 from neuri.abstract.binding import bind, param_names
 from neuri.abstract.graph import Case, Graph, InvalidGraph, Node
 from neuri.abstract.intervals import Undefined, Value
@@ -21,6 +22,7 @@ class Evaluation:
         self.types = {n: TensorType(graph.types[n].dtype, x.shape) for n, x in known.items()}
         self.values = {n: Value.given(self.types[n].dtype, x) for n, x in known.items()}
         self.pinned: Arrays = {}
+        self._elements = 0
         self._graph = replace(graph, types=self.types, pinned=self.pinned)
 
     def value(self, name: str) -> Value:
@@ -38,6 +40,10 @@ class Evaluation:
         call.validate()
         if len(call.outputs) != len(node.outputs):
             raise InvalidGraph(f"{op.name} has {len(call.outputs)} results here")
+        for name, tensor in zip(node.outputs, call.outputs, strict=True):
+            limits.check_tensor(f"the model's tensor {name}", tensor.shape)
+            self._elements += tensor.size
+        limits.check("the model", self._elements, "elements in all", limits.ALL_ELEMENTS)
         try:
             results = call.evaluate([None if name is None else self.value(name) for name in names])
         except Undefined:

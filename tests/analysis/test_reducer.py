@@ -8,12 +8,13 @@ import pytest
 
 from neuri.abstract.dtypes import F32
 from neuri.abstract.graph import Case, Idiom
+from neuri.analysis.importing import imported
 from neuri.analysis.reduction.reducer import Reducer
 from neuri.formats.onnx_writer import to_onnx
 from neuri.fuzzer.events import kinds
 from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import Outcome, Verdict
-from tests.helpers import case_of, generated
+from tests.helpers import case_of, generated, parse
 
 FAILS = Outcome(Verdict.ERROR, "run", "no")
 
@@ -120,3 +121,14 @@ def test_any_view_of_a_later_write_is_a_bystander():
 
     small, bystanders = reduced(case, has_fault)
     assert [kinds(small)[index] for index in bystanders] == ["Transpose"]
+
+
+def test_operands_of_an_opaque_node_stay_as_they_were_observed():
+    model = parse("(float[3,3] x) => (float y) { y = Det(x) }")
+    # Rounded to a 64th, these move too little to show in a checksum, and change the determinant.
+    inputs = {"x": np.float32(np.arange(1, 10).reshape(3, 3) * 9 + np.eye(3) / 256)}
+    case, _ = imported(model, inputs, lambda _: {"y": np.array(np.linalg.det(inputs["x"]))})
+    failure = Outcome(Verdict.ERROR)
+    reducer = Reducer(case, failure, lambda candidate: failure, "onnx")
+    reducer.cut(), reducer.simplify(), reducer.shrink()
+    np.testing.assert_array_equal(*reducer.case.inputs.values(), inputs["x"])

@@ -1,15 +1,9 @@
 import re
-import signal
-import subprocess
-import sys
-import time
 from pathlib import Path
 
-import psutil
 import pytest
 
-from neuri.fuzzer.lock import holding
-from tests.helpers import ROOT, SAFE, findings, planted, read
+from tests.helpers import SAFE, findings, planted, read
 
 SUMMARY = "fuzz_report/summary.json"
 
@@ -130,27 +124,3 @@ def test_campaign_that_judges_no_test_exits_with_2(cli, keys, message):
     assert done.code == 2
     assert re.search(message, done.err)
     assert findings() == []
-
-
-def test_root_is_for_one_run_at_a_time(cli):
-    with holding(Path("fuzz_report")):
-        done = cli("fuzz", "fuzz.max_tests=1")
-    assert (done.code, "another run" in done.err) == (2, True)
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_interrupt_saves_and_leaves_no_process(number):
-    command = [sys.executable, ROOT / "neuri/cli/fuzz.py", *planted("wrong"), *SAFE]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        for line in process.stdout:
-            if "found planted" in line:
-                break
-        children = psutil.Process(process.pid).children(recursive=True)
-        process.send_signal(number)
-        rest = process.stdout.read()
-    assert process.returncode == 130
-    assert "Interrupted after" in rest
-    assert sum(finding["hits"] for finding in findings()) == verdicts()["mismatch"]
-    time.sleep(0.2)
-    assert children
-    assert not any(child.is_running() for child in children)

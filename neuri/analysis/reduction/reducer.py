@@ -17,6 +17,8 @@ from neuri.analysis.reduction.sizes import Sizes
 from neuri.formats.graph_json import to_json
 from neuri.formats.onnx_writer import to_onnx
 from neuri.formats.statements import as_variables, steps
+from neuri.limits import TooLarge
+from neuri.ops.opaque import PREFIX
 from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import Outcome
 
@@ -27,6 +29,7 @@ Proposals = Callable[[Draft], Iterable[Draft]]
 # A record may raise any of these on operands that no generator would give it.
 _INVALID = (
     InvalidGraph,
+    TooLarge,
     Undefined,
     ArithmeticError,
     AttributeError,
@@ -46,6 +49,20 @@ def _digest(case: Case) -> bytes:
 def _all_judged(values: dict[str, Value]) -> bool:
     numbers = [value for value in values.values() if value.dtype.is_float or value.dtype.is_integer]
     return all(value.judged().all() for value in numbers)
+
+
+def _observed(case: Case, values: dict[str, Value]) -> dict[int, list[Value]]:
+    """The operands of each opaque node, by the identity of what was observed."""
+    return {
+        id(node.attrs["observed"]): [values[name] for name in node.inputs if name]
+        for node in case.graph.nodes
+        if node.op.startswith(PREFIX)
+    }
+
+
+def _only_rounded(now: Value, before: Value) -> bool:
+    is_alike = (now.dtype, now.ref.shape) == (before.dtype, before.ref.shape)
+    return is_alike and not ((now.ref < before.lo) | (now.ref > before.hi)).any()
 
 
 def _well_formed(proposals: Proposals, case: Case) -> Iterator[Draft]:
@@ -80,6 +97,11 @@ class Reducer:
                 steps(as_variables(case)[0].graph, self._format)
         except _INVALID:
             return None
+        # An opaque node's results hold only for the operands that they were observed on.
+        before = _observed(self.case, self.values)
+        for key, operands in _observed(case, values).items():
+            if not all(map(_only_rounded, operands, before[key])):
+                return None
         return values if _all_judged(values) or not _all_judged(self.values) else None
 
     def _built(self, draft: Draft) -> Case | None:

@@ -1,5 +1,6 @@
 """What is in a model file of any format, read without running any of it."""
 
+import sys
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 from neuri.errors import UsageError
 from neuri.formats.inventory.entries import Inventory
+from neuri.reading import check_file
 
 MODEL_TYPES = {
     "ONNX": "onnx",
@@ -44,6 +46,7 @@ def format_of(path: Path) -> str:
         return "SavedModel"
     if path.is_dir():
         raise UsageError(f"{path} is a folder with no {_SAVED_MODEL} and no model of neuri's")
+    check_file(path, sys.maxsize)
     with path.open("rb") as file:
         head, suffix = file.read(8), path.suffix.lower()
     if head.startswith(b"PK"):

@@ -9,6 +9,8 @@ from typing import Any
 
 from neuri.formats.inventory.aten import onnx_attributes, role_of
 from neuri.formats.inventory.entries import Entry, Inventory, Port
+from neuri.limits import nodes_of
+from neuri.reading import read_member
 
 # By the numbers that the file has for them.
 _DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 12: "bool", 13: "bfloat16"}
@@ -54,10 +56,10 @@ def _entries(graph: dict[str, Any], expand: bool, prefix: str = "") -> Iterator[
 def read(path: Path, expand: bool) -> Inventory:
     with zipfile.ZipFile(path) as archive:
         name = min(n for n in archive.namelist() if re.search(r"/models/[^/]+\.json$", n))
-        module = json.loads(archive.read(name))["graph_module"]
+        module = json.loads(read_member(archive, name))["graph_module"]
     graph, signature = module["graph"], module["signature"]
     inputs, outputs = (
         list(_ports([spec.get(f"user_{side}") for spec in signature[f"{side}_specs"]], graph))
         for side in ("input", "output")
     )
-    return Inventory("ExportedProgram", inputs, outputs, list(_entries(graph, expand)))
+    return Inventory("ExportedProgram", inputs, outputs, nodes_of(path, _entries(graph, expand)))

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from neuri.formats.inventory.entries import NO_OP, TRAINING, Entry, Inventory, Port
+from neuri.limits import MODEL_BYTES, NODES, check
+from neuri.reading import own, read_bytes
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _NO_OPS = re.compile(
@@ -66,7 +68,7 @@ def _attributes(node: Any) -> dict[str, Any]:
 class _Reader:
     def __init__(self, graph: Any, expand: bool) -> None:
         self._functions = {function.signature.name: function for function in graph.library.function}
-        self._expand = expand
+        self._expand, self._steps = expand, 0
         # What each argument of an inlined function, and each result of its call, stands for.
         self._aliases: dict[str, str] = {}
         self._ports: dict[str, Port] = {}
@@ -92,6 +94,8 @@ class _Reader:
         self, nodes: Sequence[Any], prefix: str = "", inner: bool = False
     ) -> Iterator[Entry]:
         for node in nodes:
+            self._steps += 1
+            check("the graph", self._steps, "nodes", NODES)
             name, attr = prefix + node.name, node.attr
             given = [self._resolved(item, prefix) for item in node.input if item[:1] != "^"]
             if node.op in _CALLS or node.op in self._functions:
@@ -126,7 +130,7 @@ def read_saved_model(path: Path, expand: bool) -> Inventory:
     _tensorflow()
     from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
-    content = (path / "saved_model.pb" if path.is_dir() else path).read_bytes()
+    content = read_bytes(own(path, "saved_model.pb") if path.is_dir() else path, MODEL_BYTES)
     meta = SavedModel.FromString(content).meta_graphs[0]
     keys = sorted(key for key in meta.signature_def if not key.startswith("__"))
     if not keys:
@@ -144,9 +148,9 @@ def read_graph_def(path: Path, expand: bool) -> Inventory:
 
     graph = _tensorflow().compat.v1.GraphDef()
     if path.suffix.lower() == ".pbtxt":
-        text_format.Parse(path.read_text("utf-8-sig"), graph)
+        text_format.Parse(read_bytes(path, MODEL_BYTES).decode("utf-8-sig"), graph)
     else:
-        graph.ParseFromString(path.read_bytes())
+        graph.ParseFromString(read_bytes(path, MODEL_BYTES))
     if not graph.node:
         raise ValueError("it has no node")
     entries = list(_Reader(graph, expand).entries(_in_order(graph.node)))

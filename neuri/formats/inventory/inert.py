@@ -5,6 +5,8 @@ import pickle
 from collections import OrderedDict
 from typing import Any
 
+from neuri.formats.pickles import vet
+
 
 class Inert:
     """In the place of any object. `origin` is the name of its class or function."""
@@ -34,4 +36,5 @@ class _Unpickler(pickle.Unpickler):
 
 
 def load_inert(data: bytes) -> Any:
+    vet(data)
     return _Unpickler(io.BytesIO(data)).load()

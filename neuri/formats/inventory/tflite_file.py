@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from neuri.formats.inventory.entries import Entry, Inventory, Port
+from neuri.limits import MODEL_BYTES, nodes_of
+from neuri.reading import read_bytes
 
 
 def _names(enumeration: Any) -> dict[int, str]:
@@ -49,10 +51,10 @@ def _entries(model: Any, number: int) -> Iterator[Entry]:
 def read(path: Path, expand: bool) -> Inventory:
     import tflite
 
-    model = tflite.Model.GetRootAsModel(path.read_bytes(), 0)
+    model = tflite.Model.GetRootAsModel(read_bytes(path, MODEL_BYTES), 0)
     for index in range(model.BuffersLength()):
         # This raises if the file ends before the weights do.
         model.Buffers(index).DataAsNumpy()
     numbers = range(model.SubgraphsLength() if expand else 1)
-    entries = [entry for number in numbers for entry in _entries(model, number)]
+    entries = nodes_of(path, (entry for number in numbers for entry in _entries(model, number)))
     return Inventory("TFLite", *_sides(model.Subgraphs(0), model.Subgraphs(0)), entries)

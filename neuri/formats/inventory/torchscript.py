@@ -8,9 +8,11 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+from neuri import limits
 from neuri.formats.inventory.aten import role_of
 from neuri.formats.inventory.entries import Entry, Inventory, Port
 from neuri.formats.inventory.inert import Inert, load_inert
+from neuri.reading import read_member
 
 _STORAGES = {
     "Float": "float32",
@@ -59,6 +61,7 @@ class _Module:
 class _Reader:
     def __init__(self, sources: dict[str, str], expand: bool) -> None:
         self.entries: list[Entry] = []
+        self._steps = 0
         self._expand, self._inner, self._paths = expand, 0, [""]
         self._definitions: dict[str, Any] = {
             f"{module}.{item.name}": item
@@ -96,6 +99,8 @@ class _Reader:
         return result
 
     def _called(self, node: ast.Call, scope: _Scope) -> Any:
+        self._steps += 1
+        limits.check("the TorchScript", self._steps, "nodes", limits.NODES)
         text, callee = ast.unparse(node.func), node.func
         arguments = [self._value(item, scope) for item in (*node.args, *node.keywords)]
         if text.startswith("torch."):
@@ -172,13 +177,13 @@ def read(path: Path, expand: bool) -> Inventory:
     with zipfile.ZipFile(path) as archive:
         files = {name.partition("/")[2]: name for name in archive.namelist()}
         sources = {
-            name[5:-3].replace("/", "."): archive.read(files[name]).decode()
+            name[5:-3].replace("/", "."): read_member(archive, files[name]).decode()
             for name in files
             if name.startswith("code/") and name.endswith(".py")
         }
-        root = _Module(load_inert(archive.read(files["data.pkl"])), "")
+        root = _Module(load_inert(read_member(archive, files["data.pkl"])), "")
         traced = files.get("traced_inputs.pkl")
-        examples = load_inert(archive.read(traced)).get("forward", []) if traced else []
+        examples = load_inert(read_member(archive, traced)).get("forward", []) if traced else []
     reader = _Reader(sources, expand)
     if (forward := reader.method(root, "forward")) is None:
         raise ValueError("it has no forward method")

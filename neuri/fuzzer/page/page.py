@@ -20,6 +20,7 @@ from neuri.fuzzer.page.layout import lay_out
 from neuri.fuzzer.recheck import stored_statuses
 from neuri.fuzzer.summary import Summary, clock
 from neuri.oracles.verdict import Verdict
+from neuri.reading import own
 
 INDEX = "index.html"
 # A longer text is linked to and not shown.
@@ -61,7 +62,7 @@ class Page:
         key, folder = (name, finding["finished"]), self._root / "findings" / name
         if key not in self._fixed_parts:
             try:
-                picture = lay_out(load_graph(folder / GRAPH))
+                picture = lay_out(load_graph(own(folder, GRAPH)))
             except (UsageError, InvalidGraph):
                 picture = None
             texts = {"script": _text(folder / SCRIPT), "issue": _text(folder / ISSUE)}

@@ -1,0 +1,26 @@
+"""The user's patches and plug-ins on a cluster's machine, which has only copies of them."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+
+_VARIABLE = "NEURI_CARRIED"
+
+
+def _place(folder: str, name: str) -> str:
+    digest = hashlib.sha256(os.fsencode(name)).hexdigest()[:12]
+    return os.path.join(folder, f"{digest}-{os.path.basename(name)}")
+
+
+def unpack(files: Mapping[str, bytes], folder: str) -> None:
+    """For this process and its children. Each file is under the name that the user gave."""
+    for name, content in files.items():
+        with open(_place(folder, name), "wb") as file:
+            file.write(content)
+    os.environ[_VARIABLE] = folder
+
+
+def here(name: str) -> str:
+    """The path of the copy, or the name itself if there is none."""
+    folder = os.environ.get(_VARIABLE)
+    return _place(folder, name) if folder and os.path.isfile(_place(folder, name)) else name

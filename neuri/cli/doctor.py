@@ -1,0 +1,134 @@
+"""Check that each back end works here and that a planted fault is caught, and say what to fix."""
+
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).resolve().parents[2])
+
+import dataclasses
+import importlib.metadata
+import platform
+import shutil
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from neuri import __version__
+from neuri.analysis import checkup
+from neuri.analysis.checkup import Checkup, check_up
+from neuri.backends.base import BackendSpec
+from neuri.backends.registry import BUILT_IN, compilers, find
+from neuri.backends.support import cache_folder
+from neuri.cli import options
+from neuri.cli.backend_keys import backend_specs
+from neuri.cli.console import print_table, say, warn
+from neuri.cli.launch import OK, USAGE, Command, launch
+from neuri.cli.schema import Config
+from neuri.cli.workplace import cores, sandbox_for
+from neuri.errors import UsageError
+
+
+class _Extra(NamedTuple):
+    name: str
+    purpose: str
+    # Its version or place, or empty if it is missing.
+    found: str
+    fix: str
+
+
+def _version_of(distribution: str) -> str:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return ""
+
+
+def _writable(folder: Path) -> str:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            file.write(b"neuri")
+    except OSError:
+        return ""
+    return str(folder)
+
+
+def _extras() -> list[_Extra]:
+    folder = cache_folder()
+    return [
+        _Extra("Graphviz", "debug.viz", shutil.which("dot") or "", "apt install graphviz"),
+        _Extra(
+            "Dask", "fuzz.cluster", _version_of("distributed"), "pip install 'neuri-fuzz[cluster]'"
+        ),
+        _Extra(
+            "cache",
+            "learnt gaps",
+            _writable(folder),
+            f"make {folder} writable, or set XDG_CACHE_HOME",
+        ),
+    ]
+
+
+def _checked(config: Config, name: str) -> Checkup | None:
+    """None for a back end that does not have the target, unless it was named."""
+    keys = dataclasses.replace(config.backend, type=name)
+    try:
+        if not config.backend.type and keys.target == "cuda" and "cuda" not in find(name).targets:
+            return None
+        spec: BackendSpec = backend_specs(dataclasses.replace(config, backend=keys))[0]
+    except UsageError as error:
+        if config.backend.type or name in BUILT_IN:
+            raise
+        return Checkup(name, problem=str(error), fix="repair or uninstall the plug-in")
+    return check_up(spec, lambda one: sandbox_for(config, [one]))
+
+
+def _print(checkups: list[Checkup], extras: list[_Extra]) -> None:
+    ran, caught = {True: "yes", False: "NO", None: ""}, {True: "caught", False: "MISSED", None: ""}
+    print_table(
+        ("back end", "status", "version", "runs a model", "planted error", "planted crash"),
+        [
+            (
+                c.backend,
+                c.status,
+                c.version,
+                ran[c.runs],
+                caught[c.catches_wrong_result],
+                caught[c.catches_crash],
+            )
+            for c in checkups
+        ],
+    )
+    print_table(
+        ("also", "for", "found"), [(e.name, e.purpose, e.found or "missing") for e in extras]
+    )
+    problems = [(c.backend, c.problem, c.fix) for c in checkups if c.status != checkup.OK]
+    for name, problem, fix in problems + [
+        (e.name, "missing", e.fix) for e in extras if not e.found
+    ]:
+        say(f"{name}: {problem.removeprefix(f'{name} ')}" + f"\n  fix: {fix}" * bool(fix))
+
+
+def run(config: Config) -> int:
+    names = [config.backend.type] if config.backend.type else compilers()
+    if config.backend.options and not config.backend.type:
+        raise UsageError("backend.options needs a backend.type")
+    say(f"neuri {__version__} on Python {platform.python_version()}, with {cores()} cores")
+    with ThreadPoolExecutor(options.positive("fuzz.jobs", config.fuzz.jobs) or cores()) as threads:
+        checkups = list(filter(None, threads.map(lambda name: _checked(config, name), names)))
+    _print(checkups, extras := _extras())
+    document = {"backends": list(map(dataclasses.asdict, checkups))}
+    options.write_json_if_asked(config, document | {"extras": [e._asdict() for e in extras]})
+    working = [c.backend for c in checkups if c.status == checkup.OK]
+    if broken := [c.backend for c in checkups if c.status == checkup.BROKEN or not working]:
+        warn(f"error: {', '.join(broken)} cannot be fuzzed here")
+        return USAGE
+    say(f"Ready to fuzz {', '.join(working)}.")
+    return OK
+
+
+COMMAND = Command("doctor", run, Config(), __doc__)
+
+if __name__ == "__main__":
+    sys.exit(launch(COMMAND))
