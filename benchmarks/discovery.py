@@ -9,7 +9,6 @@ Both also run with motifs off and with steering off. A campaign whose folder exi
 import argparse
 import json
 import subprocess
-import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -19,8 +18,8 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from _running import command
 
+from benchmarks._running import command
 from neuri.analysis.bench import Bench
 from neuri.analysis.diagnosis import Diagnosis, diagnose
 from neuri.analysis.importing import imported

@@ -1,6 +1,6 @@
 """Whether a long campaign's memory, disk use and speed stay level.
 
-    python benchmarks/endurance.py onnxruntime --time 1h --root FOLDER
+python benchmarks/endurance.py onnxruntime --time 1h --root FOLDER
 """
 
 import argparse
@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 import numpy as np
 import psutil
-from _running import command
 
+from benchmarks._running import command
 from neuri.fuzzer.folders import finding_folders
 from neuri.fuzzer.summary import Summary
 
@@ -59,7 +59,9 @@ def _speeds(summary: Summary, samples: list[Sample], tenth: int) -> tuple[float,
     """Tests per second, per CPU-second, and per CPU-second on a machine of steady speed."""
     times, tests, _, spent = np.array(summary.timeline).T
     start, end = summary.seconds * (tenth - 1) / 10, summary.seconds * tenth / 10
-    done, cpu = (float(np.diff(np.interp([start, end], times, column))[0]) for column in (tests, spent))
+    done, cpu = (
+        float(np.diff(np.interp([start, end], times, column))[0]) for column in (tests, spent)
+    )
     drift = statistics.mean(s.yardstick for s in samples if start <= s.seconds <= end)
     return done / (end - start), done / cpu, done / cpu * drift
 

@@ -1,6 +1,6 @@
 """Kill one campaign's supervisor again and again at random moments, and see what is lost.
 
-    python benchmarks/kills.py --root FOLDER
+python benchmarks/kills.py --root FOLDER
 """
 
 import argparse
@@ -11,8 +11,8 @@ import time
 from pathlib import Path
 
 import psutil
-from _running import command
 
+from benchmarks._running import command
 from neuri.fuzzer.finding import FINDING, read_finding, stored_failure
 from neuri.fuzzer.folders import finding_folders, folders_in
 from neuri.fuzzer.summary import SUMMARY, Summary
@@ -55,10 +55,11 @@ def main() -> None:
         saved = {folder.name for folder in folders}
         lost = (seen | announced) - saved
         seen = {f.name for f in folders if read_finding(f / FINDING)["finished"]}
-        assert (summary := Summary.load(root)).tests >= tests
+        summary = Summary.load(root)
+        assert summary.tests >= tests
         tests = summary.tests
         rows.append((len(lost), *times))
-        print(f"{tests:,} tests, {len(saved)} findings, {len(pending)} pending; lost: {lost or 'none'}")
+        print(f"{tests:,} tests, {len(saved)} findings, {len(pending)} pending, lost {[*lost]}")
     lost_counts, ages, lingering = zip(*rows, strict=True)
     print(f"{sum(lost_counts)} findings lost in {arguments.kills} kills")
     print(f"Counts were at most {max(ages):.1f} s old; no process outlived {max(lingering):.1f} s")

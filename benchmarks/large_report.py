@@ -14,8 +14,7 @@ import time
 from itertools import cycle
 from pathlib import Path
 
-from _running import command
-
+from benchmarks._running import command
 from neuri.fuzzer.folders import finding_folders
 from neuri.fuzzer.summary import SUMMARY
 
@@ -51,11 +50,14 @@ def main() -> None:
         began = time.monotonic()
         subprocess.run(command("report", f"fuzz.root={root}"), check=True, capture_output=True)
         page = root / "index.html"
-        print(f"report: {time.monotonic() - began:.1f} s; the page has {page.stat().st_size / 1e6:.0f} MB")
+        seconds, size = time.monotonic() - began, page.stat().st_size / 1e6
+        print(f"report: {seconds:.1f} s; the page has {size:.0f} MB")
         page.write_text(page.read_text().replace("</body>", f"{_READER}</body>"))
         flags = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking"]
         flags += ["--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={scratch}/profile"]
-        shown = subprocess.run(["chromium", *flags, "--dump-dom", page.as_uri()], capture_output=True)
+        shown = subprocess.run(
+            ["chromium", *flags, "--dump-dom", page.as_uri()], capture_output=True
+        )
         print("Chromium, in ms:", *re.findall(r"MS (ready [^<]*)", shown.stdout.decode()))
 
 

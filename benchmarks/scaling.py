@@ -82,7 +82,7 @@ def compare(arguments: argparse.Namespace) -> None:
     for name, each in runs.items():
         speed, batches, cost = (statistics.median(column) for column in zip(*each, strict=True))
         fed = (2 if name in ("two", "dask") else 1) / (batches * cost)
-        print(f"{name}: {speed:.0f} tests/s; {cost * 1e3:.1f} ms a batch, enough for {fed:.0f} workers")
+        print(f"{name}: {speed:.0f} tests/s; {cost * 1e3:.1f} ms a batch, or {fed:.0f} workers")
     print(f"Two local workers over one: {_ratio(runs['two'], runs['one'])}")
     print(f"Two separate campaigns over one: {_ratio(runs['apart'], runs['one'])}")
     print(f"Two Dask workers over two local ones: {_ratio(runs['dask'], runs['two'])}")

@@ -24,10 +24,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from _running import command
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks._running import command
 from neuri.formats import folder
 from neuri.formats.graph_json import load_graph
 from neuri.formats.oracle_file import load_oracle

@@ -11,15 +11,18 @@ import psutil
 
 from neuri.analysis.examine import examine
 from neuri.analysis.importing import imported
+from neuri.analysis.reduction.reducer import Reducer
 from neuri.backends.base import BackendSpec
 from neuri.backends.jobs import Job
 from neuri.backends.registry import create, find
 from neuri.formats.folder import Written, save_test
 from neuri.formats.onnx_reader import declared_inputs
+from neuri.formats.onnx_writer import to_onnx
 from neuri.generators.generate import generate
 from neuri.generators.settings import Settings
 from neuri.generators.space import Space
 from neuri.oracles.reference import evaluate
+from neuri.oracles.verdict import Outcome, Verdict
 
 ROOT = Path(__file__).resolve().parents[1]
 CASES = ROOT / "tests" / "cases"
@@ -92,6 +95,23 @@ def examined(case, backend, level="default", **spec):
         return run_on(probe, eager.spec.type, **spec)
 
     return examine(compiler, case, evaluate(case), job, result, run)
+
+
+def reduced(case, has_fault):
+    """Against a made-up fault, which is a condition on the graph."""
+    fails = Outcome(Verdict.ERROR, "run", "no")
+
+    def test(candidate):
+        onnx.checker.check_model(to_onnx(candidate.graph), full_check=True)
+        evaluate(candidate)
+        return fails if has_fault(candidate.graph) else None
+
+    reducer = Reducer(case, fails, test, "onnx")
+    reducer.cut()
+    reducer.simplify()
+    bystanders = reducer.bystanders()
+    reducer.shrink()
+    return reducer.case, bystanders
 
 
 def read(path):

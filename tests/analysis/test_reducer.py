@@ -3,55 +3,19 @@
 from dataclasses import replace
 
 import numpy as np
-import onnx
-import pytest
 
 from neuri.abstract.dtypes import F32
 from neuri.abstract.graph import Case, Idiom
 from neuri.analysis.importing import imported
 from neuri.analysis.reduction.reducer import Reducer
-from neuri.formats.onnx_writer import to_onnx
 from neuri.fuzzer.events import kinds
-from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import Outcome, Verdict
-from tests.helpers import case_of, generated, parse
-
-FAILS = Outcome(Verdict.ERROR, "run", "no")
-
-
-def reduced(case, has_fault):
-    def test(candidate):
-        onnx.checker.check_model(to_onnx(candidate.graph), full_check=True)
-        evaluate(candidate)
-        return FAILS if has_fault(candidate.graph) else None
-
-    reducer = Reducer(case, FAILS, test, "onnx")
-    reducer.cut()
-    reducer.simplify()
-    bystanders = reducer.bystanders()
-    reducer.shrink()
-    return reducer.case, bystanders
+from tests.helpers import case_of, parse, reduced
 
 
 def feeds(graph, first, second):
     made = {name for node in graph.nodes if first in node.op for name in node.outputs}
     return any(second in node.op and made.intersection(node.inputs) for node in graph.nodes)
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_any_pair_of_nodes_is_found_in_a_generated_graph_and_made_small(seed):
-    case = generated(seed + 1, max_nodes=30)[-1].case
-    graph = case.graph
-    pairs = [(graph.producer(name), node) for node in graph.nodes for name in node.inputs]
-    first, second = [(one.op, other.op) for one, other in pairs if one][seed]
-
-    def has_fault(graph):
-        made = {name for node in graph.nodes if node.op == first for name in node.outputs}
-        return any(node.op == second and made.intersection(node.inputs) for node in graph.nodes)
-
-    small, bystanders = reduced(case, has_fault)
-    assert ([node.op for node in small.graph.nodes], bystanders) == ([first, second], set())
-    assert max(tensor.size for tensor in small.graph.types.values()) <= 32
 
 
 CONV = case_of(

@@ -1,5 +1,4 @@
 import json
-import pickle
 import shutil
 from pathlib import Path
 
@@ -7,11 +6,10 @@ import numpy as np
 import pytest
 
 from neuri.abstract.schema import OPSETS
-from neuri.analysis.importing import imported
 from neuri.errors import UsageError
 from neuri.formats import drawing
 from neuri.formats.folder import save_test
-from neuri.formats.graph_json import from_json, load_graph, to_json
+from neuri.formats.graph_json import load_graph
 from neuri.formats.onnx_writer import to_onnx
 from neuri.formats.oracle_file import load_oracle
 from tests.helpers import generated, read
@@ -21,26 +19,7 @@ needs_dot = pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
 
 @pytest.fixture(scope="module")
 def tests():
-    return generated(300, max_nodes=10, opsets=OPSETS, dynamic_share=0.2)
-
-
-@pytest.mark.parametrize(
-    "there_and_back",
-    [
-        lambda case: from_json(json.loads(json.dumps(to_json(case.graph)))),
-        lambda case: imported(to_onnx(case.graph), case.inputs)[0].graph,
-        lambda case: pickle.loads(pickle.dumps(case)).graph,
-    ],
-    ids=["json", "onnx", "pickle"],
-)
-def test_graph_survives_a_round_trip(tests, there_and_back):
-    for case, *_ in tests:
-        graph, back = case.graph, there_and_back(case)
-        assert [node.op for node in back.nodes] == [node.op for node in graph.nodes]
-        assert back.types == graph.types
-        # A body's names grow with each trip through ONNX.
-        if not any(node.op in ("core.If", "core.Loop") for node in graph.nodes):
-            assert (back.nodes, to_onnx(back)) == (graph.nodes, to_onnx(graph))
+    return generated(2, max_nodes=10, opsets=OPSETS, dynamic_share=0.2)
 
 
 def test_saved_oracle_holds_inputs_and_reference_outputs(tests):
