@@ -1,9 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
+QUICK := abstract oracles generators ops/test_records.py backends/test_sandbox.py \
+	analysis/test_reducer.py test_fixtures.py
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: fuzz install test lint
+.PHONY: fuzz install test quick lint
 
 fuzz: .venv/.core
 	$(BIN)/neuri fuzz backend.type=onnxruntime fuzz.time=30s fuzz.root=fuzz_report
@@ -13,6 +15,9 @@ install: .venv/.all
 test: .venv/.all
 	$(BIN)/python -m compileall -q neuri
 	$(BIN)/pytest -n 2 --dist worksteal
+
+quick: .venv/.all
+	$(BIN)/pytest -n 2 --dist worksteal $(addprefix tests/,$(QUICK))
 
 lint: .venv/.all
 	$(BIN)/ruff check .

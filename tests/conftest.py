@@ -5,6 +5,7 @@ from typing import NamedTuple
 import pytest
 
 import neuri  # noqa: F401  Switches ONNX Runtime's telemetry off before anything imports it.
+from tests.cluster import Dask
 
 
 class Done(NamedTuple):
@@ -33,3 +34,9 @@ def cli(capsys, monkeypatch, request):
         return Done(code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def dask(tmp_path_factory):
+    with Dask(tmp_path_factory.mktemp("dask")) as cluster:
+        yield cluster

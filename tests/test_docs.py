@@ -1,5 +1,8 @@
 import dataclasses
 import re
+import shlex
+import shutil
+import sys
 from pathlib import Path
 
 import onnx
@@ -8,8 +11,15 @@ import pytest
 from neuri.cli.schema import Config
 from neuri.ops import CATALOGUE
 from tests.helpers import ROOT, SAFE, parse, read
+from tests.test_fixtures import FIXTURES, FUSION
 
 PAGES = [ROOT / "README.md", ROOT / "fuzz_report/README.md", *sorted(ROOT.glob("docs/*.md"))]
+MODEL = "(float[3] x) => (float[3] y) { t = Tanh(x) y = Neg(t) }"
+# On ONNX Runtime, and on TVM.
+FAILING = (
+    "(float[3,3] a, float[3] b) => (float[3] y) { t = Transpose(a) y = MatMul(t, b) }",
+    "(int32[4] x) => (int32[1] y) { y = ReduceMean(x) }",
+)
 
 
 def example(page, language="python"):
@@ -22,23 +32,47 @@ def test_back_end_example_can_be_fuzzed(cli):
     assert read("fuzz_report/summary.json")["verdicts"]["pass"] == 20
 
 
-def test_patch_example_works_as_shown(cli):
-    Path("patch.py").write_text(example("generation.md"))
-    done = cli(*example("generation.md", "sh").split()[1:], "mgen.seed=0")
-    assert (done.code, "Conv" in done.out) == (0, True)
-
-
 def test_instrumentation_example_holds():
     exec(example("instrumentation.md"), names := {})
     assert names["counter"].flops == {"Gemm": 128}
 
 
-def test_commands_for_a_model_of_ones_own_work_as_shown(cli):
-    onnx.save(parse("(float[3] x) => (float[3] y) { t = Tanh(x) y = Neg(t) }"), "model.onnx")
-    for command in re.findall(r"^neuri (.*)", (ROOT / "docs/models.md").read_text(), re.M):
-        assert cli(*command.split()).code == 0, command
+def test_editing_example_holds():
+    onnx.save(parse(MODEL), "model.onnx")
     exec(example("models.md"), {})
     assert [n["op"] for n in read("edited/graph.json")["nodes"]][1] == "core.Mul"
+
+
+def commands(page):
+    blocks = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.S))
+    return [shlex.split(line, comments=True) for line in re.findall(r"^neuri (.*)", blocks, re.M)]
+
+
+# Keys that keep each short. Those in the docs come after them, and so win.
+BRIEFLY = {
+    "fuzz": (*SAFE, "mgen.max_nodes=2", "fuzz.max_tests=1", "fuzz.jobs=1"),
+    "dtype_test": ("mgen.include=[Neg]", "fuzz.jobs=1"),
+    "doctor": ("backend.type=onnxruntime",),
+    "model_gen": ("mgen.seed=0",),
+}
+
+
+@pytest.mark.parametrize("page", [*filter(commands, PAGES)], ids=lambda path: path.name)
+def test_commands_work_as_shown(cli, page, request):
+    shutil.copytree(FIXTURES / "report", "fuzz_report")
+    Path("patch.py").write_text(example("generation.md"))
+    stand_ins = {"/opt/ort-1.20/bin/python": sys.executable, "/ID": f"/{FUSION}", "=32": "=1"}
+    if page.name == "clusters.md":
+        dask = request.getfixturevalue("dask")
+        dask.worker("one")
+        stand_ins["tcp://127.0.0.1:8786"] = dask.address
+    for name, *keys in commands(page):
+        for shown, ours in stand_ins.items():
+            keys = [key.replace(shown, ours) for key in keys]
+        text = MODEL if name != "model_reduce" else FAILING["backend.type=tvm" in keys]
+        onnx.save(parse(text), "model.onnx")
+        done = cli(name, *BRIEFLY.get(name, ()), *keys)
+        assert done.code == 0, (name, keys, done)
 
 
 def test_every_key_is_documented():
@@ -56,5 +90,5 @@ def test_operator_counts_are_current():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: str(path.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([^)#]+)", page.read_text())
+    targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -24,6 +24,8 @@ Conditions: TypeAlias = Iterable[Any]
 # (call, *operand Values) -> the Value of the output, or a list for several.
 Rule: TypeAlias = Callable[..., Any]
 
+# What a record raises when a file gives it operands or attributes of the wrong kind.
+MISUSE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 _COMMON = tuple(dtype for dtype in ALL if dtype is not BF16)
 # The model formats, and the dtypes that each is written with.
@@ -218,7 +220,8 @@ class Op:
 
     def operand(self, index: int) -> Operand:
         """The data operand at `index`, Params not counted."""
-        return self._data[min(index, len(self._data) - 1)]
+        data = self._data
+        return data[index] if index < len(data) else data[-1]
 
 
 class Call:
@@ -261,7 +264,7 @@ class Call:
             tensors = filter(None, (*self.inputs, *self.outputs))
             least = min([dim for tensor in tensors for dim in tensor.shape], default=1)
             return least > 0 or (least == 0 and bool(op.empty and op.empty(self)))
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+        except MISUSE:
             return False
 
     def _operands_agree(self) -> bool:

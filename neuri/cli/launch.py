@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import hydra
@@ -22,6 +23,7 @@ from neuri.cli.console import show_warnings, warn
 from neuri.cli.schema import Config
 from neuri.errors import UsageError, unknown
 from neuri.files import shipped
+from neuri.reading import read_yaml
 
 OK, BUG, USAGE, UNSUPPORTED, INTERRUPTED = 0, 1, 2, 3, 130
 _BY_GRAVITY = (INTERRUPTED, BUG, USAGE, UNSUPPORTED)
@@ -54,6 +56,16 @@ def _quoted(value: str) -> str:
     return value if _GRAMMAR.fullmatch(value) else "'" + value.replace("'", "\\'") + "'"
 
 
+def _config_name(path: Path) -> str:
+    """Hydra takes only a name, and looks in the folders that it is given for one in `.yaml`."""
+    if not isinstance(document := read_yaml(path) or {}, dict):
+        raise UsageError(f"{path} must hold groups of keys, as those in configs/ do")
+    if path.suffix == ".yaml":
+        return path.name
+    ConfigStore.instance().store("given", document)
+    return "given"
+
+
 def _rewrite(arguments: Sequence[str]) -> list[str]:
     """Check each key, and let it add to a campaign file that does not mention it."""
     flags: list[str] = []
@@ -64,9 +76,8 @@ def _rewrite(arguments: Sequence[str]) -> list[str]:
             if previous in ("--config-path", "-cp"):
                 argument = os.path.abspath(argument)
             if previous in ("--config-name", "-cn") and os.path.isfile(argument):
-                # Hydra takes only a name, and looks for it in the folders that it is given.
-                folder, argument = os.path.split(os.path.abspath(argument))
-                flags.insert(0, f"--config-dir={folder}")
+                flags.insert(0, f"--config-dir={os.path.dirname(os.path.abspath(argument))}")
+                argument = _config_name(Path(argument))
             flags.append(argument)
         elif key.lstrip("+").startswith("hydra") or key.startswith("~"):
             overrides.append(argument)
@@ -81,12 +92,13 @@ def _rewrite(arguments: Sequence[str]) -> list[str]:
 def _compose_and_run(command: Command, arguments: Sequence[str]) -> int:
     codes = []
 
+    def run(composed: DictConfig) -> int:
+        tree: Any = OmegaConf.to_container(composed, resolve=True)
+        return command.run(keys.parse(tree, command.defaults))
+
     def task(composed: DictConfig) -> None:
-        try:
-            tree: Any = OmegaConf.to_container(composed, resolve=True)
-            codes.append(command.run(keys.parse(tree, command.defaults)))
-        except UsageError as error:
-            codes.append(_refuse(error))
+        # Hydra would print an exception in words of its own.
+        codes.append(_guarded(lambda: run(composed)))
         if INTERRUPTED in codes:
             raise KeyboardInterrupt
 
@@ -124,11 +136,9 @@ def _ending_like_ctrl_c(number: signal.Signals) -> Iterator[None]:
         signal.signal(number, previous)
 
 
-def launch(command: Command, arguments: Sequence[str] | None = None) -> int:
-    show_warnings()
+def _guarded(run: Callable[[], int]) -> int:
     try:
-        with _ending_like_ctrl_c(signal.SIGTERM):
-            return _compose_and_run(command, sys.argv[1:] if arguments is None else arguments)
+        return run()
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:
@@ -153,3 +163,10 @@ def launch(command: Command, arguments: Sequence[str] | None = None) -> int:
         # Python would exit with 1, and a script would take that for a compiler bug.
         logging.getLogger("neuri").exception("this is a fault in neuri itself")
         return USAGE
+
+
+def launch(command: Command, arguments: Sequence[str] | None = None) -> int:
+    show_warnings()
+    given = sys.argv[1:] if arguments is None else arguments
+    with _ending_like_ctrl_c(signal.SIGTERM):
+        return _guarded(lambda: _compose_and_run(command, given))

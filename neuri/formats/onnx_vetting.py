@@ -75,5 +75,6 @@ def vetted_tensors(
             parts = Path(name).parts
             if folder is None or not parts or Path(name).is_absolute() or ".." in parts:
                 raise UsageError(f"{source} wants data from {name!r}, which is not in its folder")
-            check_file(own(folder, name), _MOST_EXTERNAL_BYTES)
+            if (path := own(folder, name)).exists():
+                check_file(path, _MOST_EXTERNAL_BYTES)
     return external

@@ -1,6 +1,5 @@
 """A graph under construction, with the value of every tensor in it."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -67,10 +66,9 @@ class Builder:
         self.exposed: list[str] = []
 
     def copy(self) -> "Builder":
-        other = copy.copy(self)
+        other = object.__new__(Builder)
         for name, part in vars(self).items():
-            if isinstance(part, list | dict):
-                setattr(other, name, part.copy())
+            setattr(other, name, part.copy() if type(part) in (list, dict) else part)
         return other
 
     def place(
@@ -210,11 +208,11 @@ class Builder:
         outputs = tuple([f"v{len(self._results) + index}" for index in range(len(results))])
         for name, tensor, value in zip(outputs, call.outputs, results, strict=True):
             self.types[name], self.values[name] = tensor, value
-        self.nodes.append(unbind(call, names, outputs, define))
+        self.nodes.append(node := unbind(call, names, outputs, define))
         self._results += outputs
-        self.loose = [name for name in self.loose if name not in self.nodes[-1].inputs] + list(
-            outputs
-        )
+        read = node.inputs
+        self.loose = [name for name in self.loose if name not in read]
+        self.loose += outputs
 
     def finish(self) -> Generated:
         needed, share = {*self.loose, *self.exposed}, self.policy.exposed_share

@@ -25,8 +25,8 @@ def flaw(value: Value) -> str | None:
         scale = max(top, -bottom)
         if value.lo is not value.hi and scale > (2e3 if value.dtype is F16 else 1e6):
             return _HUGE
-        if value.lo is not value.hi:
-            tight = np.count_nonzero(value.hi - value.lo <= _WIDTH * scale)
+        if value.lo is not value.hi and not largest(width := value.hi - value.lo) <= _WIDTH * scale:
+            tight = np.count_nonzero(width <= _WIDTH * scale)
             tight += 0 if value.special is None else np.count_nonzero(value.special)
             if tight < (1 - _LOOSE_SHARE) * ref.size:
                 return UNJUDGED

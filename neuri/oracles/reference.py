@@ -8,6 +8,7 @@ from neuri import limits
 from neuri.abstract.binding import bind, param_names
 from neuri.abstract.graph import Case, Graph, InvalidGraph, Node
 from neuri.abstract.intervals import Undefined, Value
+from neuri.abstract.op import MISUSE
 from neuri.abstract.tensor import Arrays, TensorType
 from neuri.ops import record
 
@@ -46,6 +47,8 @@ class Evaluation:
         limits.check("the model", self._elements, "elements in all", limits.ALL_ELEMENTS)
         try:
             results = call.evaluate([None if name is None else self.value(name) for name in names])
+        except MISUSE as error:
+            raise InvalidGraph(f"{op.name} cannot be computed as it is given: {error}") from error
         except Undefined:
             if not self._lenient:
                 raise

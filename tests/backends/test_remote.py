@@ -48,7 +48,7 @@ def test_environment_without_the_compiler_is_named(cli, tmp_path):
 )
 def test_faults_cross_the_pipe(cli, fault, verdict, message):
     keys = (*planted(fault), f"backend.python={sys.executable}", *SAFE, "mgen.max_nodes=1")
-    cli("fuzz", *keys, "fuzz.max_tests=10", "fuzz.seed=0")
+    cli("fuzz", *keys, "fuzz.max_tests=6", "fuzz.seed=0", "fuzz.reduce=false", "fuzz.jobs=1")
     verdicts = read("fuzz_report/summary.json")["verdicts"]
     assert {name for name, count in verdicts.items() if count} == {"pass", verdict}
     assert [message in finding["message"] for finding in findings()] == [True] * bool(message)

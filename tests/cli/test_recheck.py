@@ -84,7 +84,7 @@ def test_known_bug_is_counted_apart_and_trips_nothing(cli, found):
         ("backend: tvm\nsignature: a\nversion: 1", "did you mean 'versions'"),
         ("backend: tvm\nsignature: a\nversions: new", "a range"),
         ("backend: tvm\nsignature: a\nlink: javascript:alert(1)", "http"),
-        ("signature: in run: a", "not a valid file"),
+        ("signature: in run: a", "not valid YAML"),
     ],
 )
 def test_bad_file_of_known_bugs_exits_with_2(cli, text, message):

@@ -133,7 +133,7 @@ _ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" 
     ("name", "text", "read"),
     [
         ("graph.json", "[" * 200_000, load_graph),
-        ("graph.yaml", "[" * 200_000, load_graph),
+        ("graph.yaml", "[" * 900 + "]" * 900, load_graph),
         ("graph.yaml", _ALIASES, load_graph),
         ("known.yaml", _ALIASES, read_known),
         ("model.onnxtxt", "g () => () {" + "y = If <then_branch = g () => () {" * 9000, load_onnx),

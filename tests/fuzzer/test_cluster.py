@@ -5,10 +5,8 @@ import subprocess
 from pathlib import Path
 
 import psutil
-import pytest
 
 from neuri.fuzzer.crew.roster import Roster
-from tests.cluster import Dask
 from tests.helpers import (
     PLANTED,
     ROOT,
@@ -23,12 +21,6 @@ from tests.helpers import (
 )
 
 SUMMARY = "fuzz_report/summary.json"
-
-
-@pytest.fixture
-def dask(tmp_path_factory):
-    with Dask(tmp_path_factory.mktemp("dask")) as cluster:
-        yield cluster
 
 
 def children(process):
