@@ -24,7 +24,7 @@ from neuri.abstract.graph import Case, Node
 from neuri.abstract.op import Call
 from neuri.abstract.tensor import Array
 from neuri.analysis.bench import Bench
-from neuri.analysis.diagnosis import alike
+from neuri.analysis.inquiry import alike
 from neuri.analysis.parts import part
 from neuri.analysis.reduction.reducer import Reducer
 from neuri.backends.base import BackendSpec

@@ -21,8 +21,9 @@ import onnx
 
 from benchmarks._running import command
 from neuri.analysis.bench import Bench
-from neuri.analysis.diagnosis import Diagnosis, diagnose
+from neuri.analysis.diagnosis import Diagnosis
 from neuri.analysis.importing import imported
+from neuri.analysis.inquiry import diagnose
 from neuri.analysis.reduction.draft import Draft
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create

@@ -16,7 +16,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from neuri.analysis.bench import Bench
-from neuri.analysis.diagnosis import diagnose
+from neuri.analysis.inquiry import diagnose
 from neuri.backends.registry import create
 from neuri.backends.sandbox import Sandbox
 from neuri.cli import fuzz

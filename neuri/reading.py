@@ -91,7 +91,8 @@ def read_yaml(path: Path, limit: int = limits.DOCUMENT_BYTES, as_text: bool = Fa
         _check_yaml(path, content, loader)
         return yaml.load(content, loader)
     except (yaml.YAMLError, ValueError) as error:
-        raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+        reason = " ".join(str(error).replace('in "<byte string>",', "at").split())
+        raise UsageError(f"{path} is not valid YAML: {reason}") from error
 
 
 class NewerFormat(UsageError):

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from neuri.abstract.graph import Case
 from neuri.analysis.bench import Bench
-from neuri.analysis.diagnosis import diagnose
 from neuri.analysis.driving import native_weights, unoptimised
 from neuri.analysis.execute import Judgement, execute
+from neuri.analysis.inquiry import diagnose
 from neuri.analysis.subject import InputKeys, Subject, load_subject
 from neuri.backends.base import Backend, BackendSpec
 from neuri.backends.health import check_options

@@ -87,9 +87,16 @@ def read_known(path: Path) -> list[KnownBug]:
         raise UsageError(f"{path} is not a valid file of known bugs: {error}") from error
 
 
+def _identity(backend: str, signature: str) -> tuple[str, ...]:
+    """A signature that was pasted from the page may be wrapped, or have other spaces."""
+    return backend.lower(), *signature.split()
+
+
 class KnownBugs:
     def __init__(self, bugs: Iterable[KnownBug] = ()) -> None:
-        self._bugs = list(bugs)
+        self._bugs: dict[tuple[str, ...], list[KnownBug]] = {}
+        for bug in bugs:
+            self._bugs.setdefault(_identity(bug.backend, bug.signature), []).append(bug)
 
     @classmethod
     def load(cls, folder: Path) -> "KnownBugs":
@@ -102,8 +109,8 @@ class KnownBugs:
     def label(self, finding: MutableMapping[str, Any], version: str | None = None) -> bool:
         """Set its `known` and `link`, and return whether that changed them."""
         version = version or str(finding["versions"].get(finding["backend"], ""))
-        identity = finding["backend"], finding["signature"]
-        bugs = [bug for bug in self._bugs if bug[:2] == identity and bug.holds_for(version)]
+        listed = self._bugs.get(_identity(finding["backend"], finding["signature"]), ())
+        bugs = [bug for bug in listed if bug.holds_for(version)]
         before = finding["known"], finding["link"]
         finding["known"], finding["link"] = bool(bugs), bugs[0].link if bugs else ""
         return before != (finding["known"], finding["link"])

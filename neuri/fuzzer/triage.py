@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from neuri.abstract.graph import Case, Node
 from neuri.analysis.bench import Bench, Stopped
-from neuri.analysis.diagnosis import Diagnosis, alike, diagnose, short_timeout
+from neuri.analysis.diagnosis import Diagnosis
+from neuri.analysis.inquiry import alike, diagnose, short_timeout
 from neuri.analysis.parts import part
 from neuri.analysis.signature import stated, symptom_words
 from neuri.backends.registry import at_level, create

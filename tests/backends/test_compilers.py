@@ -87,3 +87,19 @@ def test_importing_the_package_switches_telemetry_off_and_loads_no_compiler():
 def test_wrong_settings_are_refused(spec, message):
     with pytest.raises(UsageError, match=message):
         create(spec)
+
+
+def test_tvms_converters_that_meet_an_unknown_shape_fail_alike():
+    gists = set()
+    for last in ("Flatten(s)", "GlobalLpPool(s)"):
+        case = case_of(
+            "(float[1,2,3] x, int64[1] a, int64[1] b) => (float[?,?] y) "
+            f"{{ s = Slice(x, a, b) y = {last} }}",
+            x=[[[1, 2, 3], [4, 5, 6]]],
+            a=[0],
+            b=[1],
+        )
+        with pytest.raises(ValueError, match="NoneType") as raised:
+            run_on(case, "tvm")
+        gists.add(create(BackendSpec("tvm")).gist(str(raised.value)))
+    assert gists == {"a converter fails on a tensor of unknown shape"}

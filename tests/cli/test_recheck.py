@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from neuri.fuzzer.known import KnownBug, KnownBugs
 from tests.helpers import findings, plant, read
 
 FUZZ = ("fuzz", "mgen.include=[Neg,Tanh]", "mgen.dtype_choices=[f32]", "fuzz.seed=0")
@@ -75,6 +76,11 @@ def test_known_bug_is_counted_apart_and_trips_nothing(cli, found):
     cli("mark_known", f"model.path=fuzz_report/findings/{found}", "known.versions='<1.0'")
     assert LINK in Path(f"patches/{found}.yaml").read_text()
     assert (findings()[0]["known"], cli(*FUZZ).code) == (False, 1)
+
+
+def test_known_bug_may_be_typed_in_another_case_and_spacing():
+    finding = {"backend": "tvm", "signature": "in run: a b", "known": False, "link": ""}
+    assert KnownBugs([KnownBug("TVM", "in run:\xa0a\n  b")]).label(finding, "1.0")
 
 
 @pytest.mark.parametrize(

@@ -61,8 +61,8 @@ def test_generator_is_steered_away_but_keeps_the_operators(cli, monkeypatch):
 
 def test_flaky_failure_is_kept_and_labelled(cli, monkeypatch):
     plant(monkeypatch, "flaky")
-    monkeypatch.setattr("neuri.analysis.diagnosis._CONFIRMATIONS", 24)
-    monkeypatch.setattr("neuri.analysis.diagnosis._CONFIRMING_SECONDS", 60)
+    monkeypatch.setattr("neuri.analysis.inquiry._CONFIRMATIONS", 24)
+    monkeypatch.setattr("neuri.analysis.inquiry._CONFIRMING_SECONDS", 60)
     cli("fuzz", *TANH_AND_NEG, "mgen.max_nodes=4", "fuzz.seed=0", "fuzz.max_tests=150")
     assert findings()
     for finding in findings():
@@ -109,7 +109,7 @@ def test_next_run_finishes_what_the_time_limit_cut_short(cli, monkeypatch, fault
 
 def test_fault_in_the_reducer_loses_no_failure(cli, monkeypatch):
     plant(monkeypatch, "wrong")
-    monkeypatch.setattr("neuri.analysis.diagnosis.Reducer", None)
+    monkeypatch.setattr("neuri.analysis.inquiry.Reducer", None)
     assert cli("fuzz", *TANH_AND_NEG, "fuzz.seed=0", "fuzz.max_tests=10").code == 0
     assert sum(found["hits"] for found in findings()) == read(SUMMARY)["verdicts"]["mismatch"] > 0
 

@@ -1,6 +1,7 @@
 """From each model type to a Relax module, and the same as lines of a reproducer."""
 
 import inspect
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,15 @@ class Imported(NamedTuple):
     order: Sequence[int] = ()
 
 
+def _met_unknown_shape(error: Exception) -> bool:
+    """Whether TVM had lost the shape of an operand of the node that it was converting."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    converting = [frame for frame in frames if frame.f_code.co_name == "_convert_operator"]
+    operands = converting[-1].f_locals.get("inputs", ()) if converting else ()
+    types = [getattr(operand, "ty", None) for operand in operands]
+    return any(getattr(tensor, "shape", ()) is None for tensor in types)
+
+
 def _from_onnx(model: bytes, enter: Callable[[str], None]) -> Imported:
     import onnx
     from tvm.relax.frontend.onnx import from_onnx
@@ -24,7 +34,14 @@ def _from_onnx(model: bytes, enter: Callable[[str], None]) -> Imported:
     proto = onnx.load_from_string(model)
     constants = {tensor.name for tensor in proto.graph.initializer}
     names = [info.name for info in proto.graph.input if info.name not in constants]
-    return Imported(from_onnx(proto), names)
+    try:
+        return Imported(from_onnx(proto), names)
+    except Exception as error:
+        if isinstance(error, NotImplementedError) or not _met_unknown_shape(error):
+            raise
+        # Each converter then fails in words of its own, and they are to be one finding.
+        original = f"{type(error).__name__}: {error}"
+        raise ValueError(f"a converter fails on a tensor of unknown shape\n{original}") from error
 
 
 def _from_torch(source: Source, enter: Callable[[str], None]) -> Imported:
