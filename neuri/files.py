@@ -13,6 +13,8 @@ def write_atomic(path: Path, data: bytes) -> None:
         scratch.unlink(missing_ok=True)
         scratch.write_bytes(data)
         scratch.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         scratch.unlink(missing_ok=True)
 

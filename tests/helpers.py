@@ -26,6 +26,9 @@ from neuri.oracles.verdict import Outcome, Verdict
 
 ROOT = Path(__file__).resolve().parents[1]
 CASES = ROOT / "tests" / "cases"
+FIXTURES = ROOT / "tests" / "fixtures" / "format1"
+# A finding in its report.
+FUSION = "onnxruntime-mismatch-MatMul-Transpose-c5b179"
 PLANTED = ROOT / "tests" / "planted.py"
 # Float32 operators on which no compiler is known to have a bug.
 SAFE = ("mgen.include=[Add,Mul,Neg,Abs,Tanh]", "mgen.dtype_choices=[f32]")

@@ -10,8 +10,7 @@ import pytest
 
 from neuri.cli.schema import Config
 from neuri.ops import CATALOGUE
-from tests.helpers import ROOT, SAFE, parse, read
-from tests.test_fixtures import FIXTURES, FUSION
+from tests.helpers import FIXTURES, FUSION, ROOT, SAFE, parse, read
 
 PAGES = [ROOT / "README.md", ROOT / "fuzz_report/README.md", *sorted(ROOT.glob("docs/*.md"))]
 MODEL = "(float[3] x) => (float[3] y) { t = Tanh(x) y = Neg(t) }"
@@ -51,7 +50,7 @@ def commands(page):
 # Keys that keep each short. Those in the docs come after them, and so win.
 BRIEFLY = {
     "fuzz": (*SAFE, "mgen.max_nodes=2", "fuzz.max_tests=1", "fuzz.jobs=1"),
-    "dtype_test": ("mgen.include=[Neg]", "fuzz.jobs=1"),
+    "dtype_test": ("mgen.dtype_choices=[bool]", "fuzz.jobs=1"),
     "doctor": ("backend.type=onnxruntime",),
     "model_gen": ("mgen.seed=0",),
 }

@@ -17,10 +17,7 @@ from neuri.fuzzer.finding import stored_case
 from neuri.oracles.compare import within_intervals
 from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import Verdict
-from tests.helpers import ROOT, SAFE, counted, findings, read
-
-FIXTURES = ROOT / "tests" / "fixtures" / "format1"
-FUSION = "onnxruntime-mismatch-MatMul-Transpose-c5b179"
+from tests.helpers import FIXTURES, FUSION, ROOT, SAFE, counted, findings, read
 
 
 @pytest.fixture

@@ -7,11 +7,9 @@ import pickle
 import re
 import shutil
 import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
-from multiprocessing.connection import Pipe
 from typing import Any, NamedTuple, Self, TypeVar
 
 from neuri.backends.base import SCRATCH_VARIABLE, BackendSpec
@@ -20,6 +18,7 @@ from neuri.backends.monitor import Monitor, log_file, output_tail, pack
 from neuri.backends.registry import with_eager
 from neuri.errors import UsageError
 from neuri.oracles.verdict import Outcome, Verdict
+from neuri.spawning import spawn
 
 T = TypeVar("T")
 # By the back end's type and interpreter.
@@ -33,10 +32,6 @@ ONE_THREAD = dict.fromkeys(
 MEMORY = 6.0
 _OWN_STAGES = ("setup", "generate", "oracle")
 _DAMAGED = re.compile("SIGSEGV|SIGABRT|SIGBUS")
-_START = (
-    "import sys; sys.path[:] = sys.argv[2:]; "
-    "from neuri.backends.keeper import main; main(int(sys.argv[1]))"
-)
 
 
 class KeeperLost(UsageError):
@@ -97,24 +92,17 @@ class Sandbox:
         self._memory = memory
         self.seen_to_work: list[BackendSpec] = []
         self.scratch = tempfile.mkdtemp(prefix="neuri-")
-        self._connection, theirs = Pipe()
         self._output = log_file()
         self._sending = threading.Lock()
         self._versions: Versions = {}
         # Whether a task is refused, by its `lingers`; and that of the task that was last sent.
         self._stopped = {False: False, True: False}
         self._lingering = False
-        self._keeper = subprocess.Popen(
-            [sys.executable, "-c", _START, str(theirs.fileno()), *map(os.path.abspath, sys.path)],
-            stdin=subprocess.DEVNULL,
-            stdout=self._output,
-            stderr=self._output,
-            pass_fds=[theirs.fileno()],
-            env=os.environ | ONE_THREAD | {SCRATCH_VARIABLE: self.scratch},
-            # Ctrl-C is for the supervisor alone, or it would pass for a crash.
-            start_new_session=True,
+        environment = os.environ | ONE_THREAD | {SCRATCH_VARIABLE: self.scratch}
+        # Ctrl-C is for the supervisor alone, or it would pass for a crash.
+        self._connection, self._keeper = spawn(
+            "neuri.backends.keeper", self._output, environment, new_session=True
         )
-        theirs.close()
         self._connection.send((self._specs, modules))
 
     def __enter__(self) -> Self:

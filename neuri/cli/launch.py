@@ -158,7 +158,7 @@ def _guarded(run: Callable[[], int]) -> int:
         text = " ".join(str(error).split("See https")[0].split())
         return _refuse(f"cannot read {override}: {text}" if override else text)
     except OSError as error:
-        return _refuse(error)
+        return _refuse(f"{error.filename}: {error.strerror}" if error.filename else error)
     except Exception:
         # Python would exit with 1, and a script would take that for a compiler bug.
         logging.getLogger("neuri").exception("this is a fault in neuri itself")

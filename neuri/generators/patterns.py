@@ -63,9 +63,6 @@ class Pattern:
         """The operators that matter, each once."""
         return tuple(dict.fromkeys(piece.kind for piece in self.pieces if piece.kind))
 
-    def has_wiring_of(self, other: "Pattern") -> bool:
-        return [piece[:2] for piece in self.pieces] == [piece[:2] for piece in other.pieces]
-
     def matches(self, graph: Graph) -> Iterator[tuple[Node, ...]]:
         """Each choice of a node for every piece, by kinds and wiring alone."""
         kinds = [record(node.op).kind for node in graph.nodes]

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from neuri.fuzzer.known import KnownBug, KnownBugs
-from tests.helpers import findings, plant, read
+from tests.helpers import FIXTURES, FUSION, findings, plant, read
 
 FUZZ = ("fuzz", "mgen.include=[Neg,Tanh]", "mgen.dtype_choices=[f32]", "fuzz.seed=0")
 FUZZ += ("fuzz.max_tests=10", "fuzz.fail_on_finding=true")
@@ -55,6 +55,32 @@ def test_damaged_or_untrusted_finding_stops_no_other(cli, found):
     assert cli("recheck", "out.junit=out/junit.xml").code == 2
     assert outcomes() == {"cut": ["error"], "foreign": ["error"], found: ["failure"]}
     assert not Path("touched").exists()
+
+
+@pytest.mark.parametrize(
+    ("stored", "advice"),
+    [
+        ({"type": "tvm", "options": {"database": "/theirs"}}, "backend.options.database=/theirs"),
+        ({"python": "/theirs/python"}, "backend.python=/theirs/python"),
+    ],
+)
+def test_finding_chooses_no_path_outside_its_folder(cli, stored, advice):
+    path = shutil.copytree(FIXTURES / "report/findings" / FUSION, Path("theirs")) / "finding.json"
+    (finding := read(path))["backend_config"].update(stored)
+    path.write_text(json.dumps(finding))
+    done = cli("model_exec", "model.path=theirs")
+    assert (done.code, advice in done.err) == (2, True)
+
+
+def test_link_out_of_a_report_is_neither_read_nor_written(cli):
+    root = shutil.copytree(FIXTURES / "report", Path("fuzz_report"))
+    (root / "findings" / FUSION).rename("outside")
+    (root / "findings" / FUSION).symlink_to("../../outside")
+    Path("mine.txt").write_text("mine")
+    (root / "index.html").symlink_to("../mine.txt")
+    done = cli("report")
+    assert ("holds 1 finding." in done.out, "is not followed" in done.err) == (True, True)
+    assert Path("mine.txt").read_text() == "mine"
 
 
 @pytest.mark.parametrize("command", ["recheck", "report"])

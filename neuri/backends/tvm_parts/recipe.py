@@ -61,7 +61,10 @@ class Recipe:
 
     def target_lines(self) -> list[str]:
         """They set `device` and `target`."""
-        host = ascii(self.host).replace("'host'", "tvm.target.codegen.llvm_get_system_cpu()")
+        texts = {key: ascii(value) for key, value in self.host.items()}
+        if self.host.get("mcpu") == "host":
+            texts["mcpu"] = "tvm.target.codegen.llvm_get_system_cpu()"
+        host = "{" + ", ".join(f"{key!a}: {text}" for key, text in texts.items()) + "}"
         lines = [f"device, target = tvm.{self._device}(), tvm.target.Target({host})"]
         gpu = "target = tvm.target.Target(tvm.target.Target.from_device(device), target)"
         return lines + [gpu] * (self._device == "cuda")

@@ -5,38 +5,22 @@ A function here returns an agent's answer, or as text why there is none.
 
 import contextlib
 import os
-import subprocess
-import sys
 import tempfile
 import threading
-from multiprocessing.connection import Pipe
 
-_START = (
-    "import sys; sys.path[:] = sys.argv[2:]; "
-    "from neuri.fuzzer.crew.agent import main; main(int(sys.argv[1]))"
-)
+from neuri.spawning import spawn
+
 _OUTPUT_TAIL = 2000
 
 
 class _Agent:
     def __init__(self, key: tuple[str, int]) -> None:
         self._key, self._sending = key, threading.Lock()
-        self.connection, theirs = Pipe()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
-        self._process = subprocess.Popen(
-            [sys.executable, "-c", _START, str(theirs.fileno()), *map(os.path.abspath, sys.path)],
-            stdin=subprocess.DEVNULL,
-            stdout=self._output,
-            stderr=self._output,
-            pass_fds=[theirs.fileno()],
-            # Dask sets this, and it has each test ask the system for its memory again.
-            env={
-                name: value
-                for name, value in os.environ.items()
-                if name != "MALLOC_TRIM_THRESHOLD_"
-            },
-        )
-        theirs.close()
+        environment = dict(os.environ)
+        # Dask sets this, and it has each test ask the system for its memory again.
+        environment.pop("MALLOC_TRIM_THRESHOLD_", None)
+        self.connection, self._process = spawn("neuri.fuzzer.crew.agent", self._output, environment)
         threading.Thread(target=self._forget_at_its_end, daemon=True).start()
 
     def _forget_at_its_end(self) -> None:
