@@ -26,6 +26,8 @@ def cli(capsys, monkeypatch, request):
     """Run a command in this process, with seeds that repeat. Compilers still run in workers."""
     seeds = random.Random(request.node.nodeid)
     monkeypatch.setattr("neuri.cli.options.SystemRandom", lambda: seeds)
+    # Tests run side by side, so a second worker is only another start-up.
+    monkeypatch.setattr("neuri.cli.workplace.cores", lambda: 1)
 
     def run(name, *arguments):
         module = importlib.import_module(f"neuri.cli.{name}")

@@ -24,7 +24,7 @@ def verdicts():
     ],
 )
 def test_planted_fault_becomes_one_finding_and_the_campaign_goes_on(cli, fault, symptom, tests):
-    keys = (*planted(fault), f"fuzz.test_timeout={2 if fault == 'hang' else 30}")
+    keys = (*planted(fault), f"fuzz.test_timeout={2 if fault == 'hang' else 30}", "fuzz.jobs=2")
     done = cli("fuzz", *keys, *SAFE, "mgen.max_nodes=5", "fuzz.seed=0", f"fuzz.max_tests={tests}")
     counts, (finding,) = verdicts(), findings()
     assert done.code == 0
@@ -41,7 +41,7 @@ def test_planted_fault_becomes_one_finding_and_the_campaign_goes_on(cli, fault, 
 
 
 def test_clean_run_says_so_and_counts_everything(cli):
-    done = cli("fuzz", *SAFE, "fuzz.max_tests=300", "fuzz.fail_on_finding=true")
+    done = cli("fuzz", *SAFE, "fuzz.max_tests=300", "fuzz.jobs=2", "fuzz.fail_on_finding=true")
     summary = read(SUMMARY)
     assert (done.code, done.err, verdicts()) == (0, "", {"pass": 300})
     assert "No bug was found" in done.out
