@@ -43,6 +43,14 @@ def _end(value: Value | None, upper: bool) -> Any:
     return end if value.special is None else np.where(value.special, value.ref, end)
 
 
+def _whole(value: Value | None, step: int) -> Any:
+    """The first or second whole number in each interval, where Pow jumps; or else its end."""
+    if value is None or value.exact or not value.dtype.is_float:
+        return _end(value, False)
+    low, high = _end(value, False), _end(value, True)
+    return np.minimum(np.ceil(low) + step, high)
+
+
 def _settled(result: Value, sure: Any, rounds: bool) -> Value:
     ref, dtype = result.ref, result.dtype
     if not dtype.is_float:
@@ -60,8 +68,9 @@ def settle(
     operands: Sequence[Value | None],
     results: list[Value],
     elementwise: bool,
+    disputed: Any,
 ) -> list[Value]:
-    """An element is settled if it is the same at both ends of the finite operands' intervals.
+    """An element is settled if it is the same across the finite operands' intervals.
 
     An operator that is not `elementwise` must only select among its operands' elements.
     """
@@ -71,6 +80,9 @@ def settle(
     touched = np.array(not elementwise)
     for value in given if elementwise else ():
         touched = touched if value.special is None else touched | value.special
+    for step in (0, 1) if elementwise else ():
+        touched = touched & same(apply(*[_whole(v, step) for v in operands]), results[0].ref)
+    touched = touched & np.logical_not(disputed)
     ends = [apply(*[_end(value, upper) for value in operands]) for upper in (False, True)]
     low, high = (end if isinstance(end, list) else [end] for end in ends)
     if not (elementwise or all(np.all(same(a, b)) for a, b in zip(low, high, strict=True))):

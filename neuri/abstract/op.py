@@ -134,6 +134,8 @@ class Op:
     bounds: Rule
     elementwise: bool = False
     takes: Takes = Takes.FINITE
+    # (call, *operand Values) -> a mask of the results on those that implementations differ on.
+    disputed: Rule = lambda call, *values: False
     # Whether a call with an empty tensor has a defined result. None if no such call has.
     empty: Callable[["Call"], bool] | None = None
     # (call, *operand Values) -> masks of the operands' elements that have no single derivative.
@@ -300,7 +302,8 @@ class Call:
         results = result if isinstance(result, list) else [result]
         for value in values if op.takes else ():
             if value is not None and value.special is not None and self.takes(values):
-                return settle(self.apply, values, results, op.elementwise)
+                disputed = op.disputed(self, *values)
+                return settle(self.apply, values, results, op.elementwise, disputed)
         return results
 
     def _check_traps(self, values: Sequence[Value | None]) -> None:

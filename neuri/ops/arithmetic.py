@@ -244,6 +244,8 @@ OPS = (
         operands=(Operand("x"), Operand("y", lambda call: Domain(0, 3, whole=True), traps=True)),
         draw=_draw_pow,
         requires=_pow_requires,
+        # C's pow gives infinity for the root of minus infinity, and NumPy's often NaN.
+        disputed=lambda call, base, exponent: (base.ref == -np.inf) & (exponent.ref % 1 > 0),
         traits=lambda call: (
             [] if call.inputs[1].dtype is call.x.dtype else [f"{call.inputs[1].dtype} exponent"]
         ),

@@ -71,3 +71,23 @@ def test_what_is_settled_is_judged(node, answer, verdict):
     text = f"(float[3] a, float[3] b) => (float[3] y) <int64 zero = {{0}}> {{ {node} }}"
     case = case_of(text, a=[np.nan, np.inf, 2], b=[1, 1, 0])
     assert judge({"y": np.float32(answer)}, case.graph, evaluate(case)).verdict is verdict
+
+
+@pytest.mark.parametrize(
+    ("nodes", "base", "exponent", "is_judged"),
+    [
+        ("y = Pow(a, b)", -np.inf, 0.5, False),
+        ("y = Pow(a, b)", -np.inf, 3, True),
+        ("y = Pow(a, b)", np.inf, 0.5, True),
+        # Each of these rounds to a whole number, at which the power jumps.
+        ("s = Sigmoid(b) y = Pow(a, s)", -np.inf, 26, False),
+        ("s = Cos(b) y = Pow(a, s)", -np.inf, 0, False),
+        ("s = Sigmoid(a) y = Pow(s, b)", 26, np.nan, False),
+        ("s = Sigmoid(a) y = Pow(s, b)", 1, np.nan, True),
+    ],
+)
+def test_power_is_judged_only_where_nothing_tips_it(nodes, base, exponent, is_judged):
+    text = f"(float[8] a, float b) => (float[8] y) {{ {nodes} }}"
+    values = evaluate(case := case_of(text, a=[base] * 8, b=exponent))
+    assert values["y"].judged().all() == is_judged
+    assert judge(run_on(case), case.graph, values).verdict is Verdict.PASS
