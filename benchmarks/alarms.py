@@ -19,7 +19,7 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 
 from neuri.abstract.binding import bind
-from neuri.abstract.dtypes import F16, F64, I64
+from neuri.abstract.dtypes import F16, F64, I8, I64, U8
 from neuri.abstract.graph import Case, Node
 from neuri.abstract.op import Call
 from neuri.abstract.tensor import Array
@@ -85,6 +85,9 @@ CAUSES: dict[str, Callable[[Call, Array], object]] = {
     ),
     "BatchNormalization in training overwrites its running statistics": lambda call, result: (
         call.op.onnx == "BatchNormalization" and call["training_mode"]
+    ),
+    "MatMulInteger of uint8 by int8 saturates pairs of products": lambda call, result: (
+        call.op.onnx == "MatMulInteger" and [t.dtype for t in call.inputs[:2]] == [U8, I8]
     ),
     "float64 Shrink computes in float32": lambda call, result: (
         call.op.onnx == "Shrink" and call.x.dtype is F64

@@ -51,7 +51,7 @@ _STATED_LIMITS = re.compile(
     r"Unsupported model IR version"
     r"|only \*guarantees\* support for models stamped with official released onnx opset"
     r"|is not a registered function/op"
-    r"|mode only supports|only supports mode"
+    r"|mode only supports|only supports mode|exclude_outside can be set to 1 when"
     r"|Dilation not supported for AutoPadType"
     r"|fallback to CPU EP has been explicitly disabled"
     r"|No ONNX function found for|No corresponding Numpy type|Unsupported pooling size"

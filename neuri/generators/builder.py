@@ -127,6 +127,14 @@ class Builder:
         self._spent += cost
         return None
 
+    def follows_from_shapes(self, name: str) -> bool:
+        """Whether it is exact, and stays so whatever values the inputs are given later."""
+        needed = {name}
+        for node in reversed(self.nodes):
+            if node.op not in ("core.Shape", "core.Size") and not needed.isdisjoint(node.outputs):
+                needed.update(filter(None, node.inputs))
+        return self.values[name].exact and needed.isdisjoint(self._inputs.keys() - self._pinned)
+
     def _drawn(self, call: Call, index: int) -> Array:
         tensor, operand, draw = call.inputs[index], call.op.operand(index), self.draw
         domain, dtype = operand.domain and operand.domain(call), tensor.dtype

@@ -78,7 +78,8 @@ def _filled(search: Search, case: Case, sketch: Sketch) -> Generated | None:
     for name in [n for n in inputs if n in sketch.leaves and n not in sketch.fixed]:
         inputs[name] = random_array(types[name], domains.get(name), search.draw, search.rng)
     try:
-        resized, values = at_sizes_of(graph, inputs)
+        # The sketch has not seen what the computed Params now ask for.
+        resized, values = at_sizes_of(graph, inputs, search.space.max_size)
     except (InvalidGraph, Undefined):
         return None
     same_ranks = all(

@@ -271,7 +271,7 @@ class Splice:
         wired = {key: str(value.name) for key, value in attrs.items() if isinstance(value, Operand)}
         if wired and (
             self._search.space.frameworks
-            or not all(builder.values[n].exact for n in wired.values())
+            or not all(map(builder.follows_from_shapes, wired.values()))
         ):
             raise Misfit
         attrs = attrs | {

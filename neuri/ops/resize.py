@@ -254,7 +254,7 @@ def _traits(call: Call) -> list[str]:
     pairs = enumerate(zip(call.x.shape, call.outputs[0].shape, strict=True))
     moved |= {axis for axis, (before, after) in pairs if before != after}
     traits = ["scales" if call["scales"] else "sizes"] + ["axes"] * bool(call["axes"])
-    traits += ["antialias"] * call["antialias"]
+    traits += [name for name in ("antialias", "exclude_outside") if call[name]]
     traits += [f"resizes axis {axis}" for axis in (0, 1) if axis in moved]
     return traits + ["resizes axis 1 and the last"] * ({1, call.x.rank - 1} <= moved)
 

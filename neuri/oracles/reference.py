@@ -1,5 +1,6 @@
 """Evaluating a Graph with the catalogue's NumPy references."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -16,9 +17,11 @@ from neuri.ops import record
 class Evaluation:
     """Node by node. The types of results, and the values that decide shapes, follow as it goes."""
 
-    def __init__(self, graph: Graph, inputs: Arrays, lenient: bool = False) -> None:
+    def __init__(
+        self, graph: Graph, inputs: Arrays, lenient: bool = False, max_size: float = math.inf
+    ) -> None:
         """If `lenient`, a node that may trap has undetermined results and raises nothing."""
-        self._lenient = lenient
+        self._lenient, self._max_size = lenient, max_size
         known = graph.constants | inputs
         self.types = {n: TensorType(graph.types[n].dtype, x.shape) for n, x in known.items()}
         self.values = {n: Value.given(self.types[n].dtype, x) for n, x in known.items()}
@@ -42,6 +45,8 @@ class Evaluation:
         if len(call.outputs) != len(node.outputs):
             raise InvalidGraph(f"{op.name} has {len(call.outputs)} results here")
         for name, tensor in zip(node.outputs, call.outputs, strict=True):
+            if tensor.size > self._max_size:
+                raise InvalidGraph(f"{name} has more than {self._max_size} elements")
             limits.check_tensor(f"the model's tensor {name}", tensor.shape)
             self._elements += tensor.size
         limits.check("the model", self._elements, "elements in all", limits.ALL_ELEMENTS)
@@ -67,8 +72,8 @@ class Evaluation:
         return value.stored()
 
 
-def _evaluated(graph: Graph, inputs: Arrays) -> Evaluation:
-    evaluation = Evaluation(graph, inputs)
+def _evaluated(graph: Graph, inputs: Arrays, max_size: float = math.inf) -> Evaluation:
+    evaluation = Evaluation(graph, inputs, max_size=max_size)
     with np.errstate(all="ignore"):
         for node in graph.nodes:
             evaluation.add(node)
@@ -90,7 +95,9 @@ def evaluate(case: Case) -> dict[str, Value]:
     return found.values
 
 
-def at_sizes_of(graph: Graph, inputs: Arrays) -> tuple[Case, dict[str, Value]]:
+def at_sizes_of(
+    graph: Graph, inputs: Arrays, max_size: float = math.inf
+) -> tuple[Case, dict[str, Value]]:
     """The graph on inputs of other sizes, and its values. It raises as `evaluate` does."""
-    found = _evaluated(graph, inputs)
+    found = _evaluated(graph, inputs, max_size)
     return Case(replace(graph, types=found.types, pinned=found.pinned), inputs), found.values

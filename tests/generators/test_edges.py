@@ -5,7 +5,11 @@ from collections import Counter
 import onnx
 
 from neuri.formats.onnx_writer import to_onnx
+from neuri.generators.generate import generate
 from neuri.generators.patterns import has_nonfinite
+from neuri.generators.settings import Settings
+from neuri.generators.space import Space
+from neuri.oracles.reference import at_sizes_of
 from tests.helpers import findings, generated, planted, read
 
 
@@ -68,3 +72,14 @@ def test_fault_at_another_size_is_found_and_replays(cli):
     assert (finding["ops"], finding["conditions"]) == (["Tanh"], ["dynamic shapes"])
     assert finding["script"] == "reproduces"
     assert read(f"fuzz_report/findings/{finding['id']}/graph.json")["dynamic"]
+
+
+def test_other_inputs_never_change_a_computed_shape():
+    space = Space(Settings(max_nodes=4))
+    space.motif_weights = {"ShapeToResize": 1000}
+    tests = [generate(space, seed) for seed in range(600)]
+    cases = [case for case, *_ in tests if any(map(case.graph.producer, case.graph.pinned))]
+    for graph, inputs in cases:
+        others = {name: data + (name not in graph.pinned) for name, data in inputs.items()}
+        assert at_sizes_of(graph, others, max_size=1 << 16)[0].graph.types == graph.types
+    assert cases
