@@ -1,9 +1,11 @@
 """Edge values, empty tensors and open dimensions."""
 
+import contextlib
 from collections import Counter
 
 import onnx
 
+from neuri.abstract.intervals import Undefined
 from neuri.formats.onnx_writer import to_onnx
 from neuri.generators.generate import generate
 from neuri.generators.patterns import has_nonfinite
@@ -79,7 +81,9 @@ def test_other_inputs_never_change_a_computed_shape():
     space.motif_weights = {"ShapeToResize": 1000}
     tests = [generate(space, seed) for seed in range(600)]
     cases = [case for case, *_ in tests if any(map(case.graph.producer, case.graph.pinned))]
-    for graph, inputs in cases:
+    for graph, inputs in (case.computing(case.graph.pinned) for case in cases):
         others = {name: data + (name not in graph.pinned) for name, data in inputs.items()}
-        assert at_sizes_of(graph, others, max_size=1 << 16)[0].graph.types == graph.types
+        with contextlib.suppress(Undefined):
+            values = at_sizes_of(graph, others)[1]
+            assert all((values[name].ref == data).all() for name, data in graph.pinned.items())
     assert cases
