@@ -1,6 +1,5 @@
 """Properties of the Graph's formats and of the reducer, on examples that are the same each run."""
 
-import contextlib
 import json
 import pickle
 from functools import cache
@@ -8,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -16,6 +16,7 @@ from neuri.abstract.dtypes import DType
 from neuri.abstract.graph import Graph, Node
 from neuri.abstract.schema import OPSETS
 from neuri.abstract.tensor import TensorType
+from neuri.abstract.usage import Usage
 from neuri.analysis.importing import imported
 from neuri.analysis.subject import InputKeys, load_subject
 from neuri.errors import UsageError
@@ -24,8 +25,10 @@ from neuri.formats.model_file import open_model
 from neuri.formats.onnx_writer import to_onnx
 from neuri.formats.oracle_file import Oracle, load_oracle
 from neuri.generators.generate import generate
+from neuri.generators.probes import probes
 from neuri.generators.settings import Settings
 from neuri.generators.space import Space
+from neuri.ops import CATALOGUE
 from neuri.oracles.reference import evaluate
 from tests.helpers import reduced
 
@@ -125,6 +128,15 @@ JSON = st.recursive(
 )
 
 
+def is_refused_or_means_something(document):
+    (path := Path("graph.json")).write_text(json.dumps(document))
+    try:
+        subject = load_subject(open_model(path), InputKeys(None, None, 0, {}), None, None)
+    except UsageError:
+        return True
+    return bool(subject.case or subject.obstacle)
+
+
 @seeded(1000)
 @given(cases(1, 4), st.sampled_from(["onnx", "torch"]), st.randoms(use_true_random=True), JSON)
 def test_damaged_graph_is_refused_or_means_something(case, model_type, random, value):
@@ -134,10 +146,33 @@ def test_damaged_graph_is_refused_or_means_something(case, model_type, random, v
         del holder[key]
     else:
         holder[key] = value
-    (path := Path("graph.json")).write_text(json.dumps(document))
-    with contextlib.suppress(UsageError):
-        subject = load_subject(open_model(path), InputKeys(None, None, 0, {}), None, None)
-        assert subject.case or subject.obstacle
+    assert is_refused_or_means_something(document)
+
+
+def miswired(node):
+    """The node with too few or too many operands or results, or without an attribute."""
+    inputs, outputs = node["inputs"], node["outputs"]
+    for at in range(len(inputs)):
+        yield node | {"inputs": inputs[:at]}
+        yield node | {"inputs": [*inputs[:at], None, *inputs[at + 1 :]]}
+    yield node | {"inputs": [*inputs, *inputs[:1] * 8]}
+    yield node | {"outputs": outputs[:-1]}
+    yield node | {"outputs": outputs * 2}
+    for name in node["attrs"]:
+        yield node | {"attrs": {k: v for k, v in node["attrs"].items() if k != name}}
+
+
+@pytest.mark.parametrize("op", CATALOGUE.values(), ids=lambda op: op.name)
+def test_miswired_node_is_refused_or_means_something(op):
+    model_type = "onnx" if op.onnx else "torch"
+    usages = [Usage(op.name, dtype, rank) for dtype in op.dtypes for rank in reversed(op.ranks)]
+    case = next(
+        case for usage in usages for case, *_ in probes(usage, 0.2, 0, format_name=model_type)
+    )
+    document = to_json(case.graph) | {"model_type": model_type}
+    *others, last = document["nodes"]
+    for node in miswired(last):
+        assert is_refused_or_means_something(document | {"nodes": [*others, node]}), node
 
 
 @seeded(40)

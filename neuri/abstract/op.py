@@ -256,6 +256,9 @@ class Call:
     def is_valid(self) -> bool:
         """For a call that the record did not draw itself."""
         op = self.op
+        # Its type would be inferred from itself. Opaque nodes have no fixed lead, and know theirs.
+        if not self.inputs and not op.is_source and op.lead >= 0:
+            return False
         try:
             if not (
                 self.x.dtype in op.dtypes and self.x.rank in op.ranks and all(op.requires(self))
