@@ -14,6 +14,7 @@ from neuri.backends.base import Backend, Script
 from neuri.backends.jobs import Job
 from neuri.formats import onnx_source
 from neuri.formats.literals import UNPACK, assigned, literal, quoted
+from neuri.ops.opaque import opaque_types
 from neuri.oracles.compare import allowed
 from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import Outcome, Verdict
@@ -102,7 +103,7 @@ def _tolerance(value: Value, is_wrong_by: float) -> Any:
     return np.asarray(reach * 1.000001, np.float32)
 
 
-def _expectations(expected: Mapping[str, Value], outcome: Outcome) -> str:
+def _expectations(expected: Mapping[str, Value], outcome: Outcome, opaque: list[str]) -> str:
     tolerances = {
         name: _tolerance(value, outcome.distance if name == outcome.output else np.inf)
         for name, value in expected.items()
@@ -112,8 +113,13 @@ def _expectations(expected: Mapping[str, Value], outcome: Outcome) -> str:
         f"    {quoted(name)}: {literal(reach) if isinstance(reach, np.ndarray) else reach},\n"
         for name, reach in tolerances.items()
     )
+    source = (
+        f"with the results of {ascii(', '.join(opaque))[1:-1]} from unoptimised execution"
+        if opaque
+        else "without the compiler"
+    )
     return (
-        "# Computed in float64 and exact integers, without the compiler.\n"
+        f"# Computed in float64 and exact integers, {source}.\n"
         + assigned("expected", {name: value.stored() for name, value in expected.items()})
         + "# How far rounding may move each result. The others must be equal.\n"
         + (f"tolerance = {{\n{entries}}}\n" if entries else "tolerance = {}\n")
@@ -157,7 +163,7 @@ def reproducer(
     in_child = outcome.verdict in (Verdict.CRASH, Verdict.TIMEOUT)
     hangs = outcome.verdict is Verdict.TIMEOUT
     limit = f"{timeout if hangs else max(10 * timeout, 60):g}"
-    statements = model + data + _expectations(expected, outcome)
+    statements = model + data + _expectations(expected, outcome, opaque_types(case.graph))
     packed = "unpack(" in statements
     modules = ["base64", "zlib"] * packed + ["multiprocessing"] * in_child + ["sys", "traceback"]
     modules += ["os"] * ("os." in script.imports + script.run)

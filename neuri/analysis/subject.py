@@ -221,6 +221,8 @@ def load_subject(
     observe: Callable[[Any, Arrays], Arrays],
 ) -> Subject:
     """`observe` runs an ONNX model on inputs, with no optimisation."""
+    if not file.foreign and not file.outputs:
+        raise UsageError(f"{file.path} has no outputs")
     try:
         subject = _with_inputs(file, keys)
         _add_reference(subject, read_weights, observe)

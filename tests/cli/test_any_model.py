@@ -1,5 +1,6 @@
 """Models that neuri did not generate."""
 
+import json
 import pickle
 from importlib.metadata import version
 from pathlib import Path
@@ -9,8 +10,9 @@ import onnx
 import pytest
 
 from neuri.analysis.importing import imported
+from neuri.formats.graph_json import to_json
 from neuri.oracles.compare import within_tolerance
-from tests.helpers import CASES, arrays_in, parse, plant, read, run_script
+from tests.helpers import CASES, arrays_in, case_of, parse, plant, read, run_script
 
 TESTED = {"onnxruntime": ("onnxruntime", "1.32.0"), "tvm": ("apache-tvm", "0.27.0")}
 
@@ -79,9 +81,26 @@ def test_model_with_an_opaque_node_is_reduced(cli, monkeypatch, fault, ops):
     onnx.save(parse(WITH_DET.replace("Cos", "Sin")), "mine.onnx")
     assert cli("model_reduce", "model.path=mine.onnx").code == 0
     assert read("neuri_reduced/finding.json")["ops"] == ops
+    script = Path("neuri_reduced/repro.py").read_text()
+    assert ("without the compiler" in script, "Det from unoptimised execution" in script) == (
+        "Det" not in ops,
+        "Det" in ops,
+    )
     assert run_script("neuri_reduced/repro.py").returncode == 1
     assert run_script("neuri_reduced/repro.py", PLANTED_FAULT="").returncode == 0
     assert cli("model_exec", "model.path=neuri_reduced").code == 1
+
+
+@pytest.mark.parametrize("command", ["model_exec", "model_reduce", "model_debug"])
+@pytest.mark.parametrize("name", ["mine.onnx", "graph.json"])
+def test_model_with_no_outputs_is_refused(cli, command, name):
+    model = parse(text := "(float[2] x) => (float[2] y) { y = Neg(x) }")
+    del model.graph.output[:]
+    onnx.save(model, "mine.onnx")
+    document = to_json(case_of(text, x=[1, 2]).graph) | {"outputs": []}
+    Path("graph.json").write_text(json.dumps(document))
+    done = cli(command, f"model.path={name}")
+    assert (done.code, f"{name} has no outputs" in done.err) == (2, True)
 
 
 def test_model_that_no_graph_holds_is_compared_with_itself(cli):
