@@ -21,6 +21,10 @@ class Blame(NamedTuple):
     passes: tuple[str, ...] = ()
 
 
+# When the allocator notices a stray write is chance, so no level or pass is cleared by passing.
+HEAP = Blame("heap corruption", {})
+
+
 def _curing(
     passes: Sequence[str], verdict_without: Callable[[Sequence[str]], Verdict]
 ) -> list[str]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from neuri.abstract.graph import Case
 from neuri.analysis import signature
 from neuri.analysis.bench import ScriptRun
-from neuri.analysis.culprit import Blame
+from neuri.analysis.culprit import HEAP, Blame
 from neuri.analysis.reproducer import MARKER
 from neuri.backends.base import Backend, BackendSpec
 from neuri.backends.registry import create
@@ -64,7 +64,8 @@ class Diagnosis:
             return self.backend, self.outcome, nearby, _UNFINISHED
         culprit = self.blame.culprit if self.blame else _NOT_AGAIN
         # What a pass needs to crash differs from one model to the next, in memory above all.
-        if self.outcome.verdict is Verdict.CRASH and self.blame and self.blame.passes:
+        is_named = self.blame and (self.blame.passes or self.blame == HEAP)
+        if self.outcome.verdict is Verdict.CRASH and is_named:
             return self.backend, self.outcome, (), culprit
         return self.backend, self.outcome, self.operators, ", ".join([culprit, *self.conditions])
 

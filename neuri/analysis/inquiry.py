@@ -9,7 +9,7 @@ from neuri.abstract.graph import Case
 from neuri.abstract.usage import EMPTY
 from neuri.analysis import signature
 from neuri.analysis.bench import Bench, Stopped
-from neuri.analysis.culprit import FRONT_ENDS, find_culprit
+from neuri.analysis.culprit import FRONT_ENDS, HEAP, find_culprit
 from neuri.analysis.diagnosis import NONFINITE, Diagnosis
 from neuri.analysis.reduction.reducer import Reducer, early_views
 from neuri.analysis.reproducer import reproducer, through_neuri
@@ -66,6 +66,8 @@ class _Inquiry:
         self._found = found
         self._seconds = seconds
         self._hangs = found.outcome.verdict is Verdict.TIMEOUT
+        # Such a case can bring down a later one in the same process, so each gets its own.
+        self._corrupts = signature.shows_damaged_heap(found.outcome)
         self._tries = 1
         # The back ends on which the case passes, and so must every smaller one.
         self._controls: list[BackendSpec] = []
@@ -76,7 +78,8 @@ class _Inquiry:
     def _examine(self, spec: BackendSpec, case: Case, fresh: bool = False) -> Outcome:
         timeout = short_timeout(self._bench) if self._hangs else None
         for _ in range(1 if fresh else self._tries):
-            if (outcome := self._bench.examine(spec, case, fresh, timeout)).verdict.is_bug:
+            outcome = self._bench.examine(spec, case, fresh or self._corrupts, timeout)
+            if outcome.verdict.is_bug:
                 break
         return outcome
 
@@ -129,7 +132,7 @@ class _Inquiry:
         specs, self._quickest = [eager_of(backend).spec], None
         first = at_level(found.spec, backend.levels[0])
         is_stated = bool(signature.stated(backend, outcome))
-        if first != found.spec and not backend.one_level_per_process:
+        if first != found.spec and not (backend.one_level_per_process or self._corrupts):
             unoptimised = self._examine(first, case)
             if alike(backend, outcome, unoptimised):
                 self._quickest = first
@@ -203,6 +206,9 @@ class _Inquiry:
 
     def blame(self) -> None:
         found = self._found
+        if self._corrupts or signature.shows_damaged_heap(found.outcome):
+            found.blame = HEAP
+            return
         if self._quickest and found.outcome.stage not in FRONT_ENDS:
             # The optimiser may do away with what is left of the model.
             again = self._examine(found.spec, found.case)
@@ -251,6 +257,9 @@ class _Inquiry:
                 # In the whole model, another fault may have hidden this one without a setting.
                 self.drop_settings()
                 self.blame()
+        elif self._corrupts and is_saved(replace(found, blame=HEAP, identified=True).id):
+            # An earlier test in its process did the damage.
+            found.blame = HEAP
         found.identified = True
         if is_saved(found.id):
             return

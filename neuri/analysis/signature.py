@@ -33,6 +33,12 @@ _INCIDENTAL = [
 _LONGEST = 240
 # What a process says when it gives up, as opposed to a bare signal.
 _LAST_WORDS = re.compile(r"(Check failed|Assertion [`'\"]|LLVM ERROR|what\(\): ).*")
+# What glibc's allocator says when it finds its own records overwritten.
+_DAMAGED_HEAP = re.compile(
+    r"^((\w*alloc\w*|free|munmap_chunk|mremap_chunk|tcache_\w+|_int_\w+)\(\): "
+    r"|corrupted (size|double-linked)|double free or corruption|Fatal glibc error: malloc)",
+    re.M,
+)
 _WORDS_IN_ID = 5
 
 
@@ -40,6 +46,10 @@ def scrub(text: str) -> str:
     for pattern, replacement in _INCIDENTAL:
         text = pattern.sub(replacement, text)
     return text[:_LONGEST].strip()
+
+
+def shows_damaged_heap(outcome: Outcome) -> bool:
+    return outcome.verdict is Verdict.CRASH and bool(_DAMAGED_HEAP.search(outcome.message))
 
 
 def summary_of(backend: Backend, outcome: Outcome) -> str:

@@ -61,6 +61,8 @@ def _cause(finding: Mapping[str, Any]) -> list[str]:
     if runs:
         flaky = " It is flaky." * finding["flaky"]
         lines.append(f"- It failed in {failures} of {runs} fresh processes.{flaky}")
+    if runs and not (failures or culprit) and finding["seed"] is not None:
+        lines.append("- Its process had run other models, and one of those may be the cause.")
     if not finding["finished"]:
         lines.append("- The run ended before this was fully examined.")
     return lines

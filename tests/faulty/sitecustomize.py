@@ -13,12 +13,20 @@ HOSTILE = '</pre><script>document.title = "owned"</script> ``` """ @all \\N &amp
 
 
 class Session(onnxruntime.InferenceSession):
+    is_heap_damaged = False
+
     def __init__(self, model, options, *arguments, **named):
         proto = onnx.load_from_string(model)
         made = {node.output[0] for node in proto.graph.node if node.op_type == "Tanh"}
         hit = [node for node in proto.graph.node if node.op_type == "Neg" and node.input[0] in made]
         if hit and FAULT == "abort":
             os.abort()
+        if FAULT == "heap":
+            # With no Sin in the model, the damage shows only in the next one.
+            if Session.is_heap_damaged or (hit and b"Sin" in model):
+                os.write(2, b"malloc(): unaligned tcache chunk detected\n")
+                os.abort()
+            Session.is_heap_damaged = bool(hit)
         if hit and FAULT == "exception":
             raise RuntimeError(
                 f"cannot fuse '{hit[0].name}' with {hit[0].input[0]} at {id(self):#x}"

@@ -77,6 +77,19 @@ def test_failure_that_never_comes_back_is_kept(cli):
     (finding,) = findings()
     assert (finding["flaky"], finding["reproduced"]["failures"]) == (True, 0)
     assert finding["script"] == "does not reproduce"
+    assert "had run other models" in (folder_of(finding) / "issue.md").read_text()
+
+
+def test_damaged_heap_is_one_finding_that_blames_no_later_model(cli, monkeypatch):
+    plant(monkeypatch, "heap")
+    cli("fuzz", *TANH_AND_NEG, "fuzz.seed=0", "fuzz.max_tests=20")
+    (before,) = findings()
+    # Small graphs often lack a Sin.
+    cli("fuzz", *TANH_AND_NEG, "mgen.max_nodes=3", "fuzz.seed=0", "fuzz.max_tests=200")
+    (finding,) = findings()
+    assert finding["hits"] > before["hits"] + 5
+    assert (finding["culprit"], finding["passes"]) == ("heap corruption", [])
+    assert (sorted(finding["ops"]), finding["script"]) == (["Neg", "Sin", "Tanh"], "reproduces")
 
 
 def test_without_reduction_the_whole_model_is_saved(cli, monkeypatch):
