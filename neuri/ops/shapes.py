@@ -99,8 +99,9 @@ OPS = (
         infer=lambda call: TensorType(I64, (len(_dims(call)),)),
         empty=always,
         weight=1,
+        # A trace keeps `torch.tensor` as a constant, so a write to it would outlast the call.
         torch=lambda call, x: (
-            f"torch.tensor({x}.shape[{call['start']}:{call['end']}], device={x}.device)"
+            f"torch.tensor({x}.shape[{call['start']}:{call['end']}], device={x}.device).clone()"
         ),
         tf="tf.shape({0}, tf.int64)[{start}:{end}]",
     ),

@@ -4,11 +4,13 @@ import os
 import pickle
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from neuri.abstract.graph import Case, Idiom
 from neuri.formats.oracle_file import load_oracle
 from tests.helpers import SAFE, case_of, findings, planted_torch, read, saved
 
@@ -148,3 +150,10 @@ def test_stored_gradients_are_checked(cli):
 def test_impossible_combination_exits_with_2(cli, keys, message):
     done = cli("fuzz", *keys)
     assert (done.code, message in done.err) == (2, True)
+
+
+def test_write_to_a_shape_does_not_outlast_a_traced_call(cli):
+    graph, inputs = case_of("(float[2] x) => (int64[1] y) { s = Shape(x) y = Neg(s) }", x=[1, 2])
+    key = saved("shape", Case(replace(graph, idioms={"y": Idiom.IN_PLACE}), inputs), "torchjit")
+    assert ".neg_()" in Path("shape/model.py").read_text()
+    assert cli("model_exec", key, "backend.type=torchjit").code == 0
