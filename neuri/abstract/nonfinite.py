@@ -87,7 +87,11 @@ def settle(
     low, high = (end if isinstance(end, list) else [end] for end in ends)
     if not (elementwise or all(np.all(same(a, b)) for a, b in zip(low, high, strict=True))):
         return results
+    # A position hangs on how the elements lie to each other, which moving them all does not show.
+    is_ordered = elementwise or all(np.all(same(_end(v, False), _end(v, True))) for v in given)
     return [
         _settled(result, touched & same(a, result.ref) & same(b, result.ref), elementwise)
+        if is_ordered or result.dtype.is_float
+        else result
         for result, a, b in zip(results, low, high, strict=True)
     ]

@@ -91,3 +91,15 @@ def test_power_is_judged_only_where_nothing_tips_it(nodes, base, exponent, is_ju
     values = evaluate(case := case_of(text, a=[base] * 8, b=exponent))
     assert values["y"].judged().all() == is_judged
     assert judge(run_on(case), case.graph, values).verdict is Verdict.PASS
+
+
+@pytest.mark.parametrize(
+    "node", ["y = ArgMin(s)", "n = Neg(s) y = ArgMax(n)", "v, y = TopK<largest = 0>(s, one)"]
+)
+@pytest.mark.parametrize(("first", "is_judged"), [("Celu<alpha = 0.5>", False), ("Identity", True)])
+def test_position_beside_an_infinity_is_judged_only_where_nothing_ties(node, first, is_judged):
+    """Celu takes -9 and -11 to one float32."""
+    text = f"(float[3] a) => (int64[1] y) <int64[1] one = {{1}}> {{ s = {first}(a) {node} }}"
+    values = evaluate(case := case_of(text, a=[np.inf, -9, -11]))
+    assert (values["y"].lo == values["y"].hi).all() == is_judged
+    assert judge(run_on(case), case.graph, values).verdict is Verdict.PASS
