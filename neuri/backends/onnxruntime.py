@@ -33,6 +33,8 @@ _REWRITE_RULES = {
 # These round in new ways on purpose: one merges two quantisations into a third, and the other
 # quantises float weights. As with TF32, results can be judged only with them off.
 _LOSSY = ("DoubleQDQPairsRemover", "WeightBiasQuantization")
+# By default, a MatMul with dequantised weights has its other operand quantised to int8 too.
+_FLOAT_ACTIVATIONS = ("session.qdq_matmulnbits_accuracy_level", "1")
 # Each of these passes takes away graphs that later passes and plain kernels would otherwise see.
 _VARIATIONS: list[dict[str, Any]] = [
     {},
@@ -95,6 +97,7 @@ def _session_options(level: str, threads: int, target: str) -> Any:
     options.inter_op_num_threads = 1
     options.log_severity_level = 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.add_session_config_entry(*_FLOAT_ACTIVATIONS)
     if target == "cuda":
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     return options
@@ -219,6 +222,8 @@ class OnnxRuntime(Backend):
             f"options.graph_optimization_level = ort.GraphOptimizationLevel.{_LEVELS[self.level]}",
             f"options.intra_op_num_threads = {self.options['threads']}",
         ]
+        if "DequantizeLinear" in operators and {"MatMul", "Gemm"} & {*operators}:
+            lines.append(f"options.add_session_config_entry{_FLOAT_ACTIVATIONS}")
         providers = _CUDA_PROVIDERS if self.spec.target == "cuda" else ["CPUExecutionProvider"]
         disabled = [
             *self.options["disabled_optimizers"],

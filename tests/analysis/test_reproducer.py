@@ -12,7 +12,7 @@ from neuri.backends.registry import create
 from neuri.formats.literals import UNPACK, literal
 from neuri.fuzzer.events import kinds
 from neuri.oracles.verdict import Outcome, Verdict
-from tests.helpers import case_of, generated, run_script
+from tests.helpers import case_of, generated, run_script, saved
 
 CASE = case_of(
     "(float[2] x) => (float[2] y, bool[2] z) <float[2] c = {2, 3}> "
@@ -23,7 +23,8 @@ CASE = case_of(
 
 def written(spec, case=CASE, verdict=Verdict.ERROR):
     backend = create(spec)
-    text = reproducer(backend, backend.script(()), case, Outcome(verdict), "a\ntitle", 30)
+    script = backend.script(kinds(case))
+    text = reproducer(backend, script, case, Outcome(verdict), "a\ntitle", 30)
     Path("repro.py").write_text(text)
     return text
 
@@ -61,6 +62,17 @@ def test_script_tells_a_small_error_from_rounding(verdict):
 def test_script_builds_subgraphs_and_tensor_attributes(name):
     tests = generated(20, max_nodes=2, include=(name, "Neg"), dtype_choices=(F32,), dynamic_share=1)
     written(BackendSpec("onnxruntime"), next(t.case for t in tests if name in kinds(t.case)))
+    assert run_script("repro.py").returncode == 0
+
+
+def test_operand_beside_dequantised_weights_stays_a_float(cli):
+    case = case_of(
+        "(float[7] x) => (float[1] y) <uint8[7,1] q = {1, 2, 3, 4, 5, 6, 7}, float s = {1}> "
+        "{ w = DequantizeLinear(q, s) y = MatMul(x, w) }",
+        x=range(1, 8),
+    )
+    assert cli("model_exec", saved("model", case)).code == 0
+    written(BackendSpec("onnxruntime"), case)
     assert run_script("repro.py").returncode == 0
 
 
