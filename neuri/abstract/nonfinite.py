@@ -34,6 +34,10 @@ def same(one: Any, other: Any) -> Any:
     return (one == other) | ((one != one) & (other != other))
 
 
+def _all_same(ones: Sequence[Any], others: Sequence[Any]) -> bool:
+    return all(np.all(same(one, other)) for one, other in zip(ones, others, strict=True))
+
+
 def _end(value: Value | None, upper: bool) -> Any:
     if value is None or not value.dtype.is_float:
         return value and (value.hi if upper else value.lo)
@@ -83,12 +87,12 @@ def settle(
     for step in (0, 1) if elementwise else ():
         touched = touched & same(apply(*[_whole(v, step) for v in operands]), results[0].ref)
     touched = touched & np.logical_not(disputed)
-    ends = [apply(*[_end(value, upper) for value in operands]) for upper in (False, True)]
-    low, high = (end if isinstance(end, list) else [end] for end in ends)
-    if not (elementwise or all(np.all(same(a, b)) for a, b in zip(low, high, strict=True))):
+    lows, highs = ([_end(value, upper) for value in operands] for upper in (False, True))
+    low, high = (end if isinstance(end, list) else [end] for end in (apply(*lows), apply(*highs)))
+    if not (elementwise or _all_same(low, high)):
         return results
     # A position hangs on how the elements lie to each other, which moving them all does not show.
-    is_ordered = elementwise or all(np.all(same(_end(v, False), _end(v, True))) for v in given)
+    is_ordered = elementwise or _all_same(lows, highs)
     return [
         _settled(result, touched & same(a, result.ref) & same(b, result.ref), elementwise)
         if is_ordered or result.dtype.is_float

@@ -89,6 +89,11 @@ def through_neuri(backend: Backend) -> Script:
     return Script("\n".join(imports), "\n".join(lines))
 
 
+def _comment(text: str) -> str:
+    """One line of ASCII, so that a name from a model cannot become code."""
+    return f"# {ascii(text)[1:-1]}\n"
+
+
 def _tolerance(value: Value, is_wrong_by: float) -> Any:
     """One number where that still shows the bug, or else one for each element."""
     stored = value.stored().astype(np.float64)
@@ -114,12 +119,12 @@ def _expectations(expected: Mapping[str, Value], outcome: Outcome, opaque: list[
         for name, reach in tolerances.items()
     )
     source = (
-        f"with the results of {ascii(', '.join(opaque))[1:-1]} from unoptimised execution"
+        f"with the results of {', '.join(opaque)} from unoptimised execution"
         if opaque
         else "without the compiler"
     )
     return (
-        f"# Computed in float64 and exact integers, {source}.\n"
+        _comment(f"Computed in float64 and exact integers, {source}.")
         + assigned("expected", {name: value.stored() for name, value in expected.items()})
         + "# How far rounding may move each result. The others must be equal.\n"
         + (f"tolerance = {{\n{entries}}}\n" if entries else "tolerance = {}\n")
@@ -167,10 +172,10 @@ def reproducer(
     packed = "unpack(" in statements
     modules = ["base64", "zlib"] * packed + ["multiprocessing"] * in_child + ["sys", "traceback"]
     modules += ["os"] * ("os." in script.imports + script.run)
-    heading = [ascii(title)[1:-1], "Exits with 1 while the bug lives, and with 0 once it is fixed."]
+    heading = [title, "Exits with 1 while the bug lives, and with 0 once it is fixed."]
     imports = [script.imports, "import numpy as np", model_imports]
     parts = [
-        "".join(f"# {line}\n" for line in heading)
+        "".join(map(_comment, heading))
         + "".join(f"import {name}\n" for name in sorted(modules))
         + "\n"
         + "".join(f"{lines}\n" for lines in imports if lines),
