@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
-QUICK := abstract oracles generators ops/test_records.py backends/test_sandbox.py \
-	analysis/test_reducer.py test_fixtures.py
+QUICK := abstract oracles generators ops/test_records.py execution/test_sandbox.py \
+	reduction/test_reducer.py test_fixtures.py
 export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: fuzz install test quick lint

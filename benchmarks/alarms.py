@@ -22,32 +22,32 @@ from neuri.abstract.binding import bind
 from neuri.abstract.dtypes import F16, F64, I8, I64, U8
 from neuri.abstract.graph import Case, Node
 from neuri.abstract.op import Call
+from neuri.abstract.subgraph import part
 from neuri.abstract.tensor import Array
-from neuri.analysis.bench import Bench
-from neuri.analysis.inquiry import alike
-from neuri.analysis.parts import part
-from neuri.analysis.reduction.reducer import Reducer
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
-from neuri.backends.sandbox import Sandbox
-from neuri.backends.support import Gap
-from neuri.cli.options import generator_settings
-from neuri.cli.schema import Config, GeneratorKeys
-from neuri.formats.folder import save_test
-from neuri.formats.onnx_writer import to_onnx
-from neuri.fuzzer.batches import BatchResult
-from neuri.fuzzer.crew.roster import Roster, Workplace
-from neuri.fuzzer.events import Failure
-from neuri.fuzzer.plans import RandomPlan
-from neuri.fuzzer.pool import Pool
-from neuri.fuzzer.summary import Summary
-from neuri.fuzzer.triage import TriageResult
-from neuri.fuzzer.trials import Batch
+from neuri.cli.config.schema import Config, GeneratorKeys
+from neuri.cli.config.settings import generator_settings
+from neuri.execution.executor import Bench
+from neuri.execution.sandbox.client import Sandbox
+from neuri.formats.onnx.writer import to_onnx
+from neuri.formats.storage.case_dir import save_test
+from neuri.fuzzer.batch import BatchResult
+from neuri.fuzzer.case_sources import RandomPlan
+from neuri.fuzzer.fuzz_loop import Batch
+from neuri.fuzzer.scheduler import Pool
+from neuri.fuzzer.workers.pool import Roster, Workplace
 from neuri.ops import record
-from neuri.ops._sliding import sweeps
+from neuri.ops._window import sweeps
 from neuri.oracles.compare import judge
 from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import Outcome, Verdict
+from neuri.reduction.reducer import Reducer
+from neuri.report.summary import Summary
+from neuri.support.cache import Gap
+from neuri.triage.dedup import TriageResult
+from neuri.triage.failure import Failure
+from neuri.triage.pipeline import alike
 
 # Each cause, and the condition on the node at fault and its right result under which it applies.
 CAUSES: dict[str, Callable[[Call, Array], object]] = {

@@ -20,18 +20,18 @@ import numpy as np
 import onnx
 
 from benchmarks._running import command
-from neuri.analysis.bench import Bench
-from neuri.analysis.diagnosis import Diagnosis
-from neuri.analysis.importing import imported
-from neuri.analysis.inquiry import diagnose
-from neuri.analysis.reduction.draft import Draft
+from neuri.analysis.onnx_import import imported
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
-from neuri.backends.sandbox import Sandbox
-from neuri.fuzzer.finding import FINDING, Finding, read_finding
-from neuri.fuzzer.folders import finding_folders
-from neuri.fuzzer.summary import Summary
-from neuri.generators.patterns import Pattern
+from neuri.execution.executor import Bench
+from neuri.execution.sandbox.client import Sandbox
+from neuri.reduction.editable_graph import Draft
+from neuri.report.atomic_dir import finding_folders
+from neuri.report.finding import FINDING, Finding, read_finding
+from neuri.report.summary import Summary
+from neuri.triage.diagnosis import Diagnosis
+from neuri.triage.pattern import Pattern
+from neuri.triage.pipeline import diagnose
 
 _HERE = Path(__file__).resolve().parent
 _VARIANTS = {"default": [], "no motifs": ["mgen.motifs=false"], "no steering": ["fuzz.steer=false"]}
@@ -45,7 +45,7 @@ def fuzz(*keys: str) -> None:
 def known_bugs(backend: str, cases: Path) -> dict[str, Diagnosis]:
     """Each as the fuzzer would reduce and name it."""
     spec, found = BackendSpec(backend), {}
-    with Sandbox([spec], create(spec).timeout, ["neuri.analysis.bench"]) as sandbox:
+    with Sandbox([spec], create(spec).timeout, ["neuri.execution.executor"]) as sandbox:
         for folder in sorted(cases.glob(f"{backend}-*")):
             entries = json.loads((folder / "inputs.json").read_text()).items()
             inputs = {n: np.array(x["data"], x["dtype"]).reshape(x["shape"]) for n, x in entries}

@@ -17,8 +17,8 @@ import numpy as np
 import psutil
 
 from benchmarks._running import command
-from neuri.fuzzer.folders import finding_folders
-from neuri.fuzzer.summary import Summary
+from neuri.report.atomic_dir import finding_folders
+from neuri.report.summary import Summary
 
 _EVERY, _SETTLED = 10.0, 300.0
 

@@ -13,9 +13,9 @@ from pathlib import Path
 import psutil
 
 from benchmarks._running import command
-from neuri.fuzzer.finding import FINDING, read_finding, stored_failure
-from neuri.fuzzer.folders import finding_folders, folders_in
-from neuri.fuzzer.summary import SUMMARY, Summary
+from neuri.report.atomic_dir import finding_folders, folders_in
+from neuri.report.finding import FINDING, read_finding, stored_failure
+from neuri.report.summary import SUMMARY, Summary
 
 
 def _lives(process: psutil.Process) -> bool:

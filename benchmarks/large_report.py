@@ -15,8 +15,8 @@ from itertools import cycle
 from pathlib import Path
 
 from benchmarks._running import command
-from neuri.fuzzer.folders import finding_folders
-from neuri.fuzzer.summary import SUMMARY
+from neuri.report.atomic_dir import finding_folders
+from neuri.report.summary import SUMMARY
 
 _READER = """<script>
 const timed = (act) => {

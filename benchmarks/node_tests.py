@@ -16,11 +16,11 @@ import numpy as np
 import onnx
 from onnx.backend.test.case.node import collect_testcases
 
-from neuri.backends.health import run_in
-from neuri.backends.jobs import Job
-from neuri.cli.replay import Sandboxes, judged
-from neuri.cli.schema import CompareKeys, Config
+from neuri.cli.config.schema import CompareKeys, Config
+from neuri.cli.model_session import Sandboxes, judged
 from neuri.errors import UsageError
+from neuri.execution.health import run_in
+from neuri.execution.job import Job
 
 
 def _array(data: Any) -> Any:

@@ -18,8 +18,8 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 from neuri.cli import fuzz
-from neuri.cli.launch import launch
-from neuri.fuzzer.batches import BatchResult
+from neuri.cli.config.hydra_app import launch
+from neuri.fuzzer.batch import BatchResult
 from neuri.fuzzer.campaign import Campaign
 
 # Seconds for the workers to warm up, which are not counted.

@@ -28,10 +28,10 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks._running import command
-from neuri.formats import folder
-from neuri.formats.graph_json import load_graph
-from neuri.formats.oracle_file import load_oracle
-from neuri.fuzzer.summary import Summary
+from neuri.formats.storage import case_dir
+from neuri.formats.storage.graph_json import load_graph
+from neuri.formats.storage.oracle_file import load_oracle
+from neuri.report.summary import Summary
 
 # One part in so many of a campaign's tests is saved, for the bare compiler and the tensor sizes.
 _SAMPLED = 5
@@ -76,7 +76,7 @@ def _bare(folders: list[Path]) -> float:
     import onnxruntime as ort
 
     models = [
-        ((path / folder.MODEL).read_bytes(), load_oracle(path / folder.ORACLE).input)
+        ((path / case_dir.MODEL).read_bytes(), load_oracle(path / case_dir.ORACLE).input)
         for path in folders
     ]
     began = 0.0
@@ -109,7 +109,7 @@ def bare(folders: list[Path]) -> Run:
 
 def tensor_sizes(folders: list[Path]) -> list[int]:
     """Of every tensor, shape operands and scalar constants included."""
-    graphs = (load_graph(path / folder.GRAPH) for path in folders)
+    graphs = (load_graph(path / case_dir.GRAPH) for path in folders)
     return [tensor.size for graph in graphs for tensor in graph.types.values()]
 
 

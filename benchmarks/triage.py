@@ -15,17 +15,17 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest.mock import patch
 
-from neuri.analysis.bench import Bench
-from neuri.analysis.inquiry import diagnose
 from neuri.backends.registry import create
-from neuri.backends.sandbox import Sandbox
 from neuri.cli import fuzz
-from neuri.cli.launch import launch
-from neuri.fuzzer.finding import FINDING, SCRIPT, describe, read_finding, write_finding
-from neuri.fuzzer.findings import Findings
-from neuri.fuzzer.folders import finding_folders
-from neuri.fuzzer.summary import Summary
-from neuri.fuzzer.triage import Diagnosed, Repeat
+from neuri.cli.config.hydra_app import launch
+from neuri.execution.executor import Bench
+from neuri.execution.sandbox.client import Sandbox
+from neuri.report.atomic_dir import finding_folders
+from neuri.report.finding import FINDING, SCRIPT, describe, read_finding, write_finding
+from neuri.report.finding_store import Findings
+from neuri.report.summary import Summary
+from neuri.triage.dedup import Diagnosed, Repeat
+from neuri.triage.pipeline import diagnose
 
 
 def campaign(keys: list[str]) -> list[Repeat]:

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from neuri.abstract.dtypes import F32
-from neuri.formats.onnx_writer import to_onnx
+from neuri.formats.onnx.writer import to_onnx
 from neuri.generators.builder import Generated
 from neuri.generators.generate import generate
 from neuri.generators.settings import METHODS, Settings

@@ -16,11 +16,11 @@ from neuri.abstract.graph import DEFAULT_OPSET, Case, Graph, InvalidGraph, Node
 from neuri.abstract.intervals import Undefined, Value
 from neuri.abstract.op import Call, Op, Param
 from neuri.abstract.tensor import Arrays
-from neuri.analysis.subject import InputKeys, load_subject
+from neuri.analysis.loaded_model import InputKeys, load_subject
 from neuri.errors import UsageError
-from neuri.formats.folder import save_test
 from neuri.formats.model_file import open_model
-from neuri.formats.onnx_nodes import tensor_type
+from neuri.formats.onnx.node_reader import tensor_type
+from neuri.formats.storage.case_dir import save_test
 from neuri.ops import record, select
 from neuri.oracles.reference import at_sizes_of
 

@@ -9,20 +9,20 @@ import numpy as np
 import onnx
 import psutil
 
-from neuri.analysis.examine import examine
-from neuri.analysis.importing import imported
-from neuri.analysis.reduction.reducer import Reducer
+from neuri.analysis.onnx_import import imported
 from neuri.backends.base import BackendSpec
-from neuri.backends.jobs import Job
 from neuri.backends.registry import create, find
-from neuri.formats.folder import Written, save_test
-from neuri.formats.onnx_reader import declared_inputs
-from neuri.formats.onnx_writer import to_onnx
+from neuri.execution.job import Job
+from neuri.execution.judge import examine
+from neuri.formats.onnx.reader import declared_inputs
+from neuri.formats.onnx.writer import to_onnx
+from neuri.formats.storage.case_dir import Written, save_test
 from neuri.generators.generate import generate
 from neuri.generators.settings import Settings
 from neuri.generators.space import Space
 from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import Outcome, Verdict
+from neuri.reduction.reducer import Reducer
 
 ROOT = Path(__file__).resolve().parents[1]
 CASES = ROOT / "tests" / "cases"

@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 import pytest
 
-from neuri.cli.schema import Config
+from neuri.cli.config.schema import Config
 from neuri.ops import CATALOGUE
 from tests.helpers import FIXTURES, FUSION, ROOT, SAFE, parse, read
 

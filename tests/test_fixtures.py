@@ -9,14 +9,14 @@ import pytest
 
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
-from neuri.backends.support import SupportCache
-from neuri.formats.graph_json import load_graph, to_json
-from neuri.formats.onnx_writer import to_onnx
-from neuri.formats.oracle_file import load_oracle
-from neuri.fuzzer.finding import stored_case
+from neuri.formats.onnx.writer import to_onnx
+from neuri.formats.storage.graph_json import load_graph, to_json
+from neuri.formats.storage.oracle_file import load_oracle
 from neuri.oracles.compare import within_intervals
 from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import Verdict
+from neuri.report.finding import stored_case
+from neuri.support.cache import SupportCache
 from tests.helpers import FIXTURES, FUSION, ROOT, SAFE, counted, findings, read
 
 

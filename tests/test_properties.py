@@ -14,19 +14,19 @@ from hypothesis.extra import numpy as arrays
 
 from neuri.abstract.dtypes import DType
 from neuri.abstract.graph import Graph, Node
-from neuri.abstract.schema import OPSETS
+from neuri.abstract.onnx_schema import OPSETS
 from neuri.abstract.tensor import TensorType
 from neuri.abstract.usage import Usage
-from neuri.analysis.importing import imported
-from neuri.analysis.subject import InputKeys, load_subject
+from neuri.analysis.loaded_model import InputKeys, load_subject
+from neuri.analysis.onnx_import import imported
 from neuri.errors import UsageError
-from neuri.formats.graph_json import as_yaml, load_graph, to_json
 from neuri.formats.model_file import open_model
-from neuri.formats.onnx_writer import to_onnx
-from neuri.formats.oracle_file import Oracle, load_oracle
+from neuri.formats.onnx.writer import to_onnx
+from neuri.formats.storage.graph_json import as_yaml, load_graph, to_json
+from neuri.formats.storage.oracle_file import Oracle, load_oracle
 from neuri.generators.generate import generate
-from neuri.generators.probes import probes
 from neuri.generators.settings import Settings
+from neuri.generators.single_op import probes
 from neuri.generators.space import Space
 from neuri.ops import CATALOGUE
 from neuri.oracles.reference import evaluate

@@ -7,7 +7,7 @@ import operator
 from functools import reduce
 from typing import Any
 
-from neuri.abstract.term import choose
+from neuri.abstract.smt_term import choose
 
 __all__ = [
     "nnsmith_add",

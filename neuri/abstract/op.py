@@ -13,7 +13,7 @@ from neuri.abstract.dtypes import ALL, BF16, I64, DType
 from neuri.abstract.graph import InvalidGraph
 from neuri.abstract.intervals import Undefined, Value
 from neuri.abstract.nonfinite import Takes, needed, settle
-from neuri.abstract.schema import OPSETS, Schema, schema
+from neuri.abstract.onnx_schema import OPSETS, Schema, schema
 from neuri.abstract.tensor import MAX_RANK, Array, Dim, TensorType
 
 Attrs: TypeAlias = dict[str, Any]

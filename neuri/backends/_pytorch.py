@@ -4,8 +4,9 @@ import io
 from collections.abc import Callable, Collection
 from typing import Any
 
+from neuri.abstract.outputs import BFLOAT16
 from neuri.abstract.source import Source
-from neuri.backends.base import BFLOAT16, Backend, Compiled, Script
+from neuri.backends.base import Backend, Compiled, Script
 
 INSTALL = "pip install 'neuri-fuzz[torch]' (in a checkout: make install)"
 # How a reproducer makes the model.

@@ -17,8 +17,6 @@ __all__ = ["Backend", "Compiled", "Kernel", "Script"]
 
 # NumPy arrays: inputs by name -> outputs in the model's order.
 Compiled: TypeAlias = Callable[[dict[str, Any]], list[Any]]
-# How a run returns bfloat16, which NumPy lacks: as float32 in a field of that name.
-BFLOAT16 = [("bfloat16", "float32")]
 SCRATCH_VARIABLE = "NEURI_SCRATCH"
 
 

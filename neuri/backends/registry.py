@@ -12,8 +12,8 @@ from typing import Any
 
 from neuri.abstract.dtypes import ALL, DType
 from neuri.backends.base import Backend, BackendSpec
-from neuri.carried import here
 from neuri.errors import UsageError, unknown
+from neuri.util.uploaded_files import here
 
 BUILT_IN = ("onnxruntime", "tvm", "pt2", "torchjit", "xla", "tflite", "torch_eager", "tf_eager")
 # The back end that runs each framework's models with no compiler.

@@ -15,18 +15,18 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from neuri import __version__
-from neuri.analysis import checkup
-from neuri.analysis.checkup import Checkup, check_up
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import BUILT_IN, compilers, find
-from neuri.backends.support import cache_folder
-from neuri.cli import options
-from neuri.cli.backend_keys import backend_specs
-from neuri.cli.console import print_table, say, warn
-from neuri.cli.launch import OK, USAGE, Command, launch
-from neuri.cli.schema import Config
-from neuri.cli.workplace import cores, sandbox_for
+from neuri.cli.config import settings
+from neuri.cli.config.backends import backend_specs
+from neuri.cli.config.hydra_app import OK, USAGE, Command, launch
+from neuri.cli.config.schema import Config
+from neuri.cli.config.workers import cores, sandbox_for
+from neuri.cli.output.console import print_table, say, warn
 from neuri.errors import UsageError
+from neuri.support import self_test
+from neuri.support.cache import cache_folder
+from neuri.support.self_test import Checkup, check_up
 
 
 class _Extra(NamedTuple):
@@ -103,7 +103,7 @@ def _print(checkups: list[Checkup], extras: list[_Extra]) -> None:
     print_table(
         ("also", "for", "found"), [(e.name, e.purpose, e.found or "missing") for e in extras]
     )
-    problems = [(c.backend, c.problem, c.fix) for c in checkups if c.status != checkup.OK]
+    problems = [(c.backend, c.problem, c.fix) for c in checkups if c.status != self_test.OK]
     for name, problem, fix in problems + [
         (e.name, "missing", e.fix) for e in extras if not e.found
     ]:
@@ -115,13 +115,13 @@ def run(config: Config) -> int:
     if config.backend.options and not config.backend.type:
         raise UsageError("backend.options needs a backend.type")
     say(f"neuri {__version__} on Python {platform.python_version()}, with {cores()} cores")
-    with ThreadPoolExecutor(options.positive("fuzz.jobs", config.fuzz.jobs) or cores()) as threads:
+    with ThreadPoolExecutor(settings.positive("fuzz.jobs", config.fuzz.jobs) or cores()) as threads:
         checkups = list(filter(None, threads.map(lambda name: _checked(config, name), names)))
     _print(checkups, extras := _extras())
     document = {"backends": list(map(dataclasses.asdict, checkups))}
-    options.write_json_if_asked(config, document | {"extras": [e._asdict() for e in extras]})
-    working = [c.backend for c in checkups if c.status == checkup.OK]
-    if broken := [c.backend for c in checkups if c.status == checkup.BROKEN or not working]:
+    settings.write_json_if_asked(config, document | {"extras": [e._asdict() for e in extras]})
+    working = [c.backend for c in checkups if c.status == self_test.OK]
+    if broken := [c.backend for c in checkups if c.status == self_test.BROKEN or not working]:
         warn(f"error: {', '.join(broken)} cannot be fuzzed here")
         return USAGE
     say(f"Ready to fuzz {', '.join(working)}.")

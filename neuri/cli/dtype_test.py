@@ -9,21 +9,21 @@ if __name__ == "__main__":
 import time
 
 from neuri.backends.registry import create
-from neuri.cli import options
-from neuri.cli.backend_keys import backend_specs
-from neuri.cli.console import say, warn
-from neuri.cli.launch import OK, Command, launch
-from neuri.cli.schema import Config
-from neuri.cli.support_table import print_survey
-from neuri.cli.workplace import workplace
-from neuri.fuzzer.survey import survey
+from neuri.cli.config import settings
+from neuri.cli.config.backends import backend_specs
+from neuri.cli.config.hydra_app import OK, Command, launch
+from neuri.cli.config.schema import Config
+from neuri.cli.config.workers import workplace
+from neuri.cli.output.console import say, warn
+from neuri.cli.output.support_table import print_survey
+from neuri.fuzzer.dtype_survey import survey
 
 _PROGRESS_EVERY = 10.0
 
 
 def run(config: Config) -> int:
     spec, last = backend_specs(config)[0], time.monotonic()
-    root = None if config.fuzz.root is None else options.path(config.fuzz.root)
+    root = None if config.fuzz.root is None else settings.path(config.fuzz.root)
 
     def progress(done: int, total: int) -> None:
         nonlocal last
@@ -31,14 +31,14 @@ def run(config: Config) -> int:
             last = time.monotonic()
             warn(f"{done:,} of {total:,} probes")
 
-    dtypes = options.dtypes(config.mgen, [spec])
+    dtypes = settings.dtypes(config.mgen, [spec])
     result = survey(spec, dtypes, root, workplace(config, [spec]), progress)
     backend = create(spec)
     say(backend.describe(result.version))
     print_survey(result)
     identity = {"backend": backend.name, "version": result.version, "level": backend.level}
     gaps = [gap.to_json() for gap in result.gaps]
-    options.write_json_if_asked(config, {**identity, "table": result.rows, "gaps": gaps})
+    settings.write_json_if_asked(config, {**identity, "table": result.rows, "gaps": gaps})
     return OK
 
 

@@ -6,30 +6,30 @@ from pathlib import Path
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).resolve().parents[2])
 
-from neuri.cli import options
-from neuri.cli.backend_keys import backend_specs
-from neuri.cli.launch import BUG, INTERRUPTED, OK, Command, launch
-from neuri.cli.schema import REPORT_ROOT, Config, FuzzKeys, GeneratorKeys
-from neuri.cli.screen import Screen, conclude
-from neuri.cli.workplace import workplace
+from neuri.cli.config import settings
+from neuri.cli.config.backends import backend_specs
+from neuri.cli.config.hydra_app import BUG, INTERRUPTED, OK, Command, launch
+from neuri.cli.config.schema import REPORT_ROOT, Config, FuzzKeys, GeneratorKeys
+from neuri.cli.config.workers import workplace
+from neuri.cli.output.progress import Screen, conclude
 from neuri.fuzzer.campaign import Campaign, CampaignSettings
 
 
 def _settings(config: Config) -> CampaignSettings:
     keys, specs = config.fuzz, backend_specs(config)
     return CampaignSettings(
-        generator=options.generator_settings(config, specs, for_campaign=True),
+        generator=settings.generator_settings(config, specs, for_campaign=True),
         specs=specs,
-        root=options.root(config),
-        seed=options.seed("fuzz.seed", config.mgen.seed if keys.seed is None else keys.seed),
+        root=settings.root(config),
+        seed=settings.seed("fuzz.seed", config.mgen.seed if keys.seed is None else keys.seed),
         workplace=workplace(config, specs),
-        seconds=None if keys.time is None else options.duration("fuzz.time", keys.time),
-        max_tests=options.positive("fuzz.max_tests", keys.max_tests),
-        save_test=None if keys.save_test is None else options.path(keys.save_test),
-        picture=options.picture(config),
-        known=options.known_bugs(config),
+        seconds=None if keys.time is None else settings.duration("fuzz.time", keys.time),
+        max_tests=settings.positive("fuzz.max_tests", keys.max_tests),
+        save_test=None if keys.save_test is None else settings.path(keys.save_test),
+        picture=settings.picture(config),
+        known=settings.known_bugs(config),
         reduce=keys.reduce,
-        reduce_seconds=options.reduce_seconds(config),
+        reduce_seconds=settings.reduce_seconds(config),
         steer=keys.steer,
         vary=keys.vary,
     )

@@ -8,20 +8,20 @@ if __name__ == "__main__":
 
 import re
 
-from neuri.cli import options
-from neuri.cli.console import say
-from neuri.cli.launch import OK, Command, launch
-from neuri.cli.schema import REPORT_ROOT, Config, FuzzKeys
+from neuri.cli.config import settings
+from neuri.cli.config.hydra_app import OK, Command, launch
+from neuri.cli.config.schema import REPORT_ROOT, Config, FuzzKeys
+from neuri.cli.output.console import say
 from neuri.errors import UsageError, unknown
-from neuri.fuzzer.finding import FINDING, read_finding
-from neuri.fuzzer.folders import finding_folders
-from neuri.fuzzer.known import KnownBug, onwards_from, read_known
-from neuri.fuzzer.report import is_report, refresh
+from neuri.report.atomic_dir import finding_folders
+from neuri.report.finding import FINDING, read_finding
+from neuri.report.known_bugs import KnownBug, onwards_from, read_known
+from neuri.report.publish import is_report, refresh
 
 
 def _folder(text: str, root: Path) -> Path:
     """From a finding's folder, a file in it, or its ID."""
-    given = options.path(text)
+    given = settings.path(text)
     for folder in (given, given.parent if given.is_file() else given, root / "findings" / text):
         if (folder / FINDING).is_file():
             return folder.resolve()
@@ -38,7 +38,7 @@ def _marked(config: Config, folder: Path) -> tuple[Path, KnownBug]:
     bug = KnownBug(
         finding["backend"], finding["signature"], onwards_from(version), "", finding["title"]
     )
-    path = options.path(keys.folder) / (re.sub(r"[^\w-]", "_", finding["id"]) + ".yaml")
+    path = settings.path(keys.folder) / (re.sub(r"[^\w-]", "_", finding["id"]) + ".yaml")
     if path.exists():
         earlier = read_known(path)
         if [other[:2] for other in earlier] != [bug[:2]]:
@@ -51,14 +51,14 @@ def _marked(config: Config, folder: Path) -> tuple[Path, KnownBug]:
 
 
 def run(config: Config) -> int:
-    root = options.root(config)
-    folders = [_folder(str(text), root) for text in options.listed(config.model.path)]
+    root = settings.root(config)
+    folders = [_folder(str(text), root) for text in settings.listed(config.model.path)]
     if not folders:
         raise UsageError("name a finding, as in model.path=fuzz_report/findings/ID")
     for path, bug in [_marked(config, folder) for folder in folders]:
         bug.save(path)
         say(f"Wrote {path}: known in {bug.backend} {bug.versions or 'at any version'}.")
-    known = options.known_bugs(config)
+    known = settings.known_bugs(config)
     for report in {folder.parents[1] for folder in folders if folder.parent.name == "findings"}:
         if is_report(report):
             refresh(report, known)

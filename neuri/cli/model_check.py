@@ -9,22 +9,22 @@ if __name__ == "__main__":
 from collections import defaultdict
 from typing import Any
 
-from neuri.analysis.support_check import SUPPORTED, Support, check_support, partitions
 from neuri.backends.registry import create
-from neuri.cli import options
-from neuri.cli.backend_keys import check_backend_keys, specs_for_file
-from neuri.cli.console import plural, print_table, printable, say, shorten
-from neuri.cli.launch import OK, Command, launch
-from neuri.cli.replay import Sandboxes
-from neuri.cli.schema import Config
+from neuri.cli.config import settings
+from neuri.cli.config.backends import check_backend_keys, specs_for_file
+from neuri.cli.config.hydra_app import OK, Command, launch
+from neuri.cli.config.schema import Config
+from neuri.cli.model_session import Sandboxes
+from neuri.cli.output.console import plural, print_table, printable, say, shorten
 from neuri.errors import UsageError
-from neuri.formats.graph_json import SUFFIXES
 from neuri.formats.inventory import MODEL_TYPES, read_inventory
 from neuri.formats.inventory.entries import Entry, Inventory, Port
+from neuri.formats.inventory.input_sizes import chosen_shapes
 from neuri.formats.inventory.onnx_file import inventory_of
 from neuri.formats.model_file import model_in, open_model, own_graph
-from neuri.formats.onnx_writer import to_onnx
-from neuri.formats.sizes import chosen_shapes
+from neuri.formats.onnx.writer import to_onnx
+from neuri.formats.storage.graph_json import SUFFIXES
+from neuri.support.model_check import SUPPORTED, Support, check_support, partitions
 
 _PARTITIONS_SHOWN = 5
 
@@ -96,7 +96,7 @@ def _print(report: dict[str, Any], inventory: Inventory, names: bool) -> None:
 
 def run(config: Config) -> int:
     check_backend_keys(config)
-    inventory = _inventory(path := options.one_model(config), config)
+    inventory = _inventory(path := settings.one_model(config), config)
     file_format = inventory.file_format
     spec = specs_for_file(config, MODEL_TYPES[file_format], file_format)[0]
     with Sandboxes(config) as sandboxes:
@@ -119,7 +119,7 @@ def run(config: Config) -> int:
     }
     say(f"{path}: {file_format}, {plural(len(support), 'node')}, on {backend.name} {version}")
     _print(report, inventory, config.check.names)
-    options.write_json_if_asked(config, report)
+    settings.write_json_if_asked(config, report)
     return OK
 
 

@@ -13,26 +13,27 @@ from tempfile import TemporaryDirectory
 from neuri.abstract.graph import Case, InvalidGraph
 from neuri.abstract.intervals import Value
 from neuri.abstract.tensor import Arrays
-from neuri.analysis.driving import native_files, run_job
-from neuri.analysis.execute import Execution
-from neuri.analysis.subject import Subject, with_graph
+from neuri.analysis.loaded_model import Subject, with_graph
+from neuri.analysis.run_model import Execution
 from neuri.backends.base import Backend
-from neuri.backends.health import ask
-from neuri.backends.jobs import Job
 from neuri.backends.registry import EAGER, create
-from neuri.backends.sandbox import Sandbox
-from neuri.cli import options
-from neuri.cli.backend_keys import backend_specs
-from neuri.cli.console import plural, printable, say, warn
-from neuri.cli.launch import BUG, OK, UNSUPPORTED, Command, launch
-from neuri.cli.replay import Sandboxes, case_for, opened
-from neuri.cli.schema import BackendKeys, Config, ModelKeys
+from neuri.cli.config import settings
+from neuri.cli.config.backends import backend_specs
+from neuri.cli.config.hydra_app import BUG, OK, UNSUPPORTED, Command, launch
+from neuri.cli.config.schema import BackendKeys, Config, ModelKeys
+from neuri.cli.model_session import Sandboxes, case_for, opened
+from neuri.cli.output.console import plural, printable, say, warn
 from neuri.errors import UsageError, unknown
-from neuri.formats import drawing, graph_json
-from neuri.formats.folder import Written, save_test
+from neuri.execution.driving import native_files, run_job
+from neuri.execution.health import ask
+from neuri.execution.job import Job
+from neuri.execution.sandbox.client import Sandbox
+from neuri.formats import dot
 from neuri.formats.model_file import open_model
-from neuri.formats.statements import as_variables
-from neuri.instrument.baking import under_tool
+from neuri.formats.python.codegen import as_variables
+from neuri.formats.storage import graph_json
+from neuri.formats.storage.case_dir import Written, save_test
+from neuri.instrument.bake_weights import under_tool
 from neuri.oracles.compare import judge, plain, within_tolerance
 from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import Outcome, Verdict
@@ -92,12 +93,12 @@ def _written(target: str, case: Case, job: Job, sandbox: Sandbox, backend: Backe
 
 
 def run(config: Config) -> int:
-    keys, path, picture = config.convert, options.one_model(config), options.picture(config)
+    keys, path, picture = config.convert, settings.one_model(config), settings.picture(config)
     if keys.to is None:
         raise UsageError(f"name a format with convert.to: {', '.join(_TARGETS)}")
     if keys.to not in _TARGETS:
         raise unknown("convert.to", keys.to, _TARGETS)
-    folder, tool = options.path(keys.save), keys.tool and options.path(keys.tool).absolute()
+    folder, tool = settings.path(keys.save), keys.tool and settings.path(keys.tool).absolute()
     if tool and not tool.is_file():
         raise UsageError(f"convert.tool: there is no file {tool}")
     with Sandboxes(config) as sandboxes:
@@ -133,7 +134,7 @@ def run(config: Config) -> int:
     names = save_test(folder, renamed, values, picture, written)
     say(f"Wrote {', '.join(sorted({name.partition('/')[0] for name in names}))} to {folder}")
     if "graph.dot" in names:
-        warn(drawing.INSTALL_HINT)
+        warn(dot.INSTALL_HINT)
     for note in subject.notes:
         say(f"note: {printable(note)}")
     if case.graph.is_dynamic and model_type != "onnx":

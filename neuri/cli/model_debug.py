@@ -13,23 +13,23 @@ import numpy as np
 
 from neuri.abstract.graph import Node
 from neuri.abstract.tensor import Arrays
-from neuri.analysis import timing
-from neuri.analysis.divergence import Divergence
-from neuri.analysis.execute import Execution
-from neuri.analysis.subject import Subject
+from neuri.analysis import profiling
+from neuri.analysis.first_divergence import Divergence
+from neuri.analysis.loaded_model import Subject
+from neuri.analysis.run_model import Execution
 from neuri.backends.base import Backend
-from neuri.backends.sandbox import Sandbox
-from neuri.cli import options
-from neuri.cli.backend_keys import check_backend_keys
-from neuri.cli.console import plural, print_table, printable, say, warn
-from neuri.cli.launch import BUG, OK, UNSUPPORTED, Command, launch
-from neuri.cli.replay import Sandboxes, case_for, opened
-from neuri.cli.schema import Config, DebugKeys
+from neuri.cli.config import settings
+from neuri.cli.config.backends import check_backend_keys
+from neuri.cli.config.hydra_app import BUG, OK, UNSUPPORTED, Command, launch
+from neuri.cli.config.schema import Config, DebugKeys
+from neuri.cli.model_session import Sandboxes, case_for, opened
+from neuri.cli.output.console import plural, print_table, printable, say, warn
 from neuri.errors import UsageError, closest, unknown
-from neuri.formats import drawing
-from neuri.formats.folder import replace_files
+from neuri.execution.sandbox.client import Sandbox
+from neuri.formats import dot
 from neuri.formats.model_file import open_model
-from neuri.formats.oracle_file import npz_bytes
+from neuri.formats.storage.case_dir import replace_files
+from neuri.formats.storage.oracle_file import npz_bytes
 from neuri.oracles.compare import plain
 from neuri.oracles.verdict import Outcome, Verdict
 
@@ -37,13 +37,13 @@ _WAYS = ("kernel", "node")
 _INDEX = "debug.json"
 
 
-def _schedule(keys: DebugKeys) -> timing.Schedule:
+def _schedule(keys: DebugKeys) -> profiling.Schedule:
     if keys.by not in (None, *_WAYS):
         raise unknown("debug.by", str(keys.by), _WAYS)
     if keys.warmup < 0 or not 0 <= keys.min_time < float("inf"):
         raise UsageError("debug.warmup and debug.min_time must be 0 or more")
-    return timing.Schedule(
-        keys.warmup, options.positive("debug.repeat", keys.repeat), keys.min_time
+    return profiling.Schedule(
+        keys.warmup, settings.positive("debug.repeat", keys.repeat), keys.min_time
     )
 
 
@@ -62,22 +62,22 @@ def _wanted(subject: Subject, nodes: tuple[Node, ...], name: str) -> tuple[str, 
 
 def _timed(
     way: str | None,
-    schedule: timing.Schedule,
+    schedule: profiling.Schedule,
     subject: Subject,
     sandbox: Sandbox,
     backend: Backend,
     ran: bool,
-) -> tuple[str, timing.Runs]:
+) -> tuple[str, profiling.Runs]:
     if ran and way != "node":
         job = Execution(subject, sandbox).job(backend)
-        if runs := timing.kernel_runs(sandbox, backend, job, schedule):
+        if runs := profiling.kernel_runs(sandbox, backend, job, schedule):
             return "kernel", runs
         if way:
             raise UsageError(f"{backend.describe()} does not show its kernels; use debug.by=node")
-    return "node", timing.node_runs(sandbox, backend, subject, schedule)
+    return "node", profiling.node_runs(sandbox, backend, subject, schedule)
 
 
-def _print_timings(way: str, runs: timing.Runs, rows: list[timing.Timing]) -> None:
+def _print_timings(way: str, runs: profiling.Runs, rows: list[profiling.Timing]) -> None:
     cells = [
         (row.name, row.operator, f"{row.seconds * 1e3:.3f}", f"{row.share:.1%}", list(row.shape))
         for row in rows
@@ -112,8 +112,8 @@ def _fetched(tensors: Arrays | Outcome, names: tuple[str, ...] | None) -> Arrays
 
 def run(config: Config) -> int:
     check_backend_keys(config)
-    keys, path = config.debug, options.one_model(config)
-    folder, picture, schedule = options.path(keys.save), options.picture(config), _schedule(keys)
+    keys, path = config.debug, settings.one_model(config)
+    folder, picture, schedule = settings.path(keys.save), settings.picture(config), _schedule(keys)
     with Sandboxes(config) as sandboxes:
         subject, sandbox, (backend, *others) = opened(config, open_model(path), sandboxes)
         case, execution = case_for(subject, "taken apart"), Execution(subject, sandbox)
@@ -132,14 +132,14 @@ def run(config: Config) -> int:
         way, runs = _timed(
             keys.by, schedule, subject, sandbox, backend, isinstance(answers[0], dict)
         )
-        _print_timings(way, runs, rows := timing.table_of(runs))
+        _print_timings(way, runs, rows := profiling.table_of(runs))
         locator = execution.locator(backend, *others)
         found, tensors = locator.first(answers[0]), locator.tensors
     is_bug = bool(
         found and (found.small or others or found.outcome.verdict is not Verdict.MISMATCH)
     )
     _print_divergence(subject, found, others[0].describe() if others else "the reference", is_bug)
-    files = {"trace.json": json.dumps(timing.chrome_trace(runs)).encode()}
+    files = {"trace.json": json.dumps(profiling.chrome_trace(runs)).encode()}
     if keys.dump:
         files["tensors.npz"] = npz_bytes(case.inputs | _fetched(tensors, None))
     if wanted:
@@ -148,7 +148,7 @@ def run(config: Config) -> int:
             say(printable(f"{name}: {data.dtype} {list(data.shape)}"))
             say(np.array2string(data, threshold=60, edgeitems=2))
     if picture:
-        files.update([drawing.draw(case.graph, picture, found and found.node)])
+        files.update([dot.draw(case.graph, picture, found and found.node)])
     report: dict[str, Any] = {"by": way, "runs": len(runs), "timings": [r._asdict() for r in rows]}
     report["divergence"] = found and {
         "node": subject.name_of(found.node),
@@ -159,10 +159,10 @@ def run(config: Config) -> int:
         "hidden_when_exposed": found.is_hidden,
     }
     names = replace_files(folder, _INDEX, {"format": 1, **report}, files)
-    options.write_json_if_asked(config, report)
+    settings.write_json_if_asked(config, report)
     say(f"Wrote {', '.join(names)} to {folder}")
     if "graph.dot" in names:
-        warn(drawing.INSTALL_HINT)
+        warn(dot.INSTALL_HINT)
     return BUG if is_bug else OK
 
 

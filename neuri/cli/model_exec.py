@@ -6,15 +6,15 @@ from pathlib import Path
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).resolve().parents[2])
 
-from neuri.analysis.execute import Judgement
-from neuri.backends.sandbox import Sandbox
-from neuri.cli import options
-from neuri.cli.backend_keys import check_backend_keys
-from neuri.cli.console import say, warn
-from neuri.cli.launch import BUG, OK, UNSUPPORTED, USAGE, Command, gravest, launch
-from neuri.cli.replay import Replayed, Sandboxes, judged, save_finding
-from neuri.cli.schema import Config
+from neuri.analysis.run_model import Judgement
+from neuri.cli.config import settings
+from neuri.cli.config.backends import check_backend_keys
+from neuri.cli.config.hydra_app import BUG, OK, UNSUPPORTED, USAGE, Command, gravest, launch
+from neuri.cli.config.schema import Config
+from neuri.cli.model_session import Replayed, Sandboxes, judged, save_finding
+from neuri.cli.output.console import say, warn
 from neuri.errors import UsageError
+from neuri.execution.sandbox.client import Sandbox
 from neuri.oracles.verdict import Verdict
 
 
@@ -53,11 +53,11 @@ def _print(path: Path, replayed: Replayed) -> None:
 
 def run(config: Config) -> int:
     check_backend_keys(config)
-    paths = [options.path(text) for text in options.listed(config.model.path)]
+    paths = [settings.path(text) for text in settings.listed(config.model.path)]
     if not paths:
         raise UsageError("name a model, as in model.path=neuri_output/model.onnx")
-    options.seed("mgen.seed", config.mgen.seed)
-    save, codes = None if config.cmp.save is None else options.path(config.cmp.save), []
+    settings.seed("mgen.seed", config.mgen.seed)
+    save, codes = None if config.cmp.save is None else settings.path(config.cmp.save), []
     with Sandboxes(config) as sandboxes:
         for number, path in enumerate(paths, 1):
             try:

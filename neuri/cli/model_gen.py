@@ -10,27 +10,27 @@ from contextlib import nullcontext
 
 from neuri.abstract.graph import Case
 from neuri.abstract.usage import Usage
-from neuri.analysis.driving import native_files, run_job
-from neuri.analysis.gradients import reference_gradients
 from neuri.backends.base import Backend
-from neuri.backends.jobs import Job
 from neuri.backends.registry import create, eager_of
-from neuri.backends.sandbox import Sandbox
-from neuri.backends.support import SupportCache
-from neuri.cli import options
-from neuri.cli.backend_keys import backend_specs
-from neuri.cli.console import plural, say, shorten, warn
-from neuri.cli.launch import OK, Command, launch
-from neuri.cli.schema import Config
-from neuri.cli.workplace import sandbox_for
+from neuri.cli.config import settings as options
+from neuri.cli.config.backends import backend_specs
+from neuri.cli.config.hydra_app import OK, Command, launch
+from neuri.cli.config.schema import Config
+from neuri.cli.config.workers import sandbox_for
+from neuri.cli.output.console import plural, say, shorten, warn
 from neuri.errors import UsageError
-from neuri.formats.drawing import INSTALL_HINT
-from neuri.formats.folder import Written, save_test
+from neuri.execution.driving import native_files, run_job
+from neuri.execution.job import Job
+from neuri.execution.sandbox.client import Sandbox
+from neuri.formats.dot import INSTALL_HINT
+from neuri.formats.storage.case_dir import Written, save_test
 from neuri.generators.generate import drop_unsatisfiable, generate
-from neuri.generators.portable import unportable
 from neuri.generators.space import Space
 from neuri.ops import record
+from neuri.oracles.gradients import reference_gradients
 from neuri.oracles.verdict import Outcome
+from neuri.support.cache import SupportCache
+from neuri.support.default_unsupported import unportable
 
 
 def _gaps(config: Config, backend: Backend, sandbox: Sandbox | None) -> tuple[Usage, ...]:

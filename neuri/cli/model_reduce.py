@@ -6,12 +6,12 @@ from pathlib import Path
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).resolve().parents[2])
 
-from neuri.cli import options
-from neuri.cli.backend_keys import check_backend_keys
-from neuri.cli.console import say
-from neuri.cli.launch import OK, UNSUPPORTED, Command, launch
-from neuri.cli.replay import Sandboxes, judged, save_finding
-from neuri.cli.schema import CompareKeys, Config
+from neuri.cli.config import settings
+from neuri.cli.config.backends import check_backend_keys
+from neuri.cli.config.hydra_app import OK, UNSUPPORTED, Command, launch
+from neuri.cli.config.schema import CompareKeys, Config
+from neuri.cli.model_session import Sandboxes, judged, save_finding
+from neuri.cli.output.console import say
 from neuri.errors import UsageError
 from neuri.oracles.verdict import Verdict
 
@@ -20,7 +20,7 @@ _FOLDER = "neuri_reduced"
 
 def run(config: Config) -> int:
     check_backend_keys(config)
-    path, folder = options.one_model(config), options.path(config.cmp.save or _FOLDER)
+    path, folder = settings.one_model(config), settings.path(config.cmp.save or _FOLDER)
     with Sandboxes(config) as sandboxes:
         replayed = judged(config, path, sandboxes)
         if failed := replayed.failed:

@@ -9,20 +9,20 @@ if __name__ == "__main__":
 import contextlib
 from collections import Counter
 
-from neuri.analysis.bench import Bench
-from neuri.cli import options
-from neuri.cli.console import plural, say, shorten, warn
-from neuri.cli.launch import BUG, OK, USAGE, Command, gravest, launch
-from neuri.cli.replay import Sandboxes, spec_for_recheck
-from neuri.cli.schema import REPORT_ROOT, Config, FuzzKeys
+from neuri.cli.config import settings
+from neuri.cli.config.hydra_app import BUG, OK, USAGE, Command, gravest, launch
+from neuri.cli.config.schema import REPORT_ROOT, Config, FuzzKeys
+from neuri.cli.model_session import Sandboxes, spec_for_recheck
+from neuri.cli.output.console import plural, say, shorten, warn
 from neuri.errors import UsageError
-from neuri.files import write_atomic, write_json
-from neuri.fuzzer.finding import FINDING, read_finding
-from neuri.fuzzer.folders import finding_folders
-from neuri.fuzzer.junit import to_junit
-from neuri.fuzzer.known import KnownBugs
-from neuri.fuzzer.recheck import LIVE, RECHECK, UNCHECKED, Rechecked, recheck, to_json
-from neuri.fuzzer.report import is_report, refresh
+from neuri.execution.executor import Bench
+from neuri.report.atomic_dir import finding_folders
+from neuri.report.finding import FINDING, read_finding
+from neuri.report.junit import to_junit
+from neuri.report.known_bugs import KnownBugs
+from neuri.report.publish import is_report, refresh
+from neuri.report.recheck import LIVE, RECHECK, UNCHECKED, Rechecked, recheck, to_json
+from neuri.util.atomic_write import write_atomic, write_json
 
 
 def _one(config: Config, folder: Path, sandboxes: Sandboxes, known: KnownBugs) -> Rechecked | None:
@@ -40,9 +40,9 @@ def _one(config: Config, folder: Path, sandboxes: Sandboxes, known: KnownBugs) -
 
 
 def _record(config: Config, root: Path, results: list[Rechecked], known: KnownBugs) -> None:
-    options.write_json_if_asked(config, to_json(results))
+    settings.write_json_if_asked(config, to_json(results))
     if config.out.junit is not None:
-        target = options.path(config.out.junit)
+        target = settings.path(config.out.junit)
         target.parent.mkdir(parents=True, exist_ok=True)
         write_atomic(target, to_junit(results))
     if is_report(root):
@@ -55,7 +55,7 @@ def _record(config: Config, root: Path, results: list[Rechecked], known: KnownBu
 
 
 def run(config: Config) -> int:
-    root, known = options.root(config), options.known_bugs(config)
+    root, known = settings.root(config), settings.known_bugs(config)
     folders, results = finding_folders(root), []
     if not folders and not is_report(root):
         raise UsageError(f"{root} is not a report folder; name one with fuzz.root")

@@ -12,12 +12,13 @@ from neuri.abstract.graph import Graph, InvalidGraph
 from neuri.abstract.op import FORMAT_DTYPES
 from neuri.abstract.tensor import Arrays
 from neuri.errors import UsageError
-from neuri.formats import folder, graph_json
 from neuri.formats.inventory import MODEL_TYPES, format_of, read_inventory
 from neuri.formats.inventory.entries import Inventory, Port
-from neuri.formats.onnx_reader import declared_inputs, load_onnx
-from neuri.formats.onnx_writer import PRODUCER, declared_shape, to_onnx
-from neuri.reading import own, read_bytes
+from neuri.formats.onnx.reader import declared_inputs, load_onnx
+from neuri.formats.onnx.writer import PRODUCER, declared_shape, to_onnx
+from neuri.formats.storage import case_dir as folder
+from neuri.formats.storage import graph_json
+from neuri.util.safe_read import own, read_bytes
 
 
 @dataclass(frozen=True)

@@ -10,26 +10,26 @@ from pathlib import Path
 
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create, with_eager
-from neuri.backends.support import SupportCache
 from neuri.errors import UsageError
-from neuri.formats.folder import GRAPH, replace_files
-from neuri.fuzzer.batches import BatchResult
-from neuri.fuzzer.crew.roster import Roster, Workplace
-from neuri.fuzzer.events import PHASES, Failure
-from neuri.fuzzer.known import KnownBugs
-from neuri.fuzzer.ledger import Ledger
-from neuri.fuzzer.lock import holding
-from neuri.fuzzer.plans import RandomPlan
-from neuri.fuzzer.pool import Pool, Result
-from neuri.fuzzer.preparation import prepare
-from neuri.fuzzer.steering import Steering
-from neuri.fuzzer.summary import Summary
-from neuri.fuzzer.triage import Triage, TriageResult
-from neuri.fuzzer.trials import Batch
-from neuri.generators.novelty import PassCounts
-from neuri.generators.patterns import Shunned
+from neuri.formats.storage.case_dir import GRAPH, replace_files
+from neuri.fuzzer.batch import BatchResult
+from neuri.fuzzer.bug_avoidance import Steering
+from neuri.fuzzer.case_sources import RandomPlan
+from neuri.fuzzer.fuzz_loop import Batch
+from neuri.fuzzer.preflight import prepare
+from neuri.fuzzer.scheduler import Pool, Result
+from neuri.fuzzer.workers.pool import Roster, Workplace
+from neuri.generators.features import PassCounts
 from neuri.generators.settings import Settings
 from neuri.oracles.verdict import Verdict
+from neuri.report.known_bugs import KnownBugs
+from neuri.report.lock import holding
+from neuri.report.report_dir import Ledger
+from neuri.report.summary import PHASES, Summary
+from neuri.support.cache import SupportCache
+from neuri.triage.dedup import Triage, TriageResult
+from neuri.triage.failure import Failure
+from neuri.triage.pattern import Shunned
 
 # So many invalid tests in a row mean that the settings allow no more.
 _HOPELESS_AFTER = 40
@@ -158,7 +158,13 @@ class Campaign:
         pool.run(indexes, self._batch, self._triage, on_tick, settings.seconds, left_over)
 
     def _absorb(self, result: BatchResult) -> None:
-        self.summary.count(result)
+        for tested in result.tested:
+            if tested.verdict is not None:
+                self.summary.verdicts[tested.verdict.value] += 1
+                self.summary.ops.update(tested.ops)
+            self.summary.next_test = max(self.summary.next_test, tested.test + 1)
+        for phase, seconds in result.cpu_seconds.items():
+            self.summary.cpu_seconds[phase] += seconds
         if not self.backends[0].runs:
             self.summary.compiled_only = self.summary.verdicts[Verdict.PASS]
         for tested in result.tested:

@@ -4,10 +4,8 @@ from typing import Any, NamedTuple
 
 from neuri.abstract.graph import Case
 from neuri.backends.base import BackendSpec
-from neuri.ops import record
-from neuri.oracles.verdict import Outcome, Verdict
-
-PHASES = ("generate", "oracle", "backend", "triage")
+from neuri.oracles.verdict import Verdict
+from neuri.report.summary import PHASES
 
 
 class Tested(NamedTuple):
@@ -35,17 +33,6 @@ class Covered(NamedTuple):
     passes: tuple[str, ...] = ()
 
 
-class Failure(NamedTuple):
-    seed: int
-    spec: BackendSpec
-    case: Case
-    outcome: Outcome
-    # An earlier run left it; if as an unfinished finding, that one and the hits it stands for.
-    is_stored: bool = False
-    resumes: str = ""
-    hits: int = 1
-
-
 class Kept(NamedTuple):
     """A test as `fuzz.save_test` writes it."""
 
@@ -61,7 +48,3 @@ class Attempt(NamedTuple):
     test: int
     spec: BackendSpec
     case: Case
-
-
-def kinds(case: Case) -> tuple[str, ...]:
-    return tuple([record(node.op).kind for node in case.graph.nodes])

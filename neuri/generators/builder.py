@@ -13,10 +13,10 @@ from neuri.abstract.intervals import Undefined, Value, largest, smallest
 from neuri.abstract.op import Call, Param
 from neuri.abstract.tensor import Array, Arrays, TensorType
 from neuri.abstract.usage import Usage
-from neuri.generators.policy import Policy, Values
-from neuri.generators.quality import CONSTANT, flaw
 from neuri.generators.space import NO_SUPPORT, Space, extra_cost
-from neuri.generators.values import random_array, with_edges
+from neuri.generators.swarm import Policy, Values
+from neuri.generators.values.arrays import random_array, with_edges
+from neuri.generators.values.quality import CONSTANT, flaw
 
 _OUT_OF_DOMAIN = "operands outside the operator's domain"
 _UNSETTLED = "infinities or NaN, on which the operator has no settled result"

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from neuri.abstract.dtypes import DType
 from neuri.abstract.op import Call, Op
 from neuri.generators.builder import Builder, Generated
-from neuri.generators.search import Search
+from neuri.generators.context import Search
+from neuri.generators.motifs.interpreter import splice_motif
 from neuri.generators.space import Menu
-from neuri.generators.splice import splice_motif
 
 _TRIES_PER_NODE = 120
 # After so many failures a dull result is better than no node.

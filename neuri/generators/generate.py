@@ -7,11 +7,11 @@ import numpy as np
 from neuri.abstract.graph import Case
 from neuri.generators import concolic, symbolic
 from neuri.generators.builder import Generated
-from neuri.generators.dynamic import with_open_dimensions
-from neuri.generators.idioms import with_idioms
-from neuri.generators.policy import draw_policy
-from neuri.generators.search import GaveUp, Search
+from neuri.generators.context import GaveUp, Search
+from neuri.generators.dynamic_shapes import with_open_dimensions
 from neuri.generators.space import Space
+from neuri.generators.swarm import draw_policy
+from neuri.generators.torch_idioms import with_idioms
 
 _RESTARTS = 8
 _PATCH_TRIES = 60

@@ -10,11 +10,11 @@ import numpy as np
 
 from neuri.abstract.extension import _collecting
 from neuri.abstract.op import Call
-from neuri.abstract.term import Term
-from neuri.carried import here
+from neuri.abstract.smt_term import Term
 from neuri.errors import UsageError, closest, unknown
-from neuri.files import shipped
 from neuri.ops import select
+from neuri.util.atomic_write import shipped
+from neuri.util.uploaded_files import here
 
 _SCOPES = ("global", "onnxruntime", "tvm", "pt2", "torchjit", "xla", "tflite")
 

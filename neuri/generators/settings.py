@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from neuri.abstract.dtypes import ALL, DType
 from neuri.abstract.graph import DEFAULT_OPSET
-from neuri.abstract.schema import OPSETS
+from neuri.abstract.onnx_schema import OPSETS
 from neuri.abstract.tensor import MAX_RANK
 from neuri.errors import UsageError, unknown
-from neuri.generators.motifs import Motif
+from neuri.generators.motifs.library import Motif
 
 METHODS = ("concolic", "symbolic", "symbolic-cinit")
 

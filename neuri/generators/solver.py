@@ -7,9 +7,9 @@ import z3
 
 from neuri.abstract.draw import Draw
 from neuri.abstract.op import Attrs, Call
+from neuri.abstract.smt_term import Term, smt
 from neuri.abstract.tensor import TensorType
-from neuri.abstract.term import Term, smt
-from neuri.generators.sketch import Sketch, Step
+from neuri.generators.shape_graph import Sketch, Step
 from neuri.generators.space import Space
 
 # z3's own count of steps, not the clock, so that a seed gives one graph under any load.

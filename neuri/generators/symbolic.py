@@ -10,8 +10,8 @@ from neuri.abstract.op import Call
 from neuri.abstract.tensor import TensorType
 from neuri.abstract.usage import Usage
 from neuri.generators.builder import Builder, Generated
-from neuri.generators.search import Search
-from neuri.generators.sketch import Sketch, Step
+from neuri.generators.context import Search
+from neuri.generators.shape_graph import Sketch, Step
 from neuri.generators.space import NO_SUPPORT
 
 _TRIES_PER_NODE = 80

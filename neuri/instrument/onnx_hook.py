@@ -12,9 +12,9 @@ from onnx import helper, numpy_helper
 from neuri.abstract.tensor import Arrays
 from neuri.backends.base import BackendSpec, Compiled
 from neuri.backends.registry import create
-from neuri.formats.onnx_cuts import node_model, operands_of
-from neuri.formats.onnx_nodes import constant_of
-from neuri.formats.onnx_reader import declared_inputs, load_onnx
+from neuri.formats.onnx.extract import node_model, operands_of
+from neuri.formats.onnx.node_reader import constant_of
+from neuri.formats.onnx.reader import declared_inputs, load_onnx
 from neuri.instrument.core import Context, Tensor, announce, carry_out
 
 _REARRANGING = ("Identity", "Transpose", "Reshape", "Cast", "Squeeze", "Unsqueeze")

@@ -15,7 +15,7 @@ from tensorflow.python.eager import context as eager
 from tensorflow.python.eager import execute, record
 from tensorflow.python.framework import op_callbacks, op_def_registry
 
-from neuri.formats.operator_names import onnx_type
+from neuri.formats.inventory.operator_names import onnx_type
 from neuri.instrument.core import Context, Tensor, announce, carry_out
 
 _REARRANGING = ("Identity", "Transpose", "Reshape", "Cast", "Squeeze", "ExpandDims")

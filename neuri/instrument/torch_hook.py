@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from neuri.formats.operator_names import onnx_type
+from neuri.formats.inventory.operator_names import onnx_type
 from neuri.instrument.core import Context, Tensor, announce, carry_out
 
 # These have their bias first.

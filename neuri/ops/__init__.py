@@ -5,33 +5,33 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-from neuri.abstract.graph import InvalidGraph
+from neuri.abstract.graph import Case, InvalidGraph
 from neuri.abstract.op import Op
 from neuri.errors import unknown
 from neuri.ops import (
     activations,
+    argmax_topk,
     arithmetic,
-    control,
+    control_flow,
+    conv_transpose,
     convolution,
     cumulative,
     einsum,
+    gather_scatter,
     indexing,
-    linear,
     logic,
+    matmul,
     normalization,
     opaque,
     pooling,
     quantization,
-    ranking,
     reductions,
     reshaping,
     resize,
-    scatter,
     shapes,
-    standardization,
-    transposed,
+    softmax_batchnorm,
+    torch_inplace,
     unary,
-    updates,
 )
 
 _FAMILIES = (
@@ -40,23 +40,23 @@ _FAMILIES = (
     arithmetic,
     logic,
     reductions,
-    ranking,
+    argmax_topk,
     cumulative,
+    softmax_batchnorm,
     normalization,
-    standardization,
-    linear,
+    matmul,
     einsum,
     convolution,
-    transposed,
+    conv_transpose,
     pooling,
     resize,
     reshaping,
     indexing,
-    scatter,
+    gather_scatter,
     shapes,
     quantization,
-    control,
-    updates,
+    control_flow,
+    torch_inplace,
 )
 CATALOGUE: dict[str, Op] = {op.name: op for family in _FAMILIES for op in family.OPS}
 
@@ -68,6 +68,11 @@ def record(name: str) -> Op:
             return opaque.opaque(name)
         raise InvalidGraph(f"operator {name!r} is not in the catalogue")
     return CATALOGUE[name]
+
+
+def kinds(case: Case) -> tuple[str, ...]:
+    """Return each node's ONNX type, or its name where ONNX lacks it."""
+    return tuple([record(node.op).kind for node in case.graph.nodes])
 
 
 def select(names: Iterable[str]) -> list[Op]:

@@ -20,8 +20,8 @@ from neuri.abstract.op import (
     Rule,
     Spelling,
 )
+from neuri.abstract.smt_term import choose
 from neuri.abstract.tensor import MAX_RANK, Shape, TensorType
-from neuri.abstract.term import choose
 
 Spelt = Spelling | str | Callable[..., str] | None
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from neuri.abstract.dtypes import F32
 from neuri.abstract.intervals import Value, widened
-from neuri.ops._rules import coarse, growth
+from neuri.ops._interval_rules import coarse, growth
 
 
 class Standardised(NamedTuple):

@@ -11,7 +11,7 @@ from neuri.abstract.intervals import Undefined, Value, correctly_rounded, rounde
 from neuri.abstract.nonfinite import Takes
 from neuri.abstract.op import RESULTS, Call, Conditions, Domain, Drawn, Operand, Rule, Spelling
 from neuri.abstract.tensor import TensorType
-from neuri.ops import _kinks
+from neuri.ops import _nondifferentiable
 from neuri.ops._family import (
     always,
     define,
@@ -22,8 +22,8 @@ from neuri.ops._family import (
     unary,
     within,
 )
-from neuri.ops._rules import by_kind, coarse, corners, extremes, ordered, smooth
-from neuri.ops._spelling import torch_function
+from neuri.ops._interval_rules import by_kind, coarse, corners, extremes, ordered, smooth
+from neuri.ops._lowering import torch_function
 from neuri.ops.unary import LIBRARY_ULPS, erf
 
 
@@ -141,7 +141,7 @@ def _plain_dropout(call: Call) -> Conditions:
     return [len(call.inputs) == call[RESULTS] == 1]
 
 
-_AT_ZERO = _kinks.at([0.0])
+_AT_ZERO = _nondifferentiable.at([0.0])
 _SELU = single(1.67326319, 1.05070102)
 # exp(x) - 1 cancels near zero, and the attributes scale what is left by up to six.
 _exponential_unit = smooth(LIBRARY_ULPS, absolute=8, turns=(0.0,), float32_constants=True)
@@ -177,7 +177,7 @@ OPS = (
         since=10,
         requires=lambda call: [call["alpha"] >= 0],
         takes=Takes.FINITE,
-        kinks=_kinks.at(lambda call: [call["alpha"]]),
+        kinks=_nondifferentiable.at(lambda call: [call["alpha"]]),
         torch=Spelling("F.threshold({0}, {alpha}, 0)", in_place="F.threshold_({0}, {alpha}, 0)"),
         tf="tf.where({0} > {alpha}, {0}, tf.zeros_like({0}))",
     ),
@@ -194,7 +194,9 @@ OPS = (
         _hard_sigmoid,
         smooth(2, absolute=2, float32_constants=True),
         choices={"alpha": single(0.2, 1 / 6, 0.5, 1.0, -0.25), "beta": single(0.5, 0.0, 0.6, 1.0)},
-        kinks=_kinks.at(lambda call: [(end - call["beta"]) / call["alpha"] for end in (0, 1)]),
+        kinks=_nondifferentiable.at(
+            lambda call: [(end - call["beta"]) / call["alpha"] for end in (0, 1)]
+        ),
         torch=_torch_hard_sigmoid,
         tf="tf.clip_by_value({alpha} * {0} + {beta}, 0, 1)",
     ),
@@ -203,7 +205,7 @@ OPS = (
         lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5),
         _gated(-1.5),
         since=14,
-        kinks=_kinks.at([-3.0, 3.0]),
+        kinks=_nondifferentiable.at([-3.0, 3.0]),
         torch="F.hardswish({0})",
         tf="{0} * (tf.nn.relu6({0} + 3) / 6)",
     ),
@@ -296,7 +298,7 @@ OPS = (
         since=9,
         weight=1,
         takes=Takes.FINITE,
-        kinks=_kinks.at(lambda call: [-call["lambd"], call["lambd"]]),
+        kinks=_nondifferentiable.at(lambda call: [-call["lambd"], call["lambd"]]),
         torch=lambda call, x: (
             f"F.softshrink({x}, {call['lambd']})"
             if call["bias"] == call["lambd"]
@@ -358,7 +360,7 @@ OPS = (
         reference=_clip,
         bounds=ordered,
         traits=lambda call: ["with a limit"] * any(call.inputs[1:]),
-        kinks=_kinks.crossings,
+        kinks=_nondifferentiable.crossings,
         torch=Spelling(
             lambda call, x, *limits: f"torch.clamp({x}, {', '.join(map(str, limits))})",
             lambda call: [any(call.inputs[1:])],

@@ -12,10 +12,10 @@ from neuri.abstract.dtypes import F32, F64, FLOATS, I32, I64, NUMBERS, WIDE_NUMB
 from neuri.abstract.intervals import Undefined, Value, correctly_rounded, rounded
 from neuri.abstract.op import Call, Conditions, Domain, Drawn, Op, Operand, Spelling
 from neuri.abstract.tensor import TensorType
-from neuri.ops import _kinks
+from neuri.ops import _nondifferentiable
 from neuri.ops._family import broadcastable, broadcasting, draw_operands, partner_shape, within
-from neuri.ops._rules import bitwise, by_kind, corners, hull, ordered, summing
-from neuri.ops._spelling import folded, torch_operator
+from neuri.ops._interval_rules import bitwise, by_kind, corners, hull, ordered, summing
+from neuri.ops._lowering import folded, torch_operator
 from neuri.ops.unary import LIBRARY_ULPS
 
 _FLOORED_FLOATS_SINCE = 28
@@ -158,7 +158,7 @@ def _extremum(onnx: str, function: np.ufunc) -> Op:
         _fold(function),
         ordered,
         NUMBERS,
-        kinks=_kinks.crossings,
+        kinks=_nondifferentiable.crossings,
         torch=folded(f"torch.{function.__name__}({{}}, {{}})", "{}.clone()"),
         tf=folded(f"tf.{function.__name__}({{}}, {{}})", "tf.identity({})"),
         **_VARIADIC,

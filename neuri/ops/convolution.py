@@ -8,8 +8,9 @@ from neuri.abstract.dtypes import FLOATS
 from neuri.abstract.op import Call, Conditions, Drawn, Op, Operand, Spelling
 from neuri.abstract.tensor import Dim, TensorType
 from neuri.ops._family import define
-from neuri.ops._rules import summing
-from neuri.ops._sliding import (
+from neuri.ops._interval_rules import summing
+from neuri.ops._lowering import channels_last
+from neuri.ops._window import (
     WINDOW_ATTRS,
     WINDOW_SIZES,
     draw_window,
@@ -23,7 +24,6 @@ from neuri.ops._sliding import (
     windowed_type,
     windows,
 )
-from neuri.ops._spelling import channels_last
 
 
 def _draw_conv(draw: Draw, x: TensorType) -> Drawn:

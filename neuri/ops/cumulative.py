@@ -10,7 +10,7 @@ from neuri.abstract.dtypes import WIDE_NUMBERS
 from neuri.abstract.op import Call, Drawn, Op, Operand, Param, Rule, Spelling
 from neuri.abstract.tensor import TensorType
 from neuri.ops._family import always, define, one_axis, ranks_from, some_narrow, some_of
-from neuri.ops._rules import multiplying, summing
+from neuri.ops._interval_rules import multiplying, summing
 
 _FLAGS = {"exclusive": (0, 1), "reverse": (0, 1)}
 

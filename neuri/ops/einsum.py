@@ -12,7 +12,7 @@ from neuri.abstract.dtypes import INTEGERS, WIDE_NUMBERS
 from neuri.abstract.op import Call, Conditions, Drawn, Spelling
 from neuri.abstract.tensor import MAX_RANK, Dim, TensorType
 from neuri.ops._family import define
-from neuri.ops._rules import summing
+from neuri.ops._interval_rules import summing
 
 _DOTS = "..."
 

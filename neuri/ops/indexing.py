@@ -23,8 +23,8 @@ from neuri.abstract.op import (
     Param,
     Spelling,
 )
+from neuri.abstract.smt_term import choose
 from neuri.abstract.tensor import MAX_RANK, Dim, TensorType
-from neuri.abstract.term import choose
 from neuri.ops._family import (
     MOVES,
     define,
@@ -36,8 +36,8 @@ from neuri.ops._family import (
     some_of,
     valid_axes,
 )
-from neuri.ops._rules import ordered
-from neuri.ops._spelling import span, subscript
+from neuri.ops._interval_rules import ordered
+from neuri.ops._lowering import span, subscript
 
 
 def _draw_slice(draw: Draw, x: TensorType) -> Drawn:

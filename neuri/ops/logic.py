@@ -11,8 +11,8 @@ from neuri.abstract.intervals import Value, correctly_rounded
 from neuri.abstract.op import Call, Drawn, Op, Operand, Rule, Spelling
 from neuri.abstract.tensor import TensorType
 from neuri.ops._family import always, broadcasting, define, partner_shape, some_of, unary, within
-from neuri.ops._rules import bitwise, hull, ordered
-from neuri.ops._spelling import torch_function, torch_operator
+from neuri.ops._interval_rules import bitwise, hull, ordered
+from neuri.ops._lowering import torch_function, torch_operator
 
 # These say how to cast to float8, so they are stated only with their defaults.
 _FLOAT8_ONLY: dict[str, tuple[Any, ...]] = {"saturate": (1,), "round_mode": ("up",)}

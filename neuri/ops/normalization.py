@@ -1,183 +1,342 @@
-"""Softmax and BatchNormalization."""
+"""Normalisations that take their statistics from the tensor itself."""
 
-import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from neuri.abstract.draw import Draw
-from neuri.abstract.dtypes import FLOATS
-from neuri.abstract.intervals import Value, rounded, widened
+from neuri.abstract.dtypes import F32, FLOATS
+from neuri.abstract.intervals import Value, rounded
 from neuri.abstract.op import RESULTS, Call, Conditions, Drawn, Op, Operand, Rule, Spelling
 from neuri.abstract.tensor import TensorType
-from neuri.ops._family import always, define, one_axis, ranks_from, single, some_of, within
-from neuri.ops._moments import affine, reshaped, standardised
-from neuri.ops._rules import coarse, growth, hull
-from neuri.ops._spelling import one_result
+from neuri.ops import _nondifferentiable
+from neuri.ops._family import (
+    define,
+    normal_axes,
+    one_axis,
+    partner_shape,
+    ranks_from,
+    reduced,
+    single,
+    some_of,
+    stretches_to,
+    valid_axes,
+)
+from neuri.ops._interval_rules import coarse, growth, hull, reference_of
+from neuri.ops._lowering import channels_last, output_shape
+from neuri.ops._moments import Standardised, affine, reshaped, standardised
 from neuri.ops.unary import LIBRARY_ULPS
 
-
-def _log_softmax(call: Call, x: Any) -> Any:
-    shifted = x - x.max(call["axis"], keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(call["axis"], keepdims=True))
-
-
-def _log_error(call: Call, x: Value, logarithm: Any) -> Any:
-    """How far the logarithm of a softmax can move."""
-    axis, dtype = call["axis"], x.dtype
-    error = growth(x.ref.shape[axis], dtype) + (2 * LIBRARY_ULPS - logarithm) * dtype.eps
-    return error if x.exact else error + 2 * x.radius().max(axis, keepdims=True)
-
-
-def _softmax_bounds(call: Call, x: Value) -> Value:
-    logarithm = _log_softmax(call, x.ref)
-    ref, factor = np.exp(logarithm), np.exp(_log_error(call, x, logarithm))
-    return rounded(x.dtype, ref, ref / factor, ref * factor, ulps=1)
-
-
-def _log_softmax_bounds(call: Call, x: Value) -> Value:
-    ref = call.apply(x.ref)
-    # x - (max + log(sum)) rounds at the size of x.
-    slack = _log_error(call, x, ref) + x.magnitude() * x.dtype.eps
-    return rounded(x.dtype, ref, ref, ref, 1, slack)
-
-
-def _along_one_axis(call: Call) -> Conditions:
-    """Before opset 13 it takes all the axes from `axis` on."""
-    yield from one_axis(call)
-    if call.opset < 13:
-        yield (
-            "axis" in call.attrs and math.prod(call.x.shape[call["axis"] % call.x.rank + 1 :]) == 1
-        )
-
-
-def _along_axis(onnx: str, reference: Any, bounds: Rule, **fields: Any) -> Op:
-    return define(
-        onnx,
-        dtypes=FLOATS,
-        ranks=ranks_from(1),
-        attrs={"axis": -1},
-        draw=lambda draw, x: (some_of(draw, {"axis": (draw.axis(x.rank),)}, 0.8), [x]),
-        requires=_along_one_axis,
-        empty=always,
-        reference=reference,
-        bounds=bounds,
-        **fields,
-    )
-
-
 _EPSILONS = single(1e-5, 1e-3, 0.1)
+_AFFINE = (
+    Operand("x"),
+    Operand("scale", usually_constant=True),
+    Operand("bias", usually_constant=True),
+)
+_STASHED = {"epsilon": _EPSILONS[0], "stash_type": 1}
 
 
-def _draw_batch_norm(draw: Draw, x: TensorType) -> Drawn:
-    attrs = some_of(draw, {"epsilon": _EPSILONS, "momentum": single(0.9, 0.1)}, 0.4)
-    if draw.opset >= 14 and draw.chance(0.1):
-        attrs |= {"training_mode": 1, RESULTS: 3} if draw.chance(0.8) else {"training_mode": 0}
-    return attrs, [x, *[x.with_shape(x.shape[1:2]) for _ in range(4)]]
+def _normalization(onnx: str, bounds: Rule, **fields: Any) -> Op:
+    return define(onnx, dtypes=FLOATS, reference=reference_of(bounds), bounds=bounds, **fields)
 
 
-def _batch_norm_requires(call: Call) -> Conditions:
-    yield call[RESULTS] == (3 if call["training_mode"] else 1)
-    for statistic in call.inputs[1:]:
-        yield statistic.rank == 1
-        yield statistic.shape[0] == call.x.shape[1]
+def _steep(statistics: Callable[[Call, Value], Standardised]) -> Rule:
+    def steepness(call: Call, x: Value, scale: Value | None = None, *bias: Value) -> float:
+        found, factor = statistics(call, x), np.max(scale.magnitude()) if scale else 1.0
+        return float(np.max([1.0, np.max(found.inverse.hi * (1 + found.reach)) * max(factor, 1.0)]))
+
+    return steepness
 
 
-def _per_channel(call: Call, vector: Any) -> Any:
-    return np.reshape(vector, (-1,) + (1,) * (call.x.rank - 2))
+def _draw_stashed(draw: Draw) -> dict[str, Any]:
+    return some_of(draw, {"epsilon": _EPSILONS}) | some_of(draw, {"stash_type": (1,)}, 0.15)
 
 
-def _batch_norm(call: Call, x: Any, scale: Any, bias: Any, mean: Any, variance: Any) -> Any:
-    gain = _per_channel(call, scale / np.sqrt(variance + call["epsilon"]))
-    return (x - _per_channel(call, mean)) * gain + _per_channel(call, bias)
+def _trailing(call: Call) -> tuple[int, ...]:
+    return tuple(range(call["axis"] % call.x.rank, call.x.rank))
 
 
-def _training_bounds(call: Call, x: Value, scale: Value, bias: Value, *running: Value) -> Any:
-    """It uses the batch's own statistics, and moves the running ones towards them."""
-    dtype, momentum, spread = x.dtype, call["momentum"], (-1,) + (1,) * (call.x.rank - 2)
-    found = standardised(x, (0, *range(2, call.x.rank)), call["epsilon"])
-    results = [affine(found, reshaped(scale, spread), reshaped(bias, spread))]
-    for old, new in zip(running, (found.mean, found.variance), strict=True):
-        new = reshaped(new, (-1,))
-        ref = old.ref * momentum + new.ref * (1 - momentum)
-        peak = old.magnitude() + new.magnitude()
-        error = old.radius() + new.radius() + peak * (4 * dtype.eps * coarse(dtype))
-        results.append(widened(dtype, ref, ref, ref, error, peak))
-    return results
+def _draw_layer(draw: Draw, x: TensorType, centred: bool = True) -> Drawn:
+    attrs = _draw_stashed(draw) | some_of(draw, {"axis": (draw.axis(x.rank),)}, 0.5)
+    shape = x.shape[attrs.get("axis", -1) :]
+    others = [
+        x.with_shape(shape if draw.chance(0.8) else partner_shape(draw, shape, enlarge=False))
+        for _ in range(1 + (centred and draw.chance(0.7)))
+    ]
+    return attrs | some_of(draw, {RESULTS: (2, 3)}, 0.2 * centred), [x, *others]
 
 
-def _batch_norm_bounds(
-    call: Call, x: Value, scale: Value, bias: Value, mean: Value, variance: Value
-) -> Value:
-    """Covers the folded form too, x * gain + (bias - mean * gain), which cancels more."""
-    dtype, epsilon = x.dtype, call["epsilon"]
-    ref = call.apply(x.ref, scale.ref, bias.ref, mean.ref, variance.ref)
-    # Epsilon itself may be rounded to the tensor's type, or be the default in double precision.
-    blur = epsilon * dtype.eps * coarse(dtype) + dtype.tiny
-    roots = np.sqrt(variance.lo + (epsilon - blur)), np.sqrt(variance.hi + (epsilon + blur))
-    low, high = hull([end / root for end in (scale.lo, scale.hi) for root in roots])
-    gain = _per_channel(call, np.maximum(-low, high))
-    reach = x.magnitude() + _per_channel(call, mean.magnitude())
-    peak = reach * gain + _per_channel(call, bias.magnitude())
-    error = (
-        (x.radius() + _per_channel(call, mean.radius())) * gain
-        + reach * _per_channel(call, high - low)
-        + _per_channel(call, bias.radius())
-        + peak * (6 * dtype.eps)
-        + (reach + gain) * dtype.tiny
+def _layer_requires(call: Call) -> Conditions:
+    yield from one_axis(call)
+    yield call["stash_type"] == 1
+    for other in call.inputs[1:]:
+        yield from stretches_to(other.shape, call.x.shape)
+
+
+def _layer_types(call: Call) -> Any:
+    statistic = TensorType(F32, reduced(call.x.shape, _trailing(call), keep=1))
+    return [call.x, statistic, statistic][: call[RESULTS]] if call[RESULTS] > 1 else call.x
+
+
+def _layer_statistics(call: Call, x: Value) -> Standardised:
+    return standardised(x, _trailing(call), call["epsilon"], call.op.onnx == "LayerNormalization")
+
+
+def _layer(call: Call, x: Value, scale: Value, bias: Value | None = None) -> list[Value]:
+    found = _layer_statistics(call, x)
+    statistics = [rounded(F32, v.ref, v.lo, v.hi, 1) for v in (found.mean, found.inverse)]
+    return [affine(found, scale, bias), *statistics][: call[RESULTS]]
+
+
+def _root_mean_square(call: Call, x: Value, scale: Value) -> Value:
+    return affine(_layer_statistics(call, x), scale)
+
+
+def _plain_affine(call: Call) -> Conditions:
+    """The frameworks' scale and bias have the shape of the normalised axes."""
+    yield len(call.outputs) == 1
+    shape = call.x.shape[call["axis"] :]
+    for other in call.inputs[1:]:
+        yield other.rank == len(shape)
+        yield from (a == b for a, b in zip(other.shape, shape, strict=False))
+
+
+def _torch_layer(call: Call, x: str, *others: str) -> str:
+    name = "layer_norm" if call.op.onnx == "LayerNormalization" else "rms_norm"
+    shape = list(call.x.shape[call["axis"] :])
+    return f"F.{name}({x}, {shape}, {', '.join(others)}, eps={call['epsilon']})"
+
+
+def _tf_standardised(x: str, axes: Any, epsilon: float, scale: Any = None, bias: Any = None) -> str:
+    moments = f"*tf.nn.moments({x}, {list(axes)}, keepdims=True)"
+    return f"tf.nn.batch_normalization({x}, {moments}, {bias}, {scale}, {epsilon})"
+
+
+def _groups(call: Call) -> Any:
+    return call.attrs.get("num_groups", call.x.shape[1])
+
+
+def _draw_grouped(draw: Draw, x: TensorType) -> Drawn:
+    channels = x.shape[1]
+    groups = draw.pick([count for count in (1, 2, 3, 4, channels) if channels % count == 0])
+    return _draw_stashed(draw) | {"num_groups": groups}, _with_vectors(x)
+
+
+def _with_vectors(x: TensorType) -> list[TensorType]:
+    return [x, x.with_shape(x.shape[1:2]), x.with_shape(x.shape[1:2])]
+
+
+def _grouped_requires(call: Call) -> Conditions:
+    yield call.attrs.get("stash_type", 1) == 1
+    yield call.x.shape[1] % _groups(call) == 0
+    for vector in call.inputs[1:]:
+        yield vector.rank == 1
+        yield vector.shape[0] == call.x.shape[1]
+
+
+def _split(call: Call) -> tuple[int, ...]:
+    return _groups(call), call.x.shape[1] // _groups(call), -1
+
+
+def _group_statistics(call: Call, x: Value) -> Standardised:
+    return standardised(reshaped(x, (len(x.ref), *_split(call))), (2, 3), call["epsilon"])
+
+
+def _grouped(call: Call, x: Value, scale: Value, bias: Value) -> Value:
+    scale, bias = reshaped(scale, _split(call)), reshaped(bias, _split(call))
+    return reshaped(affine(_group_statistics(call, x), scale, bias), x.ref.shape)
+
+
+def _tf_grouped(call: Call, x: str, scale: str, bias: str) -> str:
+    split = list(_split(call))
+    x, scale, bias = (
+        f"tf.reshape({name}, {shape})"
+        for name, shape in ((x, [call.x.shape[0], *split]), (scale, split), (bias, split))
     )
-    normalised = reach * _per_channel(call, np.maximum(1 / roots[0], 1.0))
-    return widened(dtype, ref, ref, ref, error, np.maximum(peak, normalised))
+    standard = _tf_standardised(x, (2, 3), call["epsilon"], scale, bias)
+    return f"tf.reshape({standard}, {output_shape(call)})"
 
 
-def _tf_batch_norm(call: Call, x: str, scale: str, bias: str, mean: str, variance: str) -> str:
-    spread = f"[:{', None' * (call.x.rank - 2)}]" * (call.x.rank > 2)
-    vectors = ", ".join(name + spread for name in (mean, variance, bias, scale))
-    return f"tf.nn.batch_normalization({x}, {vectors}, {call['epsilon']})"
+def _several_each(call: Call) -> Conditions:
+    """PyTorch refuses to normalise a single element."""
+    return [call.x.size > call.x.shape[0] * _groups(call)]
+
+
+def _draw_mean_variance(draw: Draw, x: TensorType) -> Drawn:
+    attrs = {"axes": draw.axes(x.rank, draw.between(1, x.rank))} if draw.chance(0.8) else {}
+    return attrs | some_of(draw, {"epsilon": single(1e-9)}, 0.3 * (draw.opset >= 29)), [x]
+
+
+def _mean_variance_requires(call: Call) -> Conditions:
+    yield bool(call["axes"]) and valid_axes(call["axes"], call.x.rank)
+    # The earlier function bodies fail ONNX's own checker otherwise.
+    yield call.opset >= 29 or ("axes" in call.attrs and call.x.dtype is F32)
+
+
+def _mean_variance(call: Call, x: Value) -> Value:
+    """ONNX adds its epsilon to the standard deviation, and ONNX Runtime to the variance."""
+    axes = normal_axes(call["axes"], call.x.rank)
+    one = standardised(x, axes, 0.0, outside=call["epsilon"]).result
+    other = standardised(x, axes, call["epsilon"]).result
+    return Value(x.dtype, one.ref, *hull([one.lo, one.hi, other.lo, other.hi]))
+
+
+def _norm(call: Call, x: Any) -> Any:
+    return np.linalg.norm(x, call["p"], call["axis"], keepdims=True)
+
+
+def _lp(call: Call, x: Value) -> Value:
+    size, norm, count = x.magnitude(), _norm(call, x.ref), x.ref.shape[call["axis"]]
+    ref = np.where(norm == 0, 0.0, x.ref / norm)
+    least = _norm(call, np.maximum(np.abs(x.ref) - x.radius(), 0)) - (count * x.dtype.tiny) ** 0.5
+    most = _norm(call, size)
+    lo, hi = hull([end / divisor for end in (x.lo, x.hi) for divisor in (least, most)])
+    value = rounded(x.dtype, ref, lo, hi, growth(count, x.dtype) / x.dtype.eps + LIBRARY_ULPS)
+    known = (least > 0) & (most ** call["p"] < x.dtype.highest / 2)
+    return value.only_where(np.broadcast_to(known, ref.shape))
+
+
+def _local_divisor(call: Call, x: Any) -> Any:
+    size, channels = call["size"], np.arange(x.shape[1])
+    offsets = channels - channels[:, None]
+    window = (offsets >= -((size - 1) // 2)) & (offsets <= size // 2)
+    squares = np.einsum("oc,nc...->no...", window.astype(float), x * x)
+    return (call["bias"] + call["alpha"] / size * squares) ** call["beta"]
+
+
+def _local_response(call: Call, x: Value) -> Value:
+    dtype, size = x.dtype, x.magnitude()
+    divisors = [
+        _local_divisor(call, end) for end in (np.maximum(np.abs(x.ref) - x.radius(), 0), size)
+    ]
+    lo, hi = hull([end / divisor for end in (x.lo, x.hi) for divisor in divisors])
+    # A running sum over the channels keeps the rounding of those that have left its window.
+    total = (size * size).sum(1, keepdims=True)
+    steps = 2 * x.ref.shape[1] * (1 + total * call["alpha"] / (call["size"] * call["bias"]))
+    ulps = (2 * LIBRARY_ULPS + steps) * coarse(dtype)
+    value = rounded(dtype, x.ref / _local_divisor(call, x.ref), lo, hi, ulps)
+    return value.only_where(np.broadcast_to(total < dtype.highest / 2, x.ref.shape))
+
+
+def _draw_local(draw: Draw, x: TensorType) -> Drawn:
+    choices = {"alpha": single(1e-2, 0.5), "beta": (0.5, 1.0), "bias": (0.5, 2.0)}
+    return some_of(draw, choices) | {"size": draw.pick((1, 2, 3, 3, 5, 5))}, [x]
+
+
+def _tf_local(call: Call, x: str) -> str:
+    rest = f"{call['size'] // 2}, {call['bias']}, {call['alpha'] / call['size']}, {call['beta']}"
+    return channels_last(call, x, lambda t: f"tf.nn.local_response_normalization({t}, {rest})")
 
 
 OPS = (
-    _along_axis(
-        "Softmax",
-        lambda call, x: np.exp(_log_softmax(call, x)),
-        _softmax_bounds,
-        weight=3,
-        torch="torch.softmax({0}, {axis})",
-        tf="tf.nn.softmax({0}, {axis})",
-    ),
-    _along_axis(
-        "LogSoftmax",
-        _log_softmax,
-        _log_softmax_bounds,
-        torch="torch.log_softmax({0}, {axis})",
-        tf="tf.nn.log_softmax({0}, {axis})",
-    ),
-    define(
-        "BatchNormalization",
-        name="BatchNorm",
-        dtypes=FLOATS,
-        ranks=ranks_from(2),
-        operands=(
-            Operand("x"),
-            Operand("scale", usually_constant=True),
-            Operand("bias", usually_constant=True),
-            Operand("mean", usually_constant=True),
-            Operand("variance", within(0, math.inf, nonzero=True), usually_constant=True),
+    _normalization(
+        "LayerNormalization",
+        _layer,
+        since=17,
+        ranks=ranks_from(1),
+        operands=_AFFINE,
+        attrs=_STASHED | {"axis": -1, RESULTS: 1},
+        draw=_draw_layer,
+        requires=_layer_requires,
+        steepness=_steep(_layer_statistics),
+        infer=_layer_types,
+        traits=lambda call: (
+            ["statistics"] * (call[RESULTS] > 1) + ["bias"] * (len(call.inputs) > 2)
         ),
-        attrs={"epsilon": _EPSILONS[0], "momentum": single(0.9)[0], "training_mode": 0, RESULTS: 1},
-        draw=_draw_batch_norm,
-        requires=_batch_norm_requires,
-        reference=_batch_norm,
-        bounds=lambda call, *values: (
-            _training_bounds if call["training_mode"] else _batch_norm_bounds
-        )(call, *values),
-        infer=lambda call: [call.x, *call.inputs[3:]] if call["training_mode"] else call.x,
-        traits=lambda call: ["training"] * call["training_mode"],
-        # PyTorch refuses statistics that need a gradient.
+        weight=3,
+        torch=Spelling(_torch_layer, _plain_affine),
+        tf=Spelling(
+            lambda call, x, *others: _tf_standardised(x, _trailing(call), call["epsilon"], *others),
+            _plain_affine,
+        ),
+    ),
+    _normalization(
+        "RMSNormalization",
+        _root_mean_square,
+        since=23,
+        ranks=ranks_from(1),
+        operands=_AFFINE[:2],
+        attrs=_STASHED | {"axis": -1},
+        draw=lambda draw, x: _draw_layer(draw, x, centred=False),
+        requires=_layer_requires,
+        steepness=_steep(_layer_statistics),
+        torch=Spelling(_torch_layer, _plain_affine),
+        tf=lambda call, x, scale: (
+            f"{x} * tf.math.rsqrt(tf.reduce_mean(tf.square({x}), {list(_trailing(call))}, True)"
+            f" + {call['epsilon']}) * {scale}"
+        ),
+    ),
+    _normalization(
+        "InstanceNormalization",
+        _grouped,
+        ranks=ranks_from(3),
+        operands=_AFFINE,
+        attrs={"epsilon": _EPSILONS[0]},
+        draw=lambda draw, x: (some_of(draw, {"epsilon": _EPSILONS}), _with_vectors(x)),
+        requires=_grouped_requires,
+        steepness=_steep(_group_statistics),
+        torch=Spelling("F.instance_norm({0}, weight={1}, bias={2}, eps={epsilon})", _several_each),
+        tf=_tf_grouped,
+    ),
+    _normalization(
+        "GroupNormalization",
+        _grouped,
+        since=21,
+        ranks=ranks_from(3),
+        operands=_AFFINE,
+        attrs=_STASHED | {"num_groups": None},
+        sizes={"num_groups": 1},
+        draw=_draw_grouped,
+        requires=_grouped_requires,
+        steepness=_steep(_group_statistics),
+        torch=Spelling("F.group_norm({0}, {num_groups}, {1}, {2}, {epsilon})", _several_each),
+        tf=_tf_grouped,
+    ),
+    _normalization(
+        "MeanVarianceNormalization",
+        _mean_variance,
+        since=9,
+        ranks=ranks_from(1),
+        attrs={"axes": (0, 2, 3), "epsilon": single(1e-9)[0]},
+        draw=_draw_mean_variance,
+        requires=_mean_variance_requires,
+        steepness=_steep(
+            lambda call, x: standardised(x, normal_axes(call["axes"], call.x.rank), 0)
+        ),
+        weight=1,
+        torch="({0} - {0}.mean({axes}, True)) / {0}.std({axes}, correction=0, keepdim=True)",
+        tf=lambda call, x: _tf_standardised(x, call["axes"], call["epsilon"]),
+    ),
+    _normalization(
+        "LpNormalization",
+        _lp,
+        ranks=ranks_from(1),
+        attrs={"axis": -1, "p": 2},
+        draw=lambda draw, x: (some_of(draw, {"axis": (draw.axis(x.rank),), "p": (1, 2)}), [x]),
+        requires=lambda call: [*one_axis(call), call["p"] in (1, 2)],
+        kinks=_nondifferentiable.at([0.0]),
+        steepness=lambda call, x: 1 + 1 / _norm(call, x.ref).min(),
+        weight=1,
+        torch="F.normalize({0}, {p}, {axis}, eps=0)",
+        tf="{0} / tf.norm({0}, {p}, {axis}, keepdims=True)",
+    ),
+    _normalization(
+        "LRN",
+        _local_response,
+        ranks=ranks_from(3),
+        attrs={"alpha": single(1e-4)[0], "beta": 0.75, "bias": 1.0, "size": None},
+        draw=_draw_local,
+        requires=lambda call: [call["size"] > 0, call["bias"] > 0, call["alpha"] >= 0],
+        work=lambda call: call.x.shape[1],
+        traits=lambda call: ["even size"] * (call["size"] % 2 == 0),
+        # PyTorch puts an even window's extra channel on the other side.
         torch=Spelling(
-            "F.batch_norm({0}, {3}.detach(), {4}.detach(), {1}, {2}, eps={epsilon})", one_result
+            "F.local_response_norm({0}, {size}, {alpha}, {beta}, {bias})",
+            lambda call: [call["size"] % 2 == 1, call.x.dtype.eps < 1e-6 or call.x.rank == 3],
         ),
-        tf=Spelling(_tf_batch_norm, one_result),
-        weight=3,
+        tf=Spelling(
+            _tf_local, lambda call: [call["size"] % 2 == 1, call.x.rank == 4, call.x.dtype is F32]
+        ),
     ),
 )

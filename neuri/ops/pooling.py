@@ -11,10 +11,11 @@ from neuri.abstract.dtypes import BF16, F16, F64, FLOATS, I8, I64, U8
 from neuri.abstract.intervals import Value, rounded
 from neuri.abstract.op import RESULTS, Call, Conditions, Drawn, Op, Rule, Spelling
 from neuri.abstract.tensor import Dim, TensorType
-from neuri.ops import _kinks
+from neuri.ops import _nondifferentiable
 from neuri.ops._family import define, ranks_from, some_of
-from neuri.ops._rules import coarse, growth, hull, ordered, reference_of, summing
-from neuri.ops._sliding import (
+from neuri.ops._interval_rules import coarse, growth, hull, ordered, reference_of, summing
+from neuri.ops._lowering import channels_last, one_result
+from neuri.ops._window import (
     WINDOW_ATTRS,
     WINDOW_SIZES,
     draw_window,
@@ -28,7 +29,6 @@ from neuri.ops._sliding import (
     windowed_type,
     windows,
 )
-from neuri.ops._spelling import channels_last, one_result
 from neuri.ops.unary import LIBRARY_ULPS
 
 
@@ -268,7 +268,7 @@ OPS = (
         dtypes=(*FLOATS, I8, U8),
         reference=_max_pool,
         bounds=_max_pool_bounds,
-        kinks=_kinks.ties,
+        kinks=_nondifferentiable.ties,
         weight=6,
     ),
     *_pooling(
@@ -288,9 +288,9 @@ OPS = (
         dtypes=FLOATS,
         reference=reference_of(_window_norm),
         bounds=_window_norm,
-        kinks=_kinks.at([0.0]),
+        kinks=_nondifferentiable.at([0.0]),
     ),
-    _global_pooling("GlobalMaxPool", np.max, ordered, kinks=_kinks.ties),
+    _global_pooling("GlobalMaxPool", np.max, ordered, kinks=_nondifferentiable.ties),
     _global_pooling("GlobalAveragePool", np.mean, summing(_spatial_size, mean=True)),
     define(
         "GlobalLpPool",
@@ -301,7 +301,7 @@ OPS = (
         infer=_pooled_wholly,
         reference=reference_of(_global_norm),
         bounds=_global_norm,
-        kinks=_kinks.at([0.0]),
+        kinks=_nondifferentiable.at([0.0]),
         weight=1,
         torch=lambda call, x: (
             f"torch.linalg.vector_norm({x}, {call['p']}, {list(range(2, call.x.rank))}, True)"

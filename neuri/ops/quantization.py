@@ -10,9 +10,9 @@ from neuri.abstract.dtypes import F16, F32, F64, I8, I16, I32, U8, DType
 from neuri.abstract.intervals import Value, rounded
 from neuri.abstract.op import Attrs, Call, Conditions, Domain, Drawn, Op, Operand, Spelling
 from neuri.abstract.tensor import Shape, TensorType
-from neuri.ops import convolution, linear
+from neuri.ops import convolution, matmul
 from neuri.ops._family import define, one_axis, replaced, some_of
-from neuri.ops._rules import hull, reference_of
+from neuri.ops._interval_rules import hull, reference_of
 
 _NARROW = (I8, U8)
 _SCALE = Operand("scale", lambda call: Domain(1 / 32, 0.5), usually_constant=True)
@@ -264,7 +264,7 @@ OPS = (
     ),
     _integer_product(
         "MatMulInteger",
-        linear.MAT_MUL,
+        matmul.MAT_MUL,
         weight=6,
         torch=_widened("{}.int()", "torch.matmul({}, {})"),
         tf=_widened("tf.cast({}, tf.int32)", "tf.matmul({}, {})"),

@@ -12,9 +12,9 @@ from neuri.abstract.intervals import Value, rounded
 from neuri.abstract.nonfinite import Takes
 from neuri.abstract.op import Call, Drawn, Op, Operand, Param, Rule, Spelling
 from neuri.abstract.tensor import TensorType
-from neuri.ops import _kinks
+from neuri.ops import _nondifferentiable
 from neuri.ops._family import define, normal_axes, reduced, some_of, valid_axes
-from neuri.ops._rules import (
+from neuri.ops._interval_rules import (
     by_kind,
     extremes,
     growth,
@@ -173,7 +173,7 @@ def _extremum(onnx: str, function: np.ufunc, name: str, for_bool: str) -> Op:
         lambda call, x: _over(function, call, x),
         ordered,
         (*WIDE_NUMBERS, I8, U8, BOOL),
-        kinks=_kinks.ties,
+        kinks=_nondifferentiable.ties,
         takes=Takes.INFINITE,
         torch=_torch(f"{{x}}.a{name}({{axes}}, {{keep}})"),
         tf=_tf(f"reduce_{name}", for_bool=for_bool),
@@ -236,7 +236,7 @@ OPS = (
         summing(_count),
         plain=False,
         has_identity=True,
-        kinks=_kinks.at([0.0]),
+        kinks=_nondifferentiable.at([0.0]),
         torch=_torch("{x}.abs().sum({axes}, {keep}{dtype})"),
         tf=_tf("reduce_sum", "tf.abs({})"),
     ),
@@ -247,7 +247,7 @@ OPS = (
         FLOATS,
         has_identity=True,
         plain=False,
-        kinks=_kinks.at([0.0]),
+        kinks=_nondifferentiable.at([0.0]),
         torch=_torch("torch.linalg.vector_norm({x}, 2, {axes}, {keep})"),
         tf=_tf("math.reduce_euclidean_norm"),
     ),

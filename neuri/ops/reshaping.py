@@ -20,8 +20,8 @@ from neuri.ops._family import (
     some_of,
     valid_axes,
 )
-from neuri.ops._rules import ordered
-from neuri.ops._spelling import channels_last, output_shape, subscript
+from neuri.ops._interval_rules import ordered
+from neuri.ops._lowering import channels_last, output_shape, subscript
 
 
 def _to_output_shape(call: Call, x: Any) -> Any:

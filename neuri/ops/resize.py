@@ -10,11 +10,11 @@ from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import F32, FLOATS, I8, I32, U8
 from neuri.abstract.intervals import Value, widened
 from neuri.abstract.op import Attrs, Call, Conditions, Drawn, Operand, Param, Spelling
+from neuri.abstract.smt_term import choose
 from neuri.abstract.tensor import Array, TensorType
-from neuri.abstract.term import choose
 from neuri.ops._family import define, normal_axes, ranks_from, some_of, valid_axes
-from neuri.ops._rules import coarse, hull
-from neuri.ops._spelling import channels_last, output_shape
+from neuri.ops._interval_rules import coarse, hull
+from neuri.ops._lowering import channels_last, output_shape
 
 _TRANSFORM = "coordinate_transformation_mode"
 _TRANSFORMS = (

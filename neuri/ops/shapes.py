@@ -12,8 +12,8 @@ from neuri.abstract.intervals import Value, widened
 from neuri.abstract.op import PARAM_DTYPE, Attrs, Call, Drawn, Op, Param, Spelling
 from neuri.abstract.tensor import TensorType
 from neuri.ops._family import always, define, some_of
-from neuri.ops._rules import growth
-from neuri.ops._spelling import output_shape
+from neuri.ops._interval_rules import growth
+from neuri.ops._lowering import output_shape
 
 
 def _of_types(onnx: str, reference: Any, **fields: Any) -> Op:

@@ -10,10 +10,10 @@ from neuri.abstract.dtypes import ALL, NUMBERS, U8, DType
 from neuri.abstract.intervals import Value, rounded, widened
 from neuri.abstract.nonfinite import Takes
 from neuri.abstract.op import Call, Op, Rule, Spelling
-from neuri.ops import _kinks
+from neuri.ops import _nondifferentiable
 from neuri.ops._family import unary, within
-from neuri.ops._rules import by_kind, extremes, ordered, smooth
-from neuri.ops._spelling import torch_function
+from neuri.ops._interval_rules import by_kind, extremes, ordered, smooth
+from neuri.ops._lowering import torch_function
 
 # ONNX states no accuracy. Vectorised maths libraries promise about so many ulps.
 LIBRARY_ULPS = 4
@@ -74,7 +74,7 @@ def _function(
     return unary(onnx, function, bounds, *dtypes, **(spelt | fields))
 
 
-_AT_ZERO, _AT_ONE = _kinks.at([0.0]), _kinks.at([-1.0, 1.0])
+_AT_ZERO, _AT_ONE = _nondifferentiable.at([0.0]), _nondifferentiable.at([-1.0, 1.0])
 
 OPS = (
     unary("Identity", lambda x: x, ordered, ALL, torch="{0}.clone()", tf="tf.identity({0})"),

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from neuri import limits
 from neuri.abstract.binding import bind, param_names
 from neuri.abstract.graph import Case, Graph, InvalidGraph, Node
 from neuri.abstract.intervals import Undefined, Value
 from neuri.abstract.op import MISUSE
 from neuri.abstract.tensor import Arrays, TensorType
 from neuri.ops import record
+from neuri.util import limits
 
 
 class Evaluation:

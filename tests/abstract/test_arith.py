@@ -4,7 +4,7 @@ import pytest
 import z3
 
 from neuri.abstract import arith
-from neuri.abstract.term import Term, smt
+from neuri.abstract.smt_term import Term, smt
 
 EXPRESSIONS = {
     **{

@@ -8,7 +8,7 @@ import pytest
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
 from neuri.errors import UsageError
-from neuri.formats.onnx_writer import to_onnx
+from neuri.formats.onnx.writer import to_onnx
 from neuri.oracles.compare import judge
 from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import Verdict

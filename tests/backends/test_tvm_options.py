@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from neuri.backends.base import BackendSpec
-from neuri.backends.jobs import Job
 from neuri.backends.registry import create
 from neuri.errors import UsageError
+from neuri.execution.job import Job
 from neuri.oracles.compare import judge
 from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import Verdict

@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 import pytest
 
-from neuri.analysis.importing import imported
-from neuri.formats.graph_json import to_json
+from neuri.analysis.onnx_import import imported
+from neuri.formats.storage.graph_json import to_json
 from neuri.oracles.compare import within_tolerance
 from tests.helpers import CASES, arrays_in, case_of, parse, plant, read, run_script
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from neuri.abstract.graph import Case, Idiom
-from neuri.formats.oracle_file import load_oracle
+from neuri.formats.storage.oracle_file import load_oracle
 from tests.helpers import SAFE, case_of, findings, planted_torch, read, saved
 
 SUMMARY = "fuzz_report/summary.json"

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from neuri.cli.options import duration
-from neuri.files import shipped
+from neuri.cli.config.settings import duration
+from neuri.util.atomic_write import shipped
 from tests.helpers import read
 
 

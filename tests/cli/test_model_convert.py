@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from neuri.formats.graph_json import load_graph
+from neuri.formats.storage.graph_json import load_graph
 from tests.helpers import parse
 
 LAYER = """(float[2, 4] "input:0") => (float[2, 2] "class")

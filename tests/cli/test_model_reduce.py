@@ -12,7 +12,7 @@ from neuri.generators.generate import generate
 from neuri.generators.settings import Settings
 from neuri.generators.space import Space
 from neuri.oracles.verdict import Verdict
-from tests.analysis.test_known_bugs import amin
+from tests.backends.test_known_bugs import amin
 from tests.helpers import (
     SAFE,
     case_of,

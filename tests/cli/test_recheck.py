@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from neuri.fuzzer.known import KnownBug, KnownBugs
+from neuri.report.known_bugs import KnownBug, KnownBugs
 from tests.helpers import FIXTURES, FUSION, findings, plant, read
 
 FUZZ = ("fuzz", "mgen.include=[Neg,Tanh]", "mgen.dtype_choices=[f32]", "fuzz.seed=0")

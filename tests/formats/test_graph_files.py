@@ -5,13 +5,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from neuri.abstract.schema import OPSETS
+from neuri.abstract.onnx_schema import OPSETS
 from neuri.errors import UsageError
-from neuri.formats import drawing
-from neuri.formats.folder import save_test
-from neuri.formats.graph_json import load_graph
-from neuri.formats.onnx_writer import to_onnx
-from neuri.formats.oracle_file import load_oracle
+from neuri.formats import dot
+from neuri.formats.onnx.writer import to_onnx
+from neuri.formats.storage.case_dir import save_test
+from neuri.formats.storage.graph_json import load_graph
+from neuri.formats.storage.oracle_file import load_oracle
 from tests.helpers import generated, read
 
 needs_dot = pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
@@ -68,7 +68,7 @@ def test_damaged_graph_gets_a_clear_message(tests, change, message):
 @needs_dot
 def test_picture_shows_every_node_and_output(tests):
     graph = tests[0].case.graph
-    assert drawing.draw(graph, "png")[1].startswith(b"\x89PNG")
-    picture = drawing.draw(graph, "svg")[1].decode()
+    assert dot.draw(graph, "png")[1].startswith(b"\x89PNG")
+    picture = dot.draw(graph, "svg")[1].decode()
     assert all(f">{node.op_type}<" in picture for node in to_onnx(graph).graph.node)
     assert all(f"{name}: {graph.types[name]}" in picture for name in graph.outputs)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from neuri.errors import UsageError
-from neuri.formats.oracle_file import load_inputs, load_oracle
+from neuri.formats.storage.oracle_file import load_inputs, load_oracle
 
 ARRAYS = {
     "scalar": np.float32(2),

@@ -6,10 +6,10 @@ import pytest
 
 from neuri.abstract.dtypes import BF16
 from neuri.abstract.graph import Case, Idiom, InvalidGraph
-from neuri.formats.statements import steps
-from neuri.formats.tensorflow_writer import to_tensorflow
-from neuri.formats.torch_idioms import Idioms
-from neuri.formats.torch_writer import to_torch
+from neuri.formats.python.codegen import steps
+from neuri.formats.python.tensorflow_writer import to_tensorflow
+from neuri.formats.python.torch_idioms import Idioms
+from neuri.formats.python.torch_writer import to_torch
 from neuri.generators.settings import METHODS
 from neuri.oracles.verdict import Verdict
 from tests.helpers import case_of, examined, generated

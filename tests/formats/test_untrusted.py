@@ -12,15 +12,15 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 
-from neuri import limits
 from neuri.errors import UsageError
-from neuri.formats.graph_json import load_graph, to_json
 from neuri.formats.inventory import read_inventory
 from neuri.formats.model_file import open_model
-from neuri.formats.onnx_reader import load_onnx
-from neuri.formats.oracle_file import load_inputs, load_oracle
-from neuri.fuzzer.known import read_known
-from neuri.limits import TooLarge
+from neuri.formats.onnx.reader import load_onnx
+from neuri.formats.storage.graph_json import load_graph, to_json
+from neuri.formats.storage.oracle_file import load_inputs, load_oracle
+from neuri.report.known_bugs import read_known
+from neuri.util import limits
+from neuri.util.limits import TooLarge
 from tests.helpers import case_of, parse, saved
 
 NEG = "(float[2] x) => (float[2] y) { y = Neg(x) }"

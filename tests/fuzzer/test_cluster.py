@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from neuri.fuzzer.crew.roster import Roster
+from neuri.fuzzer.workers.pool import Roster
 from tests.helpers import (
     PLANTED,
     ROOT,
@@ -129,7 +129,7 @@ def test_campaign_saves_when_its_scheduler_dies(dask):
 
 
 def test_cluster_that_is_absent_or_empty_is_named(cli, dask, monkeypatch):
-    monkeypatch.setattr("neuri.fuzzer.crew.cluster._CONNECTING", 0.5)
+    monkeypatch.setattr("neuri.fuzzer.workers.dask_client._CONNECTING", 0.5)
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         silent = f"tcp://127.0.0.1:{unused.getsockname()[1]}"

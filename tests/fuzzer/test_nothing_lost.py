@@ -12,10 +12,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from neuri.fuzzer import events, folders
-from neuri.fuzzer.backlog import Backlog
-from neuri.fuzzer.batches import BatchResult
-from neuri.fuzzer.lock import holding
+from neuri.fuzzer import events
+from neuri.fuzzer.batch import BatchResult
+from neuri.fuzzer.work_queue import Backlog
+from neuri.report import atomic_dir
+from neuri.report.lock import holding
 from tests.helpers import SAFE, counted, findings, fuzzing, is_gone, planted, read, until
 
 SUMMARY = "fuzz_report/summary.json"
@@ -85,12 +86,12 @@ def test_folder_is_whole_wherever_its_replacement_is_cut_short(renames):
     if not (child := os.fork()):
         rename, left = Path.rename, iter(range(renames))
         Path.rename = lambda *paths: os._exit(0) if next(left, None) is None else rename(*paths)
-        with folders.drafting(folder) as draft:
+        with atomic_dir.drafting(folder) as draft:
             for name in ("a", "b"):
                 (draft / name).write_text("new")
         os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
-    folders.tidy(folder.parent)
+    atomic_dir.tidy(folder.parent)
     assert list(folder.parent.iterdir()) == [folder]
     assert [path.read_text() for path in folder.iterdir()] == ["new" if renames > 1 else "old"] * 2
 

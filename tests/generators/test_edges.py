@@ -6,12 +6,12 @@ from collections import Counter
 import onnx
 
 from neuri.abstract.intervals import Undefined
-from neuri.formats.onnx_writer import to_onnx
+from neuri.formats.onnx.writer import to_onnx
 from neuri.generators.generate import generate
-from neuri.generators.patterns import has_nonfinite
 from neuri.generators.settings import Settings
 from neuri.generators.space import Space
 from neuri.oracles.reference import at_sizes_of
+from neuri.triage.pattern import has_nonfinite
 from tests.helpers import findings, generated, planted, read
 
 

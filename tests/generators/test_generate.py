@@ -5,18 +5,18 @@ import onnx
 import pytest
 
 from neuri.abstract.dtypes import ALL, BF16, BOOL, F32, I8
-from neuri.abstract.schema import OPSETS
+from neuri.abstract.onnx_schema import OPSETS
 from neuri.abstract.usage import Usage
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
 from neuri.errors import UsageError
-from neuri.formats.onnx_writer import to_onnx
+from neuri.formats.onnx.writer import to_onnx
 from neuri.generators.generate import generate
-from neuri.generators.portable import unportable
 from neuri.generators.settings import METHODS, Settings
 from neuri.generators.space import Space
 from neuri.ops import CATALOGUE
 from neuri.oracles.reference import evaluate
+from neuri.support.default_unsupported import unportable
 from tests.helpers import generated, run_on
 
 every_method = pytest.mark.parametrize("method", METHODS)

@@ -4,19 +4,19 @@ import onnx
 import pytest
 
 from neuri.abstract.dtypes import F32
-from neuri.abstract.schema import OPSETS
+from neuri.abstract.onnx_schema import OPSETS
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
-from neuri.formats.onnx_writer import to_onnx
-from neuri.fuzzer.events import kinds
-from neuri.fuzzer.plans import RandomPlan
-from neuri.generators import mutations
-from neuri.generators.motifs import MOTIFS
-from neuri.generators.novelty import PassCounts, features
-from neuri.generators.search import Search
+from neuri.formats.onnx.writer import to_onnx
+from neuri.fuzzer.case_sources import RandomPlan
+from neuri.generators.context import Search
+from neuri.generators.features import PassCounts, features
+from neuri.generators.motifs import near_misses
+from neuri.generators.motifs.interpreter import Misfit, Splice, _start
+from neuri.generators.motifs.library import MOTIFS
 from neuri.generators.settings import Settings
 from neuri.generators.space import Space
-from neuri.generators.splice import Misfit, Splice, _start
+from neuri.ops import kinds
 from tests.helpers import generated
 
 SPACE = Space(Settings(max_nodes=14, opsets=(21,)))
@@ -38,7 +38,7 @@ def spliced(motif, mutation="", seeds=range(60), after=0):
 @pytest.mark.parametrize("motif", MOTIFS, ids=lambda motif: motif.name)
 def test_motif_and_its_near_misses_are_valid(motif):
     assert next(spliced(motif))
-    for number, kind in enumerate(mutations.KINDS):
+    for number, kind in enumerate(near_misses.KINDS):
         for case in spliced(motif, kind, range(4), after=number % 3):
             onnx.checker.check_model(to_onnx(case.graph), full_check=True)
 
@@ -93,8 +93,8 @@ def test_each_mutation_changes_one_thing():
     assert differing("rank", lambda case: tuple(data.ndim for data in constants(case)))
     assert differing("attribute", lambda case: "keepdims" in case.graph.nodes[1].attrs)
     assert differing("order", lambda case: case.graph.nodes[0].inputs[0][0])
-    assert differing(mutations.NO_OP, lambda case: len(case.graph.nodes))
-    assert differing(mutations.SECOND_READER, kinds)
+    assert differing(near_misses.NO_OP, lambda case: len(case.graph.nodes))
+    assert differing(near_misses.SECOND_READER, kinds)
 
 
 def test_motifs_can_be_switched_off_and_keep_to_the_included_operators():

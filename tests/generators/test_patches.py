@@ -5,7 +5,7 @@ import pytest
 
 from neuri.abstract.dtypes import F32
 from neuri.errors import UsageError
-from neuri.formats.onnx_writer import to_onnx
+from neuri.formats.onnx.writer import to_onnx
 from neuri.generators.generate import drop_unsatisfiable, generate
 from neuri.generators.settings import METHODS, Settings
 from neuri.generators.space import Space

@@ -10,7 +10,7 @@ from onnx.backend.test.case.node import collect_testcases
 
 from neuri.abstract.graph import InvalidGraph
 from neuri.abstract.intervals import Undefined
-from neuri.analysis.importing import imported
+from neuri.analysis.onnx_import import imported
 from neuri.errors import UsageError
 from neuri.ops import CATALOGUE
 

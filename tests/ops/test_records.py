@@ -13,8 +13,8 @@ from neuri.abstract.usage import Usage
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
 from neuri.errors import UsageError
-from neuri.formats.onnx_writer import to_onnx
-from neuri.generators.probes import probes
+from neuri.formats.onnx.writer import to_onnx
+from neuri.generators.single_op import probes
 from neuri.ops import CATALOGUE, select
 from neuri.oracles.compare import judge
 from neuri.oracles.verdict import Verdict

@@ -6,10 +6,10 @@ import pytest
 from onnx import defs
 
 from neuri.abstract.dtypes import F32
-from neuri.abstract.schema import OPSETS, schema
+from neuri.abstract.onnx_schema import OPSETS, schema
 from neuri.abstract.usage import Usage
-from neuri.formats.onnx_writer import to_onnx
-from neuri.generators.probes import probes
+from neuri.formats.onnx.writer import to_onnx
+from neuri.generators.single_op import probes
 from neuri.ops import CATALOGUE
 
 TYPES = sorted({op.onnx for op in CATALOGUE.values() if op.onnx})

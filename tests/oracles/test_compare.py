@@ -4,7 +4,7 @@ import pytest
 
 from neuri.abstract.dtypes import F32
 from neuri.abstract.intervals import Undefined
-from neuri.analysis.importing import imported
+from neuri.analysis.onnx_import import imported
 from neuri.oracles.compare import judge, within_tolerance
 from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import Verdict

@@ -8,7 +8,7 @@ from typing import Any
 
 from neuri.errors import UsageError
 from neuri.formats.inventory.entries import Inventory
-from neuri.reading import check_file
+from neuri.util.safe_read import check_file
 
 MODEL_TYPES = {
     "ONNX": "onnx",
@@ -61,13 +61,19 @@ def format_of(path: Path) -> str:
 
 def read_inventory(path: Path, expand: bool = False, sizes: Mapping[str, Any] = {}) -> Inventory:
     """`expand` takes in subgraphs and ONNX's functions. `sizes` is for ONNX's open dimensions."""
-    from neuri.formats.inventory import exported, graph_def, onnx_file, tflite_file, torchscript
+    from neuri.formats.inventory import (
+        exported_program,
+        graph_def,
+        onnx_file,
+        tflite_file,
+        torchscript,
+    )
 
     file_format = format_of(path)
     if file_format == "ONNX":
         return onnx_file.read(path, expand, sizes)
     readers = {
-        "ExportedProgram": exported.read,
+        "ExportedProgram": exported_program.read,
         "TorchScript": torchscript.read,
         "SavedModel": graph_def.read_saved_model,
         "GraphDef": graph_def.read_graph_def,

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from neuri.formats.inventory.entries import NO_OP, TRAINING, Entry, Inventory, Port
-from neuri.limits import MODEL_BYTES, NODES, check
-from neuri.reading import own, read_bytes
+from neuri.util.limits import MODEL_BYTES, NODES, check
+from neuri.util.safe_read import own, read_bytes
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _NO_OPS = re.compile(

@@ -14,10 +14,10 @@ import onnx
 from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
 from neuri.formats.inventory.entries import NO_OP, TRAINING, Entry, Inventory, Port
-from neuri.formats.onnx_cuts import node_model, operands_of
-from neuri.formats.onnx_nodes import STANDARD, constant_of, plain_attributes, subgraphs
-from neuri.formats.onnx_reader import SMALL, load_onnx, port_of
-from neuri.formats.sizes import chosen_shapes
+from neuri.formats.inventory.input_sizes import chosen_shapes
+from neuri.formats.onnx.extract import node_model, operands_of
+from neuri.formats.onnx.node_reader import STANDARD, constant_of, plain_attributes, subgraphs
+from neuri.formats.onnx.reader import SMALL, load_onnx, port_of
 
 _TRAINING = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
 

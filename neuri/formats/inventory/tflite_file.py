@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from neuri.formats.inventory.entries import Entry, Inventory, Port
-from neuri.limits import MODEL_BYTES, nodes_of
-from neuri.reading import read_bytes
+from neuri.util.limits import MODEL_BYTES, nodes_of
+from neuri.util.safe_read import read_bytes
 
 
 def _names(enumeration: Any) -> dict[int, str]:

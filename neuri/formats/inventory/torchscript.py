@@ -8,11 +8,11 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from neuri import limits
 from neuri.formats.inventory.aten import role_of
 from neuri.formats.inventory.entries import Entry, Inventory, Port
-from neuri.formats.inventory.inert import Inert, load_inert
-from neuri.reading import read_member
+from neuri.formats.inventory.stub_unpickler import Inert, load_inert
+from neuri.util import limits
+from neuri.util.safe_read import read_member
 
 _STORAGES = {
     "Float": "float32",

@@ -1,0 +1,235 @@
+"""A model on disk, with the inputs to run it on and what its outputs are judged against."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from math import prod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from neuri.abstract.graph import Case, InvalidGraph, Node
+from neuri.abstract.intervals import Undefined, Value
+from neuri.abstract.outputs import GRADIENT
+from neuri.abstract.tensor import Arrays
+from neuri.analysis.onnx_import import imported
+from neuri.errors import UsageError, unknown
+from neuri.formats.inventory.input_sizes import chosen_shapes, fits
+from neuri.formats.model_file import ModelFile, with_weights
+from neuri.formats.onnx.reader import pinned_inputs
+from neuri.formats.storage import case_dir
+from neuri.formats.storage.oracle_file import load_inputs, load_oracle
+from neuri.generators.values.model_inputs import inputs_for_graph, inputs_for_types
+from neuri.generators.values.quality import UNJUDGED, flaw
+from neuri.ops import record
+from neuri.oracles.compare import within_intervals
+from neuri.oracles.reference import at_sizes_of, evaluate
+from neuri.oracles.verdict import Verdict
+from neuri.util import limits
+from neuri.util.safe_read import own
+
+# Intervals stay sharp over so many nodes that no generator chose, and say nothing after so many.
+_SHARP, _SHALLOW = 12, 60
+# One of more bytes than this takes too long to evaluate on several draws.
+_LIGHT = 1 << 20
+
+
+@dataclass
+class Subject:
+    file: ModelFile
+    inputs: Arrays
+    # A model with values that no Graph holds has none, and no intervals.
+    case: Case | None = None
+    values: dict[str, Value] | None = None
+    # The outputs in an oracle file, where they and not the intervals decide.
+    stored: Arrays | None = None
+    stored_gradients: Arrays = field(default_factory=dict)
+    random_inputs: bool = False
+    notes: list[str] = field(default_factory=list)
+    # Why the intervals cannot judge it, if they cannot.
+    obstacle: str = ""
+
+    @cached_property
+    def is_loose(self) -> bool:
+        """Whether its intervals may have grown too wide for its outputs to say much."""
+        case, values = self.case, self.values or {}
+        if case and not self.file.graph and len(case.graph.nodes) > _SHARP:
+            return True
+        return bool(case and any(flaw(values[name]) is UNJUDGED for name in case.graph.outputs))
+
+    @property
+    def is_deep(self) -> bool:
+        return bool(self.case and len(self.case.graph.nodes) > _SHALLOW and self.is_loose)
+
+    @cached_property
+    def _node_names(self) -> dict[str, str]:
+        protos = self.file.onnx.graph.node if self.file.onnx else ()
+        return {result: proto.name for proto in protos for result in proto.output if proto.name}
+
+    def name_of(self, node: Node) -> str:
+        """As the file calls it, or else by its first result."""
+        return self._node_names.get(node.outputs[0], node.outputs[0])
+
+    def label(self, node: Node) -> str:
+        return f"{self.name_of(node)} ({record(node.op).kind})"
+
+
+class InputKeys(NamedTuple):
+    """Where the inputs come from, as the keys of `cmp` and `model.sizes` say."""
+
+    # `auto`, a path or None.
+    oracle: str | None
+    raw_input: Path | None
+    seed: int
+    sizes: Mapping[str, Any]
+
+
+def _check_inputs(file: ModelFile, inputs: Arrays, source: Path) -> None:
+    declared = file.inputs
+    constants = {tensor.name for tensor in file.onnx.graph.initializer} if file.onnx else set()
+    for name in inputs.keys() - declared.keys() - constants:
+        raise UsageError(f"{source}: {unknown('model input', name, declared)}")
+    for name, port in declared.items():
+        if name not in inputs:
+            raise UsageError(f"{source} has no value for the model's input {name}")
+        data = inputs[name]
+        if port.dtype not in ("", data.dtype.name) or not fits(port, data.shape):
+            raise UsageError(
+                f"{source}: input {name} is {data.dtype} {list(data.shape)}, "
+                f"but the model takes {port.describe()}"
+            )
+
+
+def _index_ranges(model: Any) -> dict[str, int]:
+    """The inputs that pick rows of a table, as token numbers do, and how many rows there are."""
+    tables = {tensor.name: tensor.dims for tensor in model.graph.initializer}
+    lookups = [node for node in model.graph.node if node.op_type == "Gather"]
+    rows = [node for node in lookups if not any(item.i for item in node.attribute)]
+    return {node.input[1]: tables[node.input[0]][0] for node in rows if node.input[0] in tables}
+
+
+def _guessed(file: ModelFile, keys: InputKeys) -> Subject:
+    """By their types, and then by what the nodes that read them need, if all are known ones."""
+    shapes, notes = chosen_shapes(list(file.inputs.values()), keys.sizes)
+    notes.insert(0, f"the inputs are random, from mgen.seed={keys.seed}")
+    if file.graph and not keys.sizes:
+        return Subject(
+            file, inputs_for_graph(file.graph, keys.seed), random_inputs=True, notes=notes[:1]
+        )
+    for name in file.inputs.keys() - shapes.keys():
+        raise UsageError(
+            f"{file.path} does not state the shape of {name}; give it as in "
+            f"model.sizes='{{{name}:[1,3,224,224]}}', or give inputs with cmp.raw_input"
+        )
+    for name, shape in shapes.items():
+        limits.check_tensor(f"the input {name} of {file.path}", shape)
+    total = sum(map(prod, shapes.values()))
+    limits.check(file.path, total, "elements in all", limits.ALL_ELEMENTS)
+    types = {name: (port.dtype or "float32", shapes[name]) for name, port in file.inputs.items()}
+    inputs = inputs_for_types(types, keys.seed, _index_ranges(file.onnx) if file.onnx else {})
+    inputs |= pinned_inputs(file.onnx) if file.onnx else {}
+    with contextlib.suppress(InvalidGraph):
+        if file.onnx and file.onnx.ByteSize() < _LIGHT and len(file.onnx.graph.node) <= _SHALLOW:
+            graph = imported(file.onnx, inputs, lenient=True)[0].graph
+            inputs = inputs_for_graph(graph, keys.seed)
+    return Subject(file, inputs, random_inputs=True, notes=notes)
+
+
+def _with_inputs(file: ModelFile, keys: InputKeys) -> Subject:
+    oracle, raw_input = keys.oracle, keys.raw_input
+    if raw_input and oracle not in (None, "auto"):
+        raise UsageError("cmp.oracle and cmp.raw_input both give the inputs; use one of them")
+    if keys.sizes and (raw_input or oracle not in (None, "auto")):
+        raise UsageError("model.sizes is for random inputs, and these are given")
+    if raw_input:
+        _check_inputs(file, inputs := load_inputs(raw_input), raw_input)
+        return Subject(file, inputs)
+    source = (
+        own(file.folder, case_dir.ORACLE) if oracle == "auto" else Path(oracle or "").expanduser()
+    )
+    if oracle is None or (oracle == "auto" and (keys.sizes or not source.exists())):
+        return _guessed(file, keys)
+    inputs, stored, _ = load_oracle(source)
+    _check_inputs(file, inputs, source)
+    others = {name: data for name, data in (stored or {}).items() if name not in file.outputs}
+    for name in others:
+        if not (file.graph and name.removeprefix(GRADIENT) in file.graph.types):
+            raise UsageError(f"{source}: {unknown('model output', name, file.outputs)}")
+    outputs = {name: data for name, data in (stored or {}).items() if name not in others}
+    return Subject(file, inputs, stored=outputs or None, stored_gradients=others)
+
+
+def _add_graph(subject: Subject, read_weights: Callable[[Path], Arrays]) -> None:
+    file, graph = subject.file, subject.file.graph
+    assert graph is not None
+    read = load_inputs if file.text else read_weights
+    if file.weights and (changed := with_weights(graph, read(file.weights), file.weights)):
+        graph, subject.stored, subject.stored_gradients = changed, None, {}
+        subject.notes.append(f"{file.weights} has other weights than the graph, and they are used")
+    inputs = {name: graph.types[name].dtype.cast(subject.inputs[name]) for name in graph.inputs}
+    subject.case, subject.values = (
+        at_sizes_of(graph, inputs)
+        if graph.is_dynamic
+        else (Case(graph, inputs), evaluate(Case(graph, inputs)))
+    )
+
+
+def _import(subject: Subject, observe: Callable[[Any, Arrays], Arrays]) -> None:
+    model, given = subject.file.onnx, subject.inputs
+    inputs = {info.name: given[info.name] for info in model.graph.input if info.name in given}
+    try:
+        subject.case, subject.values = imported(model, inputs, lambda whole: observe(whole, inputs))
+    except InvalidGraph as error:
+        subject.obstacle = str(error)
+
+
+def with_graph(subject: Subject) -> Subject:
+    """For an ONNX model whose every operator the catalogue must have."""
+    subject = replace(subject, obstacle="", stored=None)
+    try:
+        subject.case, subject.values = imported(subject.file.onnx, subject.inputs)
+    except (InvalidGraph, Undefined) as error:
+        subject.obstacle = str(error)
+    return subject
+
+
+def _add_reference(
+    subject: Subject,
+    read_weights: Callable[[Path], Arrays],
+    observe: Callable[[Any, Arrays], Arrays],
+) -> None:
+    if subject.file.graph:
+        _add_graph(subject, read_weights)
+    elif subject.file.foreign:
+        subject.obstacle = f"its format is {subject.file.foreign.file_format}"
+    else:
+        _import(subject, observe)
+    if (values := subject.values) is None or subject.is_deep:
+        return
+    # An oracle file holds bfloat16 as float32.
+    held = {n: values[n].as_stored() for n in subject.stored or {}}
+    if within_intervals(subject.stored or {}, held).verdict is Verdict.PASS:
+        subject.stored = None
+    else:
+        subject.notes.append("the oracle file differs from the reference, and is taken to be right")
+
+
+def load_subject(
+    file: ModelFile,
+    keys: InputKeys,
+    read_weights: Callable[[Path], Arrays],
+    observe: Callable[[Any, Arrays], Arrays],
+) -> Subject:
+    """`observe` runs an ONNX model on inputs, with no optimisation."""
+    if not file.foreign and not file.outputs:
+        raise UsageError(f"{file.path} has no outputs")
+    try:
+        subject = _with_inputs(file, keys)
+        _add_reference(subject, read_weights, observe)
+    except InvalidGraph as error:
+        raise UsageError(f"{file.path} is not valid with these inputs: {error}") from error
+    except Undefined as error:
+        raise UsageError(
+            f"{file.path} has no defined result on these inputs: they cause {error}"
+        ) from error
+    return subject

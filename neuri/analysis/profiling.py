@@ -1,0 +1,126 @@
+"""What each part of a model costs on a back end: its own kernels, or each node alone."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from neuri.abstract.graph import InvalidGraph
+from neuri.abstract.subgraph import part
+from neuri.analysis.loaded_model import Subject
+from neuri.backends.base import Backend, BackendSpec, Kernel
+from neuri.backends.registry import create
+from neuri.execution.external.client import driver
+from neuri.execution.health import ask
+from neuri.execution.job import Job
+from neuri.execution.sandbox.client import Sandbox
+from neuri.execution.sandbox.shared_state import Monitor
+from neuri.ops import record
+
+Runs = list[list[Kernel]]
+# A profiler keeps every event in memory.
+_MOST_EVENTS = 200_000
+
+
+class Schedule(NamedTuple):
+    warmup: int
+    repeat: int
+    # More runs are made until all together have taken so long.
+    seconds: float
+
+
+class Timing(NamedTuple):
+    name: str
+    operator: str
+    # The median of the runs.
+    seconds: float
+    share: float
+    shape: tuple[int, ...]
+
+
+def _repeated(measure: Callable[[int], Runs], schedule: Schedule) -> Runs:
+    runs = measure(schedule.warmup + schedule.repeat)[schedule.warmup :]
+    while 0 < (spent := sum(kernel.seconds for run in runs for kernel in run)) < schedule.seconds:
+        needed = math.ceil(len(runs) * (schedule.seconds / spent - 1) * 1.1)
+        if (count := min(needed, _MOST_EVENTS // len(runs[0]) - len(runs))) < 1:
+            break
+        runs += measure(schedule.warmup + count)[schedule.warmup :]
+    return runs
+
+
+def kernel_runs(sandbox: Sandbox, backend: Backend, job: Job, schedule: Schedule) -> Runs:
+    """Empty if the back end does not show its kernels."""
+    failing = f"{backend.name} cannot time the model: "
+    return _repeated(
+        lambda count: ask(sandbox, backend.spec, failing, "profile", job.model, job.inputs, count),
+        schedule,
+    )
+
+
+def _time_job(monitor: Monitor, argument: tuple[BackendSpec, Job, int]) -> None:
+    spec, job, count = argument
+    backend = create(spec)
+    try:
+        run = driver(backend).compile(job.model, backend.level, monitor.enter)
+        for _ in range(count):
+            monitor.begin("run")
+            began = time.perf_counter()
+            run(job.inputs)
+            monitor.emit(time.perf_counter() - began)
+    except Exception:
+        # Judging the model tells why.
+        return
+
+
+def node_runs(sandbox: Sandbox, backend: Backend, subject: Subject, schedule: Schedule) -> Runs:
+    """Each node is a model of its own, on its real operands. One that fails is left out."""
+    case, values = subject.case, subject.values
+    assert case is not None and values is not None
+
+    def measure(count: int) -> Runs:
+        runs: Runs = [[] for _ in range(count)]
+        for node in case.graph.nodes:
+            try:
+                job = Job.of(part(case, [node], values), backend)
+            except InvalidGraph:
+                continue
+            times = sandbox.run(_time_job, (backend.spec, job, count)).events
+            name, shape = subject.name_of(node), case.graph.types[node.outputs[0]].shape
+            for run, seconds in zip(runs, times, strict=False) if len(times) == count else ():
+                start = run[-1].start + run[-1].seconds if run else 0.0
+                run.append(Kernel(name, record(node.op).kind, start, seconds, shape))
+        return runs
+
+    return _repeated(measure, schedule)
+
+
+def table_of(runs: Runs) -> list[Timing]:
+    """In the order of the first run. A kernel that runs several times has a row for each."""
+    alike = [run for run in runs if len(run) == len(runs[0])]
+    columns = list(zip(*alike, strict=True))
+    medians = [statistics.median(kernel.seconds for kernel in column) for column in columns]
+    total = sum(medians) or 1.0
+    return [
+        Timing(column[0].name, column[0].operator, seconds, seconds / total, column[0].shape)
+        for column, seconds in zip(columns, medians, strict=True)
+    ]
+
+
+def chrome_trace(runs: Runs) -> dict[str, Any]:
+    """The runs one after another, in microseconds."""
+    events, clock = [], 0.0
+    for number, run in enumerate(filter(None, runs), 1):
+        first = min(kernel.start for kernel in run)
+        length = max(kernel.start + kernel.seconds for kernel in run) - first
+        for name, operator, start, seconds, shape in [
+            Kernel(f"run {number}", "run", first, length, ()),
+            *run,
+        ]:
+            times = {"ts": (clock + start - first) * 1e6, "dur": seconds * 1e6}
+            place = {"ph": "X", "pid": 0, "tid": 0}
+            events.append(
+                {"name": name, "cat": operator, **place, **times, "args": {"shape": shape}}
+            )
+        clock += length
+    return {"traceEvents": events, "displayTimeUnit": "ms"}

@@ -1,0 +1,249 @@
+"""Apache TVM, through Relax's front ends."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
+from random import Random
+from typing import Any, ClassVar
+
+import numpy as np
+
+from neuri.backends.base import Backend, Compiled, Kernel, Script
+from neuri.backends.tflite import TfLite
+from neuri.backends.tvm import instruments, schedules
+from neuri.backends.tvm.build_script import GRAPH_PASSES, LLVM, Recipe
+from neuri.backends.tvm.frontends import FRONT_ENDS, has_converter, import_lines
+from neuri.backends.tvm.validate_options import vet
+
+# Those of the pipelines' passes that a model can do without.
+_FUSING_PASSES = ("FoldConstant", "FuseOps")
+_LOOP_PASSES = ("tirx.StorageRewrite", "tirx.CommonSubexprElim", LLVM)
+# TVM raises the same classes for a missing feature and for a bug, so the words decide.
+_IMPORTER_LIMITS = re.compile(
+    r"not (yet |currently )?supported|unsupported|only .*(supported|supports?)|unknown dtype"
+    r"|requires the input tensor to have float dtype|is unknown at compile time"
+    r"|must be a constant|for Relax frontend|Missing outputs during"
+    r"|does not support(?! ShapeExpr)|requires (a statically known|dimensions names to match)",
+    re.IGNORECASE,
+)
+_CODEGEN_LIMITS = re.compile(
+    r"power only applies to float|unknown intrinsic|Unsupported coordinate_transformation_mode"
+    r"|only supports? |Unsupported input dtype"
+)
+_CONVERTER = re.compile(r"onnx_frontend\.py:(?!ONNXGraphImporter)\w+\.")
+# Messages quote whole IR nodes, which bury the point and differ from one model to the next.
+_VERBOSE = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r'ir\.Op\(span=.*?name="([\w.]+)".*?support_level=\d+\)', r"\1"),
+        (r"\.\s+However, (the expression )?(R\.\w+)\(.*", r", in \2"),
+        (r"\.\s+However, the LHS .*", ""),
+        (r"(in source layout)[A-Z]*", r"\1"),
+        (r"(but received) .*(; use MatchCast)", r"\1 none\2"),
+        (r"(or a real number), not '\w+'", r"\1"),
+        (r"(PrimExpr) .* (in function)", r"\1 \2"),
+        (r"(LLVM module verification failed) with the following errors: \n", r"\1: "),
+    )
+]
+
+
+class Tvm(Backend):
+    name = "tvm"
+    formats = tuple(FRONT_ENDS)
+    targets = ("cpu", "cuda")
+    input_sets = 4
+    # TVM's default pipeline does not fuse on the CPU; its pipeline for the target does.
+    levels = ("none", "default", "fused", "all")
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "opt_level": -1,
+        "kind": "llvm",
+        "mtriple": "",
+        "mcpu": "",
+        "mattr": (),
+        "mabi": "",
+        "compile_only": False,
+        "layout": "",
+        "disabled_passes": (),
+        "pass_config": {},
+        "threads": 1,
+        "exec_mode": "bytecode",
+        "schedule_seed": 0,
+        "database": "",
+        "tune_trials": 0,
+        "dump": "",
+    }
+    paths = ("database", "dump")
+    unstored = ("dump", "tune_trials")
+    varied: ClassVar = {
+        "level": "",
+        "disabled_passes": "",
+        "layout": "ConvertLayout",
+        "mcpu": "code for the host's CPU",
+        "schedule_seed": "a sampled schedule",
+    }
+    takes_dynamic = True
+    pass_switch = "disabled_passes"
+    install = "pip install 'neuri-fuzz[tvm]' (in a checkout: make install)"
+
+    def unneeded(self) -> tuple[str, ...]:
+        """PyTorch would cost each process 2 s and 200 MB."""
+        return ("torch",) * (self.spec.format != "torch")
+
+    def load(self) -> str:
+        # It reads this once, as the limit of its pool.
+        threads = max(self.options["threads"], int(os.environ.get("TVM_NUM_THREADS", "1")))
+        os.environ["TVM_NUM_THREADS"] = str(threads)
+        hide_torch = "torch" not in sys.modules and "torch" in self.unneeded()
+        if hide_torch:
+            sys.modules["torch"] = None  # type: ignore[assignment]
+        try:
+            import tvm
+            import tvm.relax.frontend.onnx
+        finally:
+            if hide_torch:
+                del sys.modules["torch"]
+        return str(tvm.__version__)
+
+    def _recipe(self, level: str, **changes: Any) -> Recipe:
+        return Recipe(self.options | changes, level, self.spec.target)
+
+    @property
+    def runs(self) -> bool:
+        return self._recipe(self.level).runs
+
+    def check_options(self) -> None:
+        def traced() -> list[str]:
+            import tvm
+
+            x = tvm.relax.Var("x", tvm.relax.TensorType([2], "float32"))
+            builder, passes = tvm.relax.BlockBuilder(), list[str]()
+            with builder.function("main", [x]):
+                builder.emit_func_output(builder.emit(tvm.relax.op.add(x, x)))
+            plain = Recipe(self.defaults, self.levels[-1], self.spec.target)
+            self._execute(plain, {"module": builder.get()}, instruments.pass_trace(passes, {}))
+            return passes
+
+        vet(self._recipe(self.level), self.spec.target, traced)
+
+    def vary(self, random: Random) -> dict[str, Any]:
+        """The first level takes a third of the time, and shows every fault of the importer."""
+        if self.spec.target != "cpu":
+            return {}
+        if random.random() < 0.45:
+            return {"level": self.levels[0]}
+        options: dict[str, Any] = {
+            "level": random.choice(self.levels[1:-1]),
+            "disabled_passes": (random.choice(_FUSING_PASSES),),
+            "layout": "NHWC",
+        }
+        if self.options["kind"] == "llvm" and self.runs:
+            options |= {"mcpu": "host", "schedule_seed": random.randrange(1, 1 << 30)}
+        return {name: value for name, value in options.items() if random.random() < 0.15}
+
+    def passes(self, level: str) -> list[str]:
+        added = {"default": _LOOP_PASSES, "fused": _FUSING_PASSES, "all": GRAPH_PASSES[1:]}
+        return list(added.get(level, ()))
+
+    def _execute(self, recipe: Recipe, names: dict[str, Any], trace: Any = None) -> None:
+        import tvm
+        from tvm import relax
+
+        names |= vars(schedules) | {"tvm": tvm, "relax": relax, "trace": trace}
+        lines = [*recipe.target_lines(), *recipe.build_lines("[trace]" * (trace is not None))]
+        exec("\n".join(lines), names)
+
+    def _built(self, model: Any, level: str, enter: Callable[[str], None]) -> tuple[Any, Compiled]:
+        """The virtual machine, unless it cannot run here, and the function that runs it."""
+        import tvm
+
+        if self.spec.target == "cuda" and not tvm.cuda().exist:
+            raise RuntimeError("TVM sees no CUDA device, or was built without CUDA")
+        module, inputs, order = FRONT_ENDS[self.spec.format](model, enter)
+        enter("compile")
+        recipe, names, folder = self._recipe(level), {"module": module}, self.options["dump"]
+        passes, modules = list[str](), {"relax": module}
+        try:
+            self._execute(
+                recipe, names, instruments.pass_trace(passes, modules) if folder else None
+            )
+        finally:
+            if folder and "target" in names:
+                instruments.dump(folder, passes, modules, names)
+        if recipe.runs:
+            exec("\n".join(recipe.load_lines()), names)
+        else:
+            # Nothing has asked LLVM for machine code yet.
+            instruments.sources(names["executable"].mod, "asm")
+        machine: Any = names.get("machine")
+        device = names["device"]
+
+        def run(arrays: dict[str, Any]) -> list[Any]:
+            result = machine["main"](*[tvm.runtime.tensor(arrays[n], device) for n in inputs])
+            results = result if isinstance(result, tvm.ir.Array) else [result]
+            results = [results[at] for at in order] or results
+            return [item.numpy() if hasattr(item, "numpy") else np.array(item) for item in results]
+
+        return machine, run
+
+    def compile(self, model: Any, level: str, enter: Callable[[str], None]) -> Compiled:
+        return self._built(model, level, enter)[1]
+
+    def profile(self, model: Any, inputs: dict[str, Any], runs: int) -> list[list[Kernel]]:
+        if self.options["exec_mode"] != "bytecode" or self.spec.target != "cpu":
+            return []
+        machine, run = self._built(model, self.level, lambda stage: None)
+        return instruments.timed_kernels(machine, lambda: run(inputs), runs)
+
+    def has_operator(self, file_format: str, name: str) -> bool | None:
+        return has_converter(file_format, name)
+
+    def script(self, operators: Collection[str]) -> Script:
+        recipe, is_tflite = (
+            self._recipe(self.level, tune_trials=0),
+            self.spec.format == "tensorflow",
+        )
+        imported, lines = import_lines(self.spec.format)
+        lines = [*recipe.helper_lines(), *lines, *recipe.target_lines(), *recipe.build_lines()]
+        arrays = "map(inputs.get, names)" if is_tflite else "inputs.values()"
+        call = f'machine["main"](*[tvm.runtime.tensor(x, device) for x in {arrays}])'
+        running = [
+            *recipe.load_lines(),
+            *[call] * self.runs_twice,
+            f"result = {call}",
+            "results = result if isinstance(result, tvm.ir.Array) else [result]",
+            *["results = [results[at] for at in order]"] * is_tflite,
+            'return [y.numpy() if hasattr(y, "numpy") else np.array(y) for y in results]',
+        ]
+        compiling = [
+            '[kernels.inspect_source("asm") for kernels in executable.mod.imports]',
+            'print("It compiles, and is not run on this machine.")',
+            "sys.exit()",
+        ]
+        threads = self.options["threads"]
+        imports = f'os.environ["TVM_NUM_THREADS"] = "{threads}"\n\n' * (threads > 1)
+        imports += f"import tvm\nfrom tvm import relax\n{imported}"
+        return Script(imports, "\n".join(lines + (running if recipe.runs else compiling)))
+
+    def origin(self, stack: Sequence[str]) -> str:
+        """An importer's fault lies in its converter, whatever that then called."""
+        converters = [frame for frame in stack if _CONVERTER.match(frame)]
+        return super().origin(converters or stack)
+
+    def unsupported(self, stage: str, error: Exception) -> bool:
+        if isinstance(error, NotImplementedError):
+            return True
+        if stage == "convert":
+            return TfLite(self.spec).unsupported(stage, error)
+        limits = _IMPORTER_LIMITS if stage == "import" else _CODEGEN_LIMITS
+        return bool(limits.search(str(error)))
+
+    def gist(self, message: str) -> str:
+        if message.startswith("ConverterError"):
+            return TfLite(self.spec).gist(message)
+        for pattern, replacement in _VERBOSE:
+            message = pattern.sub(replacement, message)
+        return super().gist(message)
+
+
+BACKEND = Tvm

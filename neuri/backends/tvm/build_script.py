@@ -1,0 +1,138 @@
+"""TVM's options as source. The lines that build a model are those of its reproducer."""
+
+import inspect
+import platform
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from neuri.backends.tvm import schedules
+
+GRAPH_PASSES = (
+    "DecomposeOpsForInference",
+    "CanonicalizeBindings",
+    "EliminateCommonSubexpr",
+    "FoldConstant",
+    "RemoveRedundantReshape",
+    "ExpandMatmulOfSum",
+    "ReorderPermuteDimsAfterConcat",
+    "ReorderTakeAfterMatmul",
+    "AdjustMatmulOrder",
+    "CombineParallelMatmul",
+    "DeadCodeElimination",
+)
+# Among the disabled passes, this stands for LLVM's own.
+LLVM = "LLVM"
+_SAME_MACHINE = {"arm64": "aarch64", "amd64": "x86_64"}
+
+
+def _flat(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A key with dots comes as nested ones. The settings of a TIR pass stay one dict."""
+    for key, value in config.items():
+        if isinstance(value, dict) and not re.fullmatch(r"(tirx|s_tir)\.[A-Z]\w+", prefix + key):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+class Recipe:
+    def __init__(self, options: Mapping[str, Any], level: str, device: str) -> None:
+        self.options, self._level, self._device = options, level, device
+        self._disabled = list(options["disabled_passes"])
+        self.pass_config = dict(_flat(options["pass_config"]))
+
+    @property
+    def runs(self) -> bool:
+        """Whether this machine can run the code."""
+        arch, *rest = self.options["mtriple"].split("-")
+        here = platform.machine().lower()
+        is_here = _SAME_MACHINE.get(arch, arch) == _SAME_MACHINE.get(here, here) and "linux" in rest
+        return (is_here or not arch) and not self.options["compile_only"]
+
+    @property
+    def host(self) -> dict[str, Any]:
+        options = self.options
+        host = {"kind": options["kind"]}
+        host |= {key: options[key] for key in ("mtriple", "mcpu", "mabi") if options[key]}
+        host |= {"mattr": list(options["mattr"])} if options["mattr"] else {}
+        if options["kind"] == "llvm" and (self._level == "none" or LLVM in self._disabled):
+            host["opt-level"] = 0
+        return host | ({"num-cores": options["threads"]} if options["threads"] > 1 else {})
+
+    def target_lines(self) -> list[str]:
+        """They set `device` and `target`."""
+        texts = {key: ascii(value) for key, value in self.host.items()}
+        if self.host.get("mcpu") == "host":
+            texts["mcpu"] = "tvm.target.codegen.llvm_get_system_cpu()"
+        host = "{" + ", ".join(f"{key!a}: {text}" for key, text in texts.items()) + "}"
+        lines = [f"device, target = tvm.{self._device}(), tvm.target.Target({host})"]
+        gpu = "target = tvm.target.Target(tvm.target.Target.from_device(device), target)"
+        return lines + [gpu] * (self._device == "cuda")
+
+    def _context(self, instruments: str) -> str:
+        level = self.options["opt_level"]
+        context: dict[str, Any] = {"opt_level": 3 * (self._level != "none") if level < 0 else level}
+        context |= {"disabled_pass": self._disabled} if self._disabled else {}
+        context |= {"config": self.pass_config} if self.pass_config else {}
+        words = [f"{key}={value!a}" for key, value in context.items()]
+        return ", ".join(words + [f"instruments={instruments}"] * bool(instruments))
+
+    def _scheduling(self) -> Iterator[str]:
+        options = self.options
+        seed, folder, threads = options["schedule_seed"], options["database"], options["threads"]
+        if seed or folder:
+            yield 'module = relax.get_pipeline("zero")(module)'
+        if options["tune_trials"]:
+            yield f"tune(module, target, {folder!a}, {options['tune_trials']}, {threads})"
+        if folder:
+            yield "meta_schedule()"
+            yield "with target:"
+            yield f"    module = relax.transform.MetaScheduleApplyDatabase({folder!a})(module)"
+        if seed:
+            yield f"module = scheduled(module, {seed}, {max(threads, 2)})"
+
+    def _build(self) -> str:
+        # Only the target's pipeline binds loops to a GPU's threads. C has none.
+        fuses = self._level in ("fused", "all") or self._device == "cuda"
+        if self.options["kind"] == "c":
+            arguments = 'relax.get_pipeline("zero")(module), target' if fuses else "module, target"
+        else:
+            arguments = (
+                "module, target" + ", relax_pipeline=relax.get_default_pipeline(target)" * fuses
+            )
+        if (mode := self.options["exec_mode"]) == "bytecode":
+            return f"tvm.compile({arguments})"
+        return f"relax.build({arguments}, exec_mode={mode!a})"
+
+    def build_lines(self, instruments: str = "") -> list[str]:
+        """From `module` to `executable`."""
+        # BatchNorm has no kernel until it is decomposed.
+        names = GRAPH_PASSES if self._level == "all" else GRAPH_PASSES[:1]
+        steps = [
+            f"module = relax.transform.{n}()(module)" for n in names if n not in self._disabled
+        ]
+        if layout := self.options["layout"]:
+            layouts = {"relax.nn.conv2d": [layout, layout.replace("N", "O").replace("C", "I")]}
+            steps.append(f"module = relax.transform.ConvertLayout({layouts!a})(module)")
+        steps += [*self._scheduling(), f"executable = {self._build()}"]
+        context = f"with tvm.transform.PassContext({self._context(instruments)}):"
+        return [context, *[f"    {step}" for step in steps]]
+
+    def load_lines(self) -> list[str]:
+        """From `executable` to `machine`."""
+        if self.options["kind"] != "c":
+            return ["machine = relax.VirtualMachine(executable, device)"]
+        return [
+            "import tempfile",
+            "with tempfile.TemporaryDirectory() as folder:",
+            '    executable.export_library(f"{folder}/model.so")',
+            '    library = tvm.runtime.load_module(f"{folder}/model.so")',
+            "machine = relax.VirtualMachine(library, device)",
+        ]
+
+    def helper_lines(self) -> list[str]:
+        """The functions that `build_lines` calls."""
+        seed, folder = self.options["schedule_seed"], self.options["database"]
+        needed: list[Any] = [schedules.meta_schedule] * bool(seed or folder)
+        needed += [schedules.sampled, schedules.scheduled] * bool(seed)
+        return list(map(inspect.getsource, needed))

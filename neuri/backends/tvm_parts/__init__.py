@@ -1,1 +1,0 @@
-"""What the TVM back end is made of."""

@@ -1,0 +1,1 @@
+"""From keys on the command line to typed settings."""

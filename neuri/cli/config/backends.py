@@ -1,0 +1,94 @@
+"""Turning the keys of back ends and model types into specs, inferring what is left out."""
+
+import shutil
+import sys
+from dataclasses import replace
+
+from neuri.abstract.op import FORMAT_DTYPES
+from neuri.backends.base import BackendSpec
+from neuri.backends.registry import BUILT_IN, EAGER, create, find
+from neuri.cli.config.schema import BackendKeys, Config
+from neuri.cli.config.settings import path
+from neuri.errors import UsageError, unknown
+
+_COMPILERS = {"onnx": "onnxruntime", "torch": "pt2", "tensorflow": "xla"}
+_TAKERS = {"TorchScript": ("torchjit", "torch_eager", "onnxruntime"), "TFLite": ("tflite", "tvm")}
+
+
+def _type(name: str) -> str:
+    return str(path(name).absolute()) if name.endswith(".py") else name
+
+
+def _python(text: str | None) -> str | None:
+    if text is None:
+        return None
+    given = path(text)
+    found = shutil.which(given / "bin" / "python" if given.is_dir() else given)
+    if found is None:
+        raise UsageError(f"backend.python: {text} is not a program or a virtual environment")
+    # Not resolved: a link to the interpreter is what selects a virtual environment.
+    return str(path(found).absolute())
+
+
+def check_backend_keys(config: Config) -> None:
+    """Refuse a typo before any file is read."""
+    if config.model.type not in (None, *FORMAT_DTYPES):
+        raise unknown("model.type", str(config.model.type), FORMAT_DTYPES)
+    if config.cmp.with_ and config.cmp.with_.type is None:
+        raise UsageError("cmp.with needs a type, as in cmp.with='{type:tvm}'")
+    for keys in (config.backend, config.cmp.with_):
+        if keys and keys.type:
+            find(_type(keys.type))
+
+
+def _spec(keys: BackendKeys, name: str, model_type: str | None, insist: bool) -> BackendSpec:
+    """Unless it must have the model type, a back end that lacks it gets its own."""
+    kind = find(_type(name))
+    formats, options = kind.formats, dict(keys.options)
+    for key, value in keys.options.items():
+        if key in kind.paths and value and isinstance(value, str):
+            options[key] = str(path(value).absolute())
+        elif isinstance(kind.defaults.get(key), tuple) and isinstance(value, str):
+            options[key] = [value]
+    chosen = model_type if model_type and (insist or model_type in formats) else formats[0]
+    python = _python(keys.python)
+    return BackendSpec(_type(name), keys.optmax, keys.target, options, chosen, python=python)
+
+
+def backend_specs(
+    config: Config, file_type: str | None = None, compiled: bool = True
+) -> tuple[BackendSpec, ...]:
+    """The back end under test, then the one to compare with if there is one.
+
+    `file_type` is that of a model at hand. Unless `compiled`, a framework defaults to eager mode.
+    """
+    check_backend_keys(config)
+    stated, gradients = config.model.type, config.mgen.grad_check
+    model_type = stated or file_type or ("torch" if gradients else None)
+    defaults = _COMPILERS if compiled else _COMPILERS | EAGER
+    name = config.backend.type or defaults[model_type or "onnx"]
+    specs = [replace(_spec(config.backend, name, model_type, bool(stated)), gradients=gradients)]
+    if (keys := config.cmp.with_) and keys.type:
+        first, second = specs[0], _spec(keys, keys.type, specs[0].format, insist=False)
+        kind = find(second.type)
+        second = replace(second, gradients=gradients and kind.has_gradients)
+        if kind.one_level_per_process and second.type == first.type and not second.python:
+            second = replace(second, python=sys.executable)
+        specs.append(second)
+    for spec in specs:
+        create(spec)
+    return tuple(specs)
+
+
+def specs_for_file(
+    config: Config, model_type: str, file_format: str | None
+) -> tuple[BackendSpec, ...]:
+    """`file_format` is that of a framework's own file, which only some back ends take."""
+    takers = _TAKERS.get(file_format or "", ())
+    if takers and not config.backend.type:
+        config = replace(config, backend=replace(config.backend, type=takers[0]))
+    specs = backend_specs(config, model_type)
+    for spec in specs:
+        if takers and spec.type in BUILT_IN and spec.type not in takers:
+            raise UsageError(f"{file_format} is for {', '.join(takers)}, not {spec.type}")
+    return specs

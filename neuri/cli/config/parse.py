@@ -1,0 +1,66 @@
+"""Between the keys that a user types and the typed Config, with a suggestion for each typo."""
+
+import dataclasses
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from neuri.cli.config.schema import BackendKeys, CompareKeys, Config
+from neuri.errors import UsageError, closest, unknown
+
+_OPEN_ENDED = ("backend.options", "cmp.with.options", "model.sizes")
+
+
+def as_typed(config: Config) -> dict[str, Any]:
+    """The configuration under the names that a user types."""
+    tree = dataclasses.asdict(config)
+    tree["cmp"] = {name.rstrip("_"): value for name, value in tree["cmp"].items()}
+    return tree
+
+
+def _paths(tree: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        path = f"{prefix}{name}"
+        yield path, value
+        if isinstance(value, dict) and path not in _OPEN_ENDED:
+            yield from _paths(value, f"{path}.")
+
+
+@cache
+def _known() -> dict[str, Any]:
+    return dict(_paths(as_typed(Config(cmp=CompareKeys(with_=BackendKeys())))))
+
+
+def check_key(key: str) -> None:
+    if key in _known() or key.startswith(tuple(f"{path}." for path in _OPEN_ENDED)):
+        return
+    leaves = [path for path in _known() if "." in path]
+    # A right name under the wrong section, or under none, is the commonest slip.
+    last = key.rpartition(".")[2]
+    misplaced = [path for path in leaves if path.endswith(f".{last}")]
+    if misplaced and not closest(key, leaves, 0.85):
+        raise UsageError(f"unknown key {key!r}; did you mean {closest(key, misplaced, 0)!r}?")
+    raise unknown("key", key, leaves)
+
+
+def parse(tree: dict[str, Any], defaults: Config) -> Config:
+    for path, value in _paths(tree):
+        if not (isinstance(value, dict) and value and path not in _known()):
+            check_key(path)
+        section = _known().get(path)
+        is_group = isinstance(value, dict) or (value is None and path == "cmp.with")
+        if isinstance(section, dict) and not is_group:
+            example = f"{path}.{next(iter(section), 'NAME')}=..."
+            raise UsageError(f"{path} is a group of keys; set them as in {example}")
+    if "with" in tree.get("cmp", {}):
+        tree["cmp"]["with_"] = tree["cmp"].pop("with")
+    try:
+        config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(defaults), tree))
+    except OmegaConfBaseException as error:
+        key = str(error.full_key).replace("with_", "with")
+        raise UsageError(f"{key}: {str(error).splitlines()[0]}") from error
+    assert isinstance(config, Config)
+    return config

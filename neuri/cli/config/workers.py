@@ -1,0 +1,54 @@
+"""Turning the keys that say where tests run into a sandbox or a crew's settings."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from neuri.backends.base import BackendSpec
+from neuri.backends.registry import create, with_eager
+from neuri.cli.config.schema import Config
+from neuri.cli.config.settings import duration, listed, positive
+from neuri.errors import UsageError
+from neuri.execution.sandbox.client import Sandbox
+from neuri.fuzzer.workers.pool import Cluster, Workplace
+from neuri.generators.patches import locate
+from neuri.util.safe_read import read_bytes
+
+# A user's model may be far larger than a generated one, and take so many times as long.
+PATIENCE = 3
+
+
+def cores() -> int:
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return count or 1
+
+
+def _limits(config: Config, specs: Sequence[BackendSpec], patience: float) -> tuple[float, float]:
+    given = positive("fuzz.test_timeout", config.fuzz.test_timeout)
+    timeout = given or patience * sum(create(spec).timeout for spec in with_eager(specs))
+    return float(timeout), float(positive("fuzz.max_memory", config.fuzz.max_memory))
+
+
+def sandbox_for(
+    config: Config, specs: Sequence[BackendSpec], patience: float = PATIENCE
+) -> Sandbox:
+    timeout, memory = _limits(config, specs, patience)
+    return Sandbox(specs, timeout, ["neuri.execution.executor"], memory)
+
+
+def _cluster(config: Config, specs: Sequence[BackendSpec]) -> Cluster | None:
+    if (address := config.fuzz.cluster) is None:
+        return None
+    # With no host, Dask would look for one by way of a public address.
+    if not re.fullmatch(r"((tcp|tls)://)?([\w.-]+|\[[\da-fA-F:.]+\]):\d{1,5}", address):
+        raise UsageError(f"fuzz.cluster must be of the form tcp://HOST:PORT, not {address!r}")
+    paths = {str(name): locate(str(name)) for name in listed(config.mgen.patch_requires)}
+    paths |= {spec.type: spec.type for spec in specs if spec.type.endswith(".py")}
+    files = {name: read_bytes(Path(path)) for name, path in paths.items()}
+    return Cluster(address, duration("fuzz.cluster_wait", config.fuzz.cluster_wait), files)
+
+
+def workplace(config: Config, specs: Sequence[BackendSpec]) -> Workplace:
+    cluster, jobs = _cluster(config, specs), positive("fuzz.jobs", config.fuzz.jobs)
+    return Workplace(jobs if cluster else jobs or cores(), *_limits(config, specs, 1), cluster)

@@ -1,0 +1,177 @@
+"""What the commands that run a saved model share."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from neuri.abstract.graph import Case
+from neuri.analysis.loaded_model import InputKeys, Subject, load_subject
+from neuri.analysis.run_model import Judgement, execute
+from neuri.backends.base import Backend, BackendSpec
+from neuri.backends.registry import create, eager_of, find, storable
+from neuri.cli.config import settings
+from neuri.cli.config.backends import backend_specs, specs_for_file
+from neuri.cli.config.schema import BackendKeys, Config
+from neuri.cli.config.workers import PATIENCE, sandbox_for
+from neuri.cli.output.console import plural, say, warn
+from neuri.errors import UsageError
+from neuri.execution.driving import native_weights, unoptimised
+from neuri.execution.executor import Bench
+from neuri.execution.health import check_options
+from neuri.execution.sandbox.client import Sandbox
+from neuri.formats.dot import INSTALL_HINT
+from neuri.formats.model_file import ModelFile, open_model
+from neuri.report.finding import ISSUE, SCRIPT, describe, stored_backend, write_finding
+from neuri.triage.pipeline import diagnose
+
+
+class Sandboxes(ExitStack):
+    """One for each choice of back ends."""
+
+    def __init__(self, config: Config, patience: float = PATIENCE) -> None:
+        super().__init__()
+        self._config = config
+        self._patience = patience
+        self._open: dict[str, Sandbox] = {}
+
+    def of(self, specs: tuple[BackendSpec, ...]) -> Sandbox:
+        if repr(specs) not in self._open:
+            sandbox = self.enter_context(sandbox_for(self._config, specs, self._patience))
+            for spec in specs:
+                check_options(sandbox, spec)
+            self._open[repr(specs)] = sandbox
+        return self._open[repr(specs)]
+
+
+def _trusted(stored: BackendSpec, path: Path) -> BackendSpec:
+    """A report folder may come from anyone, and must not choose code to run."""
+    if stored.type.endswith(".py") or stored.python:
+        python = f" backend.python={stored.python}" if stored.python else ""
+        raise UsageError(
+            f"{path} was found with code outside neuri; name it: backend.type={stored.type}{python}"
+        )
+    return stored
+
+
+def _without_paths(stored: BackendSpec, path: Path, given: Mapping[str, Any]) -> BackendSpec:
+    """Nor may it choose files to read or write."""
+    stored = storable(stored)
+    for key in find(stored.type).paths:
+        if stored.options.get(key) and key not in given:
+            keys = f"backend.type={stored.type} backend.options.{key}={stored.options[key]}"
+            raise UsageError(f"{path} was found with files outside its folder; name them: {keys}")
+    return stored
+
+
+def _specs(config: Config, file: ModelFile) -> tuple[BackendSpec, ...]:
+    """With no back end named, a finding replays on its own."""
+    stored = stored_backend(file.folder)
+    first, *others = specs_for_file(
+        config, file.model_type, file.foreign and file.foreign.file_format
+    )
+    if stored and config.backend == BackendKeys():
+        first = _without_paths(_trusted(stored, file.path), file.path, {})
+    elif stored:
+        # A wrong gradient shows only when gradients are computed.
+        gradients = first.gradients or (stored.gradients and create(first).has_gradients)
+        first = replace(first, gradients=gradients, other_example=stored.other_example)
+    return (first, *others)
+
+
+def spec_for_recheck(config: Config, folder: Path, name: str) -> BackendSpec | None:
+    """The finding's own settings under the user's. None if the user names another back end."""
+    stored, keys = stored_backend(folder), config.backend
+    assert stored is not None
+    asked = backend_specs(replace(config, backend=replace(keys, options={})))[0]
+    if keys.type and create(asked).name != name:
+        return None
+    own_type = asked.type if keys.type else stored.type
+    # The point may be to try another build, so the one that it was found in is not insisted on.
+    _trusted(replace(stored, type="" if keys.type else stored.type, python=None), folder)
+    stored = _without_paths(replace(stored, type=own_type), folder, keys.options)
+    return replace(
+        stored,
+        python=asked.python,
+        optmax=stored.optmax and keys.optmax,
+        target=stored.target if keys.target == BackendKeys.target else keys.target,
+        options={**stored.options, **keys.options},
+    )
+
+
+class Replayed(NamedTuple):
+    subject: Subject
+    sandbox: Sandbox
+    backends: list[Backend]
+    judgements: list[Judgement]
+
+    @property
+    def failed(self) -> Judgement | None:
+        return next((j for j in self.judgements if j.outcome.verdict.is_bug), None)
+
+
+def opened(
+    config: Config, file: ModelFile, sandboxes: Sandboxes
+) -> tuple[Subject, Sandbox, list[Backend]]:
+    raw_input = None if config.cmp.raw_input is None else settings.path(config.cmp.raw_input)
+    seed = settings.seed("mgen.seed", config.mgen.seed)
+    specs = _specs(config, file)
+    sandbox, backends = sandboxes.of(specs), [create(spec) for spec in specs]
+    subject = load_subject(
+        file,
+        InputKeys(config.cmp.oracle, raw_input, seed, config.model.sizes),
+        partial(native_weights, sandbox, eager_of(backends[0])),
+        partial(unoptimised, sandbox, backends[0]),
+    )
+    return subject, sandbox, backends
+
+
+def judged(config: Config, path: Path, sandboxes: Sandboxes) -> Replayed:
+    subject, sandbox, backends = opened(config, open_model(path), sandboxes)
+    return Replayed(subject, sandbox, backends, execute(subject, sandbox, backends))
+
+
+def case_for(subject: Subject, purpose: str) -> Case:
+    if subject.case is None:
+        is_torch = subject.file.model_type == "torch" and purpose != "converted"
+        advice = "; model_convert makes an ONNX model of it" * is_torch
+        raise UsageError(f"{subject.file.path} cannot be {purpose}: {subject.obstacle}{advice}")
+    return subject.case
+
+
+def save_finding(
+    config: Config, replayed: Replayed, failed: Judgement, folder: Path, must_reduce: bool = False
+) -> None:
+    subject, spec, bench = replayed.subject, failed.backend.spec, Bench(replayed.sandbox)
+    whole, picture = case_for(subject, "made into a finding"), settings.picture(config)
+    case, outcome = failed.small or whole, failed.outcome
+    if not subject.file.graph or subject.stored or subject.stored_gradients or subject.file.text:
+        outcome = bench.examine(spec, case)
+    if not outcome.verdict.is_bug:
+        raise UsageError(
+            f"{subject.file.path} cannot be made into a finding: its graph's results agree with "
+            "the reference, so the difference comes from the file or from what it is compared with"
+        )
+    if folder.resolve() == subject.file.folder.resolve():
+        raise UsageError(f"cmp.save={folder} would replace the model; choose another folder")
+    reduce, seconds = must_reduce or config.fuzz.reduce, settings.reduce_seconds(config)
+    diagnosis = diagnose(bench, spec, case, outcome, reduce, seconds)
+    diagnosis.nodes_before = len(whole.graph.nodes)
+    finding = describe(diagnosis, replayed.sandbox.version(spec), None)
+    settings.known_bugs(config).label(finding)
+    written = write_finding(folder, diagnosis, finding, picture)
+    count, runs = len(finding["ops"]), finding["reproduced"]
+    say(finding["title"])
+    say(f"  nodes:      {count} of {diagnosis.nodes_before}: {', '.join(finding['ops'][:12])}")
+    say(f"  failure:    {finding['summary']}")
+    say(f"  culprit:    {finding['culprit'] or 'unknown'}")
+    say(f"  reproduced: {runs['failures']} of {plural(runs['runs'], 'time')}")
+    if finding["known"]:
+        say(f"  known:      {finding['link'] or 'yes'}")
+    if diagnosis.out_of_time:
+        say("The reduction ran out of time; fuzz.reduce_time gives it more.")
+    say(f"Wrote {folder}: {SCRIPT} {finding['script']}, and {ISSUE} is the report to file.")
+    if "graph.dot" in written:
+        warn(INSTALL_HINT)

@@ -1,0 +1,168 @@
+"""What a campaign shows while it runs and when it ends."""
+
+import shlex
+from typing import Self
+
+from rich.live import Live
+from rich.panel import Panel
+from rich.table import Table
+from rich.text import Text
+
+from neuri.cli.output.console import console, invocation, plural, say, warn
+from neuri.cli.output.findings import print_findings
+from neuri.formats.dot import INSTALL_HINT
+from neuri.fuzzer.campaign import Campaign
+from neuri.oracles.verdict import Verdict
+from neuri.report.finding import Finding, ranked
+from neuri.report.html import Page
+from neuri.report.summary import Summary, clock
+
+_FIRST_LINE_AFTER, _LONGEST_PAUSE = 5.0, 60.0
+_LIVE_FINDINGS = 8
+
+
+def _speed(summary: Summary) -> str:
+    rate = summary.tests / max(summary.seconds, 1e-3)
+    return f"{rate:,.0f}/s" if rate >= 10 else f"{rate:.1f}/s"
+
+
+def _verdicts(summary: Summary) -> str:
+    counts = [(verdict, summary.verdicts[verdict]) for verdict in Verdict]
+    return ", ".join(f"{count:,} {verdict}" for verdict, count in counts if count) or "none yet"
+
+
+def _title(campaign: Campaign) -> str:
+    pairs = zip(campaign.backends, campaign.versions, strict=True)
+    return " and ".join(backend.describe(version) for backend, version in pairs)
+
+
+def _hit(campaign: Campaign) -> dict[str, Finding]:
+    """This run's findings."""
+    return {name: campaign.findings.all[name] for name in campaign.findings.hit}
+
+
+def _panel(campaign: Campaign) -> Panel:
+    summary, settings, hit = campaign.summary, campaign.settings, campaign.findings.hit
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="dim", no_wrap=True, min_width=9)
+    grid.add_column()
+    grid.add_row(
+        "time",
+        clock(summary.seconds) + (f" of {clock(settings.seconds)}" if settings.seconds else ""),
+    )
+    limit = f" of {settings.max_tests:,}" if settings.max_tests else ""
+    workers = plural(len(campaign.roster), "worker")
+    grid.add_row("tests", f"{summary.tests:,}{limit} at {_speed(summary)} on {workers}")
+    grid.add_row("verdicts", _verdicts(summary))
+    grid.add_row(
+        "operators",
+        f"{len(summary.ops)} seen, {plural(len(campaign.support.gaps), 'known gap')} avoided",
+    )
+    if campaign.last_find is None:
+        grid.add_row("findings", "none yet")
+    else:
+        ago = clock(summary.seconds - campaign.last_find)
+        grid.add_row(
+            "findings",
+            Text(
+                f"{len(hit)} from {plural(hit.total(), 'failure')}, the last {ago} ago", "bold red"
+            ),
+        )
+    for name, finding in ranked(_hit(campaign))[:_LIVE_FINDINGS]:
+        grid.add_row(
+            "", Text(f"{hit[name]:>5} x {name}{' (known)' * finding['known']}", no_wrap=True)
+        )
+    if len(hit) > _LIVE_FINDINGS:
+        grid.add_row("", f"and {len(hit) - _LIVE_FINDINGS} more")
+    return Panel(grid, title=Text(f"neuri: {_title(campaign)}"), subtitle="Ctrl-C stops and saves")
+
+
+class Screen:
+    """A live panel on a terminal, and plain lines elsewhere."""
+
+    def __init__(self) -> None:
+        output = console()
+        is_live = output.is_terminal and not output.is_dumb_terminal
+        self._live = Live(console=output, auto_refresh=False, transient=True) if is_live else None
+        self._next = -1.0
+        self._announced: set[str] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def __call__(self, campaign: Campaign) -> None:
+        """A log on a full disk does not end the campaign. A reader that has gone does."""
+        try:
+            self._show(campaign)
+        except BrokenPipeError:
+            raise
+        except OSError:
+            pass
+
+    def _show(self, campaign: Campaign) -> None:
+        summary, settings = campaign.summary, campaign.settings
+        if self._next < 0:
+            say(f"Fuzzing {_title(campaign)} into {settings.root}, with fuzz.seed={settings.seed}")
+            self._next = 0.0 if self._live else _FIRST_LINE_AFTER
+        if self._live:
+            if summary.seconds >= self._next:
+                self._next = summary.seconds + 0.25
+                self._live.start()
+                self._live.update(_panel(campaign), refresh=True)
+            return
+        for name in sorted(campaign.findings.hit.keys() - self._announced):
+            self._announced.add(name)
+            known = " (known)" * campaign.findings.all[name]["known"]
+            say(f"[{clock(summary.seconds)}] found {name}{known}")
+        if summary.seconds >= self._next:
+            self._next += min(max(_FIRST_LINE_AFTER, summary.seconds / 10), _LONGEST_PAUSE)
+            say(
+                f"[{clock(summary.seconds)}] {plural(summary.tests, 'test')} "
+                f"at {_speed(summary)}: {_verdicts(summary)}; "
+                f"{plural(len(self._announced), 'finding')}"
+                + f"; {plural(len(campaign.roster), 'worker')}"
+                * bool(campaign.roster.cluster)
+            )
+
+
+def _list_findings(campaign: Campaign) -> None:
+    findings, hit = campaign.findings, _hit(campaign)
+    if hit:
+        new = sum(findings.is_new(name) and not finding["known"] for name, finding in hit.items())
+        known = sum(finding["known"] for finding in hit.values())
+        counts = f"{new} new" + f", {known} known" * bool(known)
+        say(f"{plural(len(hit), 'finding')} ({counts}) in {findings.folder}:")
+        print_findings(hit, findings.hit)
+        if not all(finding["finished"] for finding in hit.values()):
+            say("The next run on this folder examines the unfinished ones first.")
+        first = shlex.quote(f"model.path={findings.folder / ranked(hit)[0][0]}")
+        say(f"Replay one with: {invocation()} model_exec {first}")
+    elif failures := campaign.summary.failed:
+        say(f"{plural(failures, 'test')} failed, but none could be saved.")
+    else:
+        say("No bug was found.")
+    if earlier := len(findings.all) - len(hit):
+        say(f"{findings.folder} also holds {plural(earlier, 'finding')} that this run did not hit.")
+
+
+def conclude(campaign: Campaign) -> None:
+    summary = campaign.summary
+    say(
+        f"\n{'Interrupted after' if campaign.interrupted else 'Ran'} "
+        f"{plural(summary.tests, 'test')} in {summary.seconds:.1f} s ({_speed(summary)}): "
+        f"{_verdicts(summary)}."
+    )
+    for backend in campaign.backends:
+        if not backend.runs:
+            say(f"{backend.name} only compiled the models: none was run, and no result was judged.")
+    for reason, count in campaign.invalid_reasons.most_common(3):
+        say(f"{plural(count, 'test')} could not be made or judged, by no fault of the compiler:")
+        say(f"  {reason.strip().splitlines()[-1]}")
+    _list_findings(campaign)
+    say(f"The report is {Page(campaign.settings.root).path}, and the counts are in summary.json.")
+    if campaign.findings.drawn_as_source:
+        warn(INSTALL_HINT)

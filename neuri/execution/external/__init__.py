@@ -1,0 +1,1 @@
+"""A back end in another Python environment (`backend.python`)."""

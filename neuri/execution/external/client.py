@@ -1,0 +1,140 @@
+"""A back end whose compiler lives in another Python environment, behind a pipe."""
+
+import faulthandler
+import inspect
+import os
+import signal
+import subprocess
+from collections.abc import Callable
+from multiprocessing.connection import Pipe
+from typing import Any
+
+import neuri
+from neuri.backends.base import Backend, Compiled, Kernel
+from neuri.execution.external.server import send
+from neuri.util.uploaded_files import here
+
+# Only this package is lent to the other environment, so that its own compiler is the one found.
+_START = """
+import sys
+del sys.path[0]
+import importlib.util
+spec = importlib.util.spec_from_file_location("neuri", sys.argv[1])
+sys.modules["neuri"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["neuri"])
+from neuri.execution.external.server import serve
+serve(int(sys.argv[2]))
+"""
+
+
+class RemoteError(Exception):
+    """Raised under the name of the original's class."""
+
+    is_unsupported = False
+    stack: tuple[str, ...] = ()
+
+
+class _Process:
+    def __init__(self, backend: Backend) -> None:
+        self._connection, theirs = Pipe()
+        command = [str(backend.spec.python), "-c", _START, neuri.__file__, str(theirs.fileno())]
+        self._child = subprocess.Popen(command, pass_fds=[theirs.fileno()])
+        theirs.close()
+        kind, is_file = type(backend), backend.spec.type.endswith(".py")
+        path = here(backend.spec.type) if is_file else inspect.getfile(kind)
+        send(self._connection, path, kind.__name__, backend.spec)
+
+    def close(self) -> None:
+        self._connection.close()
+        self._child.kill()
+        self._child.wait()
+
+    def ask(self, *request: Any, enter: Callable[[str], None] = print) -> Any:
+        # A request that was left in the middle would have its answer taken for the next one's.
+        interruption: BaseException | None = None
+        try:
+            send(self._connection, *request)
+            while (answer := self._connection.recv())[0] == "stage":
+                try:
+                    enter(answer[1])
+                except BaseException as raised:
+                    interruption = raised
+        except (EOFError, OSError):
+            self._die_likewise()
+        if interruption:
+            raise interruption
+        if answer[0] == "failed":
+            name, text, lacking, stack = answer[1]
+            raise type(name, (RemoteError,), {"is_unsupported": lacking, "stack": stack})(text)
+        return answer[1]
+
+    def _die_likewise(self) -> None:
+        """The keeper then reports it as it does any crash."""
+        code = self._child.wait()
+        if code < 0:
+            faulthandler.disable()
+            if -code != signal.SIGKILL:
+                signal.signal(-code, signal.SIG_DFL)
+            os.kill(os.getpid(), -code)
+        os._exit(code)
+
+
+_MOST_PROCESSES = 4
+# By worker and back end, the last used last. They are in their worker's group, and die with it.
+_processes: dict[tuple[int, str], _Process] = {}
+
+
+class Remote(Backend):
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._key = os.getpid(), repr(backend.spec)
+
+    def _process(self) -> _Process:
+        if self._key not in _processes:
+            _processes[self._key] = _Process(self._backend)
+            _processes[self._key].ask("load")
+        _processes[self._key] = _processes.pop(self._key)
+        if len(_processes) > _MOST_PROCESSES:
+            _processes.pop(next(iter(_processes))).close()
+        return _processes[self._key]
+
+    def load(self) -> str:
+        process = _Process(self._backend)
+        try:
+            return str(process.ask("load"))
+        finally:
+            process.close()
+
+    def compile(self, model: Any, level: str, enter: Callable[[str], None]) -> Compiled:
+        process = self._process()
+        process.ask("compile", model, level, enter=enter)
+        return lambda inputs: process.ask("run", inputs)
+
+    def unsupported(self, stage: str, error: Exception) -> bool:
+        return isinstance(error, RemoteError) and error.is_unsupported
+
+    def passes(self, level: str) -> list[str]:
+        return list(self._process().ask("passes", level))
+
+    def fired(self, model: Any) -> list[str]:
+        return list(self._process().ask("fired", model))
+
+    def check_options(self) -> None:
+        self._process().ask("check_options")
+
+    def profile(self, model: Any, inputs: dict[str, Any], runs: int) -> list[list[Kernel]]:
+        return list(self._process().ask("profile", model, inputs, runs))
+
+    def has_operator(self, file_format: str, name: str) -> bool | None:
+        return self._process().ask("has_operator", file_format, name)
+
+    def native(self, model: Any) -> dict[str, bytes]:
+        return dict(self._process().ask("native", model))
+
+    def native_weights(self, path: str) -> Any:
+        return self._process().ask("native_weights", path)
+
+
+def driver(backend: Backend) -> Backend:
+    """What to call `load` and `compile` on."""
+    return Remote(backend) if backend.spec.python else backend

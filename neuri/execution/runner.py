@@ -1,0 +1,113 @@
+"""Running one model on one back end, inside a worker."""
+
+import re
+
+from neuri.abstract.tensor import Arrays
+from neuri.backends.base import Backend, Compiled, stack_of
+from neuri.execution.external.client import RemoteError, driver
+from neuri.execution.external.server import as_array
+from neuri.execution.job import Job
+from neuri.execution.sandbox.shared_state import Monitor
+from neuri.oracles.verdict import Outcome, Verdict
+
+_LONGEST_MESSAGE = 4000
+_FULL_DISK = re.compile("No space left on device|Disk quota exceeded")
+COMPILED = Outcome(Verdict.PASS, "compile")
+
+
+def succeeded(result: Arrays | Outcome) -> bool:
+    return not isinstance(result, Outcome) or result.verdict is Verdict.PASS
+
+
+class _FarEnough(BaseException):
+    pass
+
+
+def _abridged(text: str) -> str:
+    """A compiler's log can have the point at either end, or in a line that says `error:`."""
+    if len(text) <= _LONGEST_MESSAGE:
+        return text
+    half = _LONGEST_MESSAGE // 2
+    errors = [line[:half] for line in text.splitlines() if ": error: " in line][:1]
+    start = text[:half].rpartition("\n")[0] or text[:half]
+    return "\n".join([start, "...", *[f"{line}\n..." for line in errors], text[-half:]])
+
+
+class Runner:
+    def __init__(self, backend: Backend, monitor: Monitor) -> None:
+        self.backend = backend
+        self.monitor = monitor
+        self._driver = driver(backend)
+        self._compiled: Compiled | None = None
+
+    def run(self, job: Job, keep: bool = False) -> Arrays | Outcome:
+        """Return the outputs, or how it failed. With `keep`, `rerun` may follow."""
+        backend = self.backend
+        result = self._attempt(job, backend.level, keep=keep)
+        lacking = isinstance(result, Outcome) and result.verdict is Verdict.UNSUPPORTED
+        if lacking and backend.level != backend.levels[0] and not backend.one_level_per_process:
+            assert isinstance(result, Outcome)
+            if succeeded(self._attempt(job, backend.levels[0])):
+                # The optimiser itself made something that the compiler cannot run.
+                text = f"{result.message}\nThe model runs at level {backend.levels[0]}."
+                return result._replace(verdict=Verdict.ERROR, message=text)
+        return result
+
+    def rerun(self, job: Job) -> Arrays | Outcome:
+        """Run the model that was kept, on the job's inputs."""
+        return self._attempt(job, None, keep=True)
+
+    def probe(self, job: Job, stage: str) -> Outcome | None:
+        """Run unoptimised to the end of `stage`, and return any failure."""
+        try:
+            result = self._attempt(job, self.backend.levels[0], last_stage=stage)
+        except _FarEnough:
+            return None
+        return result if isinstance(result, Outcome) and not succeeded(result) else None
+
+    def compile(self, job: Job) -> Outcome:
+        """Unoptimised, and with no run."""
+        result = self._attempt(job, self.backend.levels[0], runs=False)
+        return result if isinstance(result, Outcome) else COMPILED
+
+    def _attempt(
+        self,
+        job: Job,
+        level: str | None,
+        last_stage: str | None = None,
+        keep: bool = False,
+        runs: bool = True,
+    ) -> Arrays | Outcome:
+        named: list[str] = []
+
+        def enter(stage: str) -> None:
+            if named and named[-1] == last_stage:
+                raise _FarEnough
+            named.append(stage)
+            self.monitor.enter(stage)
+
+        self.monitor.enter("compile")
+        try:
+            if level or not self._compiled:
+                self._compiled = self._driver.compile(job.model, level or self.backend.level, enter)
+            if not (runs and self.backend.runs):
+                return COMPILED
+            enter("run")
+            for _ in range(1 + self.backend.runs_twice):
+                # A compiler may write to its inputs, and the case must stay as it is.
+                inputs = {name: data.copy() for name, data in job.inputs.items()}
+                results = [as_array(result) for result in self._compiled(inputs)]
+            # Freeing a model is the compiler's code too, and can crash.
+            self._compiled = self._compiled if keep else None
+        except Exception as error:
+            stage = self.monitor.stage
+            lacking = self._driver.unsupported(stage, error)
+            text = _abridged(f"{type(error).__name__}: {str(error).strip()}")
+            if full := _FULL_DISK.search(str(error)):
+                return Outcome(Verdict.INVALID, stage, f"the compiler cannot write: {full[0]}")
+            stack = error.stack if isinstance(error, RemoteError) else stack_of(error)
+            verdict = Verdict.UNSUPPORTED if lacking else Verdict.ERROR
+            return Outcome(verdict, stage, text, stack=stack)
+        finally:
+            self.monitor.enter("oracle")
+        return dict(zip(job.outputs, results, strict=False))

@@ -1,0 +1,1 @@
+"""The fork server, whose children run compilers and may die."""

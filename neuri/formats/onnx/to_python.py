@@ -1,0 +1,89 @@
+"""Writing a Graph as Python source that builds its ONNX model."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto, printer
+
+from neuri.abstract.dtypes import DType
+from neuri.abstract.graph import Graph, Node, Scalar
+from neuri.abstract.onnx_schema import ELEMENT_TYPES, ir_version
+from neuri.formats.onnx.subgraphs import with_subgraphs
+from neuri.formats.onnx.writer import declared_shape, to_onnx
+from neuri.formats.python.literals import literal, quoted
+from neuri.ops import record
+from neuri.ops.opaque import opaque_types
+
+
+def imports(graph: Graph) -> str:
+    return "from onnx import " + (
+        "checker, parser" if opaque_types(graph) else "TensorProto, checker, helper, numpy_helper"
+    )
+
+
+def _listed(names: Iterable[str | None]) -> str:
+    return f"[{', '.join(quoted(name or '') for name in names)}]"
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, DType):
+        return f"TensorProto.{TensorProto.DataType.Name(ELEMENT_TYPES[value])}"
+    if isinstance(value, Scalar):
+        return f"numpy_helper.from_array({literal(np.array([value.value], value.dtype.numpy))})"
+    if isinstance(value, Graph):
+        nodes, *rest = (f"[{', '.join(items)}]" for items in _parts(value).values())
+        return f'helper.make_graph(\n        {nodes},\n        "body",\n        {", ".join(rest)})'
+    if isinstance(value, str):
+        return quoted(value)
+    if isinstance(value, float):
+        return str(np.float32(value)) if np.isfinite(value) else f'float("{value}")'
+    return ascii(list(value) if isinstance(value, tuple) else value)
+
+
+def _node(node: Node) -> str:
+    op = record(node.op)
+    # Only the record's own names become code.
+    attributes = [f", {name}={_value(node.attrs[name])}" for name in op.attrs if name in node.attrs]
+    operands = f"{_listed(node.inputs)}, {_listed(node.outputs)}"
+    return f"helper.make_node({quoted(op.onnx)}, {operands}{''.join(attributes)})"
+
+
+def _assigned(name: str, items: Iterable[str]) -> str:
+    lines = "".join(f"    {item},\n" for item in items)
+    return f"{name} = [\n{lines}]\n" if lines else f"{name} = []\n"
+
+
+def _parts(graph: Graph) -> dict[str, Iterable[str]]:
+    def declared(name: str) -> str:
+        dtype, shape = graph.types[name].dtype, list(declared_shape(graph, name))
+        return f"helper.make_tensor_value_info({quoted(name)}, {_value(dtype)}, {shape!a})"
+
+    return {
+        "nodes": (_node(with_subgraphs(node, graph)) for node in graph.nodes),
+        "graph_inputs": map(declared, graph.inputs),
+        "graph_outputs": map(declared, graph.outputs),
+        "constants": (
+            f"numpy_helper.from_array({literal(data)}, {quoted(name)})"
+            for name, data in graph.constants.items()
+        ),
+    }
+
+
+def onnx_source(graph: Graph) -> str:
+    """Statements that set `model`."""
+    version = ir_version(graph.opset)
+    if opaque_types(graph):
+        (model := to_onnx(graph)).ClearField("producer_name")
+        lines = printer.to_text(model).splitlines(keepends=True)
+        text = "".join(f"    {quoted(line)}\n" for line in lines)
+        return (
+            f"model = parser.parse_model(\n{text})\nchecker.check_model(model, full_check=True)\n"
+        )
+    return (
+        "".join(_assigned(name, items) for name, items in _parts(graph).items())
+        + 'graph = helper.make_graph(nodes, "repro", graph_inputs, graph_outputs, constants)\n'
+        + f'opsets = [helper.make_opsetid("", {graph.opset})]\n'
+        + f"model = helper.make_model(graph, opset_imports=opsets, ir_version={version})\n"
+        + "checker.check_model(model, full_check=True)\n"
+    )

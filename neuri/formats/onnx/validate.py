@@ -1,0 +1,80 @@
+"""Holding an ONNX model to the limits, and to its own folder, before a library works on it."""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import onnx
+from onnx import NodeProto, TensorProto
+
+from neuri.errors import UsageError
+from neuri.formats.onnx.node_reader import subgraphs
+from neuri.util import limits
+from neuri.util.safe_read import check_file, own
+
+# Brackets, and the strings and comments in which they do not count.
+_TOKENS = re.compile(r'"(?:[^"\\]|\\.)*"|#[^\n]*|([{(])|([})])', re.S)
+_MOST_EXTERNAL_BYTES = 1 << 62
+
+
+def vet_text(text: str, source: Path) -> None:
+    """ONNX's parser recurses in C++."""
+    steps = (bool(opening) - bool(closing) for opening, closing in _TOKENS.findall(text))
+    limits.check(
+        source, max(accumulate(steps), default=0), "levels of nesting", limits.BRACKET_DEPTH
+    )
+
+
+def _check_nodes(model: onnx.ModelProto, source: object) -> None:
+    """With each call of a function counted as its body, which is how it is checked and run."""
+    functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+    count = 0
+
+    def walk(nodes: Iterable[NodeProto], depth: int) -> None:
+        nonlocal count
+        limits.check(source, depth, "levels of nesting", limits.SUBGRAPH_DEPTH)
+        for node in nodes:
+            limits.check(source, count := count + 1, "nodes", limits.NODES)
+            for body in subgraphs(node):
+                walk(body.node, depth + 1)
+            if function := functions.get((node.domain, node.op_type, node.overload)):
+                walk(function.node, depth + 1)
+
+    walk(model.graph.node, 0)
+    for function in model.functions:
+        limits.check(source, len(function.node), "nodes", limits.NODES)
+
+
+def _tensors(holder: Any) -> Iterator[TensorProto]:
+    """All those of a graph or a function."""
+    sparse = list(getattr(holder, "sparse_initializer", ()))
+    yield from getattr(holder, "initializer", ())
+    attributes = [attribute for node in holder.node for attribute in node.attribute]
+    for attribute in (*attributes, *getattr(holder, "attribute_proto", ())):
+        yield from (*[attribute.t] * attribute.HasField("t"), *attribute.tensors)
+        sparse += [attribute.sparse_tensor] * attribute.HasField("sparse_tensor")
+        sparse += attribute.sparse_tensors
+        for body in (*[attribute.g] * attribute.HasField("g"), *attribute.graphs):
+            yield from _tensors(body)
+    for tensor in sparse:
+        limits.check_tensor(f"the sparse tensor {tensor.values.name}", tensor.dims)
+        yield from (tensor.values, tensor.indices)
+
+
+def vetted_tensors(
+    model: onnx.ModelProto, source: object, folder: Path | None
+) -> list[TensorProto]:
+    """Check the model, and return the tensors whose data are in other files, all in the folder."""
+    _check_nodes(model, source)
+    tensors = (tensor for holder in (model.graph, *model.functions) for tensor in _tensors(holder))
+    external = [tensor for tensor in tensors if tensor.data_location == TensorProto.EXTERNAL]
+    for tensor in external:
+        for name in [e.value for e in tensor.external_data if e.key == "location"] or [""]:
+            parts = Path(name).parts
+            if folder is None or not parts or Path(name).is_absolute() or ".." in parts:
+                raise UsageError(f"{source} wants data from {name!r}, which is not in its folder")
+            if (path := own(folder, name)).exists():
+                check_file(path, _MOST_EXTERNAL_BYTES)
+    return external

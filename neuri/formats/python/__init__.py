@@ -1,0 +1,1 @@
+"""A Graph as PyTorch or TensorFlow source."""

@@ -1,0 +1,107 @@
+"""Writing a Graph as PyTorch source."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from neuri.abstract.dtypes import BF16
+from neuri.abstract.graph import Case, Graph, Idiom
+from neuri.abstract.source import Source
+from neuri.formats.python.codegen import MAIN, Step, assignment, block, steps, tuple_of, weights_of
+from neuri.formats.python.torch_idioms import Idioms, Write
+
+_GRADIENTS = '''
+
+def gradients(model, arguments, outputs):
+    """Of a weighted sum of the outputs, for each float argument and each parameter."""
+    leaves = [x for x in (*arguments, *model.parameters()) if x.requires_grad]
+    outputs = [y for y in outputs if y.requires_grad]
+    if not outputs:
+        return [torch.zeros_like(x) for x in leaves]
+    weights = [(torch.arange(y.numel()) % 7 / 2 - 1.25).reshape(y.shape).to(y) for y in outputs]
+    return torch.autograd.grad(outputs, leaves, weights, materialize_grads=True)
+'''
+
+
+class TorchModel(NamedTuple):
+    source: Source
+    writes: list[Write]
+    # The inputs and parameters that have gradients, in order.
+    leaves: list[str]
+
+
+def _tensor(graph: Graph, data: str, name: str, more: str = "") -> str:
+    dtype = ", dtype=torch.bfloat16" * (graph.types[name].dtype is BF16)
+    return f'torch.tensor({data}["{name}"]{dtype}{more})'
+
+
+def _argument(graph: Graph, name: str, gradients: bool) -> str:
+    (dtype, shape), idiom = graph.types[name], graph.idioms.get(name)
+    text = _tensor(graph, "inputs", name, ", device=device")
+    if idiom is Idiom.CHANNELS_LAST and len(shape) in (4, 5):
+        text += f".to(memory_format=torch.channels_last{'_3d' * (len(shape) == 5)})"
+    elif idiom is Idiom.TRANSPOSED and len(shape) > 1:
+        text += ".mT.contiguous().mT"
+    elif idiom is Idiom.STRIDED and shape:
+        text += ".repeat_interleave(2, -1)[..., ::2]"
+    text += ".requires_grad_()" * (gradients and dtype.is_float)
+    return f"{name} = {text}  # {graph.types[name]}"
+
+
+def _constant(graph: Graph, name: str) -> str:
+    tensor, note = _tensor(graph, "weights", name), f"  # {graph.types[name]}"
+    if graph.types[name].dtype.is_float:
+        return f"self.{name} = torch.nn.Parameter({tensor}){note}"
+    return f'self.register_buffer("{name}", {tensor}){note}'
+
+
+def _body(graph: Graph, plan: list[Step], idioms: Idioms, texts: dict[str, str]) -> list[str]:
+    # The lines of each node, under the name of its first result.
+    lines: dict[str, list[str]] = {}
+    for step in plan:
+        result, first = step.node.outputs[0], step.operands[0] or ""
+        idiom = idioms.followed.get(result)
+        if idiom is Idiom.IN_PLACE and step.spelling.in_place:
+            operands = [name and texts.get(name, name) for name in step.operands]
+            lines[result] = [step.call.spell(step.spelling.in_place, operands)]
+        elif idiom is Idiom.EARLY:
+            lines[first].insert(-1, assignment(graph, step, texts))
+        elif idiom is not Idiom.IMPLICIT:
+            lines[result] = [assignment(graph, step, texts)]
+        if idiom in (Idiom.IN_PLACE, Idiom.IMPLICIT):
+            texts[result] = texts.get(first, first)
+    returned = tuple_of([texts.get(name, name) for name in graph.outputs])
+    return [*[line for group in lines.values() for line in group], f"return {returned}"]
+
+
+def to_torch(case: Case, gradients: bool = False, writes_inputs: bool = True) -> TorchModel:
+    graph = case.graph
+    plan = steps(graph, "torch")
+    # Autograd refuses most in-place writes, and a Python number has no gradient.
+    idioms = Idioms(replace(graph, idioms={}) if gradients else graph, plan, writes_inputs)
+    weights = weights_of(graph, plan)
+    texts = {name: f"self.{name}" for name in weights}
+    for name, idiom in idioms.followed.items():
+        if idiom is Idiom.SCALAR:
+            number = weights.pop(name).item()
+            texts[name] = f"({number})" if number < 0 else str(number)
+    constants = [_constant(graph, name) for name in weights]
+    arguments = [_argument(graph, name, gradients) for name in graph.inputs]
+    text = (
+        "import torch\nimport torch.nn.functional as F\n\n\n"
+        "class Model(torch.nn.Module):\n"
+        "    def __init__(self, weights):\n"
+        f"{block(['super().__init__()', *constants], 2)}\n"
+        f"    def forward({', '.join(['self', *graph.inputs])}):\n"
+        f"{block(_body(graph, plan, idioms, texts), 2)}\n\n"
+        'def arguments(inputs, device="cpu"):\n'
+        f"{block([*arguments, f'return {tuple_of(list(graph.inputs))}'], 1)}"
+        f"{_GRADIENTS * gradients}"
+    )
+    main = (
+        MAIN
+        if gradients
+        else MAIN.replace("    print(", "    torch.set_grad_enabled(False)\n    print(")
+    )
+    example = {name: case.inputs[name] for name in graph.inputs}
+    floats = [name for name in (*graph.inputs, *weights) if graph.types[name].dtype.is_float]
+    return TorchModel(Source(text + main, weights, example), idioms.writes, floats * gradients)

@@ -1,0 +1,113 @@
+"""The folder that holds one test: its model, its Graph and its oracle."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from neuri.abstract.graph import Case
+from neuri.abstract.intervals import Value
+from neuri.abstract.source import Source
+from neuri.abstract.tensor import Arrays
+from neuri.errors import UsageError
+from neuri.formats import dot
+from neuri.formats.onnx.writer import to_onnx
+from neuri.formats.storage.graph_json import to_json
+from neuri.formats.storage.oracle_file import Oracle, npz_bytes
+from neuri.util.atomic_write import write_atomic
+from neuri.util.limits import MODEL_BYTES
+from neuri.util.safe_read import own, read_bytes
+
+MODEL, GRAPH, ORACLE = "model.onnx", "graph.json", "oracle.pkl"
+SOURCE, WEIGHTS = "model.py", "weights.npz"
+# A list of files that someone has edited must not lead to any other.
+_OURS = re.compile(
+    r"model\.(onnx|py|pth)|graph\.(json|yaml|png|svg|dot)|oracle\.pkl|weights\.npz"
+    r"|finding\.json|repro\.py|issue\.md|(debug|trace)\.json|(tensors|node)\.npz"
+    r"|saved_model/(variables/)?\w[\w.-]*"
+)
+
+
+class Written(NamedTuple):
+    """A model as a back end gets it, and what else is to be saved with it."""
+
+    model_type: str
+    model: bytes | Source
+    # The files that its framework saves it in, or those of a finding.
+    more: Mapping[str, bytes] = {}
+    gradients: Arrays = {}  # noqa: RUF012
+
+
+def _own_files(index: Path) -> list[str]:
+    """The files that an earlier save here recorded as written."""
+    try:
+        files = json.loads(read_bytes(index, MODEL_BYTES))["files"]
+        return [name for name in files if _OURS.fullmatch(name)]
+    except (KeyError, RecursionError, TypeError, UsageError, ValueError):
+        return []
+
+
+def _model_files(model: bytes | Source) -> dict[str, bytes]:
+    if isinstance(model, bytes):
+        return {MODEL: model}
+    return {SOURCE: model.text.encode(), WEIGHTS: npz_bytes(model.weights)}
+
+
+def _remove(folder: Path, name: str) -> None:
+    (folder / name).unlink(missing_ok=True)
+    for parent in list(Path(name).parents)[:-1]:
+        if (folder / parent).is_dir() and not any((folder / parent).iterdir()):
+            (folder / parent).rmdir()
+
+
+def files_of_test(
+    case: Case,
+    values: Mapping[str, Value],
+    picture: str | None = None,
+    written: Written | None = None,
+) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """The document for `graph.json`, and the other files."""
+    graph = case.graph
+    written = written or Written("onnx", to_onnx(graph).SerializeToString())
+    outputs = {name: values[name].stored() for name in graph.outputs} | written.gradients
+    files = _model_files(written.model) | dict(written.more)
+    files[ORACLE] = Oracle(case.inputs, outputs, "neuri reference").to_bytes()
+    if picture:
+        files.update([dot.draw(graph, picture)])
+    return to_json(graph) | {"model_type": written.model_type}, files
+
+
+def save_test(
+    folder: Path,
+    case: Case,
+    values: Mapping[str, Value],
+    picture: str | None = None,
+    written: Written | None = None,
+) -> list[str]:
+    """Write a test, replacing an earlier one and nothing else. Return the files' names."""
+    return replace_files(folder, GRAPH, *files_of_test(case, values, picture, written))
+
+
+def replace_files(
+    folder: Path, index: str, document: dict[str, Any], files: Mapping[str, bytes]
+) -> list[str]:
+    """`index` gets the document and a list of the files, by which the next save knows its own."""
+    names, earlier = [index, *files], _own_files(own(folder, index))
+    for name in (*names, *earlier):
+        if own(folder, name).exists() and name not in earlier:
+            raise UsageError(
+                f"{folder / name} was not written by neuri; move it or choose another folder"
+            )
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in set(earlier) - set(names):
+            _remove(folder, name)
+        # The list of files goes first, so that a save that is cut short can be replaced.
+        write_atomic(folder / index, json.dumps(document | {"files": names}).encode() + b"\n")
+        for name, content in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            write_atomic(folder / name, content)
+    except OSError as error:
+        raise UsageError(f"cannot write to {folder}: {error.strerror}") from error
+    return names

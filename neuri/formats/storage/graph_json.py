@@ -1,0 +1,218 @@
+"""The Graph as versioned JSON, or the same document as YAML."""
+
+import base64
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import yaml
+from google.protobuf.message import DecodeError
+
+from neuri.abstract.body import Body, Statement
+from neuri.abstract.dtypes import DType
+from neuri.abstract.graph import Graph, Idiom, Node, Scalar
+from neuri.abstract.tensor import Array, Shape, TensorType
+from neuri.errors import UsageError
+from neuri.formats.onnx.validate import vetted_tensors
+from neuri.ops.opaque import Observed
+from neuri.util import limits
+from neuri.util.safe_read import read_json, read_yaml, versioned
+
+FORMAT = 1
+SUFFIXES = (".json", ".yaml", ".yml")
+
+
+def _text(data: Array) -> str:
+    return base64.b64encode(data.astype(data.dtype.newbyteorder("<")).tobytes()).decode()
+
+
+def _array(text: str, dtype: DType, shape: Shape) -> Array:
+    data = np.frombuffer(base64.b64decode(text), dtype.numpy.newbyteorder("<"))
+    return data.astype(dtype.numpy).reshape(shape)
+
+
+def _encoded(attrs: Mapping[str, Any]) -> dict[str, Any]:
+    def encode(value: Any) -> Any:
+        if isinstance(value, Body):
+            statements = [s._asdict() | {"attrs": _encoded(s.attrs)} for s in value.statements]
+            return value._asdict() | {"statements": statements}
+        if isinstance(value, Observed):
+            results = [
+                {"dtype": x.dtype.name, "shape": x.shape, "data": _text(x)} for x in value.results
+            ]
+            return value._asdict() | {
+                "model": base64.b64encode(value.model).decode(),
+                "results": results,
+            }
+        if isinstance(value, Scalar):
+            return value._asdict()
+        return {"dtype": value.value} if isinstance(value, DType) else value
+
+    return {name: encode(value) for name, value in attrs.items()}
+
+
+def _name(value: Any, may_be_omitted: bool = False) -> Any:
+    if not ((isinstance(value, str) and value) or (value is None and may_be_omitted)):
+        raise ValueError(f"{value!r:.40} is not a name")
+    # A lone surrogate raises here.
+    return value and value.encode().decode()
+
+
+def _names(values: Any, may_be_omitted: bool = False) -> tuple[Any, ...]:
+    if not isinstance(values, list | tuple):
+        raise ValueError(f"{values!r:.40} is not a list of names")
+    return tuple(_name(value, may_be_omitted) for value in values)
+
+
+def _plain(value: Any) -> Any:
+    items = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(item, int | float | str) for item in items):
+        raise ValueError(f"{value!r:.40} is not the value of an attribute")
+    return tuple(value) if items is value else value
+
+
+def _observed(value: dict[str, Any]) -> Observed:
+    model = base64.b64decode(value["model"])
+    vetted_tensors(proto := onnx.load_from_string(model), "an opaque node", None)
+    if len(proto.graph.node) != 1:
+        raise ValueError("an opaque node holds no single node")
+    return Observed(
+        model,
+        _names(value["captured"]),
+        tuple(tuple(map(float, numbers)) for numbers in value["operands"]),
+        tuple(_array(x["data"], *_type("an observed result", x)) for x in value["results"]),
+        bool(value["is_random"]),
+    )
+
+
+def _body(value: dict[str, Any], depth: int) -> Body:
+    limits.check("it", depth, "levels of nesting", limits.BODY_DEPTH)
+    statements = tuple(
+        Statement(
+            _name(entry["op"]),
+            _names(entry["operands"], True),
+            _names(entry["results"]),
+            _decoded(entry["attrs"], depth),
+        )
+        for entry in limits.nodes_of("it", value["statements"])
+    )
+    inputs, captured, outputs = (_names(value[key]) for key in ("inputs", "captured", "outputs"))
+    return Body(inputs, captured, statements, outputs)
+
+
+def _decoded(attrs: Mapping[str, Any], depth: int = 0) -> dict[str, Any]:
+    def decode(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return _plain(value)
+        if "model" in value:
+            return _observed(value)
+        if "statements" in value:
+            return _body(value, depth + 1)
+        dtype = DType(value["dtype"])
+        return Scalar(dtype, value["value"] + 0) if "value" in value else dtype
+
+    return {_name(name): decode(value) for name, value in attrs.items()}
+
+
+def _type(what: str, entry: dict[str, Any]) -> TensorType:
+    shape = tuple(entry["shape"])
+    if not all(type(size) is int and size >= 0 for size in shape):
+        raise ValueError(f"{what} has no valid shape")
+    limits.check_tensor(what, shape)
+    return TensorType(DType(entry["dtype"]), shape)
+
+
+def to_json(graph: Graph) -> dict[str, Any]:
+    """Tensor data is base64 of its little-endian bytes, in row-major order."""
+
+    def encode(arrays: dict[str, Any]) -> dict[str, str]:
+        return {name: _text(data) for name, data in arrays.items()}
+
+    return {
+        "format": FORMAT,
+        "opset": graph.opset,
+        "inputs": graph.inputs,
+        "outputs": graph.outputs,
+        "nodes": [node._asdict() | {"attrs": _encoded(node.attrs)} for node in graph.nodes],
+        "types": {name: tensor._asdict() for name, tensor in graph.types.items()},
+        "constants": encode(graph.constants),
+        "pinned": encode(graph.pinned),
+        "idioms": graph.idioms,
+        "dynamic": graph.dynamic,
+    }
+
+
+def from_json(document: dict[str, Any]) -> Graph:
+    entries = limits.nodes_of("it", document["nodes"])
+    types = {_name(n): _type(f"its tensor {n}", entry) for n, entry in document["types"].items()}
+    total = sum(tensor.size for tensor in types.values())
+    limits.check("it", total, "elements in all", limits.ALL_ELEMENTS)
+
+    def decode(texts: dict[str, str]) -> dict[str, Any]:
+        return {name: _array(text, *types[name]) for name, text in texts.items()}
+
+    nodes = tuple(
+        Node(
+            _name(entry["op"]),
+            _names(entry["inputs"], True),
+            _names(entry["outputs"]),
+            _decoded(entry["attrs"]),
+        )
+        for entry in entries
+    )
+    graph = Graph(
+        inputs=_names(document["inputs"]),
+        constants=decode(document["constants"]),
+        nodes=nodes,
+        outputs=_names(document["outputs"]),
+        types=types,
+        opset=int(document["opset"]),
+        pinned=decode(document["pinned"]),
+        idioms={name: Idiom(idiom) for name, idiom in document.get("idioms", {}).items()},
+        dynamic={
+            name: tuple(
+                _name(label, True) for label, _ in zip(labels, types[name].shape, strict=True)
+            )
+            for name, labels in document.get("dynamic", {}).items()
+        },
+    )
+    _check_names(graph)
+    return graph
+
+
+def _check_names(graph: Graph) -> None:
+    defined = {None, *graph.inputs, *graph.constants}
+    for used, made in [*[(node.inputs, node.outputs) for node in graph.nodes], (graph.outputs, ())]:
+        if undefined := set(used) - defined:
+            raise ValueError(f"{undefined.pop()} is used before it is defined")
+        defined.update(made)
+    if untyped := defined - {None, *graph.types}:
+        raise ValueError(f"{untyped.pop()} has no type")
+
+
+def as_yaml(document: dict[str, Any]) -> bytes:
+    plain = json.loads(json.dumps(document))
+    return str(yaml.safe_dump(plain, sort_keys=False, default_flow_style=None)).encode()
+
+
+def load_document(path: Path) -> tuple[Graph, dict[str, Any]]:
+    """The Graph, and the whole of what its file says."""
+    if path.suffix.lower() == ".json":
+        document = read_json(path, FORMAT, limits.MODEL_BYTES)
+    else:
+        document = versioned(read_yaml(path, limits.MODEL_BYTES), path, FORMAT)
+    try:
+        return from_json(document), document
+    except UsageError as error:
+        raise type(error)(f"{path}: {error}") from error
+    except KeyError as error:
+        raise UsageError(f"{path} is not a whole graph: it lacks {error}") from error
+    except (ArithmeticError, AttributeError, DecodeError, TypeError, ValueError) as error:
+        raise UsageError(f"{path} is not a valid graph: {error}") from error
+
+
+def load_graph(path: Path) -> Graph:
+    return load_document(path)[0]

@@ -1,0 +1,124 @@
+"""Which test has which number."""
+
+import hashlib
+import random
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cache, partial
+from itertools import count, islice
+from typing import NamedTuple, Protocol
+
+from neuri.abstract.dtypes import F32, DType
+from neuri.abstract.op import Op, Param
+from neuri.abstract.usage import Usage
+from neuri.generators.builder import Generated
+from neuri.generators.features import features, novelty
+from neuri.generators.generate import generate
+from neuri.generators.settings import Settings
+from neuri.generators.single_op import probes
+from neuri.generators.space import Space
+from neuri.ops import CATALOGUE, kinds
+from neuri.triage.pattern import Shunned
+
+# If so many graphs in a row have a shunned pattern, the settings leave no way round it.
+_DETOURS = 12
+# On a quick compiler, drawing more nodes than this for one test costs more than the repeat.
+_DETOUR_NODES = 120
+_CANDIDATES = 3
+
+
+class Plan(Protocol):
+    """A plain value, which a worker turns into tests."""
+
+    @property
+    def settings(self) -> Settings: ...
+
+    def seed(self, index: int) -> int: ...
+
+    def make(self, index: int, space: Space) -> Generated | None: ...
+
+
+@dataclass(frozen=True)
+class RandomPlan:
+    settings: Settings
+    campaign_seed: int
+    shunned: tuple[Shunned, ...] = ()
+    # How often each feature has been tested. With it, a test is the most novel of several.
+    seen: Mapping[str, int] | None = None
+    motif_weights: Mapping[str, float] = field(default_factory=dict)
+    compiles_slowly: bool = False
+
+    def seed(self, index: int) -> int:
+        """48 bits, which any JSON reader holds exactly."""
+        digest = hashlib.blake2b(f"{self.campaign_seed}:{index}".encode(), digest_size=6).digest()
+        return int.from_bytes(digest)
+
+    def _allowed(self, space: Space, seed: int) -> Iterator[Generated]:
+        coin = random.Random(seed << 1 | 1).random if self.shunned else float
+        avoided = [shunned for shunned in self.shunned if coin() > shunned.share]
+        refused, affordable = 0, _DETOUR_NODES // self.settings.max_nodes
+        limit = _DETOURS if self.compiles_slowly else min(affordable, _DETOURS)
+        for detour in count():
+            generated = generate(space, seed + (detour << 48))
+            refused += 1
+            present = set(kinds(generated.case)) if avoided else set()
+            suspects = (each for each in avoided if present.issuperset(each.pattern.kinds))
+            if refused >= limit or not any(each.is_in(generated.case) for each in suspects):
+                refused = 0
+                yield generated
+
+    def make(self, index: int, space: Space) -> Generated:
+        space.motif_weights, seen = self.motif_weights, self.seen
+        allowed = self._allowed(space, self.seed(index))
+        if seen is None:
+            return next(allowed)
+        return max(islice(allowed, _CANDIDATES), key=lambda test: novelty(features(test), seen))
+
+
+class Probe(NamedTuple):
+    op: str
+    dtype: DType
+    rank: int
+    # A plain probe fills a cell of the table. The others try attributes and run-time operands.
+    plain: bool = True
+
+
+def _probes_of(op: Op, dtypes: list[DType]) -> list[Probe]:
+    ranks = sorted({op.ranks[0], op.ranks[len(op.ranks) // 2], op.ranks[-1]})
+    listed = [Probe(op.name, dtype, rank) for dtype in dtypes for rank in ranks]
+    unusual = sum(isinstance(slot, Param) or slot.usually_constant for slot in op.operands)
+    dtype = F32 if F32 in dtypes else dtypes[0]
+    others = 2 * unusual + len(op.attrs)
+    return listed + [
+        Probe(op.name, dtype, op.ranks[-1 - n % len(op.ranks)], False) for n in range(others)
+    ]
+
+
+@cache
+def all_probes(settings: Settings) -> list[Probe]:
+    listed = []
+    for op in CATALOGUE.values():
+        dtypes = [
+            d
+            for d in op.dtypes_in(settings.formats, settings.opsets)
+            if d in settings.dtype_choices
+        ]
+        listed += _probes_of(op, dtypes) if dtypes else []
+    return listed
+
+
+@dataclass(frozen=True)
+class ProbePlan:
+    """Test number n is `all_probes(settings)[n]`."""
+
+    settings: Settings
+
+    def seed(self, index: int) -> int:
+        return index
+
+    def make(self, index: int, space: Space) -> Generated | None:
+        op, dtype, rank, plain = all_probes(self.settings)[index]
+        share, (name,) = 0.0 if plain else 0.4, self.settings.formats
+        stream = partial(probes, Usage(op, dtype, rank), share, index, format_name=name)
+        # A known gap is probed again only when it leaves nothing else, for the table's sake.
+        return next(stream(lambda usage: not space.lacks(usage)), None) or next(stream(), None)

@@ -1,0 +1,114 @@
+"""Leaving a graph's dimensions open, and finding other sizes at which it is valid."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from neuri.abstract.binding import bind, param_names
+from neuri.abstract.graph import Case, Graph, InvalidGraph
+from neuri.abstract.intervals import Undefined
+from neuri.abstract.tensor import TensorType
+from neuri.generators.builder import Generated
+from neuri.generators.context import Search
+from neuri.generators.shape_graph import Sketch, Step
+from neuri.generators.values.arrays import random_array
+from neuri.generators.values.model_inputs import domains_of
+from neuri.generators.values.quality import CONSTANT, flaw
+from neuri.ops import record
+from neuri.oracles.reference import at_sizes_of
+
+_OTHER_SIZES, _TRIES = 2, 5
+
+
+def _sketch(graph: Graph) -> Sketch:
+    """Only the inputs' dimensions are free, and the Params that are computed from them."""
+    steps, known = [], graph.constants | graph.pinned
+    for node in graph.nodes:
+        call, operands = bind(op := record(node.op), node, graph, known)
+        params = param_names(op, node, graph.opset).items()
+        free = frozenset(param for param, name in params if graph.producer(name))
+        ranks = {name: graph.types[name].rank for name in node.outputs}
+        steps.append(Step(op, call.attrs, tuple(operands), ranks, free))
+    read = {name for step in steps for name in step.operands}
+    leaves = {name: graph.types[name] for name in (*graph.inputs, *graph.constants) if name in read}
+    return Sketch(leaves, tuple(steps), frozenset(known))
+
+
+def _moved_together(sketch: Sketch, old: int, new: int) -> Sketch:
+    """The usual answer: every open dimension of that size follows."""
+
+    def moved(tensor: TensorType) -> TensorType:
+        return tensor.with_shape([new if dim == old else dim for dim in tensor.shape])
+
+    return sketch._replace(
+        leaves={name: t if name in sketch.fixed else moved(t) for name, t in sketch.leaves.items()}
+    )
+
+
+def _resized(search: Search, graph: Graph) -> Iterator[Sketch]:
+    sketch, draw = _sketch(graph), search.draw
+    axes = [
+        (n, a) for n, t in sketch.leaves.items() if n not in sketch.fixed for a in range(t.rank)
+    ]
+    # z3 costs as much as several tests on a quick compiler, so a campaign asks it for only some.
+    may_solve = draw.chance(4 * search.space.settings.dynamic_share)
+    for _ in range(_TRIES if axes else 0):
+        name, axis = draw.pick(axes)
+        old = sketch.leaves[name].shape[axis]
+        if (new := draw.pick((1, draw.dim(), draw.dim(), old + 1, 2 * old))) == old:
+            continue
+        guess = _moved_together(sketch, old, new)
+        if not isinstance(guess.check(search.space, graph.opset), str):
+            yield guess
+        elif may_solve and (solved := search.solver.move(sketch, name, axis, new)):
+            yield solved
+        else:
+            # A graph that z3 cannot move once is mostly held by its constants.
+            may_solve = False
+
+
+def _filled(search: Search, case: Case, sketch: Sketch) -> Generated | None:
+    graph, inputs = case.graph, dict(case.inputs)
+    types = sketch.check(search.space, graph.opset)
+    assert not isinstance(types, str)
+    try:
+        domains = domains_of(replace(graph, types={**graph.types, **types}))
+    except InvalidGraph:
+        # A computed Param is known only once the graph is evaluated.
+        domains = domains_of(graph)
+    for name in [n for n in inputs if n in sketch.leaves and n not in sketch.fixed]:
+        inputs[name] = random_array(types[name], domains.get(name), search.draw, search.rng)
+    try:
+        # The sketch has not seen what the computed Params now ask for.
+        resized, values = at_sizes_of(graph, inputs, search.space.max_size)
+    except (InvalidGraph, Undefined):
+        return None
+    same_ranks = all(
+        t.rank == graph.types[n].rank and t.size for n, t in resized.graph.types.items()
+    )
+    is_judged = all(
+        flaw(values[n]) in (None, CONSTANT) for node in graph.nodes for n in node.outputs
+    )
+    return Generated(resized, values) if same_ranks and is_judged else None
+
+
+def with_open_dimensions(search: Search, generated: Generated) -> Generated:
+    """Dimensions that change alike share a name. If none can change, it stays as it is."""
+    tests = [generated]
+    for sketch in _resized(search, generated.case.graph):
+        tests += filter(None, [_filled(search, generated.case, sketch)])
+        if len(tests) > _OTHER_SIZES:
+            break
+    labels: dict[tuple[int, ...], str] = {}
+    dynamic = {}
+    for name in generated.case.graph.types:
+        courses = list(zip(*[test.case.graph.types[name].shape for test in tests], strict=True))
+        if any(len(set(sizes)) > 1 for sizes in courses):
+            dynamic[name] = tuple(
+                labels.setdefault(sizes, f"N{len(labels)}") if len(set(sizes)) > 1 else None
+                for sizes in courses
+            )
+    first, *others = (
+        Generated(Case(replace(case.graph, dynamic=dynamic), case.inputs), values)
+        for case, values, *_ in tests
+    )
+    return first._replace(resized=tuple(others), motifs=generated.motifs)

@@ -1,0 +1,71 @@
+"""Favouring the graphs that a campaign has seen least of."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from neuri.abstract.binding import bind, usage_of
+from neuri.abstract.graph import Graph, Node
+from neuri.generators.builder import Generated
+from neuri.ops import record
+
+# The factors on the weight of a motif that fires nothing rare, and at most of one that does.
+_LEAST, _MOST = 0.6, 3.0
+
+
+def marks_of(node: Node, graph: Graph) -> frozenset[str]:
+    op = record(node.op)
+    call, _ = bind(op, node, graph, graph.constants | graph.pinned)
+    changed = {
+        name
+        for name, value in call.attrs.items()
+        if op.attrs.get(name) is None or value != op.attrs[name]
+    }
+    defaults = {f"{name}={value}" for name, value in op.attrs.items()}
+    marks = (usage_of(op, node, graph).traits - defaults) | changed
+    is_open = graph.is_dynamic and not graph.dynamic.keys().isdisjoint(node.inputs)
+    return marks | {"dynamic"} if is_open else marks
+
+
+def features(generated: Generated) -> tuple[str, ...]:
+    """Each operator with its dtype, with each mark of its use, and with each operator before it."""
+    graph, makers = generated.case.graph, dict[str | None, str]()
+    found = [f"{name} ~ {change}" for name, change in generated.motifs]
+    for node in graph.nodes:
+        kind = record(node.op).kind
+        tensor = graph.types[node.outputs[0]]
+        found += [
+            f"{kind} {part}" for part in (tensor.dtype, tensor.rank, *sorted(marks_of(node, graph)))
+        ]
+        values = [generated.values.get(name or "") for name in node.inputs]
+        found += [f"{kind} on NaN or infinity"] * any(v and v.special is not None for v in values)
+        found += [f"{makers[name]} > {kind}" for name in node.inputs if name in makers]
+        makers.update(dict.fromkeys(node.outputs, kind))
+    return tuple(dict.fromkeys(found))
+
+
+def novelty(found: Iterable[str], seen: Mapping[str, int]) -> float:
+    """Pairs are so many that nearly all are new, so they count for less."""
+    return sum((0.2 if " > " in name else 1.0) / (1 + seen.get(name, 0)) for name in found)
+
+
+class PassCounts:
+    """Which passes fired on the sampled tests of each motif."""
+
+    def __init__(self) -> None:
+        self._fired: Counter[str] = Counter()
+        self._tests: Counter[str] = Counter()
+        self._together: Counter[tuple[str, str]] = Counter()
+
+    def count(self, motifs: Iterable[str], passes: Iterable[str]) -> None:
+        motifs, passes = set(motifs), set(passes)
+        self._fired.update(passes)
+        self._tests.update(motifs)
+        self._together.update((motif, name) for motif in motifs for name in passes)
+
+    def motif_weights(self) -> dict[str, float]:
+        """A motif earns the share that it has of each pass's firings."""
+        earned = dict.fromkeys(self._tests, 0.0)
+        for (motif, name), count in self._together.items():
+            earned[motif] += count / self._fired[name] / self._tests[motif]
+        usual = sum(earned.values()) / max(len(earned), 1)
+        return {m: min(max(share / usual, _LEAST), _MOST) for m, share in earned.items() if usual}

@@ -1,0 +1,1 @@
+"""Motifs: templates of the patterns that optimisers look for."""

@@ -1,0 +1,359 @@
+"""Writing a motif into a graph under construction, with one thing about it changed."""
+
+import ast
+import contextlib
+import operator
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from neuri.abstract.dtypes import BOOL, F32, I64, DType
+from neuri.abstract.graph import Scalar
+from neuri.abstract.op import PARAM_DTYPE, Call, Domain, Op
+from neuri.abstract.tensor import TensorType
+from neuri.generators.builder import Builder, Given
+from neuri.generators.context import Search
+from neuri.generators.motifs import near_misses
+from neuri.generators.motifs.library import MACROS, MOTIFS, Motif
+from neuri.generators.motifs.near_misses import Operand, Planned
+from neuri.generators.values.arrays import random_array
+
+# So often a node is drawn, and so often a motif that begins a graph gets another input.
+_TRIES, _STARTS = 4, 3
+_MUTATED_SHARE = 0.75
+_ARITHMETIC: dict[type, Callable[..., Any]] = {ast.Sub: operator.sub, ast.Pow: operator.pow}
+
+
+class Misfit(Exception):
+    """The motif cannot be written on this tensor, with these draws."""
+
+
+@cache
+def parsed(text: str) -> list[ast.stmt]:
+    return ast.parse(text).body
+
+
+@cache
+def _choices(call: ast.expr) -> tuple[list[str], ast.Call] | None:
+    """`A|B(x)` parses as `A | (B(x))`."""
+    names = []
+    if isinstance(call, ast.BinOp) and isinstance(call.op, ast.BitOr):
+        names = [node.id for node in ast.walk(call.left) if isinstance(node, ast.Name)]
+        call = call.right
+    if isinstance(call, ast.Call) and isinstance(call.func, ast.Name):
+        return [*names, call.func.id], call
+    return None
+
+
+@cache
+def size_of(text: str) -> int:
+    """The fewest nodes that it can have."""
+
+    def count(node: ast.AST) -> int:
+        if not (isinstance(node, ast.expr) and (found := _choices(node))):
+            return sum(map(count, ast.iter_child_nodes(node)))
+        (*_, name), call = found
+        inner = [count(part) for part in (*call.args, *call.keywords)]
+        own = size_of(MACROS[name]) if name in MACROS else name[0].isupper()
+        return min(inner) if name == "one_of" else own + sum(inner)
+
+    return sum(map(count, parsed(text)))
+
+
+class _Words:
+    """The functions that a motif may call."""
+
+    def __init__(self, search: Search, x: Operand) -> None:
+        self._draw, self._rng, self._x = search.draw, search.rng, x
+
+    def const(self, shape: Any, low: Any = None, high: Any = None, dtype: Any = None) -> Operand:
+        tensor = TensorType(dtype or self._x.dtype, tuple(shape))
+        if low is None:
+            return Operand(tensor, is_input=False)
+        return Operand(
+            tensor, None, random_array(tensor, Domain(low, high), self._draw, self._rng), False
+        )
+
+    def input(self, *arguments: Any) -> Operand:
+        return self.const(*arguments)._replace(is_input=True)
+
+    def like(self, t: Operand, shape: Any) -> Operand:
+        return Operand(t.type.with_shape(shape))
+
+    def channels(self, t: Operand) -> Operand:
+        return self.const((t.shape[1], *[1] * (t.rank - 2)))
+
+    def weights(self, t: Operand) -> Operand:
+        return self.const((t.shape[-1], self._draw.dim()))
+
+    def ints(self, rank: int, *numbers: int) -> Operand:
+        data = np.array(numbers if rank else numbers[0], np.int64)
+        return Operand(TensorType(I64, data.shape), None, data, False)
+
+    def fill(self, t: Operand) -> Scalar:
+        return Scalar(t.dtype, self._draw.pick((0, 1, 2)))
+
+    def spatial(self, t: Operand) -> tuple[int, ...]:
+        return tuple([self._draw.between(0, 2) * (at % t.rank > 1) for at in range(2 * t.rank)])
+
+    def swapped(self, t: Operand) -> tuple[int, ...]:
+        return (*range(t.rank - 2), t.rank - 1, t.rank - 2)
+
+    def any_order(self, t: Operand) -> tuple[int, ...]:
+        return tuple(self._draw.sample(range(t.rank), t.rank))
+
+    def product_order(self, t: Operand) -> tuple[int, ...]:
+        return self.swapped(t) if self._draw.chance(0.5) else self.any_order(t)
+
+    def inverse(self, order: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(np.argsort(order).tolist())
+
+    def any_axis(self, t: Operand) -> int:
+        return self._draw.axis(t.rank)
+
+    def any_dtype(self) -> DType:
+        return self._draw.pick(self._draw.dtypes)
+
+    def identity(self, t: Operand) -> tuple[int, ...]:
+        return tuple(range(t.rank))
+
+
+class Splice:
+    """`mutation` is made at the first node that it suits, from number `after` on."""
+
+    def __init__(
+        self, search: Search, builder: Builder, room: int, mutation: str, after: int
+    ) -> None:
+        self._search, self._draw = search, search.draw
+        self.builder = builder.copy()
+        self._start, self._limit = len(builder.nodes), len(builder.nodes) + room
+        self._mutation, self._after = mutation, self._start + after
+        # The tensor that each operand to be made has become, so that it is made once.
+        self._made: dict[int, tuple[Operand, str]] = {}
+        self._placed: dict[str, Planned] = {}
+
+    def write(self, motif: Motif, x: Operand) -> None:
+        """Raises Misfit, and then the builder is of no use."""
+        self._words = _Words(self._search, x)
+        try:
+            self._run(motif.text, {"x": x})
+        except (IndexError, ValueError) as error:
+            # A changed rank has left an axis that the motif names out of range.
+            raise Misfit from error
+
+    def _run(self, text: str, names: dict[str, Any]) -> Any:
+        for statement in parsed(text):
+            assert isinstance(statement, ast.Assign | ast.Expr)
+            value = self._value(statement.value, names)
+            target = statement.targets[0] if isinstance(statement, ast.Assign) else None
+            if isinstance(target, ast.Name):
+                names[target.id] = value
+            elif isinstance(target, ast.Tuple):
+                results = map(self._tensor, self.builder.nodes[-1].outputs)
+                names.update(zip(map(ast.unparse, target.elts), results, strict=True))
+        return value
+
+    def _value(self, node: Any, names: dict[str, Any]) -> Any:
+        def of(part: Any) -> Any:
+            return part and self._value(part, names)
+
+        if isinstance(node, ast.Name):
+            return names[node.id] if node.id in names else DType.parse(node.id)
+        if isinstance(node, ast.Constant):
+            return node.value
+        if found := _choices(node):
+            return self._called(*found, names)
+        if isinstance(node, ast.Attribute):
+            return getattr(of(node.value), node.attr)
+        if isinstance(node, ast.Tuple):
+            return tuple(map(of, node.elts))
+        if isinstance(node, ast.Subscript):
+            return of(node.value)[of(node.slice)]
+        if isinstance(node, ast.Slice):
+            return slice(of(node.lower), of(node.upper))
+        if isinstance(node, ast.UnaryOp):
+            return -of(node.operand)
+        return _ARITHMETIC[type(node.op)](of(node.left), of(node.right))
+
+    def _called(self, choices: list[str], call: ast.Call, names: dict[str, Any]) -> Any:
+        name = choices[0]
+        if name == "one_of":
+            return self._value(self._draw.pick(call.args), names)
+        arguments = [self._value(argument, names) for argument in call.args]
+        if name[0].islower():
+            return getattr(self._words, name)(*arguments)
+        if name in MACROS:
+            return self._run(MACROS[name], names | {"x": arguments[0]})
+        stated = {str(word.arg): self._value(word.value, names) for word in call.keywords}
+        for _ in range(_TRIES):
+            if (node := self._planned(choices, arguments, stated)) and (result := self._add(node)):
+                return result
+        raise Misfit
+
+    def _tensor(self, name: str) -> Operand:
+        return Operand(self.builder.types[name], name)
+
+    def _operator(self, choices: list[str], tensor: TensorType | None) -> Op | None:
+        space, opset = self._search.space, self._draw.opset
+        if choices == ["Any"] and tensor:
+            menu = space.menu_for(tensor, opset)
+            return menu.pick(self._draw) if menu.ops else None
+        ops = [op for name in choices for op in space.by_type.get(name, ()) if op.since <= opset]
+        if tensor:
+            ops = [op for op in ops if tensor.rank in op.ranks and (tensor.size or op.empty)]
+            ops = [op for op in ops if tensor.dtype in space.dtypes_of[op]]
+        return self._draw.pick(ops) if ops else None
+
+    def _planned(self, choices: list[str], arguments: list[Any], stated: Any) -> Planned | None:
+        given = [item for item in arguments if item is not ...]
+        tensors = [item for item in given if isinstance(item, Operand)]
+        if choices == ["Again"]:
+            twin = self._placed[str(tensors[0].name)]
+            return twin._replace(operands=[self._resolved(item) for item in twin.operands])
+        lead = next((t for t in tensors if t.dtype is not BOOL), tensors[0]) if tensors else None
+        if (op := self._operator(choices, lead and lead.type)) is None:
+            return None
+        operands = [item if isinstance(item, Operand) else _scalar(item, lead) for item in given]
+        if lead is None or (len(given) == len(arguments) and choices != ["Any"]):
+            return Planned(op, dict(stated), list(operands))
+        if (drawn := op.draw(self._draw, lead.type)) is None:
+            return None
+        attrs, types = drawn
+        rest = [operand for operand in operands if operand is not lead]
+        filled: list[Operand | None] = []
+        for tensor in types:
+            takes_given = (
+                tensor and rest and tensor is not lead.type and tensor.dtype is rest[0].dtype
+            )
+            filled.append(
+                lead
+                if tensor is lead.type
+                else rest.pop(0)
+                if takes_given
+                else tensor and Operand(tensor)
+            )
+        return None if rest else Planned(op, attrs | stated, filled)
+
+    def _resolved(self, operand: Operand | None) -> Operand | None:
+        return operand and (
+            self._tensor(self._made[id(operand)][1]) if id(operand) in self._made else operand
+        )
+
+    def _add(self, planned: Planned) -> Operand | None:
+        builder, draw = self.builder, self._draw
+        node = planned._replace(operands=[self._resolved(item) for item in planned.operands])
+        kind = self._mutation if len(builder.nodes) >= self._after else ""
+        if kind == near_misses.NO_OP and node.operands:
+            self._mutation, at = "", draw.between(0, len(node.operands) - 1)
+            if operand := node.operands[at]:
+                node.operands[at] = self._run(draw.pick(near_misses.NO_OPS), {"x": operand})
+                node = node._replace(operands=[self._resolved(item) for item in node.operands])
+        changed = near_misses.OF_A_NODE[kind](node, draw) if kind in near_misses.OF_A_NODE else None
+        if not self._place(changed or node):
+            return None
+        self._mutation = "" if changed else self._mutation
+        result = self._tensor(builder.nodes[-1].outputs[0])
+        self._placed[str(result.name)] = changed or node
+        if kind == near_misses.EXPOSED:
+            self._mutation = ""
+            builder.exposed.append(str(result.name))
+        elif kind == near_misses.SECOND_READER:
+            self._mutation = ""
+            self._run("Any(x)", {"x": result})
+        return result
+
+    def _place(self, node: Planned) -> bool:
+        builder, (op, attrs, operands) = self.builder, node
+        if len(builder.nodes) >= self._limit:
+            raise Misfit
+        wired = {key: str(value.name) for key, value in attrs.items() if isinstance(value, Operand)}
+        if wired and (
+            self._search.space.frameworks
+            or not all(map(builder.follows_from_shapes, wired.values()))
+        ):
+            raise Misfit
+        attrs = attrs | {
+            key: tuple(builder.values[name].ref.tolist()) for key, name in wired.items()
+        }
+        if wired:
+            # Shape arithmetic is in int64, and an operator's Params share one dtype.
+            attrs.pop(PARAM_DTYPE, None)
+        call = Call(op, attrs, [operand and operand.type for operand in operands], self._draw.opset)
+        if not call.is_valid() or self._search.space.objection(call, builder.policy.has_empty):
+            return False
+        leaves = {at: leaf for at, leaf in enumerate(operands) if leaf and not leaf.name}
+        given = Given(
+            {at: leaf.data for at, leaf in leaves.items() if leaf.data is not None},
+            {at: leaf.is_input for at, leaf in leaves.items() if leaf.is_input is not None},
+            wired,
+        )
+        if builder.place(
+            call, [operand and operand.name for operand in operands], None, True, given
+        ):
+            return False
+        data = [
+            name
+            for name in builder.nodes[-1].inputs
+            if name in builder.values and name not in wired.values()
+        ]
+        for operand, name in zip(filter(None, operands), data, strict=True):
+            if not operand.name:
+                self._made[id(operand)] = operand, str(name)
+        return True
+
+
+def _scalar(number: float, beside: Operand | None) -> Operand:
+    """Through float32, in which an optimiser would keep it."""
+    assert beside is not None
+    dtype = beside.dtype
+    rounded = F32.cast(np.array(number)) if dtype.is_float else np.ceil(number)
+    return Operand(TensorType(dtype, ()), None, dtype.cast(np.asarray(rounded)), False)
+
+
+def _start(search: Search, motif: Motif, anyhow: bool) -> Operand:
+    draw, space = search.draw, search.space
+    ranks = [rank for rank in motif.ranks if rank in space.ranks and not anyhow] or space.ranks
+    # With no weights, since the usual draw is mostly float32 already.
+    dtype = draw.pick(space.dtypes) if anyhow else draw.dtype(motif.dtypes)
+    return Operand(TensorType(dtype, draw.shape(draw.pick(ranks))), is_input=True)
+
+
+def splice_motif(
+    search: Search, builder: Builder, room: int
+) -> tuple[Builder, tuple[str, str]] | None:
+    """Return a builder that has a motif more, with its name and mutation."""
+    draw, weights = search.draw, search.space.motif_weights
+    name = builder.loose[-1] if builder.loose else None
+    x = Operand(builder.types[name], name) if name else None
+    mutation = draw.pick(near_misses.KINDS) if draw.chance(_MUTATED_SHARE) else ""
+    settings = search.space.settings
+    is_borrowed = bool(settings.borrowed) and not (settings.motifs and draw.chance(0.25))
+    start = None if x is None or mutation == near_misses.START else (x.dtype, x.rank)
+    fitting = _fitting(settings.borrowed, room, start) if is_borrowed else _built_in(room, start)
+    if not fitting:
+        return None
+    # A larger one has more near misses, and fits less often.
+    shares = [m.weight * size_of(m.text) * weights.get(m.name, 1.0) for m in fitting]
+    motif = draw.weighted(fitting, shares)
+    for _ in range(1 if x else _STARTS):
+        splice = Splice(search, builder, room, mutation, draw.between(0, size_of(motif.text) - 1))
+        with contextlib.suppress(Misfit):
+            splice.write(motif, x or _start(search, motif, mutation == near_misses.START))
+            return splice.builder, (motif.name, mutation)
+    return None
+
+
+def _fitting(motifs: Iterable[Motif], room: int, start: tuple[DType, int] | None) -> list[Motif]:
+    return [
+        motif
+        for motif in motifs
+        if size_of(motif.text) <= room
+        and (start is None or (start[0] in motif.dtypes and start[1] in motif.ranks))
+    ]
+
+
+@cache
+def _built_in(room: int, start: tuple[DType, int] | None) -> list[Motif]:
+    return _fitting(MOTIFS, room, start)

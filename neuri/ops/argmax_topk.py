@@ -1,0 +1,212 @@
+"""Operators that find the largest or smallest elements along an axis."""
+
+from typing import Any
+
+import numpy as np
+
+from neuri.abstract.draw import Draw
+from neuri.abstract.dtypes import FLOATS, I64, NUMBERS
+from neuri.abstract.intervals import Value
+from neuri.abstract.nonfinite import Takes
+from neuri.abstract.op import Call, Conditions, Drawn, Op, Operand, Param, Spelling
+from neuri.abstract.tensor import TensorType
+from neuri.ops import _nondifferentiable
+from neuri.ops._family import define, one_axis, ranks_from, reduced, replaced, some_of
+
+_FLAG = (0, 1)
+
+
+def _negated(x: Any) -> Any:
+    return -x if x.dtype.kind == "f" else ~x
+
+
+def _oriented(call: Call, x: Any, largest: bool) -> Any:
+    """Turn the search into one for the first largest element."""
+    if not largest:
+        x = _negated(x)
+    return np.flip(x, call["axis"]) if call["select_last_index"] else x
+
+
+def _arg_extreme(onnx: str, largest: bool, **fields: Any) -> Op:
+    def position(call: Call, found: Any) -> Any:
+        found = call.x.shape[call["axis"]] - 1 - found if call["select_last_index"] else found
+        return found.reshape(call.outputs[0].shape)
+
+    def reference(call: Call, x: Any) -> Any:
+        return position(call, _oriented(call, x, largest).argmax(call["axis"], keepdims=True))
+
+    def bounds(call: Call, x: Value) -> Value:
+        """Any element that rounding could make the winner is a right answer."""
+        ref, axis = call.apply(x.ref), call["axis"]
+        if x.exact:
+            return Value.exactly(I64, ref)
+        ends = (x.lo, x.hi) if largest else (x.hi, x.lo)
+        lo, hi = (_oriented(call, end, largest) for end in ends)
+        bar = lo.max(axis, keepdims=True)
+        first = (hi >= bar).argmax(axis, keepdims=True)
+        above = np.flip(hi > bar, axis)
+        last_above = (lo.shape[axis] - 1 - above.argmax(axis, keepdims=True)) * above.any(
+            axis, keepdims=True
+        )
+        last = np.maximum(last_above, lo.argmax(axis, keepdims=True))
+        one, other = position(call, first), position(call, last)
+        value = Value(I64, ref, np.minimum(one, other), np.maximum(one, other))
+        return value.only_where(x.determined().all(axis).reshape(ref.shape))
+
+    def first_wins(call: Call) -> Conditions:
+        return [not call["select_last_index"]]
+
+    def tf_text(call: Call, x: str) -> str:
+        text = f"tf.{onnx.lower()}({x}, {call['axis']})"
+        return f"tf.expand_dims({text}, {call['axis']})" if bool(call["keepdims"]) else text
+
+    def draw_axis(draw: Draw, x: TensorType) -> Drawn:
+        attrs = some_of(draw, {"axis": (draw.axis(x.rank),), "keepdims": _FLAG}, 0.85)
+        return attrs | some_of(draw, {"select_last_index": _FLAG}), [x]
+
+    return define(
+        onnx,
+        dtypes=NUMBERS,
+        ranks=ranks_from(1),
+        attrs={"axis": 0, "keepdims": 1, "select_last_index": 0},
+        draw=draw_axis,
+        requires=one_axis,
+        infer=lambda call: TensorType(
+            I64, reduced(call.x.shape, (call["axis"] % call.x.rank,), call["keepdims"])
+        ),
+        reference=reference,
+        bounds=bounds,
+        takes=Takes.INFINITE,
+        traits=lambda call: ["select_last_index"] * call["select_last_index"],
+        torch=Spelling(
+            lambda call, x: f"{x}.{onnx.lower()}({call['axis']}, {bool(call['keepdims'])})",
+            first_wins,
+        ),
+        tf=Spelling(tf_text, first_wins),
+        **fields,
+    )
+
+
+_ARG_MAX = _arg_extreme("ArgMax", largest=True)
+
+
+def _hardmax(call: Call, x: Value) -> Value:
+    axis = call["axis"]
+    (found,) = Call(_ARG_MAX, {"axis": axis}, call.inputs, call.opset).evaluate([x])
+    ref = call.apply(x.ref)
+    if found.exact:
+        return Value.exactly(x.dtype, ref)
+    sure = np.broadcast_to(found.lo == found.hi, ref.shape)
+    return Value(x.dtype, ref, ref * sure, np.where(sure, ref, 1.0))
+
+
+def _one_hot_maximum(call: Call, x: Any) -> Any:
+    result = np.zeros(x.shape)
+    np.put_along_axis(result, x.argmax(call["axis"], keepdims=True), 1.0, call["axis"])
+    return result
+
+
+def _count(call: Call) -> Any:
+    """K is a tensor of one element, and before opset 10 a number."""
+    return call["k"][0] if isinstance(call["k"], tuple) else call["k"]
+
+
+def _draw_top(draw: Draw, x: TensorType) -> Drawn:
+    attrs = some_of(draw, {"axis": (draw.axis(x.rank),), "largest": _FLAG})
+    size = x.shape[attrs.get("axis", -1)]
+    count = size if draw.chance(0.2) else draw.between(1, size)
+    # Unsorted, the order of several results is open.
+    return attrs | some_of(draw, {"sorted": _FLAG[count > 1 :]}, 0.4) | {"k": (count,)}, [x]
+
+
+def _top_requires(call: Call) -> Conditions:
+    yield from one_axis(call)
+    yield _count(call) <= call.x.shape[call["axis"]]
+    yield (_count(call) == 1) | bool(call["sorted"])
+
+
+def _top_types(call: Call) -> list[TensorType]:
+    shape = replaced(call.x.shape, call["axis"], _count(call))
+    return [call.x.with_shape(shape), TensorType(I64, shape)]
+
+
+def _order(call: Call, x: Any) -> Any:
+    """Of equal elements, the earlier comes first."""
+    return np.argsort(_negated(x) if call["largest"] else x, call["axis"], kind="stable")
+
+
+def _top(call: Call, x: Any) -> list[Any]:
+    indices = _order(call, x).take(np.arange(_count(call)), call["axis"])
+    return [np.take_along_axis(x, indices, call["axis"]), indices]
+
+
+def _top_bounds(call: Call, x: Value) -> list[Value]:
+    (values, indices), axis = call.apply(x.ref), call["axis"]
+    if x.exact:
+        return [Value.exactly(x.dtype, values), Value.exactly(I64, indices)]
+    known = np.broadcast_to(x.determined().all(axis, keepdims=True), values.shape)
+    # A place is sure if rounding can move no element across the gap on either side of it.
+    ends = (_negated(x.hi), _negated(x.lo)) if call["largest"] else (x.lo, x.hi)
+    lo, hi = (np.take_along_axis(end, _order(call, x.ref), axis).swapaxes(axis, 0) for end in ends)
+    gaps = np.maximum.accumulate(hi)[:-1] < np.minimum.accumulate(lo[::-1])[::-1][1:]
+    edge = np.ones_like(lo[:1], bool)
+    gaps = np.concatenate([edge, gaps, edge])
+    sure = (gaps[:-1] & gaps[1:])[: _count(call)].swapaxes(0, axis) & known
+    last = x.ref.shape[axis] - 1
+    return [
+        Value(x.dtype, values, call.apply(x.lo)[0], call.apply(x.hi)[0]).only_where(known),
+        Value(I64, indices, np.where(sure, indices, 0), np.where(sure, indices, last)),
+    ]
+
+
+def _torch_top(call: Call, x: str) -> str:
+    axis, count, largest = call["axis"], _count(call), bool(call["largest"])
+    # topk leaves the order of equal elements open.
+    order = f"{x}.argsort(dim={axis}, descending={largest}, stable=True)"
+    return f"{x}.topk({count}, {axis}, {largest}).values, {order}.narrow({axis}, 0, {count})"
+
+
+OPS = (
+    _ARG_MAX,
+    _arg_extreme("ArgMin", largest=False),
+    define(
+        "Hardmax",
+        since=13,
+        dtypes=FLOATS,
+        ranks=ranks_from(1),
+        attrs={"axis": -1},
+        draw=lambda draw, x: (some_of(draw, {"axis": (draw.axis(x.rank),)}, 0.8), [x]),
+        requires=one_axis,
+        reference=_one_hot_maximum,
+        bounds=_hardmax,
+        weight=1,
+        torch="torch.zeros_like({0}).scatter({axis}, {0}.argmax({axis}, True), 1)",
+        tf=lambda call, x: (
+            f"tf.one_hot(tf.argmax({x}, {call['axis']}), {call.x.shape[call['axis']]}, "
+            f"axis={call['axis'] % call.x.rank}, dtype=tf.{call.x.dtype})"
+        ),
+    ),
+    define(
+        "TopK",
+        dtypes=NUMBERS,
+        ranks=ranks_from(1),
+        operands=(Operand("x"), Param("k", since=10)),
+        attrs={"k": None, "axis": -1, "largest": 1, "sorted": 1},
+        sizes={"k": 1},
+        draw=_draw_top,
+        requires=_top_requires,
+        infer=_top_types,
+        reference=_top,
+        bounds=_top_bounds,
+        takes=Takes.INFINITE,
+        kinks=_nondifferentiable.ties,
+        traits=lambda call: (
+            ["smallest"] * (not call["largest"]) + ["unsorted"] * (not call["sorted"])
+        ),
+        torch=_torch_top,
+        tf=Spelling(
+            lambda call, x: f"tf.math.top_k({x}, {_count(call)}, index_type=tf.int64)",
+            lambda call: [call["largest"], call["axis"] % call.x.rank == call.x.rank - 1],
+        ),
+    ),
+)

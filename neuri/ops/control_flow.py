@@ -1,0 +1,303 @@
+"""If and Loop. Their bodies hold other records' operators."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from neuri import ops
+from neuri.abstract.body import Body, Statement
+from neuri.abstract.draw import Draw
+from neuri.abstract.dtypes import ALL, BF16, BOOL, I32, I64
+from neuri.abstract.intervals import Undefined, Value
+from neuri.abstract.op import Attrs, Call, Conditions, Domain, Drawn, Operand, Param, Spelling
+from neuri.abstract.tensor import MAX_RANK, TensorType
+from neuri.ops._family import define, partner_shape
+from neuri.ops._interval_rules import reference_of
+
+_MOST_TRIPS = 64
+_BRANCHES = ("then_branch", "else_branch")
+# What a drawn body is made of. Each keeps its operand's type, and is defined for every value.
+_ON_FLOATS = ("Add", "Sub", "Mul", "Max", "Neg", "Abs", "ReLU", "Tanh", "Sigmoid", "Floor")
+_ON_INTEGERS = ("Add", "Sub", "Max", "Min", "Abs")
+_ON_BOOLS = ("And", "Or", "Xor", "Not")
+_BINARY = {"Add", "Sub", "Mul", "Max", "Min", "And", "Or", "Xor"}
+# A counter that steps by these reaches its limit.
+_POSITIVE = Operand("values", lambda call: Domain(1, 4))
+
+
+def _walk(
+    body: Body, operands: Sequence[Any], step: Callable[[Statement, list[Any]], Sequence[Any]]
+) -> list[Any]:
+    known = dict(zip((*body.inputs, *body.captured), operands, strict=True))
+    for statement in body.statements:
+        results = step(statement, [name and known[name] for name in statement.operands])
+        known.update(zip(statement.results, results, strict=True))
+    return [known[name] for name in body.outputs]
+
+
+def calls_in(body: Body, types: Sequence[TensorType], opset: int) -> tuple[list[Call], list[Any]]:
+    """The call of each statement, and the types of the body's outputs."""
+    calls = []
+
+    def step(statement: Statement, inputs: list[Any]) -> Sequence[Any]:
+        calls.append(Call(ops.record(statement.op), dict(statement.attrs), inputs, opset))
+        return calls[-1].outputs
+
+    return calls, _walk(body, types, step)
+
+
+def _run(body: Body, values: Sequence[Value], opset: int) -> list[Value]:
+    types = [TensorType(value.dtype, value.ref.shape) for value in values]
+    calls = iter(calls_in(body, types, opset)[0])
+    return _walk(body, values, lambda statement, operands: next(calls).evaluate(operands))
+
+
+def _expressions(call: Call, name: str, operands: Sequence[str], framework: str) -> list[str]:
+    calls = iter(calls_in(call[name], body_types(call), call.opset)[0])
+
+    def step(statement: Statement, texts: list[Any]) -> Sequence[Any]:
+        inner = next(calls)
+        return [f"({inner.spell(inner.op.spellings[framework].text, texts)})"]
+
+    return _walk(call[name], operands, step)
+
+
+def bodies(call: Call) -> Iterator[tuple[str, Body]]:
+    return ((name, value) for name, value in call.attrs.items() if isinstance(value, Body))
+
+
+def body_types(call: Call) -> list[TensorType]:
+    """Those of its bodies' inputs, and of what they capture."""
+    counters = [TensorType(I64, ()), TensorType(BOOL, ())] if call.op.onnx == "Loop" else []
+    return [*counters, *call.inputs[1:]]
+
+
+def _inner_calls(call: Call) -> list[Call]:
+    return [c for _, body in bodies(call) for c in calls_in(body, body_types(call), call.opset)[0]]
+
+
+def _outputs(call: Call, name: str) -> list[TensorType]:
+    return calls_in(call[name], body_types(call), call.opset)[1]
+
+
+def _same_types(ones: Sequence[TensorType], others: Sequence[TensorType]) -> Conditions:
+    for one, other in zip(ones, others, strict=True):
+        yield (one.dtype, one.rank) == (other.dtype, other.rank)
+        yield from (a == b for a, b in zip(one.shape, other.shape, strict=False))
+
+
+def _bodies_require(call: Call) -> Conditions:
+    yield call.inputs[0] is None or call.inputs[0] == TensorType(BOOL, ())
+    for inner in _inner_calls(call):
+        yield inner.x.dtype in inner.op.dtypes and inner.x.rank in inner.op.ranks
+        yield inner.conforms() or inner.x.dtype is BF16
+        yield from inner.op.requires(inner)
+
+
+def _spellable(framework: str) -> Callable[[Call], Conditions]:
+    def requires(call: Call) -> Conditions:
+        for inner in _inner_calls(call):
+            yield len(inner.outputs) == 1 and all(inner.expressible(framework))
+        yield call.op.onnx == "If" or not _scanned(call)
+
+    return requires
+
+
+def _chain(draw: Draw, x: TensorType, start: str, others: Sequence[str]) -> list[Statement]:
+    menu = _ON_FLOATS if x.dtype.is_float else _ON_BOOLS if x.dtype is BOOL else _ON_INTEGERS
+    statements = []
+    for index in range(draw.between(1, 3)):
+        name = draw.pick(menu)
+        operands = (start, draw.pick(others)) if name in _BINARY else (start,)
+        statements.append(Statement(f"core.{name}", operands, (start := f"t{index}",), {}))
+    return statements
+
+
+def _partner(draw: Draw, x: TensorType) -> TensorType:
+    return x.with_shape(partner_shape(draw, x.shape, enlarge=False))
+
+
+def _draw_if(draw: Draw, x: TensorType) -> Drawn:
+    def branch() -> Body:
+        statements = _chain(draw, x, "a", ("a", "b", "b"))
+        return Body((), ("a", "b"), tuple(statements), statements[-1].results)
+
+    return {name: branch() for name in _BRANCHES}, [TensorType(BOOL, ()), x, _partner(draw, x)]
+
+
+def _if_requires(call: Call) -> Conditions:
+    yield from _bodies_require(call)
+    yield from _same_types(*[_outputs(call, name) for name in _BRANCHES])
+
+
+def _holds(condition: Value) -> bool:
+    if condition.lo != condition.hi:
+        raise Undefined("a branch that rounding decides")
+    return bool(condition.ref)
+
+
+def _if(call: Call, condition: Value, *values: Value) -> list[Value]:
+    return _run(call[_BRANCHES[not _holds(condition)]], values, call.opset)
+
+
+def _torch_if(call: Call, condition: str, *operands: str) -> str:
+    names = [f"a{index}" for index in range(len(operands))]
+    # The branches must return new tensors, and with the same strides.
+    fresh = ".clone(memory_format=torch.contiguous_format), "
+    branches = (fresh.join([*_expressions(call, name, names, "torch"), ""]) for name in _BRANCHES)
+    then, otherwise = (f"lambda {', '.join(names)}: ({results})" for results in branches)
+    copies = "".join(f"{operand}.clone(), " for operand in operands)
+    return f"torch.cond({condition}, {then}, {otherwise}, ({copies}))"
+
+
+def _tf_if(call: Call, condition: str, *operands: str) -> str:
+    then, otherwise = (", ".join(_expressions(call, n, operands, "tensorflow")) for n in _BRANCHES)
+    # tf.cond unpacks a list of one tensor, and leaves a dict alone.
+    return f'tf.cond({condition}, lambda: {{"y": [{then}]}}, lambda: {{"y": [{otherwise}]}})["y"]'
+
+
+def _carried(call: Call) -> int:
+    return len(call["body"].inputs) - 2
+
+
+def _scanned(call: Call) -> int:
+    return len(call["body"].outputs) - 1 - _carried(call)
+
+
+def _draw_loop(draw: Draw, x: TensorType) -> Drawn:
+    """A fixed number of trips, or a counter that steps up to a limit."""
+    statements, condition = _chain(draw, x, "a", ("b",)), TensorType(BOOL, ())
+    result, attrs = statements[-1].results[0], Attrs(trips=draw.pick((0, 1, 1, 2, 3, 5)))
+    if draw.chance(0.6):
+        scans = ("kept",) * (attrs["trips"] > 0 and x.rank < MAX_RANK and draw.chance(0.3))
+        statements += [Statement("core.Identity", ("go",), ("again",), {})]
+        statements += [Statement("core.Identity", (result,), scans, {})] * len(scans)
+        body = Body(("i", "go", "a"), ("b",), tuple(statements), ("again", result, *scans))
+        first = condition if not scans and draw.chance(0.3) else None
+        return attrs | {"body": body}, [first, x, _partner(draw, x)]
+    statements += [
+        Statement("core.Add", ("n", "step"), ("next",), {}),
+        Statement("core.Less", ("next", "limit"), ("again",), {}),
+    ]
+    body = Body(
+        ("i", "go", "a", "n"), ("b", "step", "limit"), tuple(statements), ("again", result, "next")
+    )
+    start, step, limit = [TensorType(draw.pick((I32, I64)), ())] * 3
+    attrs = attrs if draw.chance(0.3) else {}
+    return attrs | {"body": body}, [condition, x, start, _partner(draw, x), step, limit]
+
+
+def _loop_requires(call: Call) -> Conditions:
+    yield from _bodies_require(call)
+    again, *results = _outputs(call, "body")
+    yield again == TensorType(BOOL, ())
+    yield call["trips"] is not None or (call.inputs[0] is not None and not _scanned(call))
+    yield from _same_types(results[: _carried(call)], call.inputs[1 : 1 + _carried(call)])
+
+
+def _loop_types(call: Call) -> list[TensorType]:
+    _, *results = _outputs(call, "body")
+    scans = [
+        tensor.with_shape((call["trips"], *tensor.shape)) for tensor in results[_carried(call) :]
+    ]
+    return [*results[: _carried(call)], *scans]
+
+
+def _loop(call: Call, condition: Value | None, *values: Value) -> list[Value]:
+    count, trips = _carried(call), call["trips"]
+    carried, captured, scans = list(values[:count]), values[count:], list[list[Value]]()
+    go = condition or Value.exactly(BOOL, np.True_)
+    while (trips is None or len(scans) < trips) and _holds(go):
+        if len(scans) == _MOST_TRIPS:
+            raise Undefined("a loop that may not end")
+        number = Value.exactly(I64, np.int64(len(scans)))
+        go, *results = _run(call["body"], [number, go, *carried, *captured], call.opset)
+        carried = results[:count]
+        scans.append(results[count:])
+    # With no first condition, ONNX's text ignores the body's, and implementations do not.
+    if (_scanned(call) or condition is None) and len(scans) != trips:
+        raise Undefined("a loop that ends early")
+    stacked = [
+        Value(
+            each[0].dtype,
+            *[np.stack([getattr(v, part) for v in each]) for part in ("ref", "lo", "hi")],
+        )
+        for each in zip(*scans, strict=True)
+    ]
+    return [*carried, *stacked]
+
+
+def _loop_parts(call: Call, operands: Sequence[str], framework: str) -> tuple[str, str, str]:
+    """The state's names, its next value, and the test of its trip count."""
+    state = ["i", "go", *[f"a{index}" for index in range(_carried(call))]]
+    results = _expressions(call, "body", [*state, *operands[_carried(call) :]], framework)
+    if framework == "torch":
+        results = [f"{text}.clone(memory_format=torch.contiguous_format)" for text in results]
+    test = "go" if call["trips"] is None else f"go & (i < {call['trips']})"
+    return ", ".join(state), ", ".join(["i + 1", *results]), test
+
+
+def _torch_loop(call: Call, condition: str | None, *operands: str) -> str:
+    (state, step, test), place = (
+        _loop_parts(call, operands, "torch"),
+        f"device={operands[0]}.device",
+    )
+    first = [f"torch.tensor(0, {place})", f"{condition or f'torch.tensor(True, {place})'}.clone()"]
+    first += [
+        f"{x}.clone(memory_format=torch.contiguous_format)" for x in operands[: _carried(call)]
+    ]
+    loop = f"lambda {state}: ({test}).clone(), lambda {state}: ({step}), ({', '.join(first)})"
+    return f"torch.while_loop({loop})[2:]"
+
+
+def _tf_loop(call: Call, condition: str | None, *operands: str) -> str:
+    state, step, test = _loop_parts(call, operands, "tensorflow")
+    first = [
+        "tf.constant(0, tf.int64)",
+        condition or "tf.constant(True)",
+        *operands[: _carried(call)],
+    ]
+    loop = f"lambda {state}: {test}, lambda {state}: ({step}), ({', '.join(first)})"
+    return f"tf.while_loop({loop})[2:]"
+
+
+def _everywhere(call: Call, *values: Value | None) -> list[Any]:
+    """The rounding inside a body is not followed into gradients, so none is judged through it."""
+    return [value and np.ones(value.ref.shape, bool) for value in values]
+
+
+_CONTROL: dict[str, Any] = {"dtypes": ALL, "lead": 1, "kinks": _everywhere, "weight": 1}
+
+OPS = (
+    define(
+        "If",
+        since=11,
+        operands=(Operand("condition"), Operand("values")),
+        attrs=dict.fromkeys(_BRANCHES),
+        draw=_draw_if,
+        requires=_if_requires,
+        infer=lambda call: _outputs(call, "then_branch"),
+        reference=reference_of(_if),
+        bounds=_if,
+        torch=Spelling(_torch_if, _spellable("torch")),
+        tf=Spelling(_tf_if, _spellable("tensorflow")),
+        **_CONTROL,
+    ),
+    define(
+        "Loop",
+        since=11,
+        operands=(Param("trips"), Operand("condition"), _POSITIVE),
+        attrs={"trips": None, "body": None},
+        draw=_draw_loop,
+        requires=_loop_requires,
+        infer=_loop_types,
+        work=lambda call: 64,
+        reference=reference_of(_loop),
+        bounds=_loop,
+        traits=lambda call: ["scan output"] * bool(_scanned(call)),
+        torch=Spelling(_torch_loop, _spellable("torch")),
+        tf=Spelling(_tf_loop, _spellable("tensorflow")),
+        **_CONTROL,
+    ),
+)

@@ -1,0 +1,183 @@
+"""Softmax and BatchNormalization."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from neuri.abstract.draw import Draw
+from neuri.abstract.dtypes import FLOATS
+from neuri.abstract.intervals import Value, rounded, widened
+from neuri.abstract.op import RESULTS, Call, Conditions, Drawn, Op, Operand, Rule, Spelling
+from neuri.abstract.tensor import TensorType
+from neuri.ops._family import always, define, one_axis, ranks_from, single, some_of, within
+from neuri.ops._interval_rules import coarse, growth, hull
+from neuri.ops._lowering import one_result
+from neuri.ops._moments import affine, reshaped, standardised
+from neuri.ops.unary import LIBRARY_ULPS
+
+
+def _log_softmax(call: Call, x: Any) -> Any:
+    shifted = x - x.max(call["axis"], keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(call["axis"], keepdims=True))
+
+
+def _log_error(call: Call, x: Value, logarithm: Any) -> Any:
+    """How far the logarithm of a softmax can move."""
+    axis, dtype = call["axis"], x.dtype
+    error = growth(x.ref.shape[axis], dtype) + (2 * LIBRARY_ULPS - logarithm) * dtype.eps
+    return error if x.exact else error + 2 * x.radius().max(axis, keepdims=True)
+
+
+def _softmax_bounds(call: Call, x: Value) -> Value:
+    logarithm = _log_softmax(call, x.ref)
+    ref, factor = np.exp(logarithm), np.exp(_log_error(call, x, logarithm))
+    return rounded(x.dtype, ref, ref / factor, ref * factor, ulps=1)
+
+
+def _log_softmax_bounds(call: Call, x: Value) -> Value:
+    ref = call.apply(x.ref)
+    # x - (max + log(sum)) rounds at the size of x.
+    slack = _log_error(call, x, ref) + x.magnitude() * x.dtype.eps
+    return rounded(x.dtype, ref, ref, ref, 1, slack)
+
+
+def _along_one_axis(call: Call) -> Conditions:
+    """Before opset 13 it takes all the axes from `axis` on."""
+    yield from one_axis(call)
+    if call.opset < 13:
+        yield (
+            "axis" in call.attrs and math.prod(call.x.shape[call["axis"] % call.x.rank + 1 :]) == 1
+        )
+
+
+def _along_axis(onnx: str, reference: Any, bounds: Rule, **fields: Any) -> Op:
+    return define(
+        onnx,
+        dtypes=FLOATS,
+        ranks=ranks_from(1),
+        attrs={"axis": -1},
+        draw=lambda draw, x: (some_of(draw, {"axis": (draw.axis(x.rank),)}, 0.8), [x]),
+        requires=_along_one_axis,
+        empty=always,
+        reference=reference,
+        bounds=bounds,
+        **fields,
+    )
+
+
+_EPSILONS = single(1e-5, 1e-3, 0.1)
+
+
+def _draw_batch_norm(draw: Draw, x: TensorType) -> Drawn:
+    attrs = some_of(draw, {"epsilon": _EPSILONS, "momentum": single(0.9, 0.1)}, 0.4)
+    if draw.opset >= 14 and draw.chance(0.1):
+        attrs |= {"training_mode": 1, RESULTS: 3} if draw.chance(0.8) else {"training_mode": 0}
+    return attrs, [x, *[x.with_shape(x.shape[1:2]) for _ in range(4)]]
+
+
+def _batch_norm_requires(call: Call) -> Conditions:
+    yield call[RESULTS] == (3 if call["training_mode"] else 1)
+    for statistic in call.inputs[1:]:
+        yield statistic.rank == 1
+        yield statistic.shape[0] == call.x.shape[1]
+
+
+def _per_channel(call: Call, vector: Any) -> Any:
+    return np.reshape(vector, (-1,) + (1,) * (call.x.rank - 2))
+
+
+def _batch_norm(call: Call, x: Any, scale: Any, bias: Any, mean: Any, variance: Any) -> Any:
+    gain = _per_channel(call, scale / np.sqrt(variance + call["epsilon"]))
+    return (x - _per_channel(call, mean)) * gain + _per_channel(call, bias)
+
+
+def _training_bounds(call: Call, x: Value, scale: Value, bias: Value, *running: Value) -> Any:
+    """It uses the batch's own statistics, and moves the running ones towards them."""
+    dtype, momentum, spread = x.dtype, call["momentum"], (-1,) + (1,) * (call.x.rank - 2)
+    found = standardised(x, (0, *range(2, call.x.rank)), call["epsilon"])
+    results = [affine(found, reshaped(scale, spread), reshaped(bias, spread))]
+    for old, new in zip(running, (found.mean, found.variance), strict=True):
+        new = reshaped(new, (-1,))
+        ref = old.ref * momentum + new.ref * (1 - momentum)
+        peak = old.magnitude() + new.magnitude()
+        error = old.radius() + new.radius() + peak * (4 * dtype.eps * coarse(dtype))
+        results.append(widened(dtype, ref, ref, ref, error, peak))
+    return results
+
+
+def _batch_norm_bounds(
+    call: Call, x: Value, scale: Value, bias: Value, mean: Value, variance: Value
+) -> Value:
+    """Covers the folded form too, x * gain + (bias - mean * gain), which cancels more."""
+    dtype, epsilon = x.dtype, call["epsilon"]
+    ref = call.apply(x.ref, scale.ref, bias.ref, mean.ref, variance.ref)
+    # Epsilon itself may be rounded to the tensor's type, or be the default in double precision.
+    blur = epsilon * dtype.eps * coarse(dtype) + dtype.tiny
+    roots = np.sqrt(variance.lo + (epsilon - blur)), np.sqrt(variance.hi + (epsilon + blur))
+    low, high = hull([end / root for end in (scale.lo, scale.hi) for root in roots])
+    gain = _per_channel(call, np.maximum(-low, high))
+    reach = x.magnitude() + _per_channel(call, mean.magnitude())
+    peak = reach * gain + _per_channel(call, bias.magnitude())
+    error = (
+        (x.radius() + _per_channel(call, mean.radius())) * gain
+        + reach * _per_channel(call, high - low)
+        + _per_channel(call, bias.radius())
+        + peak * (6 * dtype.eps)
+        + (reach + gain) * dtype.tiny
+    )
+    normalised = reach * _per_channel(call, np.maximum(1 / roots[0], 1.0))
+    return widened(dtype, ref, ref, ref, error, np.maximum(peak, normalised))
+
+
+def _tf_batch_norm(call: Call, x: str, scale: str, bias: str, mean: str, variance: str) -> str:
+    spread = f"[:{', None' * (call.x.rank - 2)}]" * (call.x.rank > 2)
+    vectors = ", ".join(name + spread for name in (mean, variance, bias, scale))
+    return f"tf.nn.batch_normalization({x}, {vectors}, {call['epsilon']})"
+
+
+OPS = (
+    _along_axis(
+        "Softmax",
+        lambda call, x: np.exp(_log_softmax(call, x)),
+        _softmax_bounds,
+        weight=3,
+        torch="torch.softmax({0}, {axis})",
+        tf="tf.nn.softmax({0}, {axis})",
+    ),
+    _along_axis(
+        "LogSoftmax",
+        _log_softmax,
+        _log_softmax_bounds,
+        torch="torch.log_softmax({0}, {axis})",
+        tf="tf.nn.log_softmax({0}, {axis})",
+    ),
+    define(
+        "BatchNormalization",
+        name="BatchNorm",
+        dtypes=FLOATS,
+        ranks=ranks_from(2),
+        operands=(
+            Operand("x"),
+            Operand("scale", usually_constant=True),
+            Operand("bias", usually_constant=True),
+            Operand("mean", usually_constant=True),
+            Operand("variance", within(0, math.inf, nonzero=True), usually_constant=True),
+        ),
+        attrs={"epsilon": _EPSILONS[0], "momentum": single(0.9)[0], "training_mode": 0, RESULTS: 1},
+        draw=_draw_batch_norm,
+        requires=_batch_norm_requires,
+        reference=_batch_norm,
+        bounds=lambda call, *values: (
+            _training_bounds if call["training_mode"] else _batch_norm_bounds
+        )(call, *values),
+        infer=lambda call: [call.x, *call.inputs[3:]] if call["training_mode"] else call.x,
+        traits=lambda call: ["training"] * call["training_mode"],
+        # PyTorch refuses statistics that need a gradient.
+        torch=Spelling(
+            "F.batch_norm({0}, {3}.detach(), {4}.detach(), {1}, {2}, eps={epsilon})", one_result
+        ),
+        tf=Spelling(_tf_batch_norm, one_result),
+        weight=3,
+    ),
+)

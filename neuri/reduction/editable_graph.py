@@ -1,0 +1,183 @@
+"""A case that is easy to edit: its types follow from its leaves, and Params are attributes."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from neuri.abstract.binding import bind, param_names, unbind
+from neuri.abstract.dtypes import DType
+from neuri.abstract.graph import Case, Graph, Idiom, InvalidGraph
+from neuri.abstract.op import Call, Param
+from neuri.abstract.tensor import Array, TensorType
+from neuri.generators.shape_graph import Step
+from neuri.ops import record
+
+
+class Leaf(NamedTuple):
+    dtype: DType
+    data: Array
+    is_input: bool
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.dtype, self.data.shape)
+
+    def holding(self, data: Any) -> "Leaf":
+        return self._replace(data=self.dtype.cast(np.asarray(data)))
+
+
+@dataclass(frozen=True)
+class Draft:
+    leaves: Mapping[str, Leaf]
+    steps: tuple[Step, ...]
+    outputs: tuple[str, ...]
+    # The Params that are inputs, each as its step's first result and its own name.
+    run_time: frozenset[tuple[str, str]]
+    idioms: Mapping[str, Idiom]
+    opset: int
+    # The results that hold Params, by the same keys.
+    wired: Mapping[tuple[str, str], str]
+    dynamic: Mapping[str, tuple[str | None, ...]]
+
+    @classmethod
+    def of(cls, case: Case) -> "Draft":
+        graph, steps, run_time = case.graph, [], set()
+        given, wired = graph.constants | case.inputs, {}
+        for node in graph.nodes:
+            op = record(node.op)
+            call, operands = bind(op, node, graph, graph.pinned | given)
+            ranks = {name: graph.types[name].rank for name in node.outputs}
+            steps.append(Step(op, call.attrs, tuple(operands), ranks))
+            for param, name in param_names(op, node, graph.opset).items():
+                if name in case.inputs:
+                    run_time.add((node.outputs[0], param))
+                elif name not in given:
+                    wired[node.outputs[0], param] = name
+        leaves = {
+            name: Leaf(graph.types[name].dtype, data, name in case.inputs)
+            for name, data in given.items()
+        }
+        draft = cls(
+            leaves,
+            tuple(steps),
+            graph.outputs,
+            frozenset(run_time),
+            graph.idioms,
+            graph.opset,
+            wired,
+            graph.dynamic,
+        )
+        return draft.pruned()
+
+    def pruned(self) -> "Draft":
+        """Without what no output needs."""
+        needed, steps = set(self.outputs), []
+        for step in reversed(self.steps):
+            if not needed.isdisjoint(step.results):
+                steps.append(step)
+                needed.update(filter(None, step.operands))
+                needed.update(n for (reader, _), n in self.wired.items() if reader in step.results)
+        leaves = {name: leaf for name, leaf in self.leaves.items() if name in needed}
+        return replace(self, leaves=leaves, steps=tuple(reversed(steps)))
+
+    def with_step(self, index: int, **changes: Any) -> "Draft":
+        step = self.steps[index]._replace(**changes)
+        return replace(self, steps=(*self.steps[:index], step, *self.steps[index + 1 :]))
+
+    def with_leaves(self, leaves: Mapping[str, Leaf]) -> "Draft":
+        return replace(self, leaves={**self.leaves, **leaves})
+
+    def calls(self) -> Iterator[tuple[Step, Call]]:
+        """Raises InvalidGraph at the first step that breaks a rule."""
+        types = {name: leaf.type for name, leaf in self.leaves.items()}
+        for step in self.steps:
+            call = step.call(types, self.opset)
+            call.validate()
+            if len(call.outputs) != len(step.results):
+                raise InvalidGraph(f"{step.op.name} has another number of results")
+            types.update(zip(step.results, call.outputs, strict=True))
+            yield step, call
+
+    def built(self) -> Case:
+        """The case, with its tensors numbered afresh. Raises InvalidGraph."""
+        return _Assembly(self.pruned()).case()
+
+
+class _Assembly:
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
+        self._names: dict[str, str] = {}
+        self._types: dict[str, TensorType] = {}
+        self._stores: dict[str, dict[str, Any]] = {"x": {}, "c": {}, "v": {}}
+        self._pinned: dict[str, Array] = {}
+
+    def _add(self, letter: str, tensor: TensorType, data: Any = None) -> str:
+        name = f"{letter}{len(self._stores[letter])}"
+        self._stores[letter][name], self._types[name] = data, tensor
+        return name
+
+    def _operand(self, call: Call, index: int, name: str) -> str:
+        if name not in self._names:
+            dtype, data, is_input = self._draft.leaves[name]
+            operand = call.op.operand(index)
+            # An index must follow the axis that it points into as that shrinks.
+            if operand.traps and dtype.is_integer and operand.domain:
+                domain = operand.domain(call)
+                if domain and domain.high < dtype.highest:
+                    data = np.array(np.clip(data, max(domain.low, dtype.lowest), domain.high))
+                    data = np.array(domain.fit(data)) if domain.fit else data
+            self._names[name] = self._add("x" if is_input else "c", call.inputs[index], data)
+        return self._names[name]
+
+    def _dynamic(self) -> dict[str, tuple[str | None, ...]]:
+        """Dimensions that have come to differ get different names."""
+        labels: dict[tuple[str, int], str] = {}
+        found = {}
+        for old, stated in self._draft.dynamic.items():
+            if old in self._names and (shape := self._types[self._names[old]].shape):
+                # A tensor that has lost an axis keeps its last ones.
+                padded = (*[stated[0]] * len(shape), *stated)[-len(shape) :]
+                found[self._names[old]] = tuple(
+                    label and labels.setdefault((label, size), f"N{len(labels)}")
+                    for label, size in zip(padded, shape, strict=True)
+                )
+        return {name: stated for name, stated in found.items() if any(stated)}
+
+    def case(self) -> Case:
+        draft, nodes = self._draft, []
+        for step, call in draft.calls():
+
+            def define(param: Param, value: Any, first: str = next(iter(step.results))) -> str:
+                data = np.array(value, param.dtype.numpy)
+                if (source := draft.wired.get((first, param.name))) in self._names:
+                    self._pinned[self._names[source]] = data
+                    return self._names[source]
+                is_input = (first, param.name) in draft.run_time
+                name = self._add(
+                    "x" if is_input else "c", TensorType(param.dtype, data.shape), data
+                )
+                if is_input:
+                    self._pinned[name] = data
+                return name
+
+            operands = [n and self._operand(call, i, n) for i, n in enumerate(step.operands)]
+            results = tuple(self._add("v", tensor) for tensor in call.outputs)
+            self._names.update(zip(step.results, results, strict=True))
+            nodes.append(unbind(call, operands, results, define))
+        if not draft.outputs or not draft.leaves.keys().isdisjoint(draft.outputs):
+            raise InvalidGraph("an output is not computed")
+        names, inputs = self._names, self._stores["x"]
+        graph = Graph(
+            inputs=tuple(inputs),
+            constants=self._stores["c"],
+            nodes=tuple(nodes),
+            outputs=tuple(dict.fromkeys(names[name] for name in draft.outputs)),
+            types=self._types,
+            opset=draft.opset,
+            pinned=self._pinned,
+            idioms={names[name]: idiom for name, idiom in draft.idioms.items() if name in names},
+            dynamic=self._dynamic(),
+        )
+        return Case(graph, inputs)

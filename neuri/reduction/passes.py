@@ -1,0 +1,239 @@
+"""Single edits that make a draft simpler. Each function proposes; none knows what is valid."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from neuri.abstract.dtypes import BOOL, F32, U8, DType
+from neuri.abstract.graph import DEFAULT_OPSET
+from neuri.abstract.intervals import Value
+from neuri.abstract.op import Attrs
+from neuri.abstract.tensor import TensorType
+from neuri.ops import record
+from neuri.ops.opaque import PREFIX
+from neuri.reduction.editable_graph import Draft, Leaf
+
+# Attributes with an entry for each of `axes`, where that is given.
+_MOVERS = ("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose", "Slice", "MaxPool")
+_PER_AXIS = ("axes", "starts", "ends", "steps", "scales", "sizes")
+
+
+def _rewired(draft: Draft, old: str, new: str) -> Draft:
+    def renamed(names: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(new if name == old else name for name in names)
+
+    steps = tuple(step._replace(operands=renamed(step.operands)) for step in draft.steps)
+    outputs = tuple(name for name in renamed(draft.outputs) if name not in draft.leaves)
+    return replace(draft, steps=steps, outputs=outputs)
+
+
+def fewer_outputs(draft: Draft) -> Iterator[Draft]:
+    for dropped in draft.outputs if len(draft.outputs) > 1 else ():
+        yield replace(draft, outputs=tuple(name for name in draft.outputs if name != dropped))
+
+
+def bypasses(draft: Draft) -> Iterator[Draft]:
+    """A node's readers read one of its operands instead."""
+    types = {name: leaf.type for name, leaf in draft.leaves.items()}
+    for step, call in draft.calls() if len(draft.steps) > 1 else ():
+        types.update(zip(step.results, call.outputs, strict=True))
+        for result in step.results:
+            for name in dict.fromkeys(filter(None, step.operands)):
+                # With a leaf, it is as if the node had become an input.
+                if name not in draft.leaves and types[name].dtype is types[result].dtype:
+                    yield _rewired(draft, result, name)
+
+
+def folds(draft: Draft, values: Mapping[str, Value]) -> Iterator[Draft]:
+    """A node on constants alone becomes a constant."""
+    for index, step in enumerate(draft.steps):
+        leaves = [draft.leaves.get(name) for name in step.operands if name]
+        is_inner = step.results.keys().isdisjoint(draft.outputs)
+        is_inner &= step.results.keys().isdisjoint(draft.wired.values())
+        if is_inner and all(leaf and not leaf.is_input for leaf in leaves):
+            folded = {n: Leaf(values[n].dtype, values[n].stored(), False) for n in step.results}
+            steps = (*draft.steps[:index], *draft.steps[index + 1 :])
+            yield replace(draft.with_leaves(folded), steps=steps)
+
+
+def to_transposes(draft: Draft, values: Mapping[str, Value]) -> Iterator[Draft]:
+    """In TensorFlow an operator on images ends in a Transpose, which may be all that matters."""
+    for index, (step, call) in enumerate(draft.calls()):
+        result, *others = step.results
+        text = call.spell(step.op.spellings["tensorflow"].text, step.operands)
+        if text.startswith("tf.transpose(") and step.op.onnx != "Transpose" and not others:
+            rank, source = step.results[result], f"{result} channels last"
+            leaf = Leaf(
+                values[result].dtype, np.moveaxis(values[result].stored(), 1, -1).copy(), True
+            )
+            attrs = {"perm": (0, rank - 1, *range(1, rank - 1))}
+            yield draft.with_leaves({source: leaf}).with_step(
+                index, op=record("core.Transpose"), attrs=attrs, operands=(source,)
+            )
+
+
+def _plain_operator(dtype: DType) -> str:
+    """One that keeps every element apart, and undoes itself."""
+    return "core.Not" if dtype is BOOL else "core.BitwiseNot" if dtype is U8 else "core.Neg"
+
+
+def stand_ins(draft: Draft, index: int, values: Mapping[str, Value]) -> Iterator[Draft]:
+    """Drafts with a plain operator for this node, or with another one if it is plain already."""
+    step, others = draft.steps[index], (*draft.steps[:index], *draft.steps[index + 1 :])
+    read = {name for other in others for name in other.operands}
+    used = [name for name in step.results if name in read or name in draft.outputs]
+    if step.op.is_source or len(used) != 1 or used[0] in draft.wired.values():
+        return
+    computed = [name for name in step.operands if name and name not in draft.leaves]
+    shared = [name for name in step.operands if name and name in draft.leaves and name in read]
+    result, undone = used[0], f"{used[0]} undone"
+    for source in [*(computed[:1] or [undone]), *shared[:1]]:
+        value = values[result if source is undone else source]
+        op, changed = record(_plain_operator(value.dtype)), draft
+        if step.op is op:
+            twice = record("core.And" if value.dtype is BOOL else "core.Max")
+            yield draft.with_step(index, op=twice, operands=step.operands * 2)
+            return
+        if source is undone:
+            data = -value.stored() if op.onnx == "Neg" else ~value.stored()
+            changed = draft.with_leaves({source: Leaf(value.dtype, np.asarray(data), True)})
+        results = {result: value.ref.ndim}
+        yield changed.with_step(index, op=op, attrs={}, operands=(source,), results=results)
+    if computed:
+        yield from _of_its_family(draft, index, result, computed[0], shared, values)
+
+
+def _of_its_family(
+    draft: Draft,
+    index: int,
+    result: str,
+    source: str,
+    shared: list[str],
+    values: Mapping[str, Value],
+) -> Iterator[Draft]:
+    """A fault may need any reader of two tensors, or any node that only moves data."""
+    step, ref = draft.steps[index], values[source].ref
+    if shared and values[source].dtype is not BOOL:
+        op = record("core.Sub" if step.op.onnx == "Add" else "core.Add")
+        results = {result: max(ref.ndim, draft.leaves[shared[0]].data.ndim)}
+        yield draft.with_step(index, op=op, attrs={}, operands=(source, shared[0]), results=results)
+    if step.op.onnx in _MOVERS:
+        op, attrs, rank = record("core.Reshape"), {"shape": ref.shape}, ref.ndim
+        if step.op is op:
+            op, attrs, rank = record("core.Unsqueeze"), {"axes": (0,)}, rank + 1
+        yield draft.with_step(index, op=op, attrs=attrs, operands=(source,), results={result: rank})
+
+
+def without_entry(attrs: Attrs, position: int) -> Attrs:
+    """Without one of `axes`, and what the other attributes say of it."""
+    count, changed = len(attrs["axes"]), dict(attrs)
+    for name, value in attrs.items():
+        if name in _PER_AXIS or name == "pads":
+            changed[name] = tuple(item for at, item in enumerate(value) if at % count != position)
+    return changed
+
+
+def _plainer_attributes(attrs: Attrs, x: TensorType, result: TensorType) -> Iterator[Attrs]:
+    for name in attrs:
+        yield {key: value for key, value in attrs.items() if key != name}
+    for position in range(len(attrs["axes"]) if len(attrs.get("axes", ())) > 1 else 0):
+        yield without_entry(attrs, position)
+    rank = max(x.rank, result.rank) if "axes" in attrs else x.rank
+    if (attrs.get("axis") or 0) < 0:
+        yield attrs | {"axis": attrs["axis"] + rank}
+    if min(attrs.get("axes") or (0,)) < 0:
+        yield attrs | {"axes": tuple(axis % rank for axis in attrs["axes"])}
+    if min(attrs.get("shape") or (1,)) < 1 and result.size:
+        yield attrs | {"shape": result.shape}
+
+
+def fewer_conditions(draft: Draft) -> Iterator[Draft]:
+    """Static shapes, constant Params, finite values and no empty tensor."""
+    if draft.dynamic:
+        yield replace(draft, dynamic={})
+    for key in draft.wired:
+        yield replace(draft, wired={k: name for k, name in draft.wired.items() if k != key})
+    odd = {n: leaf for n, leaf in draft.leaves.items() if not np.isfinite(leaf.data).all()}
+    if odd:
+        yield draft.with_leaves(
+            {
+                n: leaf.holding(np.nan_to_num(leaf.data, nan=1, posinf=9, neginf=-9))
+                for n, leaf in odd.items()
+            }
+        )
+    if empty := {n: leaf for n, leaf in draft.leaves.items() if not leaf.data.size}:
+        yield draft.with_leaves(
+            {
+                n: leaf.holding(np.ones([dim or 2 for dim in leaf.data.shape]))
+                for n, leaf in empty.items()
+            }
+        )
+
+
+def usual_opset(draft: Draft) -> Iterator[Draft]:
+    if draft.opset != DEFAULT_OPSET and not any(s.op.name.startswith(PREFIX) for s in draft.steps):
+        yield replace(draft, opset=DEFAULT_OPSET)
+
+
+def fewer_idioms(draft: Draft) -> Iterator[Draft]:
+    if draft.idioms:
+        yield replace(draft, idioms={})
+    for name in draft.idioms:
+        yield replace(draft, idioms={n: idiom for n, idiom in draft.idioms.items() if n != name})
+
+
+def plainer_nodes(draft: Draft) -> Iterator[Draft]:
+    """Attributes at their defaults, fewer operands, and constants where they are usual."""
+    yield from fewer_idioms(draft)
+    for param in sorted(draft.run_time):
+        yield replace(draft, run_time=draft.run_time - {param})
+    for index, (step, call) in enumerate(draft.calls()):
+        for attrs in _plainer_attributes(step.attrs, call.x, call.outputs[0]):
+            yield draft.with_step(index, attrs=attrs)
+        operands = step.operands
+        is_variadic = len(operands) > len(call.op.operands)
+        for at in reversed(range(len(operands) if len(operands) > 1 else 0)):
+            fewer = (*operands[:at], *operands[at + 1 :])
+            if call.op.operand(at) is call.op.operand(at + 1) or is_variadic:
+                yield draft.with_step(index, operands=fewer)
+            elif at and operands[at]:
+                yield draft.with_step(index, operands=(*fewer[:at], None, *fewer[at:]))
+        for at, operand in enumerate(operands):
+            leaf = draft.leaves.get(operand or "")
+            if operand and leaf and leaf.is_input and call.op.operand(at).usually_constant:
+                yield draft.with_leaves({operand: leaf._replace(is_input=False)})
+
+
+def commoner_dtypes(draft: Draft) -> Iterator[Draft]:
+    for dtype in sorted({leaf.dtype for leaf in draft.leaves.values()} - {F32}):
+        leaves = {
+            name: leaf._replace(dtype=F32).holding(leaf.data)
+            for name, leaf in draft.leaves.items()
+            if leaf.dtype is dtype
+        }
+        yield draft.with_leaves(leaves)
+
+
+def _plain_values(leaf: Leaf) -> Iterator[Leaf]:
+    """From the plainest on."""
+    data = leaf.data
+    counting = np.arange(data.size).reshape(data.shape)
+    yield leaf.holding(counting % 2 == 0 if leaf.dtype is BOOL else counting % 9 + 1)
+    if leaf.dtype.is_float:
+        for step in (1, 4, 64):
+            yield leaf.holding(np.rint(data.astype(np.float64) * step) / step + 0.0)
+
+
+def plainer_values(draft: Draft) -> Iterator[Draft]:
+    options = {name: list(_plain_values(leaf)) for name, leaf in draft.leaves.items()}
+    plainer: dict[str, list[Leaf]] = {}
+    for name, leaves in options.items():
+        same = [np.array_equal(leaf.data, draft.leaves[name].data, True) for leaf in leaves]
+        plainer[name] = leaves[: [*same, True].index(True)]
+    for rank in range(max(map(len, plainer.values()), default=0)):
+        together = {name: leaves[rank] for name, leaves in plainer.items() if leaves[rank:]}
+        yield draft.with_leaves(together)
+        for name in together if len(together) > 1 else ():
+            yield draft.with_leaves({name: together[name]})

@@ -1,0 +1,1 @@
+"""The report folder: findings, the summary, known bugs and the page."""

@@ -1,0 +1,46 @@
+"""Bringing a report folder's labels and page up to date, outside a campaign."""
+
+from pathlib import Path
+
+from neuri.errors import UsageError
+from neuri.report.atomic_dir import finding_folders, tidy
+from neuri.report.finding import FINDING, Finding, read_finding
+from neuri.report.html import Page
+from neuri.report.known_bugs import KnownBugs
+from neuri.report.lock import Busy, holding
+from neuri.report.summary import SUMMARY, Summary
+from neuri.util.atomic_write import write_json
+from neuri.util.safe_read import own
+
+
+def is_report(root: Path) -> bool:
+    return (root / SUMMARY).is_file() or (root / "findings").is_dir()
+
+
+def refresh(root: Path, known: KnownBugs) -> tuple[dict[str, Finding], list[str]]:
+    """Return the findings, and what is wrong with those that are left out."""
+    if not is_report(root):
+        raise UsageError(f"{root} is not a report folder; name one with fuzz.root")
+    try:
+        with holding(root):
+            tidy(own(root, "findings"))
+            return _refreshed(root, known, may_relabel=True)
+    except Busy:
+        # The findings' files belong to the campaign that is running.
+        return _refreshed(root, known, may_relabel=False)
+
+
+def _refreshed(
+    root: Path, known: KnownBugs, may_relabel: bool
+) -> tuple[dict[str, Finding], list[str]]:
+    summary, findings, problems = Summary.load(root), {}, []
+    for folder in finding_folders(root):
+        try:
+            findings[folder.name] = finding = read_finding(folder / FINDING)
+        except UsageError as error:
+            problems.append(str(error))
+            continue
+        if known.label(finding) and may_relabel:
+            write_json(folder / FINDING, finding)
+    Page(root).write(summary, findings)
+    return findings, problems

@@ -1,0 +1,1 @@
+"""What a back end lacks, and whether it works."""

@@ -1,0 +1,103 @@
+"""Seeing whether a back end works here, and whether its faults would be caught."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from neuri.abstract.dtypes import F32
+from neuri.abstract.graph import Case, Graph, Node
+from neuri.abstract.tensor import TensorType
+from neuri.backends.base import Backend, BackendSpec
+from neuri.backends.registry import create
+from neuri.errors import NotInstalled, UsageError
+from neuri.execution.health import check_options, run_in
+from neuri.execution.job import Job
+from neuri.execution.sandbox.client import Sandbox
+from neuri.execution.sandbox.shared_state import Monitor
+from neuri.oracles.compare import judge
+from neuri.oracles.reference import evaluate
+from neuri.oracles.verdict import Verdict
+
+OK, MISSING, BROKEN = "ok", "missing", "broken"
+_PLANTED_ERROR = 1.001
+
+
+@dataclass
+class Checkup:
+    """A step that was not reached is None."""
+
+    backend: str
+    status: str = BROKEN
+    version: str = ""
+    runs: bool | None = None
+    catches_wrong_result: bool | None = None
+    catches_crash: bool | None = None
+    problem: str = ""
+    fix: str = ""
+
+
+def _layer(error: float = 1.0) -> Case:
+    """`Relu(x * w + x)`, with its weights off by a factor."""
+    tensor, numbers = TensorType(F32, (2, 4)), np.arange(1, 9, dtype=np.float32).reshape(2, 4)
+    nodes = (
+        Node("core.Mul", ("x", "w0"), ("a",), {}),
+        Node("core.Add", ("a", "x"), ("b",), {}),
+        Node("core.ReLU", ("b",), ("y",), {}),
+    )
+    types = dict.fromkeys(("x", "w0", "a", "b", "y"), tensor)
+    graph = Graph(("x",), {"w0": numbers * np.float32(error)}, nodes, ("y",), types, opset=17)
+    return Case(graph, {"x": numbers - 3})
+
+
+def _abort(monitor: Monitor, _: None) -> None:
+    monitor.begin("run")
+    os.abort()
+
+
+def _remedy(backend: Backend, message: str) -> str:
+    fixes = [fix for words, fix in backend.remedies.items() if words in message]
+    if backend.spec.target == "cuda":
+        fixes.append("check the driver with nvidia-smi, and that this build has CUDA")
+    if backend.spec.python:
+        fixes.append(f"install it for {backend.spec.python}")
+    return next(iter(fixes), f"install it again: {backend.install}" * bool(backend.install))
+
+
+def _try(sandbox: Sandbox, backend: Backend, found: Checkup) -> None:
+    spec, right = backend.spec, _layer()
+    found.version = sandbox.version(spec)
+    check_options(sandbox, spec)
+    values = evaluate(right)
+    outcome = judge(run_in(sandbox, spec, Job.of(right, backend)), right.graph, values)
+    found.runs = outcome.verdict is Verdict.PASS
+    if not found.runs:
+        found.problem = f"{outcome.verdict} on a three-node model: {backend.gist(outcome.message)}"
+        found.fix = _remedy(backend, outcome.message)
+        return
+    if backend.runs:
+        result = run_in(sandbox, spec, Job.of(_layer(_PLANTED_ERROR), backend))
+        found.catches_wrong_result = judge(result, right.graph, values).verdict is Verdict.MISMATCH
+    death = sandbox.run(_abort, None).death
+    found.catches_crash = bool(death and death.outcome.verdict is Verdict.CRASH)
+    if found.catches_crash and found.catches_wrong_result is not False:
+        found.status = OK
+    else:
+        found.problem = "a planted fault went unseen"
+        found.fix = "check that it compiles the model that it is given, and not a cached one"
+
+
+def check_up(spec: BackendSpec, sandbox_of: Callable[[BackendSpec], Sandbox]) -> Checkup:
+    found = Checkup((backend := create(spec)).name)
+    try:
+        with sandbox_of(spec) as sandbox:
+            _try(sandbox, backend, found)
+    except NotInstalled as error:
+        problem = str(error).partition("; install it")[0]
+        fix = _remedy(backend, "") if spec.python else backend.install
+        return replace(found, status=MISSING, problem=problem, fix=fix)
+    except UsageError as error:
+        found.problem = str(error).partition("; install it")[0]
+        found.fix = "" if found.version else _remedy(backend, str(error))
+    return found

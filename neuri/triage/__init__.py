@@ -1,0 +1,1 @@
+"""From a failure to a diagnosis: deduplication, reduction, the culprit and a reproducer."""

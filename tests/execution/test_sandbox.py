@@ -1,0 +1,75 @@
+import ctypes
+import os
+import subprocess
+import time
+
+import psutil
+import pytest
+
+from neuri.backends.base import BackendSpec
+from neuri.execution.sandbox.client import Sandbox
+from neuri.execution.sandbox.shared_state import pack
+from neuri.oracles.verdict import Verdict
+
+
+@pytest.fixture(scope="module")
+def sandbox():
+    with Sandbox([BackendSpec("onnxruntime")], timeout=1.5, modules=[__name__]) as box:
+        yield box
+
+
+def misbehave(monitor, argument):
+    stage, how = argument
+    monitor.emit(os.getpid())
+    monitor.begin(stage)
+    monitor.hold(pack("the case"))
+    if how == "segfault":
+        print("last words", flush=True)
+        ctypes.string_at(0)
+    elif how == "exit":
+        raise SystemExit(0)
+    elif how == "hang":
+        monitor.emit(subprocess.Popen(["sleep", "1000"]).pid)
+        time.sleep(1000)
+
+
+def dawdle(monitor, tests):
+    for _ in range(tests):
+        monitor.begin("run")
+        time.sleep(0.2)
+
+
+@pytest.mark.parametrize(
+    ("stage", "how", "verdict", "message"),
+    [
+        ("compile", "segfault", Verdict.CRASH, "SIGSEGV\nlast words"),
+        ("run", "exit", Verdict.CRASH, "exited with code 0"),
+        ("run", "hang", Verdict.TIMEOUT, "no result within 1.5 s"),
+        ("generate", "hang", Verdict.INVALID, "no result"),
+        ("generate", "segfault", Verdict.INVALID, "SIGSEGV"),
+        ("oracle", "exit", Verdict.INVALID, "exited"),
+    ],
+)
+def test_death_is_explained_and_the_worker_replaced(sandbox, stage, how, verdict, message):
+    (worker, *children), death, _ = sandbox.run(misbehave, (stage, how))
+    assert (death.outcome.verdict, death.outcome.stage, death.held) == (verdict, stage, "the case")
+    assert message in death.outcome.message
+    events, death, _ = sandbox.run(misbehave, (stage, "nothing"))
+    assert death is None
+    assert events != [worker]
+    for pid in children:
+        assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+
+
+def test_damaged_heap_after_a_run_is_the_compilers_crash(sandbox):
+    death = sandbox.run(misbehave, ("oracle", "segfault")).death
+    assert (death.outcome.verdict, death.outcome.stage) == (Verdict.CRASH, "run")
+
+
+def test_worker_lives_on_between_tasks(sandbox):
+    first, second = (sandbox.run(misbehave, ("run", "")).events for _ in range(2))
+    assert first == second
+
+
+def test_timeout_is_for_each_test_and_not_the_batch(sandbox):
+    assert sandbox.run(dawdle, 10).death is None

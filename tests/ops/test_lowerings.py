@@ -1,0 +1,67 @@
+"""Every record, written in each framework and run with no compiler, against the reference."""
+
+from dataclasses import replace
+from itertools import islice
+
+import pytest
+
+from neuri.abstract.dtypes import F32
+from neuri.abstract.graph import Case, Idiom
+from neuri.backends.registry import EAGER
+from neuri.formats.python.torch_writer import to_torch
+from neuri.ops import CATALOGUE
+from neuri.oracles.verdict import Verdict
+from tests.helpers import examined
+from tests.ops.test_records import samples
+
+SPELT = [(op, framework) for op in CATALOGUE.values() for framework in op.spellings]
+IN_TORCH = [op for op, framework in SPELT if framework == "torch"]
+
+
+def some(op, dtypes, each, framework):
+    """PyTorch traces each branch and loop body, even in eager mode, which takes a second."""
+    found = samples(op, dtypes, each, framework)
+    is_slow = framework == "torch" and op.onnx in ("If", "Loop")
+    return islice(found, 0, None, 7 * each) if is_slow else found
+
+
+@pytest.mark.parametrize(("framework", "share"), [("torch", 0.9), ("tensorflow", 0.8)])
+def test_most_of_the_catalogue_is_spelt(framework, share):
+    assert sum(name == framework for _, name in SPELT) >= share * len(CATALOGUE)
+
+
+@pytest.mark.parametrize(("op", "framework"), SPELT, ids=[f"{op.name}-{f}" for op, f in SPELT])
+def test_spelling_agrees_with_the_reference(op, framework):
+    dtypes = set()
+    for case, _, call, _ in some(op, None, 3, framework):
+        in_place = replace(case.graph, idioms={case.graph.outputs[0]: Idiom.IN_PLACE})
+        for graph in (case.graph, in_place)[: 1 + bool(op.spellings[framework].in_place)]:
+            outcome = examined(Case(graph, case.inputs), EAGER[framework])
+            assert outcome.verdict is Verdict.PASS, (call.inputs, call.attrs, outcome.message)
+        dtypes.add(call.x.dtype)
+    assert dtypes
+
+
+@pytest.mark.parametrize("op", IN_TORCH, ids=lambda op: op.name)
+def test_record_knows_whether_pytorch_returns_a_view(op):
+    """An in-place write is safe only if no other live tensor shares its memory."""
+    checked = 0
+    for case, _, _, names in some(op, op.dtypes[-1:] + op.dtypes[:1], 6, "torch"):
+        source = to_torch(case).source
+        module = source.module()
+        model, arguments = module.Model(source.weights), module.arguments(case.inputs)
+        tensors = dict(zip(case.graph.inputs, arguments, strict=True)) | model.state_dict()
+        addresses = [name and tensors[name].untyped_storage().data_ptr() for name in names]
+        for result in model(*arguments):
+            address = result.untyped_storage().data_ptr()
+            assert op.spellings["torch"].view in (None, address == addresses[0])
+            assert address not in addresses[1:]
+            checked += 1
+    assert checked
+
+
+@pytest.mark.parametrize("op", [o for o in IN_TORCH if F32 in o.dtypes], ids=lambda op: op.name)
+def test_eager_gradients_raise_no_alarm(op):
+    cases = [case for case, *_ in some(op, [d for d in op.dtypes if d.is_float], 2, "torch")]
+    outcomes = [examined(case, "torch_eager", gradients=True) for case in cases]
+    assert {outcome.message for outcome in outcomes} == {""}

@@ -1,0 +1,155 @@
+"""Campaigns on an ONNX Runtime with a fault wherever Neg reads a Tanh."""
+
+from pathlib import Path
+
+import pytest
+
+from neuri.analysis.onnx_import import imported
+from neuri.backends.base import BackendSpec
+from neuri.execution.executor import Bench, Stopped
+from neuri.execution.sandbox.client import Sandbox
+from neuri.formats.onnx.reader import load_onnx
+from neuri.formats.storage.graph_json import load_graph
+from neuri.reduction.editable_graph import Draft
+from neuri.report.finding_store import Findings
+from neuri.report.known_bugs import KnownBugs
+from neuri.triage.dedup import Triage, run_triage
+from neuri.triage.failure import Failure
+from tests.cli.test_model_reduce import needs
+from tests.helpers import CASES, SAFE, arrays_in, findings, plant, planted, read, run_script
+
+SUMMARY = "fuzz_report/summary.json"
+TANH_AND_NEG = ("mgen.include=[Neg,Tanh,Sin]", "mgen.dtype_choices=[f32,f64]")
+
+
+def folder_of(finding):
+    return Path("fuzz_report/findings", finding["id"])
+
+
+@pytest.mark.parametrize(
+    ("fault", "symptom"), [("wrong", "mismatch"), ("exception", "error"), ("abort", "crash")]
+)
+def test_hundreds_of_hits_are_one_finding_of_two_nodes(cli, monkeypatch, fault, symptom):
+    plant(monkeypatch, fault)
+    monkeypatch.setattr("neuri.fuzzer.bug_avoidance._LEAST_SHARE", 1.0)
+    cli("fuzz", *TANH_AND_NEG, "fuzz.seed=0", "fuzz.max_tests=500")
+    (finding,) = findings()
+    assert (finding["symptom"], finding["ops"]) == (symptom, ["Tanh", "Neg"])
+    assert finding["hits"] == read(SUMMARY)["verdicts"][symptom] >= 200
+    assert (finding["culprit"], finding["flaky"]) == ("no optimisation", False)
+    assert (finding["dtypes"], len(finding["shapes"])) == (["float32", "float64"], 12)
+    script = folder_of(finding) / "repro.py"
+    assert run_script(script).returncode == 1
+    assert run_script(script, PLANTED_FAULT="").returncode == 0
+    issue = (folder_of(finding) / "issue.md").read_text()
+    for text in (script.read_text(), "BUG: ", "no optimisation at all", finding["platform"]):
+        assert text in issue
+
+    cli("fuzz", *TANH_AND_NEG, "fuzz.seed=1", "fuzz.max_tests=20", "fuzz.root=other")
+    assert [other["id"] for other in findings("other")] == [finding["id"]]
+
+
+def test_generator_is_steered_away_but_keeps_the_operators(cli, monkeypatch):
+    plant(monkeypatch, "exception")
+    cli("fuzz", *TANH_AND_NEG, "fuzz.seed=0", "fuzz.max_tests=2500")
+    before = read(SUMMARY)
+    cli("fuzz", *TANH_AND_NEG, "fuzz.seed=0", "fuzz.max_tests=1000")
+    after = read(SUMMARY)
+    assert 0 < after["verdicts"]["error"] - before["verdicts"]["error"] < 80
+    assert all(after["ops"][op] - before["ops"][op] > 500 for op in ("Tanh", "Neg"))
+
+
+def test_flaky_failure_is_kept_and_labelled(cli, monkeypatch):
+    plant(monkeypatch, "flaky")
+    monkeypatch.setattr("neuri.triage.pipeline._CONFIRMATIONS", 24)
+    monkeypatch.setattr("neuri.triage.pipeline._CONFIRMING_SECONDS", 60)
+    cli("fuzz", *TANH_AND_NEG, "mgen.max_nodes=4", "fuzz.seed=0", "fuzz.max_tests=150")
+    assert findings()
+    for finding in findings():
+        assert finding["flaky"]
+        assert 0 < finding["reproduced"]["failures"] < finding["reproduced"]["runs"] == 24
+        assert "It is flaky" in (folder_of(finding) / "issue.md").read_text()
+
+
+def test_failure_that_never_comes_back_is_kept(cli):
+    keys = (*planted("third"), *SAFE, "fuzz.jobs=1", "fuzz.seed=0")
+    cli("fuzz", *keys, "fuzz.max_tests=20")
+    (finding,) = findings()
+    assert (finding["flaky"], finding["reproduced"]["failures"]) == (True, 0)
+    assert finding["script"] == "does not reproduce"
+    assert "had run other models" in (folder_of(finding) / "issue.md").read_text()
+
+
+def test_damaged_heap_is_one_finding_that_blames_no_later_model(cli, monkeypatch):
+    plant(monkeypatch, "heap")
+    cli("fuzz", *TANH_AND_NEG, "fuzz.seed=0", "fuzz.max_tests=20")
+    (before,) = findings()
+    # Small graphs often lack a Sin.
+    cli("fuzz", *TANH_AND_NEG, "mgen.max_nodes=3", "fuzz.seed=0", "fuzz.max_tests=200")
+    (finding,) = findings()
+    assert finding["hits"] > before["hits"] + 5
+    assert (finding["culprit"], finding["passes"]) == ("heap corruption", [])
+    assert (sorted(finding["ops"]), finding["script"]) == (["Neg", "Sin", "Tanh"], "reproduces")
+
+
+def test_without_reduction_the_whole_model_is_saved(cli, monkeypatch):
+    plant(monkeypatch, "wrong")
+    cli("fuzz", *TANH_AND_NEG, "fuzz.seed=0", "fuzz.max_tests=40", "fuzz.reduce=false")
+    (finding,) = findings()
+    assert len(load_graph(folder_of(finding) / "graph.json").nodes) == len(finding["ops"]) == 10
+    assert (finding["script"], "Neg, Tanh" in finding["signature"]) == ("reproduces", True)
+
+
+def stopped(*arguments, **named):
+    raise Stopped
+
+
+@pytest.mark.parametrize("fault", ["wrong", "exception"])
+def test_next_run_finishes_what_the_time_limit_cut_short(cli, monkeypatch, fault):
+    plant(monkeypatch, fault)
+    with monkeypatch.context() as hurried:
+        hurried.setattr(Bench, "_ask", stopped)
+        done = cli("fuzz", *TANH_AND_NEG, "fuzz.seed=0", "fuzz.max_tests=30", "fuzz.jobs=1")
+    hits = sum(finding["hits"] for finding in findings())
+    assert hits and "unfinished" in done.out
+    assert {(found["finished"], found["script"]) for found in findings()} == {(False, "not run")}
+    assert run_script(folder_of(findings()[0]) / "repro.py").returncode == 1
+
+    cli("fuzz", "mgen.include=[Abs]", "fuzz.max_tests=1", "mgen.dtype_choices=[f32]")
+    (finding,) = findings()
+    assert (finding["finished"], finding["ops"], finding["hits"]) == (True, ["Tanh", "Neg"], hits)
+
+
+def test_fault_in_the_reducer_loses_no_failure(cli, monkeypatch):
+    plant(monkeypatch, "wrong")
+    monkeypatch.setattr("neuri.triage.pipeline.Reducer", None)
+    assert cli("fuzz", *TANH_AND_NEG, "fuzz.seed=0", "fuzz.max_tests=10").code == 0
+    assert sum(found["hits"] for found in findings()) == read(SUMMARY)["verdicts"]["mismatch"] > 0
+
+
+def test_crash_that_the_framework_has_too_is_not_the_compilers(cli, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, torch\ntorch.tanh = lambda x: os.abort()"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    keys = ("mgen.include=[Tanh]", "mgen.max_nodes=1", "mgen.grad_check=true", "fuzz.max_tests=1")
+    cli("fuzz", "backend.type=torchjit", *keys)
+    assert [(found["backend"], found["symptom"]) for found in findings()] == [
+        ("torch_eager", "crash")
+    ]
+
+
+def test_one_message_from_two_passes_is_two_findings():
+    needs("onnxruntime")
+    spec, cases = BackendSpec("onnxruntime"), []
+    for name in ("divmul-after-identity", "layernorm-rank1-swapped-mul"):
+        folder = CASES / "bugs" / f"onnxruntime-{name}"
+        case, _ = imported(load_onnx(folder / "model.onnxtxt"), arrays_in(folder / "inputs.json"))
+        cases.append(Draft.of(case).built())
+    with Sandbox([spec], 10) as sandbox:
+        saved = Findings(Path("report"), sandbox.version, KnownBugs(), None)
+        for case in cases * 2:
+            failure = Failure(0, spec, case, Bench(sandbox).examine(spec, case))
+            saved.add(*run_triage(sandbox, Triage((failure,), dict(saved.leads))).settled)
+    hits = {finding["culprit"]: finding["hits"] for finding in saved.all.values()}
+    assert hits == {"DivMulFusion": 2, "SimplifiedLayerNormFusion": 2}
