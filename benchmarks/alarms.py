@@ -28,26 +28,26 @@ from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
 from neuri.cli.config.schema import Config, GeneratorKeys
 from neuri.cli.config.settings import generator_settings
-from neuri.execution.executor import Bench
+from neuri.execution.executor import Executor
 from neuri.execution.sandbox.client import Sandbox
 from neuri.formats.onnx.writer import to_onnx
 from neuri.formats.storage.case_dir import save_test
 from neuri.fuzzer.batch import BatchResult
-from neuri.fuzzer.case_sources import RandomPlan
+from neuri.fuzzer.case_sources import RandomSource
 from neuri.fuzzer.fuzz_loop import Batch
-from neuri.fuzzer.scheduler import Pool
-from neuri.fuzzer.workers.pool import Roster, Workplace
-from neuri.ops import record
+from neuri.fuzzer.scheduler import Scheduler
+from neuri.fuzzer.workers.pool import PoolConfig, WorkerPool
+from neuri.ops import get_op
 from neuri.ops._window import sweeps
 from neuri.oracles.compare import judge
 from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import Outcome, Verdict
 from neuri.reduction.reducer import Reducer
 from neuri.report.summary import Summary
-from neuri.support.cache import Gap
+from neuri.support.cache import UnsupportedUsage
 from neuri.triage.dedup import TriageResult
 from neuri.triage.failure import Failure
-from neuri.triage.pipeline import alike
+from neuri.triage.pipeline import same_failure
 
 # Each cause, and the condition on the node at fault and its right result under which it applies.
 CAUSES: dict[str, Callable[[Call, Array], object]] = {
@@ -103,14 +103,16 @@ CAUSES: dict[str, Callable[[Call, Array], object]] = {
 }
 
 
-def cut(bench: Bench, failure: Failure) -> Failure:
+def cut(executor: Executor, failure: Failure) -> Failure:
     """Only nodes are taken away, so that what is examined is what the generator made."""
 
     def failing(case: Case, wanted: Callable[[Outcome], bool]) -> Outcome | None:
-        return outcome if wanted(outcome := bench.examine(failure.spec, case)) else None
+        return outcome if wanted(outcome := executor.examine(failure.spec, case)) else None
 
     def same(case: Case) -> Outcome | None:
-        return failing(case, lambda other: alike(create(failure.spec), reducer.outcome, other))
+        return failing(
+            case, lambda other: same_failure(create(failure.spec), reducer.outcome, other)
+        )
 
     reducer = Reducer(failure.case, failure.outcome, same, "onnx")
     reducer.cut()
@@ -122,14 +124,14 @@ def cut(bench: Bench, failure: Failure) -> Failure:
 def at_fault(failure: Failure) -> tuple[Node, Call]:
     graph = failure.case.graph
     node = graph.producer(failure.outcome.output) or graph.nodes[-1]
-    return node, bind(record(node.op), node, graph, graph.constants | graph.pinned)[0]
+    return node, bind(get_op(node.op), node, graph, graph.constants | graph.pinned)[0]
 
 
 def cause(failure: Failure) -> str | None:
     """Of the nodes that the failure needs, the last first."""
     graph, values = failure.case.graph, evaluate(failure.case)
     for node in reversed(graph.nodes):
-        call = bind(record(node.op), node, graph, graph.constants | graph.pinned)[0]
+        call = bind(get_op(node.op), node, graph, graph.constants | graph.pinned)[0]
         for name, applies in CAUSES.items():
             if applies(call, values[node.outputs[0]].ref):
                 return name
@@ -193,15 +195,15 @@ def main() -> None:
     config = Config(mgen=GeneratorKeys(max_nodes=10, method=arguments.method))
     settings = generator_settings(config, [spec], for_campaign=True)
     # ONNX Runtime lacks the newest.
-    plan = RandomPlan(replace(settings, opsets=settings.opsets[:-1]), arguments.seed)
+    plan = RandomSource(replace(settings, opsets=settings.opsets[:-1]), arguments.seed)
     summary, template = Summary(), Batch(plan, (spec,))
     failures: list[Failure] = []
-    gaps: list[Gap] = []
+    gaps: list[UnsupportedUsage] = []
 
     def collect(results: list[BatchResult | TriageResult]) -> None:
         for result in results:
             assert isinstance(result, BatchResult)
-            summary.count(result)
+            summary.verdicts.update(str(tested.verdict) for tested in result.tested)
             failures.extend(result.failures)
             gaps.extend(result.gaps)
             for tested in result.tested:
@@ -211,11 +213,11 @@ def main() -> None:
     def batch_of(indexes: range) -> Batch:
         return replace(template, indexes=indexes, gaps=tuple(gap.usage for gap in gaps))
 
-    with Roster([spec], Workplace(arguments.jobs, timeout=60)) as roster:
-        roster.start()
-        Pool(roster).run(range(arguments.tests), batch_of, None, collect)
+    with WorkerPool([spec], PoolConfig(arguments.jobs, timeout=60)) as workers:
+        workers.start()
+        Scheduler(workers).run(range(arguments.tests), batch_of, None, collect)
     with Sandbox([spec], 60) as sandbox:
-        failures = [cut(Bench(sandbox), failure) for failure in failures]
+        failures = [cut(Executor(sandbox), failure) for failure in failures]
 
     print(dict(summary.verdicts))
     table: Counter[tuple[str, str]] = Counter()

@@ -23,9 +23,9 @@ from benchmarks._running import command
 from neuri.analysis.onnx_import import imported
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
-from neuri.execution.executor import Bench
+from neuri.execution.executor import Executor
 from neuri.execution.sandbox.client import Sandbox
-from neuri.reduction.editable_graph import Draft
+from neuri.reduction.editable_graph import EditableGraph
 from neuri.report.atomic_dir import finding_folders
 from neuri.report.finding import FINDING, Finding, read_finding
 from neuri.report.summary import Summary
@@ -53,9 +53,9 @@ def known_bugs(backend: str, cases: Path) -> dict[str, Diagnosis]:
                 onnx.parser.parse_model((folder / "model.onnxtxt").read_text()), inputs
             )
             # Under the generator's names, which a signature leaves out of a message.
-            case = Draft.of(case).built()
-            if (outcome := Bench(sandbox).examine(spec, case)).verdict.is_bug:
-                found[folder.name] = diagnose(Bench(sandbox), spec, case, outcome)
+            case = EditableGraph.of(case).built()
+            if (outcome := Executor(sandbox).examine(spec, case)).verdict.is_bug:
+                found[folder.name] = diagnose(Executor(sandbox), spec, case, outcome)
     return found
 
 
@@ -111,9 +111,9 @@ def fired_by(folder: Path, count: int) -> str:
     """Ten models that crash ONNX Runtime between them are left out."""
     paths, fired = sorted(folder.rglob("model.onnx"))[:count], set[str]()
     for start in range(0, len(paths), 10):
-        with ProcessPoolExecutor(1, get_context("fork")) as pool:
+        with ProcessPoolExecutor(1, get_context("fork")) as scheduler:
             try:
-                fired |= pool.submit(_fired, paths[start : start + 10]).result()
+                fired |= scheduler.submit(_fired, paths[start : start + 10]).result()
             except BrokenProcessPool:
                 continue
     return f"{len(paths):,} | {len(fired)} |\n  {', '.join(sorted(fired))}"

@@ -98,9 +98,9 @@ def bare(folders: list[Path]) -> Run:
     tests, seconds = 0, 0.0
     for start in range(0, len(folders), _CHUNK):
         chunk = folders[start : start + _CHUNK]
-        with ProcessPoolExecutor(1, get_context("fork")) as pool:
+        with ProcessPoolExecutor(1, get_context("fork")) as scheduler:
             try:
-                seconds += pool.submit(_bare, chunk).result()
+                seconds += scheduler.submit(_bare, chunk).result()
             except BrokenProcessPool:
                 continue
         tests += len(chunk)

@@ -18,24 +18,24 @@ from unittest.mock import patch
 from neuri.backends.registry import create
 from neuri.cli import fuzz
 from neuri.cli.config.hydra_app import launch
-from neuri.execution.executor import Bench
+from neuri.execution.executor import Executor
 from neuri.execution.sandbox.client import Sandbox
 from neuri.report.atomic_dir import finding_folders
 from neuri.report.finding import FINDING, SCRIPT, describe, read_finding, write_finding
-from neuri.report.finding_store import Findings
+from neuri.report.finding_store import FindingStore
 from neuri.report.summary import Summary
-from neuri.triage.dedup import Diagnosed, Repeat
+from neuri.triage.dedup import Diagnosed, Duplicate
 from neuri.triage.pipeline import diagnose
 
 
-def campaign(keys: list[str]) -> list[Repeat]:
-    repeats, add = [], Findings.add
+def campaign(keys: list[str]) -> list[Duplicate]:
+    repeats, add = [], FindingStore.add
 
-    def recording(self: Findings, settled: Repeat | Diagnosed, seconds: float = 0.0) -> str:
-        repeats.extend([settled] if isinstance(settled, Repeat) else [])
+    def recording(self: FindingStore, settled: Duplicate | Diagnosed, seconds: float = 0.0) -> str:
+        repeats.extend([settled] if isinstance(settled, Duplicate) else [])
         return add(self, settled, seconds)
 
-    with patch.object(Findings, "add", recording):
+    with patch.object(FindingStore, "add", recording):
         if code := launch(fuzz.COMMAND, keys):
             sys.exit(code)
     return repeats
@@ -67,16 +67,16 @@ def measure(root: Path) -> None:
             print(f"  not {folder.name}")
 
 
-def every_alarm(repeats: list[Repeat], root: Path) -> None:
+def every_alarm(repeats: list[Duplicate], root: Path) -> None:
     """One that ends at no finding of the campaign's is saved under `strays`."""
     saved = {folder.name for folder in finding_folders(root)}
 
-    def reduced(share: list[Repeat]) -> list[tuple[str, str]]:
+    def reduced(share: list[Duplicate]) -> list[tuple[str, str]]:
         specs = {repr(repeat.failure.spec): repeat.failure.spec for repeat in share}
         timeout, pairs = max(create(spec).timeout for spec in specs.values()), []
         with Sandbox(list(specs.values()), timeout) as sandbox:
             for failure, identifier, _ in share:
-                found = diagnose(Bench(sandbox), *failure[1:4], is_saved=saved.__contains__)
+                found = diagnose(Executor(sandbox), *failure[1:4], is_saved=saved.__contains__)
                 pairs.append((identifier, found.id))
                 if found.id not in saved:
                     saved.add(found.id)

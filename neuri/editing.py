@@ -13,15 +13,15 @@ import numpy as np
 from neuri.abstract.binding import unbind
 from neuri.abstract.dtypes import DType
 from neuri.abstract.graph import DEFAULT_OPSET, Case, Graph, InvalidGraph, Node
-from neuri.abstract.intervals import Undefined, Value
-from neuri.abstract.op import Call, Op, Param
+from neuri.abstract.intervals import BoundedValue, Undefined
+from neuri.abstract.op import Call, Op, StaticOperand
 from neuri.abstract.tensor import Arrays
-from neuri.analysis.loaded_model import InputKeys, load_subject
+from neuri.analysis.loaded_model import InputKeys, load_model
 from neuri.errors import UsageError
 from neuri.formats.model_file import open_model
 from neuri.formats.onnx.node_reader import tensor_type
 from neuri.formats.storage.case_dir import save_test
-from neuri.ops import record, select
+from neuri.ops import get_op, select
 from neuri.oracles.reference import at_sizes_of
 
 __all__ = ["EditError", "Editor", "NodeView"]
@@ -64,14 +64,14 @@ class Editor:
 
     def __init__(self, opset: int = DEFAULT_OPSET) -> None:
         self._case = Case(Graph((), {}, (), (), {}, opset), {})
-        self._values: dict[str, Value] = {}
+        self._values: dict[str, BoundedValue] = {}
 
     @classmethod
     def load(cls, path: _Path, seed: int = 0) -> "Editor":
         """An ONNX file, a Graph's JSON or YAML, or a folder of neuri's."""
         keys = InputKeys("auto", None, seed, {})
         try:
-            subject = load_subject(open_model(Path(path)), keys, _no_compiler, _no_compiler)
+            subject = load_model(open_model(Path(path)), keys, _no_compiler, _no_compiler)
         except UsageError as error:
             raise EditError(str(error)) from error
         if subject.case is None or subject.values is None:
@@ -86,7 +86,7 @@ class Editor:
 
     @property
     def nodes(self) -> list[NodeView]:
-        return [NodeView(record(node.op).kind, *node[1:]) for node in self._graph.nodes]
+        return [NodeView(get_op(node.op).kind, *node[1:]) for node in self._graph.nodes]
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -175,7 +175,7 @@ class Editor:
         graph, constants, types = self._graph, dict(self._graph.constants), dict(self._graph.types)
         call = self._call(kind, operands, {key: _attribute(value) for key, value in attrs.items()})
 
-        def define(param: Param, value: Any) -> str:
+        def define(param: StaticOperand, value: Any) -> str:
             constants[name := self._fresh("c", constants)] = np.array(value, param.dtype.numpy)
             types[name] = tensor_type(constants[name])
             return name

@@ -112,9 +112,9 @@ def reduced(case, has_fault):
     reducer = Reducer(case, fails, test, "onnx")
     reducer.cut()
     reducer.simplify()
-    bystanders = reducer.bystanders()
+    wildcards = reducer.wildcards()
     reducer.shrink()
-    return reducer.case, bystanders
+    return reducer.case, wildcards
 
 
 def read(path):

@@ -60,13 +60,13 @@ BRIEFLY = {
 def test_commands_work_as_shown(cli, page, request):
     shutil.copytree(FIXTURES / "report", "fuzz_report")
     Path("patch.py").write_text(example("generation.md"))
-    stand_ins = {"/opt/ort-1.20/bin/python": sys.executable, "/ID": f"/{FUSION}", "=32": "=1"}
+    replacements = {"/opt/ort-1.20/bin/python": sys.executable, "/ID": f"/{FUSION}", "=32": "=1"}
     if page.name == "clusters.md":
         dask = request.getfixturevalue("dask")
         dask.worker("one")
-        stand_ins["tcp://127.0.0.1:8786"] = dask.address
+        replacements["tcp://127.0.0.1:8786"] = dask.address
     for name, *keys in commands(page):
-        for shown, ours in stand_ins.items():
+        for shown, ours in replacements.items():
             keys = [key.replace(shown, ours) for key in keys]
         text = MODEL if name != "model_reduce" else FAILING["backend.type=tvm" in keys]
         onnx.save(parse(text), "model.onnx")

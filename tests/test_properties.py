@@ -17,7 +17,7 @@ from neuri.abstract.graph import Graph, Node
 from neuri.abstract.onnx_schema import OPSETS
 from neuri.abstract.tensor import TensorType
 from neuri.abstract.usage import Usage
-from neuri.analysis.loaded_model import InputKeys, load_subject
+from neuri.analysis.loaded_model import InputKeys, load_model
 from neuri.analysis.onnx_import import imported
 from neuri.errors import UsageError
 from neuri.formats.model_file import open_model
@@ -131,7 +131,7 @@ JSON = st.recursive(
 def is_refused_or_means_something(document):
     (path := Path("graph.json")).write_text(json.dumps(document))
     try:
-        subject = load_subject(open_model(path), InputKeys(None, None, 0, {}), None, None)
+        subject = load_model(open_model(path), InputKeys(None, None, 0, {}), None, None)
     except UsageError:
         return True
     return bool(subject.case or subject.obstacle)
@@ -184,6 +184,6 @@ def test_reducer_keeps_any_pair_of_nodes_and_nothing_else(case, data):
 
     assume(pairs(case.graph))
     pair = data.draw(st.sampled_from(pairs(case.graph)))
-    small, bystanders = reduced(case, lambda graph: pair in pairs(graph))
-    assert (tuple(node.op for node in small.graph.nodes), bystanders) == (pair, set())
+    small, wildcards = reduced(case, lambda graph: pair in pairs(graph))
+    assert (tuple(node.op for node in small.graph.nodes), wildcards) == (pair, set())
     assert max(tensor.size for tensor in small.graph.types.values()) <= 32

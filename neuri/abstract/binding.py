@@ -1,16 +1,16 @@
-"""Between a Node, where Params are operands, and a Call, where they are attributes."""
+"""Between a Node, where StaticOperands are operands, and a Call, where they are attributes."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from neuri.abstract.graph import Graph, InvalidGraph, Node
-from neuri.abstract.op import PARAM_DTYPE, RESULTS, Call, Op, Operand, Param
+from neuri.abstract.op import PARAM_DTYPE, RESULTS, Call, Op, Operand, StaticOperand
 from neuri.abstract.tensor import Array
 from neuri.abstract.usage import Usage
 
 
 def bind(op: Op, node: Node, graph: Graph, known: Mapping[str, Array]) -> tuple[Call, list[Any]]:
-    """Return the node's Call and its data operands' names. `known` holds the Params' values."""
+    """Return the node's Call and its data operands' names. `known` holds the StaticOperands' values."""
     if strange := [name for name in node.attrs if name not in op.attrs]:
         raise InvalidGraph(f"{op.name} has no attribute {strange[0]!r}")
     slots = op.slots(graph.opset)
@@ -40,24 +40,24 @@ def usage_of(op: Op, node: Node, graph: Graph) -> Usage:
         for slot, name in zip(op.slots(graph.opset), node.inputs, strict=False)
         if name is not None
         and name not in graph.constants
-        and (isinstance(slot, Param) or slot.usually_constant)
+        and (isinstance(slot, StaticOperand) or slot.usually_constant)
     ]
     return Usage.of(call, run_time)
 
 
 def param_names(op: Op, node: Node, opset: int) -> dict[str, str]:
-    """The tensor that holds each of the node's Params."""
+    """The tensor that holds each of the node's StaticOperands."""
     slots = zip(op.slots(opset), node.inputs, strict=False)
-    return {slot.name: name for slot, name in slots if name and isinstance(slot, Param)}
+    return {slot.name: name for slot, name in slots if name and isinstance(slot, StaticOperand)}
 
 
 def unbind(
     call: Call,
     names: Sequence[str | None],
     outputs: tuple[str, ...],
-    define: Callable[[Param, Any], str],
+    define: Callable[[StaticOperand, Any], str],
 ) -> Node:
-    """Return the Call's Node. `define` adds a Param's value to the graph and names it."""
+    """Return the Call's Node. `define` adds a StaticOperand's value to the graph and names it."""
     op = call.op
     inputs, attrs = list(names), call.attrs
     if op.params or RESULTS in attrs:

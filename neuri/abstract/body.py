@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 
 class Statement(NamedTuple):
-    """As a Node, but it names only data operands, and its Params are among its attributes."""
+    """As a Node, but it names only data operands, and its StaticOperands are among its attributes."""
 
     op: str
     operands: tuple[str | None, ...]

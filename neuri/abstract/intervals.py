@@ -15,7 +15,7 @@ class Undefined(Exception):
     """These values may trap, as an integer division by zero does, so nothing can be judged."""
 
 
-class Value:
+class BoundedValue:
     """`lo <= ref <= hi` for each element: floats in float64, other types in their own.
 
     An undetermined element has NaN bounds if it is a float, and its type's whole range otherwise.
@@ -34,16 +34,16 @@ class Value:
         self.hi: Array = self.lo if hi is lo else np.asarray(hi)
 
     @classmethod
-    def exactly(cls, dtype: DType, data: Any) -> "Value":
+    def exactly(cls, dtype: DType, data: Any) -> "BoundedValue":
         return cls(dtype, data, data, data)
 
     @classmethod
-    def finite(cls, dtype: DType, data: Array) -> "Value":
+    def finite(cls, dtype: DType, data: Array) -> "BoundedValue":
         """Wrap an input or a constant that is known to hold no infinity and no NaN."""
         return cls.exactly(dtype, data.astype(np.float64) if dtype.is_float else data)
 
     @classmethod
-    def given(cls, dtype: DType, data: Array) -> "Value":
+    def given(cls, dtype: DType, data: Array) -> "BoundedValue":
         """Wrap any input or constant."""
         value = cls.finite(dtype, data)
         if dtype.is_float and not (finite := np.isfinite(value.ref)).all():
@@ -70,18 +70,18 @@ class Value:
     def judged(self) -> Array:
         return self.determined() if self.special is None else self.determined() | self.special
 
-    def only_where(self, known: Any) -> "Value":
+    def only_where(self, known: Any) -> "BoundedValue":
         """Mark every other element as undetermined."""
         if known.all():
             return self
         dtype = self.dtype
         lowest, highest = (np.nan, np.nan) if dtype.is_float else (dtype.lowest, dtype.highest)
         lo, hi = np.where(known, self.lo, lowest), np.where(known, self.hi, highest)
-        return Value(dtype, self.ref, lo, hi)
+        return BoundedValue(dtype, self.ref, lo, hi)
 
-    def as_stored(self) -> "Value":
+    def as_stored(self) -> "BoundedValue":
         """To compare with data from a file, which holds bfloat16 as float32."""
-        return Value(DType(self.dtype.numpy.name), self.ref, self.lo, self.hi, self.special)
+        return BoundedValue(DType(self.dtype.numpy.name), self.ref, self.lo, self.hi, self.special)
 
     def stored(self) -> Array:
         """The reference value in the tensor's own type."""
@@ -98,23 +98,23 @@ def smallest(data: Any) -> Any:
     return data.item(data.argmin()) if data.size else 0
 
 
-def widened(dtype: DType, ref: Any, lo: Any, hi: Any, error: Any, peak: Any) -> Value:
+def widened(dtype: DType, ref: Any, lo: Any, hi: Any, error: Any, peak: Any) -> BoundedValue:
     """Add `error` on both sides. Give up where `peak`, the largest number met, overflows."""
     error = error + dtype.tiny
     # The gap below the true limit is for a rounding that tips a sum over it.
     limit = dtype.highest * 0.98
     if not largest(peak) <= limit:
         error = np.where(peak <= limit, error, np.nan)
-    return Value(dtype, ref, lo - error, hi + error)
+    return BoundedValue(dtype, ref, lo - error, hi + error)
 
 
-def rounded(dtype: DType, ref: Any, lo: Any, hi: Any, ulps: Any, slack: Any = 0.0) -> Value:
+def rounded(dtype: DType, ref: Any, lo: Any, hi: Any, ulps: Any, slack: Any = 0.0) -> BoundedValue:
     """Allow a relative error of `ulps` times the type's epsilon, and an absolute one of `slack`."""
     peak = np.abs(lo) if lo is hi else np.maximum(-lo, hi)
     return widened(dtype, ref, lo, hi, peak * (ulps * dtype.eps) + slack, peak)
 
 
-def correctly_rounded(dtype: DType, ref: Any, lo: Any, hi: Any) -> Value:
+def correctly_rounded(dtype: DType, ref: Any, lo: Any, hi: Any) -> BoundedValue:
     """Round as IEEE arithmetic does: a result that the type can hold stays exact."""
     # float64 holds whatever the reference computes, so only a short result proves exactness.
     fits = (F32 if dtype is F64 else dtype).cast(lo) == hi
@@ -122,6 +122,6 @@ def correctly_rounded(dtype: DType, ref: Any, lo: Any, hi: Any) -> Value:
         fits &= lo == hi
     peak = np.abs(lo) if lo is hi else np.maximum(-lo, hi)
     if lo is hi and fits.all() and largest(peak) <= dtype.highest:
-        return Value.exactly(dtype, ref)
+        return BoundedValue.exactly(dtype, ref)
     error = np.where(fits, -dtype.tiny, peak * dtype.eps)
     return widened(dtype, ref, lo, hi, error, peak)

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from neuri.abstract.dtypes import F32
-from neuri.abstract.intervals import Value
+from neuri.abstract.intervals import BoundedValue
 
 # For a limit such as tanh(inf), in epsilons of the result and of 1.
 _ULPS = 4
 
 
-class Takes(IntEnum):
+class NonFiniteSupport(IntEnum):
     """The values on which an operator's result is settled."""
 
     FINITE = 0
@@ -24,10 +24,14 @@ class Takes(IntEnum):
     NAN = 2
 
 
-def needed(value: Value) -> Takes:
+def needed(value: BoundedValue) -> NonFiniteSupport:
     if value.special is None:
-        return Takes.FINITE
-    return Takes.NAN if np.isnan(value.ref[value.special]).any() else Takes.INFINITE
+        return NonFiniteSupport.FINITE
+    return (
+        NonFiniteSupport.NAN
+        if np.isnan(value.ref[value.special]).any()
+        else NonFiniteSupport.INFINITE
+    )
 
 
 def same(one: Any, other: Any) -> Any:
@@ -38,7 +42,7 @@ def _all_same(ones: Sequence[Any], others: Sequence[Any]) -> bool:
     return all(np.all(same(one, other)) for one, other in zip(ones, others, strict=True))
 
 
-def _end(value: Value | None, upper: bool) -> Any:
+def _end(value: BoundedValue | None, upper: bool) -> Any:
     if value is None or not value.dtype.is_float:
         return value and (value.hi if upper else value.lo)
     end = value.hi if upper else value.lo
@@ -47,7 +51,7 @@ def _end(value: Value | None, upper: bool) -> Any:
     return end if value.special is None else np.where(value.special, value.ref, end)
 
 
-def _whole(value: Value | None, step: int) -> Any:
+def _whole(value: BoundedValue | None, step: int) -> Any:
     """The first or second whole number in each interval, where Pow jumps; or else its end."""
     if value is None or value.exact or not value.dtype.is_float:
         return _end(value, False)
@@ -55,25 +59,27 @@ def _whole(value: Value | None, step: int) -> Any:
     return np.minimum(np.ceil(low) + step, high)
 
 
-def _settled(result: Value, sure: Any, rounds: bool) -> Value:
+def _settled(result: BoundedValue, sure: Any, rounds: bool) -> BoundedValue:
     ref, dtype = result.ref, result.dtype
     if not dtype.is_float:
-        return Value(dtype, ref, np.where(sure, ref, result.lo), np.where(sure, ref, result.hi))
+        return BoundedValue(
+            dtype, ref, np.where(sure, ref, result.lo), np.where(sure, ref, result.hi)
+        )
     sure = sure & ~result.determined()
     finite = sure & np.isfinite(ref)
     slack = (np.abs(ref) + 1) * (_ULPS * max(dtype.eps, F32.eps) * rounds)
     lo, hi = np.where(finite, ref - slack, result.lo), np.where(finite, ref + slack, result.hi)
     special = np.asarray(sure & ~finite)
-    return Value(dtype, ref, lo, hi, special if special.any() else None)
+    return BoundedValue(dtype, ref, lo, hi, special if special.any() else None)
 
 
-def settle(
+def resolve_nonfinite(
     apply: Callable[..., Any],
-    operands: Sequence[Value | None],
-    results: list[Value],
+    operands: Sequence[BoundedValue | None],
+    results: list[BoundedValue],
     elementwise: bool,
-    disputed: Any,
-) -> list[Value]:
+    implementation_defined: Any,
+) -> list[BoundedValue]:
     """An element is settled if it is the same across the finite operands' intervals.
 
     An operator that is not `elementwise` must only select among its operands' elements.
@@ -86,7 +92,7 @@ def settle(
         touched = touched if value.special is None else touched | value.special
     for step in (0, 1) if elementwise else ():
         touched = touched & same(apply(*[_whole(v, step) for v in operands]), results[0].ref)
-    touched = touched & np.logical_not(disputed)
+    touched = touched & np.logical_not(implementation_defined)
     lows, highs = ([_end(value, upper) for value in operands] for upper in (False, True))
     low, high = (end if isinstance(end, list) else [end] for end in (apply(*lows), apply(*highs)))
     if not (elementwise or _all_same(low, high)):

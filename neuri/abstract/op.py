@@ -11,8 +11,8 @@ import numpy as np
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import ALL, BF16, I64, DType
 from neuri.abstract.graph import InvalidGraph
-from neuri.abstract.intervals import Undefined, Value
-from neuri.abstract.nonfinite import Takes, needed, settle
+from neuri.abstract.intervals import BoundedValue, Undefined
+from neuri.abstract.nonfinite import NonFiniteSupport, needed, resolve_nonfinite
 from neuri.abstract.onnx_schema import OPSETS, Schema, schema
 from neuri.abstract.tensor import MAX_RANK, Array, Dim, TensorType
 
@@ -21,7 +21,7 @@ Attrs: TypeAlias = dict[str, Any]
 Drawn: TypeAlias = tuple[Attrs, list[Any]]
 # Bools on ints, Terms while z3 is choosing.
 Conditions: TypeAlias = Iterable[Any]
-# (call, *operand Values) -> the Value of the output, or a list for several.
+# (call, *operand BoundedValues) -> the BoundedValue of the output, or a list for several.
 Rule: TypeAlias = Callable[..., Any]
 
 # What a record raises when a file gives it operands or attributes of the wrong kind.
@@ -33,7 +33,7 @@ FORMAT_DTYPES = {"onnx": _COMMON, "torch": ALL, "tensorflow": _COMMON}
 
 
 # Attributes of a Call that its node shows in another way: as the number of its outputs, and as the
-# dtype of its flexible Params.
+# dtype of its flexible StaticOperands.
 RESULTS, PARAM_DTYPE = "results", "param_dtype"
 
 
@@ -59,7 +59,7 @@ class Operand(NamedTuple):
     traps: bool = False
 
 
-class Param(NamedTuple):
+class StaticOperand(NamedTuple):
     """An operand whose value decides shapes. The record reads it as an attribute."""
 
     name: str
@@ -70,7 +70,7 @@ class Param(NamedTuple):
     flexible: bool = False
 
 
-class Spelling(NamedTuple):
+class Lowering(NamedTuple):
     """An operator as a source expression in a framework."""
 
     # A format string over operand names and attributes, or (call, *operand names) -> str.
@@ -104,13 +104,13 @@ class Op:
     onnx: str
     # The first opset with these semantics.
     since: int = 7
-    # The dtypes and ranks of operand number `lead`, or of the result if there is no data operand.
+    # The dtypes and ranks of operand number `primary_input`, or of the result if there is no data operand.
     dtypes: tuple[DType, ...]
     ranks: range = range(MAX_RANK + 1)
-    lead: int = 0
+    primary_input: int = 0
     # In ONNX's order. The last one repeats if the operator is variadic.
-    operands: tuple[Operand | Param, ...] = (Operand("x"),)
-    # Each attribute and Param, with its default or None.
+    operands: tuple[Operand | StaticOperand, ...] = (Operand("x"),)
+    # Each attribute and StaticOperand, with its default or None.
     attrs: Mapping[str, Any] = field(default_factory=dict)
     # Attributes that z3 may change, each with its least value. A smaller entry is a marker, like
     # Reshape's -1, and stays as drawn.
@@ -133,22 +133,22 @@ class Op:
     reference: Callable[..., Any]
     bounds: Rule
     elementwise: bool = False
-    takes: Takes = Takes.FINITE
-    # (call, *operand Values) -> a mask of the results on those that implementations differ on.
-    disputed: Rule = lambda call, *values: False
+    takes: NonFiniteSupport = NonFiniteSupport.FINITE
+    # (call, *operand BoundedValues) -> a mask of the results on those that implementations differ on.
+    implementation_defined: Rule = lambda call, *values: False
     # Whether a call with an empty tensor has a defined result. None if no such call has.
     empty: Callable[["Call"], bool] | None = None
-    # (call, *operand Values) -> masks of the operands' elements that have no single derivative.
-    kinks: Rule = lambda call, *values: ()
+    # (call, *operand BoundedValues) -> masks of the operands' elements that have no single derivative.
+    nondifferentiable: Rule = lambda call, *values: ()
 
-    # (call, *operand Values) -> how much larger than the gradient that arrives the terms of its
+    # (call, *operand BoundedValues) -> how much larger than the gradient that arrives the terms of its
     # backward formula may be, where those cancel.
-    steepness: Rule = lambda call, *values: 1.0
+    grad_scale: Rule = lambda call, *values: 1.0
     # Kinds of use that a compiler may lack, besides dtype, rank and string attributes.
     traits: Callable[["Call"], Iterable[str]] = lambda call: ()
     # How often it is drawn, relative to the others.
     weight: int = 2
-    spellings: Mapping[str, Spelling] = field(default_factory=dict)
+    lowerings: Mapping[str, Lowering] = field(default_factory=dict)
 
     @property
     def kind(self) -> str:
@@ -173,10 +173,12 @@ class Op:
         for name in formats:
             if name == "onnx":
                 found = filter(None, [self.schema(opset) for opset in opsets])
-                leads = [s.outputs[0] if self.is_source else s.inputs[self.lead] for s in found]
+                leads = [
+                    s.outputs[0] if self.is_source else s.inputs[self.primary_input] for s in found
+                ]
                 allowed = frozenset[DType]().union(*leads)
-            elif name in self.spellings:
-                allowed = frozenset(FORMAT_DTYPES[name]) - set(self.spellings[name].lacks)
+            elif name in self.lowerings:
+                allowed = frozenset(FORMAT_DTYPES[name]) - set(self.lowerings[name].lacks)
             else:
                 return ()
             dtypes = tuple(dtype for dtype in dtypes if dtype in allowed)
@@ -187,15 +189,15 @@ class Op:
         return {}
 
     def schema(self, opset: int) -> Schema | None:
-        """ONNX's, with the Params among the attributes and only the data operands as inputs."""
+        """ONNX's, with the StaticOperands among the attributes and only the data operands as inputs."""
         if opset not in self._schemas:
             found = schema(self.onnx, opset) if self.onnx and self.since <= opset else None
             if found:
                 slots = list(enumerate(self.slots(opset)[: len(found.inputs)]))
-                params = [slot.name for _, slot in slots if isinstance(slot, Param)]
+                params = [slot.name for _, slot in slots if isinstance(slot, StaticOperand)]
                 data = [at for at, slot in slots if isinstance(slot, Operand)]
                 # What a body captures is no input to ONNX, and may be anything.
-                captures = len(data) <= self.lead and not self.is_source
+                captures = len(data) <= self.primary_input and not self.is_source
                 found = found._replace(
                     attrs=found.attrs | {*params, RESULTS, PARAM_DTYPE},
                     inputs=(*[found.inputs[at] for at in data], *[frozenset(_COMMON)] * captures),
@@ -205,7 +207,7 @@ class Op:
             self._schemas[opset] = found
         return self._schemas[opset]
 
-    def slots(self, opset: int) -> list[Operand | Param]:
+    def slots(self, opset: int) -> list[Operand | StaticOperand]:
         return [slot for slot in self.operands if isinstance(slot, Operand) or slot.since <= opset]
 
     @cached_property
@@ -213,21 +215,21 @@ class Op:
         return not self._data
 
     @cached_property
-    def params(self) -> tuple[Param, ...]:
-        return tuple(operand for operand in self.operands if isinstance(operand, Param))
+    def params(self) -> tuple[StaticOperand, ...]:
+        return tuple(operand for operand in self.operands if isinstance(operand, StaticOperand))
 
     @cached_property
     def _data(self) -> tuple[Operand, ...]:
         return tuple(operand for operand in self.operands if isinstance(operand, Operand))
 
     def operand(self, index: int) -> Operand:
-        """The data operand at `index`, Params not counted."""
+        """The data operand at `index`, StaticOperands not counted."""
         data = self._data
         return data[index] if index < len(data) else data[-1]
 
 
 class Call:
-    """An operator with its attributes and Params (`call["axis"]`) and its data operands' types."""
+    """An operator with its attributes and StaticOperands (`call["axis"]`) and its data operands' types."""
 
     __slots__ = ("_outputs", "attrs", "inputs", "op", "opset")
 
@@ -244,7 +246,7 @@ class Call:
     @property
     def x(self) -> TensorType:
         """The type of the leading operand."""
-        return self.inputs[self.op.lead] if self.inputs else self.outputs[0]
+        return self.inputs[self.op.primary_input] if self.inputs else self.outputs[0]
 
     @property
     def outputs(self) -> list[TensorType]:
@@ -257,7 +259,7 @@ class Call:
         """For a call that the record did not draw itself."""
         op = self.op
         # Its type would be inferred from itself. Opaque nodes have no fixed lead, and know theirs.
-        if not self.inputs and not op.is_source and op.lead >= 0:
+        if not self.inputs and not op.is_source and op.primary_input >= 0:
             return False
         try:
             if not (
@@ -293,23 +295,26 @@ class Call:
     def apply(self, *arrays: Any) -> Any:
         return self.op.reference(self, *arrays)
 
-    def evaluate(self, values: Sequence[Value | None]) -> list[Value]:
+    def evaluate(self, values: Sequence[BoundedValue | None]) -> list[BoundedValue]:
         """Compute the outputs and their intervals. Call it with NumPy's warnings off."""
         op = self.op
         if 0 in self.outputs[0].shape and all(0 in tensor.shape for tensor in self.outputs):
             self._check_traps(values)
             return [
-                Value.finite(dtype, np.zeros(shape, dtype.numpy)) for dtype, shape in self.outputs
+                BoundedValue.finite(dtype, np.zeros(shape, dtype.numpy))
+                for dtype, shape in self.outputs
             ]
         result = op.bounds(self, *values)
         results = result if isinstance(result, list) else [result]
         for value in values if op.takes else ():
             if value is not None and value.special is not None and self.takes(values):
-                disputed = op.disputed(self, *values)
-                return settle(self.apply, values, results, op.elementwise, disputed)
+                implementation_defined = op.implementation_defined(self, *values)
+                return resolve_nonfinite(
+                    self.apply, values, results, op.elementwise, implementation_defined
+                )
         return results
 
-    def _check_traps(self, values: Sequence[Value | None]) -> None:
+    def _check_traps(self, values: Sequence[BoundedValue | None]) -> None:
         """A compiler may check a divisor or an index that no element then needs."""
         for index, value in enumerate(values):
             operand = self.op.operand(index)
@@ -319,7 +324,7 @@ class Call:
                 if (is_zero | (value.lo < domain.low) | (value.hi > domain.high)).any():
                     raise Undefined(f"a {operand.name} out of range")
 
-    def takes(self, values: Sequence[Value | None]) -> bool:
+    def takes(self, values: Sequence[BoundedValue | None]) -> bool:
         """Whether what it makes of their infinities and NaN is settled."""
         return all(needed(value) <= self.op.takes for value in values if value is not None)
 
@@ -344,11 +349,11 @@ class Call:
             return
         yield self.x.dtype in self.op.dtypes_in([format_name])
         yield all(0 not in tensor.shape for tensor in filter(None, (*self.inputs, *self.outputs)))
-        if format_name in self.op.spellings:
-            yield from self.op.spellings[format_name].requires(self)
+        if format_name in self.op.lowerings:
+            yield from self.op.lowerings[format_name].requires(self)
 
-    def spell(self, text: str | Callable[..., str], names: Sequence[str | None]) -> str:
-        """Fill in a Spelling's text."""
+    def emit(self, text: str | Callable[..., str], names: Sequence[str | None]) -> str:
+        """Fill in a Lowering's text."""
         if callable(text):
             return text(self, *names)
         return text.format(*names, **{**self.op.attrs, **self.attrs})

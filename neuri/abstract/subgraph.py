@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from neuri.abstract.graph import Case, Graph, Node
-from neuri.abstract.intervals import Value
+from neuri.abstract.intervals import BoundedValue
 
 
-def part(case: Case, nodes: Sequence[Node], values: Mapping[str, Value]) -> Case:
+def part(case: Case, nodes: Sequence[Node], values: Mapping[str, BoundedValue]) -> Case:
     """These nodes alone. What they read from the others becomes an input with its real value.
 
     The outputs are the graph's own among their results, and the last result of each chain.

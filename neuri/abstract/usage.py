@@ -21,7 +21,7 @@ class Usage(NamedTuple):
 
     @classmethod
     def of(cls, call: Call, run_time: Iterable[str]) -> "Usage":
-        """`run_time` names the Params and usually constant operands that are not constants."""
+        """`run_time` names the StaticOperands and usually constant operands that are not constants."""
         op = call.op
         traits = [f"{name}={call[name]}" for name, usual in op.attrs.items() if type(usual) is str]
         traits += op.traits(call)

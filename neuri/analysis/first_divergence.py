@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from neuri.abstract.graph import Case, InvalidGraph, Node
-from neuri.abstract.intervals import Undefined, Value
+from neuri.abstract.intervals import BoundedValue, Undefined
 from neuri.abstract.subgraph import part, surroundings
 from neuri.abstract.tensor import Arrays
 from neuri.oracles.compare import judge, plain, within_tolerance
@@ -33,7 +33,7 @@ class Locator:
     """`other` is a second back end, to compare with in place of the reference."""
 
     def __init__(
-        self, case: Case, values: Mapping[str, Value], run: Run, other: Run | None = None
+        self, case: Case, values: Mapping[str, BoundedValue], run: Run, other: Run | None = None
     ) -> None:
         self._case, self._values, self._run, self._other = case, values, run, other
         graph = case.graph
@@ -48,7 +48,7 @@ class Locator:
     def _local(self, node: Node, tensors: Arrays) -> Outcome:
         graph = self._case.graph
         given = {
-            name: Value.given(graph.types[name].dtype, plain(tensors[name]))
+            name: BoundedValue.given(graph.types[name].dtype, plain(tensors[name]))
             for name in node.inputs
             if name and name in tensors
         }

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from neuri.abstract.graph import Case, InvalidGraph, Node
-from neuri.abstract.intervals import Undefined, Value
+from neuri.abstract.intervals import BoundedValue, Undefined
 from neuri.abstract.outputs import GRADIENT
 from neuri.abstract.tensor import Arrays
 from neuri.analysis.onnx_import import imported
@@ -20,13 +20,13 @@ from neuri.formats.onnx.reader import pinned_inputs
 from neuri.formats.storage import case_dir
 from neuri.formats.storage.oracle_file import load_inputs, load_oracle
 from neuri.generators.values.model_inputs import inputs_for_graph, inputs_for_types
-from neuri.generators.values.quality import UNJUDGED, flaw
-from neuri.ops import record
+from neuri.generators.values.quality import UNJUDGED, reject_reason
+from neuri.ops import get_op
 from neuri.oracles.compare import within_intervals
 from neuri.oracles.reference import at_sizes_of, evaluate
 from neuri.oracles.verdict import Verdict
 from neuri.util import limits
-from neuri.util.safe_read import own
+from neuri.util.safe_read import safe_join
 
 # Intervals stay sharp over so many nodes that no generator chose, and say nothing after so many.
 _SHARP, _SHALLOW = 12, 60
@@ -35,12 +35,12 @@ _LIGHT = 1 << 20
 
 
 @dataclass
-class Subject:
+class LoadedModel:
     file: ModelFile
     inputs: Arrays
     # A model with values that no Graph holds has none, and no intervals.
     case: Case | None = None
-    values: dict[str, Value] | None = None
+    values: dict[str, BoundedValue] | None = None
     # The outputs in an oracle file, where they and not the intervals decide.
     stored: Arrays | None = None
     stored_gradients: Arrays = field(default_factory=dict)
@@ -55,7 +55,9 @@ class Subject:
         case, values = self.case, self.values or {}
         if case and not self.file.graph and len(case.graph.nodes) > _SHARP:
             return True
-        return bool(case and any(flaw(values[name]) is UNJUDGED for name in case.graph.outputs))
+        return bool(
+            case and any(reject_reason(values[name]) is UNJUDGED for name in case.graph.outputs)
+        )
 
     @property
     def is_deep(self) -> bool:
@@ -71,7 +73,7 @@ class Subject:
         return self._node_names.get(node.outputs[0], node.outputs[0])
 
     def label(self, node: Node) -> str:
-        return f"{self.name_of(node)} ({record(node.op).kind})"
+        return f"{self.name_of(node)} ({get_op(node.op).kind})"
 
 
 class InputKeys(NamedTuple):
@@ -108,12 +110,12 @@ def _index_ranges(model: Any) -> dict[str, int]:
     return {node.input[1]: tables[node.input[0]][0] for node in rows if node.input[0] in tables}
 
 
-def _guessed(file: ModelFile, keys: InputKeys) -> Subject:
+def _guessed(file: ModelFile, keys: InputKeys) -> LoadedModel:
     """By their types, and then by what the nodes that read them need, if all are known ones."""
     shapes, notes = chosen_shapes(list(file.inputs.values()), keys.sizes)
     notes.insert(0, f"the inputs are random, from mgen.seed={keys.seed}")
     if file.graph and not keys.sizes:
-        return Subject(
+        return LoadedModel(
             file, inputs_for_graph(file.graph, keys.seed), random_inputs=True, notes=notes[:1]
         )
     for name in file.inputs.keys() - shapes.keys():
@@ -132,10 +134,10 @@ def _guessed(file: ModelFile, keys: InputKeys) -> Subject:
         if file.onnx and file.onnx.ByteSize() < _LIGHT and len(file.onnx.graph.node) <= _SHALLOW:
             graph = imported(file.onnx, inputs, lenient=True)[0].graph
             inputs = inputs_for_graph(graph, keys.seed)
-    return Subject(file, inputs, random_inputs=True, notes=notes)
+    return LoadedModel(file, inputs, random_inputs=True, notes=notes)
 
 
-def _with_inputs(file: ModelFile, keys: InputKeys) -> Subject:
+def _with_inputs(file: ModelFile, keys: InputKeys) -> LoadedModel:
     oracle, raw_input = keys.oracle, keys.raw_input
     if raw_input and oracle not in (None, "auto"):
         raise UsageError("cmp.oracle and cmp.raw_input both give the inputs; use one of them")
@@ -143,9 +145,11 @@ def _with_inputs(file: ModelFile, keys: InputKeys) -> Subject:
         raise UsageError("model.sizes is for random inputs, and these are given")
     if raw_input:
         _check_inputs(file, inputs := load_inputs(raw_input), raw_input)
-        return Subject(file, inputs)
+        return LoadedModel(file, inputs)
     source = (
-        own(file.folder, case_dir.ORACLE) if oracle == "auto" else Path(oracle or "").expanduser()
+        safe_join(file.folder, case_dir.ORACLE)
+        if oracle == "auto"
+        else Path(oracle or "").expanduser()
     )
     if oracle is None or (oracle == "auto" and (keys.sizes or not source.exists())):
         return _guessed(file, keys)
@@ -156,10 +160,10 @@ def _with_inputs(file: ModelFile, keys: InputKeys) -> Subject:
         if not (file.graph and name.removeprefix(GRADIENT) in file.graph.types):
             raise UsageError(f"{source}: {unknown('model output', name, file.outputs)}")
     outputs = {name: data for name, data in (stored or {}).items() if name not in others}
-    return Subject(file, inputs, stored=outputs or None, stored_gradients=others)
+    return LoadedModel(file, inputs, stored=outputs or None, stored_gradients=others)
 
 
-def _add_graph(subject: Subject, read_weights: Callable[[Path], Arrays]) -> None:
+def _add_graph(subject: LoadedModel, read_weights: Callable[[Path], Arrays]) -> None:
     file, graph = subject.file, subject.file.graph
     assert graph is not None
     read = load_inputs if file.text else read_weights
@@ -174,7 +178,7 @@ def _add_graph(subject: Subject, read_weights: Callable[[Path], Arrays]) -> None
     )
 
 
-def _import(subject: Subject, observe: Callable[[Any, Arrays], Arrays]) -> None:
+def _import(subject: LoadedModel, observe: Callable[[Any, Arrays], Arrays]) -> None:
     model, given = subject.file.onnx, subject.inputs
     inputs = {info.name: given[info.name] for info in model.graph.input if info.name in given}
     try:
@@ -183,7 +187,7 @@ def _import(subject: Subject, observe: Callable[[Any, Arrays], Arrays]) -> None:
         subject.obstacle = str(error)
 
 
-def with_graph(subject: Subject) -> Subject:
+def with_graph(subject: LoadedModel) -> LoadedModel:
     """For an ONNX model whose every operator the catalogue must have."""
     subject = replace(subject, obstacle="", stored=None)
     try:
@@ -194,7 +198,7 @@ def with_graph(subject: Subject) -> Subject:
 
 
 def _add_reference(
-    subject: Subject,
+    subject: LoadedModel,
     read_weights: Callable[[Path], Arrays],
     observe: Callable[[Any, Arrays], Arrays],
 ) -> None:
@@ -214,12 +218,12 @@ def _add_reference(
         subject.notes.append("the oracle file differs from the reference, and is taken to be right")
 
 
-def load_subject(
+def load_model(
     file: ModelFile,
     keys: InputKeys,
     read_weights: Callable[[Path], Arrays],
     observe: Callable[[Any, Arrays], Arrays],
-) -> Subject:
+) -> LoadedModel:
     """`observe` runs an ONNX model on inputs, with no optimisation."""
     if not file.foreign and not file.outputs:
         raise UsageError(f"{file.path} has no outputs")

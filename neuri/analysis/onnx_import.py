@@ -10,7 +10,7 @@ import onnx
 from onnx import numpy_helper
 
 from neuri.abstract.graph import Case, Graph, InvalidGraph, Node
-from neuri.abstract.intervals import Value
+from neuri.abstract.intervals import BoundedValue
 from neuri.abstract.tensor import Arrays
 from neuri.formats.onnx import node_reader
 from neuri.formats.onnx.extract import operands_of
@@ -56,7 +56,7 @@ def _open_dimensions(model: onnx.ModelProto) -> dict[str, tuple[str | None, ...]
 
 def imported(
     model: onnx.ModelProto, inputs: Arrays, observe: Observe = _unobservable, lenient: bool = False
-) -> tuple[Case, dict[str, Value]]:
+) -> tuple[Case, dict[str, BoundedValue]]:
     """Raises InvalidGraph if it has values that no Graph holds, such as strings or sequences.
 
     Unless `lenient`, it raises Undefined as `evaluate` does.

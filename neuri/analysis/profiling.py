@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 from neuri.abstract.graph import InvalidGraph
 from neuri.abstract.subgraph import part
-from neuri.analysis.loaded_model import Subject
+from neuri.analysis.loaded_model import LoadedModel
 from neuri.backends.base import Backend, BackendSpec, Kernel
 from neuri.backends.registry import create
-from neuri.execution.external.client import driver
+from neuri.execution.external.client import resolve
 from neuri.execution.health import ask
 from neuri.execution.job import Job
 from neuri.execution.sandbox.client import Sandbox
-from neuri.execution.sandbox.shared_state import Monitor
-from neuri.ops import record
+from neuri.execution.sandbox.shared_state import SharedState
+from neuri.ops import get_op
 
 Runs = list[list[Kernel]]
 # A profiler keeps every event in memory.
@@ -58,22 +58,22 @@ def kernel_runs(sandbox: Sandbox, backend: Backend, job: Job, schedule: Schedule
     )
 
 
-def _time_job(monitor: Monitor, argument: tuple[BackendSpec, Job, int]) -> None:
+def _time_job(state: SharedState, argument: tuple[BackendSpec, Job, int]) -> None:
     spec, job, count = argument
     backend = create(spec)
     try:
-        run = driver(backend).compile(job.model, backend.level, monitor.enter)
+        run = resolve(backend).compile(job.model, backend.level, state.enter)
         for _ in range(count):
-            monitor.begin("run")
+            state.begin("run")
             began = time.perf_counter()
             run(job.inputs)
-            monitor.emit(time.perf_counter() - began)
+            state.emit(time.perf_counter() - began)
     except Exception:
         # Judging the model tells why.
         return
 
 
-def node_runs(sandbox: Sandbox, backend: Backend, subject: Subject, schedule: Schedule) -> Runs:
+def node_runs(sandbox: Sandbox, backend: Backend, subject: LoadedModel, schedule: Schedule) -> Runs:
     """Each node is a model of its own, on its real operands. One that fails is left out."""
     case, values = subject.case, subject.values
     assert case is not None and values is not None
@@ -89,7 +89,7 @@ def node_runs(sandbox: Sandbox, backend: Backend, subject: Subject, schedule: Sc
             name, shape = subject.name_of(node), case.graph.types[node.outputs[0]].shape
             for run, seconds in zip(runs, times, strict=False) if len(times) == count else ():
                 start = run[-1].start + run[-1].seconds if run else 0.0
-                run.append(Kernel(name, record(node.op).kind, start, seconds, shape))
+                run.append(Kernel(name, get_op(node.op).kind, start, seconds, shape))
         return runs
 
     return _repeated(measure, schedule)

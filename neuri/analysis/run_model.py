@@ -9,7 +9,7 @@ from neuri.abstract.graph import Case, InvalidGraph
 from neuri.abstract.source import Source
 from neuri.abstract.tensor import Arrays
 from neuri.analysis.first_divergence import Locator
-from neuri.analysis.loaded_model import Subject
+from neuri.analysis.loaded_model import LoadedModel
 from neuri.analysis.onnx_import import is_random
 from neuri.backends.base import Backend
 from neuri.backends.registry import at_level, create, eager_of
@@ -39,7 +39,7 @@ class Judgement(NamedTuple):
 
 
 class Execution:
-    def __init__(self, subject: Subject, sandbox: Sandbox) -> None:
+    def __init__(self, subject: LoadedModel, sandbox: Sandbox) -> None:
         self._subject = subject
         self._sandbox = sandbox
 
@@ -152,7 +152,7 @@ class Execution:
         return Judgement(backend, within_tolerance(answer, plain), against) if plain else None
 
 
-def execute(subject: Subject, sandbox: Sandbox, backends: Sequence[Backend]) -> list[Judgement]:
+def execute(subject: LoadedModel, sandbox: Sandbox, backends: Sequence[Backend]) -> list[Judgement]:
     """With nothing better to go by, the first back end is compared with the second or itself."""
     execution = Execution(subject, sandbox)
     answers = [execution.run(backend, subject.case) for backend in backends]

@@ -13,7 +13,7 @@ from typing import Any
 from neuri.abstract.dtypes import ALL, DType
 from neuri.backends.base import Backend, BackendSpec
 from neuri.errors import UsageError, unknown
-from neuri.util.uploaded_files import here
+from neuri.util.uploaded_files import local_path
 
 BUILT_IN = ("onnxruntime", "tvm", "pt2", "torchjit", "xla", "tflite", "torch_eager", "tf_eager")
 # The back end that runs each framework's models with no compiler.
@@ -33,13 +33,13 @@ def find(name: str) -> type[Backend]:
     if name in BUILT_IN:
         return importlib.import_module(f"neuri.backends.{name}").BACKEND
     plug_ins = entry_points(group=_ENTRY_POINT_GROUP)
-    if name.endswith(".py") and not Path(here(name)).is_file():
+    if name.endswith(".py") and not Path(local_path(name)).is_file():
         raise UsageError(f"there is no back-end file {name}")
     if not name.endswith(".py") and name not in plug_ins.names:
         raise unknown("back end", name, (*BUILT_IN, *plug_ins.names))
     try:
         if name.endswith(".py"):
-            found = runpy.run_path(here(name)).get("BACKEND")
+            found = runpy.run_path(local_path(name)).get("BACKEND")
         else:
             found = plug_ins[name].load()
     except Exception as error:

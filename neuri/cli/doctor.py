@@ -26,7 +26,7 @@ from neuri.cli.output.console import print_table, say, warn
 from neuri.errors import UsageError
 from neuri.support import self_test
 from neuri.support.cache import cache_folder
-from neuri.support.self_test import Checkup, check_up
+from neuri.support.self_test import SelfTest, run_self_test
 
 
 class _Extra(NamedTuple):
@@ -70,7 +70,7 @@ def _extras() -> list[_Extra]:
     ]
 
 
-def _checked(config: Config, name: str) -> Checkup | None:
+def _checked(config: Config, name: str) -> SelfTest | None:
     """None for a back end that does not have the target, unless it was named."""
     keys = dataclasses.replace(config.backend, type=name)
     try:
@@ -80,11 +80,11 @@ def _checked(config: Config, name: str) -> Checkup | None:
     except UsageError as error:
         if config.backend.type or name in BUILT_IN:
             raise
-        return Checkup(name, problem=str(error), fix="repair or uninstall the plug-in")
-    return check_up(spec, lambda one: sandbox_for(config, [one]))
+        return SelfTest(name, problem=str(error), fix="repair or uninstall the plug-in")
+    return run_self_test(spec, lambda one: sandbox_for(config, [one]))
 
 
-def _print(checkups: list[Checkup], extras: list[_Extra]) -> None:
+def _print(results: list[SelfTest], extras: list[_Extra]) -> None:
     ran, caught = {True: "yes", False: "NO", None: ""}, {True: "caught", False: "MISSED", None: ""}
     print_table(
         ("back end", "status", "version", "runs a model", "planted error", "planted crash"),
@@ -97,13 +97,13 @@ def _print(checkups: list[Checkup], extras: list[_Extra]) -> None:
                 caught[c.catches_wrong_result],
                 caught[c.catches_crash],
             )
-            for c in checkups
+            for c in results
         ],
     )
     print_table(
         ("also", "for", "found"), [(e.name, e.purpose, e.found or "missing") for e in extras]
     )
-    problems = [(c.backend, c.problem, c.fix) for c in checkups if c.status != self_test.OK]
+    problems = [(c.backend, c.problem, c.fix) for c in results if c.status != self_test.OK]
     for name, problem, fix in problems + [
         (e.name, "missing", e.fix) for e in extras if not e.found
     ]:
@@ -116,12 +116,12 @@ def run(config: Config) -> int:
         raise UsageError("backend.options needs a backend.type")
     say(f"neuri {__version__} on Python {platform.python_version()}, with {cores()} cores")
     with ThreadPoolExecutor(settings.positive("fuzz.jobs", config.fuzz.jobs) or cores()) as threads:
-        checkups = list(filter(None, threads.map(lambda name: _checked(config, name), names)))
-    _print(checkups, extras := _extras())
-    document = {"backends": list(map(dataclasses.asdict, checkups))}
+        results = list(filter(None, threads.map(lambda name: _checked(config, name), names)))
+    _print(results, extras := _extras())
+    document = {"backends": list(map(dataclasses.asdict, results))}
     settings.write_json_if_asked(config, document | {"extras": [e._asdict() for e in extras]})
-    working = [c.backend for c in checkups if c.status == self_test.OK]
-    if broken := [c.backend for c in checkups if c.status == self_test.BROKEN or not working]:
+    working = [c.backend for c in results if c.status == self_test.OK]
+    if broken := [c.backend for c in results if c.status == self_test.BROKEN or not working]:
         warn(f"error: {', '.join(broken)} cannot be fuzzed here")
         return USAGE
     say(f"Ready to fuzz {', '.join(working)}.")

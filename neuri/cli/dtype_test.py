@@ -13,7 +13,7 @@ from neuri.cli.config import settings
 from neuri.cli.config.backends import backend_specs
 from neuri.cli.config.hydra_app import OK, Command, launch
 from neuri.cli.config.schema import Config
-from neuri.cli.config.workers import workplace
+from neuri.cli.config.workers import pool_config
 from neuri.cli.output.console import say, warn
 from neuri.cli.output.support_table import print_survey
 from neuri.fuzzer.dtype_survey import survey
@@ -32,7 +32,7 @@ def run(config: Config) -> int:
             warn(f"{done:,} of {total:,} probes")
 
     dtypes = settings.dtypes(config.mgen, [spec])
-    result = survey(spec, dtypes, root, workplace(config, [spec]), progress)
+    result = survey(spec, dtypes, root, pool_config(config, [spec]), progress)
     backend = create(spec)
     say(backend.describe(result.version))
     print_survey(result)

@@ -10,7 +10,7 @@ from neuri.cli.config import settings
 from neuri.cli.config.backends import backend_specs
 from neuri.cli.config.hydra_app import BUG, INTERRUPTED, OK, Command, launch
 from neuri.cli.config.schema import REPORT_ROOT, Config, FuzzKeys, GeneratorKeys
-from neuri.cli.config.workers import workplace
+from neuri.cli.config.workers import pool_config
 from neuri.cli.output.progress import Screen, conclude
 from neuri.fuzzer.campaign import Campaign, CampaignSettings
 
@@ -22,7 +22,7 @@ def _settings(config: Config) -> CampaignSettings:
         specs=specs,
         root=settings.root(config),
         seed=settings.seed("fuzz.seed", config.mgen.seed if keys.seed is None else keys.seed),
-        workplace=workplace(config, specs),
+        pool_config=pool_config(config, specs),
         seconds=None if keys.time is None else settings.duration("fuzz.time", keys.time),
         max_tests=settings.positive("fuzz.max_tests", keys.max_tests),
         save_test=None if keys.save_test is None else settings.path(keys.save_test),

@@ -11,9 +11,9 @@ from dataclasses import replace
 from tempfile import TemporaryDirectory
 
 from neuri.abstract.graph import Case, InvalidGraph
-from neuri.abstract.intervals import Value
+from neuri.abstract.intervals import BoundedValue
 from neuri.abstract.tensor import Arrays
-from neuri.analysis.loaded_model import Subject, with_graph
+from neuri.analysis.loaded_model import LoadedModel, with_graph
 from neuri.analysis.run_model import Execution
 from neuri.backends.base import Backend
 from neuri.backends.registry import EAGER, create
@@ -47,7 +47,9 @@ def _plainly(config: Config, model_type: str) -> Config:
     return replace(config, backend=backend, model=ModelKeys(sizes=config.model.sizes))
 
 
-def _source(config: Config, path: Path, sandboxes: Sandboxes) -> tuple[Subject, Arrays | Outcome]:
+def _source(
+    config: Config, path: Path, sandboxes: Sandboxes
+) -> tuple[LoadedModel, Arrays | Outcome]:
     """The model with a Graph, and what it gives in its own framework."""
     original = open_model(path)
     model_type = original.model_type
@@ -68,7 +70,7 @@ def _source(config: Config, path: Path, sandboxes: Sandboxes) -> tuple[Subject, 
 
 
 def _at_a_tolerance(
-    answer: Arrays, original: Arrays | Outcome, case: Case, values: Mapping[str, Value]
+    answer: Arrays, original: Arrays | Outcome, case: Case, values: Mapping[str, BoundedValue]
 ) -> tuple[Outcome, str]:
     """`case` has the original's names for the outputs."""
     if isinstance(original, Outcome):

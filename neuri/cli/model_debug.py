@@ -15,7 +15,7 @@ from neuri.abstract.graph import Node
 from neuri.abstract.tensor import Arrays
 from neuri.analysis import profiling
 from neuri.analysis.first_divergence import Divergence
-from neuri.analysis.loaded_model import Subject
+from neuri.analysis.loaded_model import LoadedModel
 from neuri.analysis.run_model import Execution
 from neuri.backends.base import Backend
 from neuri.cli.config import settings
@@ -47,7 +47,7 @@ def _schedule(keys: DebugKeys) -> profiling.Schedule:
     )
 
 
-def _wanted(subject: Subject, nodes: tuple[Node, ...], name: str) -> tuple[str, ...]:
+def _wanted(subject: LoadedModel, nodes: tuple[Node, ...], name: str) -> tuple[str, ...]:
     """The results of the node of that name, or else the tensor."""
     known: dict[str, tuple[str, ...]] = {
         result: (result,) for node in nodes for result in node.outputs
@@ -63,7 +63,7 @@ def _wanted(subject: Subject, nodes: tuple[Node, ...], name: str) -> tuple[str, 
 def _timed(
     way: str | None,
     schedule: profiling.Schedule,
-    subject: Subject,
+    subject: LoadedModel,
     sandbox: Sandbox,
     backend: Backend,
     ran: bool,
@@ -90,7 +90,7 @@ def _print_timings(way: str, runs: profiling.Runs, rows: list[profiling.Timing])
 
 
 def _print_divergence(
-    subject: Subject, found: Divergence | None, against: str, is_bug: bool
+    subject: LoadedModel, found: Divergence | None, against: str, is_bug: bool
 ) -> None:
     if found is None:
         return say(f"No node diverges from {against}.")

@@ -9,7 +9,7 @@ if __name__ == "__main__":
 from neuri.analysis.run_model import Judgement
 from neuri.cli.config import settings
 from neuri.cli.config.backends import check_backend_keys
-from neuri.cli.config.hydra_app import BUG, OK, UNSUPPORTED, USAGE, Command, gravest, launch
+from neuri.cli.config.hydra_app import BUG, OK, UNSUPPORTED, USAGE, Command, launch, worst_exit_code
 from neuri.cli.config.schema import Config
 from neuri.cli.model_session import Replayed, Sandboxes, judged, save_finding
 from neuri.cli.output.console import say, warn
@@ -69,7 +69,7 @@ def run(config: Config) -> int:
             except UsageError as error:
                 warn(f"error: {error}")
                 codes.append(USAGE)
-    return gravest(codes)
+    return worst_exit_code(codes)
 
 
 COMMAND = Command("model_exec", run, Config(), __doc__)

@@ -26,7 +26,7 @@ from neuri.formats.dot import INSTALL_HINT
 from neuri.formats.storage.case_dir import Written, save_test
 from neuri.generators.generate import drop_unsatisfiable, generate
 from neuri.generators.space import Space
-from neuri.ops import record
+from neuri.ops import get_op
 from neuri.oracles.gradients import reference_gradients
 from neuri.oracles.verdict import Outcome
 from neuri.support.cache import SupportCache
@@ -68,7 +68,7 @@ def run(config: Config) -> int:
             warn(f"warning: {warning}")
         case, values, *_ = generate(space, seed)
         names = save_test(folder, case, values, picture, _written(case, backend, sandbox))
-    kinds = ", ".join(record(node.op).kind for node in case.graph.nodes)
+    kinds = ", ".join(get_op(node.op).kind for node in case.graph.nodes)
     say(f"{plural(len(case.graph.nodes), 'node')} from mgen.seed={seed}: {shorten(kinds, 400)}")
     say(f"Wrote {', '.join(sorted({name.partition('/')[0] for name in names}))} to {folder}")
     if "graph.dot" in names:

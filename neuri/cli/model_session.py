@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from neuri.abstract.graph import Case
-from neuri.analysis.loaded_model import InputKeys, Subject, load_subject
+from neuri.analysis.loaded_model import InputKeys, LoadedModel, load_model
 from neuri.analysis.run_model import Judgement, execute
 from neuri.backends.base import Backend, BackendSpec
 from neuri.backends.registry import create, eager_of, find, storable
@@ -19,7 +19,7 @@ from neuri.cli.config.workers import PATIENCE, sandbox_for
 from neuri.cli.output.console import plural, say, warn
 from neuri.errors import UsageError
 from neuri.execution.driving import native_weights, unoptimised
-from neuri.execution.executor import Bench
+from neuri.execution.executor import Executor
 from neuri.execution.health import check_options
 from neuri.execution.sandbox.client import Sandbox
 from neuri.formats.dot import INSTALL_HINT
@@ -102,7 +102,7 @@ def spec_for_recheck(config: Config, folder: Path, name: str) -> BackendSpec | N
 
 
 class Replayed(NamedTuple):
-    subject: Subject
+    subject: LoadedModel
     sandbox: Sandbox
     backends: list[Backend]
     judgements: list[Judgement]
@@ -114,12 +114,12 @@ class Replayed(NamedTuple):
 
 def opened(
     config: Config, file: ModelFile, sandboxes: Sandboxes
-) -> tuple[Subject, Sandbox, list[Backend]]:
+) -> tuple[LoadedModel, Sandbox, list[Backend]]:
     raw_input = None if config.cmp.raw_input is None else settings.path(config.cmp.raw_input)
     seed = settings.seed("mgen.seed", config.mgen.seed)
     specs = _specs(config, file)
     sandbox, backends = sandboxes.of(specs), [create(spec) for spec in specs]
-    subject = load_subject(
+    subject = load_model(
         file,
         InputKeys(config.cmp.oracle, raw_input, seed, config.model.sizes),
         partial(native_weights, sandbox, eager_of(backends[0])),
@@ -133,7 +133,7 @@ def judged(config: Config, path: Path, sandboxes: Sandboxes) -> Replayed:
     return Replayed(subject, sandbox, backends, execute(subject, sandbox, backends))
 
 
-def case_for(subject: Subject, purpose: str) -> Case:
+def case_for(subject: LoadedModel, purpose: str) -> Case:
     if subject.case is None:
         is_torch = subject.file.model_type == "torch" and purpose != "converted"
         advice = "; model_convert makes an ONNX model of it" * is_torch
@@ -144,11 +144,11 @@ def case_for(subject: Subject, purpose: str) -> Case:
 def save_finding(
     config: Config, replayed: Replayed, failed: Judgement, folder: Path, must_reduce: bool = False
 ) -> None:
-    subject, spec, bench = replayed.subject, failed.backend.spec, Bench(replayed.sandbox)
+    subject, spec, executor = replayed.subject, failed.backend.spec, Executor(replayed.sandbox)
     whole, picture = case_for(subject, "made into a finding"), settings.picture(config)
     case, outcome = failed.small or whole, failed.outcome
     if not subject.file.graph or subject.stored or subject.stored_gradients or subject.file.text:
-        outcome = bench.examine(spec, case)
+        outcome = executor.examine(spec, case)
     if not outcome.verdict.is_bug:
         raise UsageError(
             f"{subject.file.path} cannot be made into a finding: its graph's results agree with "
@@ -157,7 +157,7 @@ def save_finding(
     if folder.resolve() == subject.file.folder.resolve():
         raise UsageError(f"cmp.save={folder} would replace the model; choose another folder")
     reduce, seconds = must_reduce or config.fuzz.reduce, settings.reduce_seconds(config)
-    diagnosis = diagnose(bench, spec, case, outcome, reduce, seconds)
+    diagnosis = diagnose(executor, spec, case, outcome, reduce, seconds)
     diagnosis.nodes_before = len(whole.graph.nodes)
     finding = describe(diagnosis, replayed.sandbox.version(spec), None)
     settings.known_bugs(config).label(finding)

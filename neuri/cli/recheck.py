@@ -10,12 +10,12 @@ import contextlib
 from collections import Counter
 
 from neuri.cli.config import settings
-from neuri.cli.config.hydra_app import BUG, OK, USAGE, Command, gravest, launch
+from neuri.cli.config.hydra_app import BUG, OK, USAGE, Command, launch, worst_exit_code
 from neuri.cli.config.schema import REPORT_ROOT, Config, FuzzKeys
 from neuri.cli.model_session import Sandboxes, spec_for_recheck
 from neuri.cli.output.console import plural, say, shorten, warn
 from neuri.errors import UsageError
-from neuri.execution.executor import Bench
+from neuri.execution.executor import Executor
 from neuri.report.atomic_dir import finding_folders
 from neuri.report.finding import FINDING, read_finding
 from neuri.report.junit import to_junit
@@ -34,7 +34,7 @@ def _one(config: Config, folder: Path, sandboxes: Sandboxes, known: KnownBugs) -
             return None
         sandbox = sandboxes.of((spec,))
         known.label(finding, sandbox.version(spec))
-        return recheck(Bench(sandbox), spec, folder, finding)
+        return recheck(Executor(sandbox), spec, folder, finding)
     except UsageError as error:
         return Rechecked(folder.name, backend, UNCHECKED, detail=str(error))
 
@@ -79,7 +79,7 @@ def run(config: Config) -> int:
         warn(f"error: {plural(counts[UNCHECKED], 'finding')} could not be checked: {reason}")
     lives = any(result.status == LIVE and not result.known for result in results)
     codes = [BUG] * (lives and config.fuzz.fail_on_finding) + [USAGE] * counts[UNCHECKED]
-    return gravest([OK, *codes])
+    return worst_exit_code([OK, *codes])
 
 
 COMMAND = Command("recheck", run, Config(fuzz=FuzzKeys(root=REPORT_ROOT)), __doc__)

@@ -14,12 +14,12 @@ from neuri.abstract.graph import Case
 from neuri.abstract.tensor import Arrays
 from neuri.backends.base import Backend, BackendSpec
 from neuri.backends.registry import create
-from neuri.execution.external.client import driver
+from neuri.execution.external.client import resolve
 from neuri.execution.job import Job
 from neuri.execution.judge import examine
 from neuri.execution.runner import Runner
 from neuri.execution.sandbox.client import ONE_THREAD, Sandbox
-from neuri.execution.sandbox.shared_state import Monitor
+from neuri.execution.sandbox.shared_state import SharedState
 from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import PASSED, Outcome
 
@@ -36,24 +36,24 @@ class ScriptRun(NamedTuple):
     output: str
 
 
-def _examine(monitor: Monitor, argument: tuple[BackendSpec, Case]) -> None:
+def _examine(state: SharedState, argument: tuple[BackendSpec, Case]) -> None:
     def run(backend: Backend, case: Case) -> Arrays | Outcome:
-        monitor.begin("oracle")
-        return Runner(backend, monitor).run(Job.of(case, backend))
+        state.begin("oracle")
+        return Runner(backend, state).run(Job.of(case, backend))
 
     backend, case = create(argument[0]), argument[1]
     job = Job.of(case, backend)
-    result = Runner(backend, monitor).run(job)
-    monitor.emit(examine(backend, case, evaluate(case), job, result, run))
+    result = Runner(backend, state).run(job)
+    state.emit(examine(backend, case, evaluate(case), job, result, run))
 
 
-def _probe(monitor: Monitor, argument: tuple[BackendSpec, Case, str]) -> None:
+def _probe(state: SharedState, argument: tuple[BackendSpec, Case, str]) -> None:
     backend, case, stage = create(argument[0]), *argument[1:]
-    monitor.emit(Runner(backend, monitor).probe(Job.of(case, backend), stage) or PASSED)
+    state.emit(Runner(backend, state).probe(Job.of(case, backend), stage) or PASSED)
 
 
-def _passes(monitor: Monitor, argument: tuple[BackendSpec, str]) -> None:
-    monitor.emit(driver(create(argument[0])).passes(argument[1]))
+def _passes(state: SharedState, argument: tuple[BackendSpec, str]) -> None:
+    state.emit(resolve(create(argument[0])).passes(argument[1]))
 
 
 def _as_main(folder: str) -> None:
@@ -64,17 +64,17 @@ def _as_main(folder: str) -> None:
     runpy.run_path("repro.py", run_name="__main__")
 
 
-def _forked_script(monitor: Monitor, text: str) -> None:
+def _forked_script(state: SharedState, text: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "repro.py").write_text(text, "utf-8")
         child = multiprocessing.get_context("fork").Process(target=_as_main, args=(folder,))
         child.start()
         child.join()
         output = Path(folder, "output").read_text(errors="replace")
-    monitor.emit(ScriptRun(child.exitcode or 0, output))
+    state.emit(ScriptRun(child.exitcode or 0, output))
 
 
-def _script(monitor: Monitor, argument: tuple[BackendSpec, str, dict[str, str]]) -> None:
+def _script(state: SharedState, argument: tuple[BackendSpec, str, dict[str, str]]) -> None:
     spec, text, environment = argument
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "repro.py").write_text(text, "utf-8")
@@ -88,10 +88,10 @@ def _script(monitor: Monitor, argument: tuple[BackendSpec, str, dict[str, str]])
             stderr=subprocess.STDOUT,
         )
         output = done.stdout.decode(errors="replace").replace(folder + os.sep, "")
-    monitor.emit(ScriptRun(done.returncode, output))
+    state.emit(ScriptRun(done.returncode, output))
 
 
-class Bench:
+class Executor:
     """`cpu_seconds` is what the sandbox's workers have spent for it."""
 
     def __init__(self, sandbox: Sandbox) -> None:
@@ -100,7 +100,9 @@ class Bench:
 
     def _ask(self, task: Any, argument: Any, **how: Any) -> Any:
         """The task's answer, or the Outcome of its worker's death."""
-        events, death, cpu_seconds = self.sandbox.run(task, argument, lingers=True, **how)
+        events, death, cpu_seconds = self.sandbox.run(
+            task, argument, survives_soft_stop=True, **how
+        )
         self.cpu_seconds += cpu_seconds
         if not (events or death):
             raise Stopped

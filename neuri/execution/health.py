@@ -11,20 +11,20 @@ from neuri.abstract.tensor import Arrays, TensorType
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
 from neuri.errors import UsageError
-from neuri.execution.external.client import driver
+from neuri.execution.external.client import resolve
 from neuri.execution.job import Job
 from neuri.execution.runner import Runner, succeeded
 from neuri.execution.sandbox.client import Sandbox
-from neuri.execution.sandbox.shared_state import Monitor
+from neuri.execution.sandbox.shared_state import SharedState
 from neuri.oracles.verdict import Outcome
 
 # Several, because any one operator may be the one with the bug.
 _TRIVIAL = (("core.Add", 2), ("core.ReLU", 1), ("core.Mul", 2), ("core.Neg", 1))
 
 
-def _run(monitor: Monitor, argument: tuple[BackendSpec, Job]) -> None:
+def _run(state: SharedState, argument: tuple[BackendSpec, Job]) -> None:
     spec, job = argument
-    monitor.emit(Runner(create(spec), monitor).run(job))
+    state.emit(Runner(create(spec), state).run(job))
 
 
 def run_in(sandbox: Sandbox, spec: BackendSpec, job: Job) -> Arrays | Outcome:
@@ -32,10 +32,10 @@ def run_in(sandbox: Sandbox, spec: BackendSpec, job: Job) -> Arrays | Outcome:
     return death.outcome if death else events[0]
 
 
-def _call(monitor: Monitor, argument: tuple[BackendSpec, str, tuple[Any, ...], str]) -> None:
+def _call(state: SharedState, argument: tuple[BackendSpec, str, tuple[Any, ...], str]) -> None:
     spec, method, parameters, failing = argument
     try:
-        monitor.emit(getattr(driver(create(spec)), method)(*parameters))
+        state.emit(getattr(resolve(create(spec)), method)(*parameters))
     except Exception as error:
         raise UsageError(f"{failing}{create(spec).gist(str(error) or repr(error))}") from error
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from neuri.abstract.graph import Case
-from neuri.abstract.intervals import Value
+from neuri.abstract.intervals import BoundedValue
 from neuri.abstract.outputs import AFTERWARDS
 from neuri.abstract.tensor import Arrays
 from neuri.backends.base import Backend
@@ -18,7 +18,9 @@ from neuri.oracles.verdict import Outcome, Verdict
 Run = Callable[[Backend, Case], Arrays | Outcome]
 
 
-def inputs_afterwards(case: Case, values: Mapping[str, Value], job: Job) -> dict[str, Value]:
+def inputs_afterwards(
+    case: Case, values: Mapping[str, BoundedValue], job: Job
+) -> dict[str, BoundedValue]:
     after = {name: values[name] for name in case.graph.inputs}
     for name, views, result in job.writes:
         before, written = after[name], values[result]
@@ -29,14 +31,14 @@ def inputs_afterwards(case: Case, values: Mapping[str, Value], job: Job) -> dict
         parts = [np.array(part, order="C") for part in (before.ref, before.lo, before.hi)]
         for part, new in zip(parts, (written.ref, written.lo, written.hi), strict=True):
             np.put(part, places, new)
-        after[name] = Value(before.dtype, *parts)
+        after[name] = BoundedValue(before.dtype, *parts)
     return {name + AFTERWARDS: value for name, value in after.items()}
 
 
 def examine(
     backend: Backend,
     case: Case,
-    values: Mapping[str, Value],
+    values: Mapping[str, BoundedValue],
     job: Job,
     result: Arrays | Outcome,
     run: Run,
@@ -53,7 +55,7 @@ def examine(
 
 
 def blame(
-    backend: Backend, case: Case, values: Mapping[str, Value], outcome: Outcome, run: Run
+    backend: Backend, case: Case, values: Mapping[str, BoundedValue], outcome: Outcome, run: Run
 ) -> tuple[Backend, Outcome]:
     """Where the framework itself fails on a model, its compiler is not at fault."""
     eager = eager_of(backend)

@@ -4,10 +4,10 @@ import re
 
 from neuri.abstract.tensor import Arrays
 from neuri.backends.base import Backend, Compiled, stack_of
-from neuri.execution.external.client import RemoteError, driver
+from neuri.execution.external.client import RemoteError, resolve
 from neuri.execution.external.server import as_array
 from neuri.execution.job import Job
-from neuri.execution.sandbox.shared_state import Monitor
+from neuri.execution.sandbox.shared_state import SharedState
 from neuri.oracles.verdict import Outcome, Verdict
 
 _LONGEST_MESSAGE = 4000
@@ -34,10 +34,10 @@ def _abridged(text: str) -> str:
 
 
 class Runner:
-    def __init__(self, backend: Backend, monitor: Monitor) -> None:
+    def __init__(self, backend: Backend, state: SharedState) -> None:
         self.backend = backend
-        self.monitor = monitor
-        self._driver = driver(backend)
+        self.state = state
+        self._driver = resolve(backend)
         self._compiled: Compiled | None = None
 
     def run(self, job: Job, keep: bool = False) -> Arrays | Outcome:
@@ -84,9 +84,9 @@ class Runner:
             if named and named[-1] == last_stage:
                 raise _FarEnough
             named.append(stage)
-            self.monitor.enter(stage)
+            self.state.enter(stage)
 
-        self.monitor.enter("compile")
+        self.state.enter("compile")
         try:
             if level or not self._compiled:
                 self._compiled = self._driver.compile(job.model, level or self.backend.level, enter)
@@ -100,7 +100,7 @@ class Runner:
             # Freeing a model is the compiler's code too, and can crash.
             self._compiled = self._compiled if keep else None
         except Exception as error:
-            stage = self.monitor.stage
+            stage = self.state.stage
             lacking = self._driver.unsupported(stage, error)
             text = _abridged(f"{type(error).__name__}: {str(error).strip()}")
             if full := _FULL_DISK.search(str(error)):
@@ -109,5 +109,5 @@ class Runner:
             verdict = Verdict.UNSUPPORTED if lacking else Verdict.ERROR
             return Outcome(verdict, stage, text, stack=stack)
         finally:
-            self.monitor.enter("oracle")
+            self.state.enter("oracle")
         return dict(zip(job.outputs, results, strict=False))

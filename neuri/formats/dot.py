@@ -5,7 +5,7 @@ import graphviz
 from neuri.abstract.body import Body
 from neuri.abstract.graph import Graph, Node, Scalar
 from neuri.formats.onnx.writer import declared_shape
-from neuri.ops import record
+from neuri.ops import get_op
 from neuri.ops.opaque import Observed
 
 FORMATS = ("png", "svg")
@@ -24,7 +24,7 @@ def _label(*lines: str) -> str:
 def node_lines(node: Node) -> list[str]:
     def show(value: object) -> str:
         if isinstance(value, Body):
-            return ", ".join(record(statement.op).kind for statement in value.statements)
+            return ", ".join(get_op(statement.op).kind for statement in value.statements)
         if isinstance(value, Observed):
             return "opaque"
         if isinstance(value, Scalar):
@@ -33,7 +33,7 @@ def node_lines(node: Node) -> list[str]:
             return f"{value:.4g}"
         return str(list(value) if isinstance(value, tuple) else value)
 
-    return [record(node.op).kind, *[f"{key}={show(value)}" for key, value in node.attrs.items()]]
+    return [get_op(node.op).kind, *[f"{key}={show(value)}" for key, value in node.attrs.items()]]
 
 
 def leaf_lines(graph: Graph, name: str) -> list[str]:

@@ -18,7 +18,7 @@ from neuri.formats.onnx.reader import declared_inputs, load_onnx
 from neuri.formats.onnx.writer import PRODUCER, declared_shape, to_onnx
 from neuri.formats.storage import case_dir as folder
 from neuri.formats.storage import graph_json
-from neuri.util.safe_read import own, read_bytes
+from neuri.util.safe_read import read_bytes, safe_join
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def _onnx_file(path: Path) -> ModelFile:
     model, graph = load_onnx(path), None
     if model.producer_name == PRODUCER and (path.parent / folder.GRAPH).is_file():
         with contextlib.suppress(UsageError, InvalidGraph):
-            stored = graph_json.load_graph(own(path.parent, folder.GRAPH))
+            stored = graph_json.load_graph(safe_join(path.parent, folder.GRAPH))
             graph = stored if to_onnx(stored) == model else None
     return ModelFile(path, path.parent, "onnx", graph, model)
 
@@ -94,13 +94,15 @@ def own_graph(path: Path) -> Path | None:
         ".py",
         ".pth",
     )
-    places = (own(place, folder.GRAPH) for place in [path, *[artefact.absolute().parent] * is_ours])
+    places = (
+        safe_join(place, folder.GRAPH) for place in [path, *[artefact.absolute().parent] * is_ours]
+    )
     return next((place for place in places if place.exists() and path.exists()), None)
 
 
 def model_in(path: Path) -> Path:
     """A folder with an ONNX model and no Graph stands for that model."""
-    return own(path, folder.MODEL) if (path / folder.MODEL).is_file() else path
+    return safe_join(path, folder.MODEL) if (path / folder.MODEL).is_file() else path
 
 
 def open_model(path: Path) -> ModelFile:
@@ -119,15 +121,15 @@ def open_model(path: Path) -> ModelFile:
         compile(text := read_bytes(path).decode("utf-8-sig"), path, "exec")
     except (RecursionError, SyntaxError, ValueError) as error:
         raise UsageError(f"{path} is not valid Python: {error}") from error
-    weights = own(path.parent, folder.WEIGHTS)
+    weights = safe_join(path.parent, folder.WEIGHTS)
     return replace(file, text=text, weights=weights if weights.is_file() else None)
 
 
 def with_weights(graph: Graph, weights: Arrays, source: Path) -> Graph | None:
     """The graph with these constants, or None if it has them already."""
     for name, data in weights.items():
-        own = graph.constants.get(name)
-        if own is None or (own.dtype, own.shape) != (data.dtype, data.shape):
+        held = graph.constants.get(name)
+        if held is None or (held.dtype, held.shape) != (data.dtype, data.shape):
             raise UsageError(f"{source}: the graph has no {data.dtype} {list(data.shape)} {name}")
     if all(np.array_equal(data, graph.constants[name]) for name, data in weights.items()):
         return None

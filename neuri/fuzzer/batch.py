@@ -3,23 +3,23 @@
 import time
 from dataclasses import dataclass, field
 
-from neuri.execution.sandbox.client import Death, Sandbox
-from neuri.fuzzer.events import Attempt, Covered, Kept, Spent, Tested
-from neuri.fuzzer.fuzz_loop import Batch, run_trials
+from neuri.execution.sandbox.client import ChildExit, Sandbox
+from neuri.fuzzer.events import Attempt, Coverage, CpuTime, SavedTest, TestResult
+from neuri.fuzzer.fuzz_loop import Batch, run_tests
 from neuri.ops import kinds
 from neuri.oracles.verdict import Verdict
 from neuri.report.summary import PHASES
-from neuri.support.cache import Gap
+from neuri.support.cache import UnsupportedUsage
 from neuri.triage.failure import Failure
 
 
 @dataclass
 class BatchResult:
-    tested: list[Tested] = field(default_factory=list)
+    tested: list[TestResult] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
-    gaps: list[Gap] = field(default_factory=list)
-    covered: list[Covered] = field(default_factory=list)
-    kept: list[Kept] = field(default_factory=list)
+    gaps: list[UnsupportedUsage] = field(default_factory=list)
+    covered: list[Coverage] = field(default_factory=list)
+    kept: list[SavedTest] = field(default_factory=list)
     cpu_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
     # The tests that the worker did not get to.
     left: list[range] = field(default_factory=list)
@@ -27,7 +27,7 @@ class BatchResult:
 
 
 def _account(
-    batch: Batch, death: Death, index: int, cpu_seconds: float, result: BatchResult
+    batch: Batch, death: ChildExit, index: int, cpu_seconds: float, result: BatchResult
 ) -> None:
     outcome, attempt = death
     counted = any(tested.test == index for tested in result.tested)
@@ -36,34 +36,38 @@ def _account(
     if outcome.verdict is Verdict.INVALID:
         if not counted:
             reason = f"in the {outcome.stage} stage: {outcome.message}"
-            result.tested.append(Tested(index, Verdict.INVALID, reason=reason))
+            result.tested.append(TestResult(index, Verdict.INVALID, reason=reason))
         return
     if not counted:
-        result.tested.append(Tested(index, outcome.verdict, kinds(attempt.case)))
+        result.tested.append(TestResult(index, outcome.verdict, kinds(attempt.case)))
     result.failures.append(Failure(batch.plan.seed(index), attempt.spec, attempt.case, outcome))
 
 
 def run_batch(sandbox: Sandbox, batch: Batch) -> BatchResult:
     started = time.monotonic()
-    events, death, cpu_seconds = sandbox.run(run_trials, batch)
+    events, death, cpu_seconds = sandbox.run(run_tests, batch)
     result = BatchResult()
     for event in events:
-        if isinstance(event, Tested | Spent):
-            result.tested += [event] if isinstance(event, Tested) else []
+        if isinstance(event, TestResult | CpuTime):
+            result.tested += [event] if isinstance(event, TestResult) else []
             for phase, seconds in zip(PHASES, event.seconds, strict=True):
                 result.cpu_seconds[phase] += seconds
         elif isinstance(event, Failure):
             result.failures.append(event)
-        elif isinstance(event, Covered):
+        elif isinstance(event, Coverage):
             result.covered.append(event)
-        elif isinstance(event, Kept):
+        elif isinstance(event, SavedTest):
             result.kept.append(event)
         else:
             result.gaps.append(event)
     left = [batch.indexes[len(result.tested) :]]
     if death:
         # While it makes a test, ahead of its turn, the worker holds the number alone.
-        index = death.held.test if isinstance(death.held, Attempt) else death.held
+        index = (
+            death.current_case.test
+            if isinstance(death.current_case, Attempt)
+            else death.current_case
+        )
         index = left[0].start if index is None else index
         _account(batch, death, index, cpu_seconds, result)
         left = [range(left[0].start, index), range(max(left[0].start, index + 1), left[0].stop)]

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from neuri.oracles.verdict import Verdict
 from neuri.report.finding import Finding
-from neuri.triage.dedup import Lead
-from neuri.triage.pattern import Shunned
+from neuri.triage.dedup import DedupKey
+from neuri.triage.pattern import AvoidedPattern
 
 # Each finding may take about this share of a campaign's tests.
 _ALLOWANCE = 0.002
@@ -16,7 +16,7 @@ _FREE_SECONDS = 0.5
 _LEAST_SHARE = 0.04
 
 
-class Steering:
+class BugAvoidance:
     """It counts in tests. A hang counts for as many as would have fitted into its timeout."""
 
     def __init__(self, findings: Mapping[str, Finding], timeout: float) -> None:
@@ -29,14 +29,14 @@ class Steering:
     def count(self, identifier: str) -> None:
         self._unsteered[identifier] += 1 / self._shares.get(identifier, 1.0)
 
-    def shunned(
+    def avoided_patterns(
         self,
         findings: Mapping[str, Finding],
-        leads: Mapping[str, Lead],
+        leads: Mapping[str, DedupKey],
         tests: int,
         seconds_per_test: float,
-    ) -> tuple[Shunned, ...]:
-        shunned = []
+    ) -> tuple[AvoidedPattern, ...]:
+        avoided_patterns = []
         seconds_per_test = max(seconds_per_test, 1e-4)
         for identifier, lead in leads.items():
             weight = self._timeout / seconds_per_test if lead.verdict is Verdict.TIMEOUT else 1.0
@@ -45,8 +45,8 @@ class Steering:
             self._shares[identifier] = min(share, 1.0)
             if share < 1:
                 pairs = zip(lead.patterns, findings[identifier]["variants"], strict=True)
-                shunned += [
-                    Shunned(p, frozenset(variant["dtypes"]), share, lead.needs_nonfinite)
+                avoided_patterns += [
+                    AvoidedPattern(p, frozenset(variant["dtypes"]), share, lead.needs_nonfinite)
                     for p, variant in pairs
                 ]
-        return tuple(shunned)
+        return tuple(avoided_patterns)

@@ -13,23 +13,23 @@ from neuri.backends.registry import create, with_eager
 from neuri.errors import UsageError
 from neuri.formats.storage.case_dir import GRAPH, replace_files
 from neuri.fuzzer.batch import BatchResult
-from neuri.fuzzer.bug_avoidance import Steering
-from neuri.fuzzer.case_sources import RandomPlan
+from neuri.fuzzer.bug_avoidance import BugAvoidance
+from neuri.fuzzer.case_sources import RandomSource
 from neuri.fuzzer.fuzz_loop import Batch
 from neuri.fuzzer.preflight import prepare
-from neuri.fuzzer.scheduler import Pool, Result
-from neuri.fuzzer.workers.pool import Roster, Workplace
+from neuri.fuzzer.scheduler import Result, Scheduler
+from neuri.fuzzer.workers.pool import PoolConfig, WorkerPool
 from neuri.generators.features import PassCounts
 from neuri.generators.settings import Settings
 from neuri.oracles.verdict import Verdict
 from neuri.report.known_bugs import KnownBugs
 from neuri.report.lock import holding
-from neuri.report.report_dir import Ledger
+from neuri.report.report_dir import ReportDir
 from neuri.report.summary import PHASES, Summary
 from neuri.support.cache import SupportCache
 from neuri.triage.dedup import Triage, TriageResult
 from neuri.triage.failure import Failure
-from neuri.triage.pattern import Shunned
+from neuri.triage.pattern import AvoidedPattern
 
 # So many invalid tests in a row mean that the settings allow no more.
 _HOPELESS_AFTER = 40
@@ -45,7 +45,7 @@ class CampaignSettings:
     specs: tuple[BackendSpec, ...]
     root: Path
     seed: int
-    workplace: Workplace
+    pool_config: PoolConfig
     seconds: float | None = None
     max_tests: int | None = None
     save_test: Path | None = None
@@ -74,47 +74,49 @@ class Campaign:
         self._passes = PassCounts()
 
     def run(self, watch: Callable[["Campaign"], None] = lambda campaign: None) -> None:
-        settings, workplace = self.settings, self.settings.workplace
-        if workplace.jobs and settings.max_tests:
-            workplace = workplace._replace(jobs=min(workplace.jobs, settings.max_tests))
-        with Roster(settings.specs, workplace) as self.roster:
-            self.roster.start()
-            self._generator, offered = self.roster.call(
+        settings, pool_config = self.settings, self.settings.pool_config
+        if pool_config.jobs and settings.max_tests:
+            pool_config = pool_config._replace(jobs=min(pool_config.jobs, settings.max_tests))
+        with WorkerPool(settings.specs, pool_config) as self.workers:
+            self.workers.start()
+            self._generator, offered = self.workers.call(
                 prepare, (settings.generator, settings.specs)
             )
             self.summary.offered = offered
-            self.versions = list(map(self.roster.version, settings.specs))
+            self.versions = list(map(self.workers.version, settings.specs))
             self.support = SupportCache(self.backends[0], self.versions[0])
-            pool = Pool(self.roster)
-            with pool.deferring_signals(), holding(settings.root):
-                self._ledger = Ledger(
+            scheduler = Scheduler(self.workers)
+            with scheduler.deferring_signals(), holding(settings.root):
+                self._report = ReportDir(
                     settings.root,
                     self.summary,
-                    self.roster.version,
+                    self.workers.version,
                     settings.known,
                     settings.picture,
                 )
-                self.findings = self._ledger.findings
-                self._steering = Steering(self.findings.all, workplace.timeout)
+                self.findings = self._report.findings
+                self._avoidance = BugAvoidance(self.findings.all, pool_config.timeout)
                 try:
-                    self._fuzz(pool, watch)
+                    self._fuzz(scheduler, watch)
                 finally:
-                    self.interrupted = pool.interrupted
-                    self._ledger.save(pool.waiting, is_last=True)
-        if self._ledger.trouble:
-            raise UsageError(f"{self._ledger.trouble}; it holds what was saved before that")
+                    self.interrupted = scheduler.interrupted
+                    self._report.save(scheduler.waiting, is_last=True)
+        if self._report.last_error:
+            raise UsageError(f"{self._report.last_error}; it holds what was saved before that")
         if not self.summary.judged and not self.interrupted:
             raise UsageError(f"no test was judged: {self._why_no_test()}")
         if self._invalid_streak >= _HOPELESS_AFTER:
             _log.warning("stopped early, since no more valid tests could be made")
 
-    def _shunned(self) -> tuple[Shunned, ...]:
-        both = self._ledger.earlier, self.summary
+    def _shunned(self) -> tuple[AvoidedPattern, ...]:
+        both = self._report.earlier, self.summary
         tests = sum(summary.tests for summary in both)
         spent = sum(summary.cpu_seconds[phase] for summary in both for phase in PHASES[:3])
         names = {create(spec).name for spec in with_eager(self.settings.specs)}
         leads = {name: lead for name, lead in self.findings.leads.items() if lead.backend in names}
-        return self._steering.shunned(self.findings.all, leads, tests, spent / max(tests, 1))
+        return self._avoidance.avoided_patterns(
+            self.findings.all, leads, tests, spent / max(tests, 1)
+        )
 
     def _batch(self, indexes: range) -> Batch:
         settings, spent, spec = self.settings, self.summary.cpu_seconds, self.settings.specs[0]
@@ -122,7 +124,7 @@ class Campaign:
         seen = dict(self._seen) if settings.steer and can_choose else None
         weights, is_slow = self._passes.motif_weights(), self.backends[0].is_slow
         return Batch(
-            RandomPlan(self._generator, settings.seed, self._shunned(), seen, weights, is_slow),
+            RandomSource(self._generator, settings.seed, self._shunned(), seen, weights, is_slow),
             settings.specs,
             indexes,
             self.support.usages(),
@@ -135,8 +137,8 @@ class Campaign:
         settings = self.settings
         return Triage(failures, self.findings.leads, settings.reduce, settings.reduce_seconds)
 
-    def _fuzz(self, pool: Pool, watch: Callable[["Campaign"], None]) -> None:
-        settings, ledger, started = self.settings, self._ledger, time.monotonic()
+    def _fuzz(self, scheduler: Scheduler, watch: Callable[["Campaign"], None]) -> None:
+        settings, report, started = self.settings, self._report, time.monotonic()
 
         def on_tick(results: list[Result]) -> None:
             self.summary.seconds = time.monotonic() - started
@@ -146,16 +148,16 @@ class Campaign:
                 else:
                     self._merge(result)
             if self._invalid_streak >= _HOPELESS_AFTER:
-                pool.stop()
-            if ledger.is_due():
-                ledger.save(pool.waiting)
+                scheduler.stop()
+            if report.is_due():
+                report.save(scheduler.waiting)
             watch(self)
 
         watch(self)
-        first = ledger.earlier.next_test
+        first = report.earlier.next_test
         indexes = range(first, first + settings.max_tests if settings.max_tests else sys.maxsize)
-        left_over = ledger.left_over(settings.specs)
-        pool.run(indexes, self._batch, self._triage, on_tick, settings.seconds, left_over)
+        left_over = report.left_over(settings.specs)
+        scheduler.run(indexes, self._batch, self._triage, on_tick, settings.seconds, left_over)
 
     def _absorb(self, result: BatchResult) -> None:
         for tested in result.tested:
@@ -187,8 +189,8 @@ class Campaign:
         self.summary.cpu_seconds["triage"] += result.cpu_seconds
         before = len(self.findings.hit)
         for settled in result.settled:
-            if identifier := self._ledger.add(settled):
-                self._steering.count(identifier)
+            if identifier := self._report.add(settled):
+                self._avoidance.count(identifier)
                 is_known = self.findings.all.get(identifier, {}).get("known", False)
                 self.summary.known_hits += is_known and not settled.failure.is_stored
         if len(self.findings.hit) > before:

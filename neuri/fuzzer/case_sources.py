@@ -9,7 +9,7 @@ from itertools import count, islice
 from typing import NamedTuple, Protocol
 
 from neuri.abstract.dtypes import F32, DType
-from neuri.abstract.op import Op, Param
+from neuri.abstract.op import Op, StaticOperand
 from neuri.abstract.usage import Usage
 from neuri.generators.builder import Generated
 from neuri.generators.features import features, novelty
@@ -18,7 +18,7 @@ from neuri.generators.settings import Settings
 from neuri.generators.single_op import probes
 from neuri.generators.space import Space
 from neuri.ops import CATALOGUE, kinds
-from neuri.triage.pattern import Shunned
+from neuri.triage.pattern import AvoidedPattern
 
 # If so many graphs in a row have a shunned pattern, the settings leave no way round it.
 _DETOURS = 12
@@ -27,7 +27,7 @@ _DETOUR_NODES = 120
 _CANDIDATES = 3
 
 
-class Plan(Protocol):
+class CaseSource(Protocol):
     """A plain value, which a worker turns into tests."""
 
     @property
@@ -39,10 +39,10 @@ class Plan(Protocol):
 
 
 @dataclass(frozen=True)
-class RandomPlan:
+class RandomSource:
     settings: Settings
     campaign_seed: int
-    shunned: tuple[Shunned, ...] = ()
+    avoided_patterns: tuple[AvoidedPattern, ...] = ()
     # How often each feature has been tested. With it, a test is the most novel of several.
     seen: Mapping[str, int] | None = None
     motif_weights: Mapping[str, float] = field(default_factory=dict)
@@ -54,8 +54,12 @@ class RandomPlan:
         return int.from_bytes(digest)
 
     def _allowed(self, space: Space, seed: int) -> Iterator[Generated]:
-        coin = random.Random(seed << 1 | 1).random if self.shunned else float
-        avoided = [shunned for shunned in self.shunned if coin() > shunned.share]
+        coin = random.Random(seed << 1 | 1).random if self.avoided_patterns else float
+        avoided = [
+            avoided_patterns
+            for avoided_patterns in self.avoided_patterns
+            if coin() > avoided_patterns.share
+        ]
         refused, affordable = 0, _DETOUR_NODES // self.settings.max_nodes
         limit = _DETOURS if self.compiles_slowly else min(affordable, _DETOURS)
         for detour in count():
@@ -86,7 +90,7 @@ class Probe(NamedTuple):
 def _probes_of(op: Op, dtypes: list[DType]) -> list[Probe]:
     ranks = sorted({op.ranks[0], op.ranks[len(op.ranks) // 2], op.ranks[-1]})
     listed = [Probe(op.name, dtype, rank) for dtype in dtypes for rank in ranks]
-    unusual = sum(isinstance(slot, Param) or slot.usually_constant for slot in op.operands)
+    unusual = sum(isinstance(slot, StaticOperand) or slot.usually_constant for slot in op.operands)
     dtype = F32 if F32 in dtypes else dtypes[0]
     others = 2 * unusual + len(op.attrs)
     return listed + [
@@ -108,7 +112,7 @@ def all_probes(settings: Settings) -> list[Probe]:
 
 
 @dataclass(frozen=True)
-class ProbePlan:
+class ProbeSource:
     """Test number n is `all_probes(settings)[n]`."""
 
     settings: Settings

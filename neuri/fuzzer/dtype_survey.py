@@ -11,17 +11,17 @@ from neuri.abstract.onnx_schema import OPSETS
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
 from neuri.fuzzer.batch import BatchResult
-from neuri.fuzzer.case_sources import ProbePlan, all_probes
+from neuri.fuzzer.case_sources import ProbeSource, all_probes
 from neuri.fuzzer.fuzz_loop import Batch
 from neuri.fuzzer.preflight import prepare
-from neuri.fuzzer.scheduler import Pool
-from neuri.fuzzer.workers.pool import Roster, Workplace
+from neuri.fuzzer.scheduler import Scheduler
+from neuri.fuzzer.workers.pool import PoolConfig, WorkerPool
 from neuri.generators.settings import Settings
 from neuri.oracles.verdict import Verdict
-from neuri.report.finding_store import Findings
+from neuri.report.finding_store import FindingStore
 from neuri.report.known_bugs import KnownBugs
 from neuri.report.lock import holding
-from neuri.support.cache import Gap, SupportCache
+from neuri.support.cache import SupportCache, UnsupportedUsage
 from neuri.triage.dedup import Triage, TriageResult
 
 
@@ -30,7 +30,7 @@ class Survey:
     version: str
     # One for each operator and dtype: op, dtype, status, ranks {rank: verdict}, reasons, findings.
     rows: list[dict[str, Any]]
-    gaps: list[Gap]
+    gaps: list[UnsupportedUsage]
     cache_path: Path
     from_cache: bool
 
@@ -44,11 +44,11 @@ def _status(verdicts: set[str]) -> str:
 
 
 def _probe(
-    pool: Pool,
+    scheduler: Scheduler,
     spec: BackendSpec,
-    plan: ProbePlan,
+    plan: ProbeSource,
     cache: SupportCache,
-    findings: Findings,
+    findings: FindingStore,
     progress: Callable[[int, int], None],
 ) -> list[dict[str, Any]]:
     probes, done = all_probes(plan.settings), 0
@@ -78,7 +78,7 @@ def _probe(
         progress(done, len(probes))
 
     template = Batch(plan, (spec,))
-    pool.run(
+    scheduler.run(
         range(len(probes)),
         lambda part: replace(template, indexes=part, gaps=cache.usages()),
         # A probe is one small node already.
@@ -103,16 +103,16 @@ def survey(
     spec: BackendSpec,
     dtypes: tuple[DType, ...],
     root: Path | None,
-    workplace: Workplace,
+    pool_config: PoolConfig,
     progress: Callable[[int, int], None],
 ) -> Survey:
     """Findings go to `root`, or else beside the cache. A cached table spares the probing."""
-    with Roster([spec], workplace) as roster:
-        roster.start()
+    with WorkerPool([spec], pool_config) as workers:
+        workers.start()
         settings = Settings(formats=(spec.format,), dtype_choices=dtypes, opsets=OPSETS)
-        opsets = roster.call(prepare, (settings, [spec]))[0].opsets
-        plan, pool = ProbePlan(replace(settings, opsets=opsets)), Pool(roster)
-        version = roster.version(spec)
+        opsets = workers.call(prepare, (settings, [spec]))[0].opsets
+        plan, scheduler = ProbeSource(replace(settings, opsets=opsets)), Scheduler(workers)
+        version = workers.version(spec)
         cache = SupportCache(create(spec), version)
         folders = [Path(folder) for row in cache.table or () for folder in row["findings"]]
         usable = all(
@@ -123,12 +123,12 @@ def survey(
         from_cache = usable and probed == {probe.dtype for probe in all_probes(plan.settings)}
         if not from_cache:
             root = root or cache.path.with_suffix("")
-            with pool.deferring_signals(), holding(root):
-                findings = Findings(root, roster.version, KnownBugs())
-                rows = _probe(pool, spec, plan, cache, findings, progress)
+            with scheduler.deferring_signals(), holding(root):
+                findings = FindingStore(root, workers.version, KnownBugs())
+                rows = _probe(scheduler, spec, plan, cache, findings, progress)
                 findings.flush()
-            cache.table = None if pool.interrupted else rows
+            cache.table = None if scheduler.interrupted else rows
             cache.save()
-            if pool.interrupted:
+            if scheduler.interrupted:
                 raise KeyboardInterrupt
     return Survey(version, cache.table, cache.gaps, cache.path, from_cache)

@@ -8,7 +8,7 @@ from neuri.oracles.verdict import Verdict
 from neuri.report.summary import PHASES
 
 
-class Tested(NamedTuple):
+class TestResult(NamedTuple):
     test: int
     # None if the plan has no such test.
     verdict: Verdict | None
@@ -19,13 +19,13 @@ class Tested(NamedTuple):
     seconds: tuple[float, ...] = (0.0,) * len(PHASES)
 
 
-class Spent(NamedTuple):
-    """As in Tested, for what a worker did after the verdict."""
+class CpuTime(NamedTuple):
+    """As in TestResult, for what a worker did after the verdict."""
 
     seconds: tuple[float, ...]
 
 
-class Covered(NamedTuple):
+class Coverage(NamedTuple):
     """What a test exercised: its features, or its motifs and the passes that fired."""
 
     features: tuple[str, ...] = ()
@@ -33,7 +33,7 @@ class Covered(NamedTuple):
     passes: tuple[str, ...] = ()
 
 
-class Kept(NamedTuple):
+class SavedTest(NamedTuple):
     """A test as `fuzz.save_test` writes it."""
 
     test: int

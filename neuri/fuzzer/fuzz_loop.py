@@ -13,20 +13,20 @@ from typing import NamedTuple
 import onnx
 
 from neuri.abstract.graph import Case
-from neuri.abstract.intervals import Value
+from neuri.abstract.intervals import BoundedValue
 from neuri.abstract.tensor import Arrays
 from neuri.abstract.usage import Usage
 from neuri.backends.base import Backend, BackendSpec
 from neuri.backends.registry import create
 from neuri.errors import UsageError
-from neuri.execution.external.client import driver
+from neuri.execution.external.client import resolve
 from neuri.execution.job import Job
 from neuri.execution.judge import blame, examine
 from neuri.execution.runner import Runner
-from neuri.execution.sandbox.shared_state import Monitor, pack
+from neuri.execution.sandbox.shared_state import SharedState, pack
 from neuri.formats.storage.case_dir import Written, files_of_test
-from neuri.fuzzer.case_sources import Plan
-from neuri.fuzzer.events import Attempt, Covered, Kept, Spent, Tested
+from neuri.fuzzer.case_sources import CaseSource
+from neuri.fuzzer.events import Attempt, Coverage, CpuTime, SavedTest, TestResult
 from neuri.generators.builder import Generated
 from neuri.generators.context import GaveUp
 from neuri.generators.features import features
@@ -47,7 +47,7 @@ _SAMPLED_EVERY = 40
 
 @dataclass(frozen=True)
 class Batch:
-    plan: Plan
+    plan: CaseSource
     # The back end under test, then any second one.
     specs: tuple[BackendSpec, ...]
     indexes: range = range(0)
@@ -59,7 +59,7 @@ class Batch:
     varies: bool = False
 
 
-class _Made(NamedTuple):
+class PreparedTest(NamedTuple):
     """A test that is ready for its turn: for each back end, its Runner, Job and packed Attempt."""
 
     generated: Generated
@@ -73,11 +73,11 @@ def _space(settings: Settings, backend: str) -> Space:
     return Space(settings, backend)
 
 
-class _Trials:
-    def __init__(self, monitor: Monitor, batch: Batch) -> None:
-        self._monitor = monitor
+class _FuzzLoop:
+    def __init__(self, state: SharedState, batch: Batch) -> None:
+        self._state = state
         self._batch = batch
-        self._runners = [Runner(create(spec), monitor) for spec in batch.specs]
+        self._runners = [Runner(create(spec), state) for spec in batch.specs]
         self._space = _space(batch.plan.settings, self._runners[0].backend.name)
         self._space.avoid(batch.gaps)
         self._seconds = dict.fromkeys(PHASES, 0.0)
@@ -96,7 +96,7 @@ class _Trials:
     def _report(
         self, verdict: Verdict | None, ops: tuple[str, ...] = (), reason: str = "", *also: Failure
     ) -> None:
-        self._monitor.emit(Tested(self._index, verdict, ops, reason, self._spent()), *also)
+        self._state.emit(TestResult(self._index, verdict, ops, reason, self._spent()), *also)
         self._reported = self._index
 
     def _varied(self, index: int) -> Runner:
@@ -106,27 +106,29 @@ class _Trials:
         if not options:
             return usual
         spec = replace(usual.backend.spec, options={**options, **usual.backend.spec.options})
-        return Runner(type(usual.backend)(spec), self._monitor)
+        return Runner(type(usual.backend)(spec), self._state)
 
-    def _cover(self, made: _Made) -> None:
+    def _cover(self, made: PreparedTest) -> None:
         """After a test that passed. Seeing the passes takes a compile, so only some tests do."""
         backend, generated = self._runners[0].backend, made.generated
         if backend.is_slow:
-            self._monitor.emit(Covered(features(generated)))
+            self._state.emit(Coverage(features(generated)))
         elif self._index % _SAMPLED_EVERY == 0 and made.runners[0] is self._runners[0]:
-            passes = tuple(driver(backend).fired(made.jobs[0].model))
-            self._monitor.emit(Covered((), tuple(name for name, _ in generated.motifs), passes))
+            passes = tuple(resolve(backend).fired(made.jobs[0].model))
+            self._state.emit(Coverage((), tuple(name for name, _ in generated.motifs), passes))
 
-    def make(self, index: int) -> _Made | str | None:
+    def make(self, index: int) -> PreparedTest | str | None:
         """Return the test, or why it cannot be made, or None if the plan has no such test."""
-        self._monitor.begin("generate")
-        self._monitor.hold(pack(index))
+        self._state.begin("generate")
+        self._state.set_current_case(pack(index))
         try:
             if generated := self._batch.plan.make(index, self._space):
                 runners = [self._varied(index), *self._runners[1:]]
                 jobs = [Job.of(generated.case, runner.backend) for runner in runners]
-                held = [pack(Attempt(index, r.backend.spec, generated.case)) for r in runners]
-                return _Made(generated, runners, jobs, held)
+                current_case = [
+                    pack(Attempt(index, r.backend.spec, generated.case)) for r in runners
+                ]
+                return PreparedTest(generated, runners, jobs, current_case)
         except GaveUp as error:
             return str(error)
         except UsageError:
@@ -135,9 +137,9 @@ class _Trials:
             return traceback.format_exc()
         return None
 
-    def run(self, index: int, made: _Made | str | None) -> None:
+    def run(self, index: int, made: PreparedTest | str | None) -> None:
         self._index = index
-        if not isinstance(made, _Made):
+        if not isinstance(made, PreparedTest):
             return self._report(None if made is None else Verdict.INVALID, reason=made or "")
         try:
             self._test(made)
@@ -148,16 +150,16 @@ class _Trials:
                 raise
             self._report(Verdict.INVALID, reason=traceback.format_exc())
 
-    def _test(self, made: _Made) -> None:
+    def _test(self, made: PreparedTest) -> None:
         batch, index = self._batch, self._index
-        self._monitor.begin("oracle")
+        self._state.begin("oracle")
         for runner, job, attempt in zip(made.runners, made.jobs, made.attempts, strict=True):
             backend, is_first = runner.backend, runner is made.runners[0]
-            self._monitor.hold(attempt)
+            self._state.set_current_case(attempt)
             if batch.keeps and is_first:
                 written = Written(backend.spec.format, job.model)
                 files = files_of_test(*made.generated[:2], None, written)
-                self._monitor.emit(Kept(index, f"{index:06d}-{batch.plan.seed(index)}", *files))
+                self._state.emit(SavedTest(index, f"{index:06d}-{batch.plan.seed(index)}", *files))
             self._charge("generate")
             (case, values, *_), outcome = self._on_each_input(runner, job, made.generated)
             if outcome.verdict is Verdict.PASS:
@@ -177,7 +179,7 @@ class _Trials:
                 usual = self._runners[0].backend if backend is runner.backend else backend
                 self._learn(usual, outcome, case, values)
                 self._charge("triage")
-                return self._monitor.emit(Spent(self._spent()))
+                return self._state.emit(CpuTime(self._spent()))
         if batch.steers:
             self._cover(made)
         return self._report(Verdict.PASS, kinds(made.generated.case))
@@ -204,25 +206,25 @@ class _Trials:
 
     def _hold(self, backend: Backend, case: Case) -> None:
         """Each further run has a timeout of its own, and is the finding if it kills the worker."""
-        self._monitor.begin("oracle")
-        self._monitor.hold(pack(Attempt(self._index, backend.spec, case)))
+        self._state.begin("oracle")
+        self._state.set_current_case(pack(Attempt(self._index, backend.spec, case)))
 
     def _run(self, backend: Backend, case: Case) -> Arrays | Outcome:
         self._hold(backend, case)
-        return Runner(backend, self._monitor).run(Job.of(case, backend))
+        return Runner(backend, self._state).run(Job.of(case, backend))
 
     def _learn(
-        self, backend: Backend, outcome: Outcome, case: Case, values: Mapping[str, Value]
+        self, backend: Backend, outcome: Outcome, case: Case, values: Mapping[str, BoundedValue]
     ) -> None:
         def attempt(probe: Case) -> Outcome | None:
             self._hold(backend, probe)
-            found = Runner(backend, self._monitor).probe(Job.of(probe, backend), outcome.stage)
+            found = Runner(backend, self._state).probe(Job.of(probe, backend), outcome.stage)
             return found and found._replace(message=backend.gist(found.message))
 
         finder = GapFinder(attempt, self._space.lacks, backend, self._space.opsets)
         if gap := finder.find(case, values, outcome.message):
             self._space.avoid([gap.usage])
-            self._monitor.emit(gap)
+            self._state.emit(gap)
 
 
 def _cpu_time() -> float:
@@ -231,8 +233,8 @@ def _cpu_time() -> float:
     return time.process_time() + children.ru_utime + children.ru_stime
 
 
-def run_trials(monitor: Monitor, batch: Batch) -> None:
-    trials = _Trials(monitor, batch)
+def run_tests(state: SharedState, batch: Batch) -> None:
+    trials = _FuzzLoop(state, batch)
     for start in range(0, len(batch.indexes), _MADE_AHEAD):
         indexes = batch.indexes[start : start + _MADE_AHEAD]
         for index, made in [(index, trials.make(index)) for index in indexes]:

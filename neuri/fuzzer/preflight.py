@@ -9,17 +9,17 @@ from neuri.backends.registry import create
 from neuri.errors import UsageError
 from neuri.execution.health import check_health, opsets_taken
 from neuri.execution.sandbox.client import Sandbox
-from neuri.execution.sandbox.shared_state import Monitor
+from neuri.execution.sandbox.shared_state import SharedState
 from neuri.generators.generate import drop_unsatisfiable
 from neuri.generators.settings import Settings
 from neuri.generators.space import Space
 
 
-def _vet(monitor: Monitor, argument: tuple[Settings, str]) -> None:
+def _vet(state: SharedState, argument: tuple[Settings, str]) -> None:
     """In a worker, because a patch is the user's code and may hang."""
     space = Space(*argument)
-    drop_unsatisfiable(space, lambda: monitor.begin("generate"))
-    monitor.emit((space.warnings(), tuple(space.unusable), {op.kind for op in space.menu.ops}))
+    drop_unsatisfiable(space, lambda: state.begin("generate"))
+    state.emit((space.warnings(), tuple(space.unusable), {op.kind for op in space.menu.ops}))
 
 
 def prepare(

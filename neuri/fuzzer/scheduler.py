@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from neuri.errors import UsageError
 from neuri.fuzzer.batch import BatchResult, run_batch
 from neuri.fuzzer.fuzz_loop import Batch
-from neuri.fuzzer.work_queue import Backlog
-from neuri.fuzzer.workers.pool import TICK, Lost, Roster
+from neuri.fuzzer.work_queue import WorkQueue
+from neuri.fuzzer.workers.pool import TICK, WorkerLost, WorkerPool
 from neuri.fuzzer.workers.protocol import STOP_ALL, STOP_TESTS
 from neuri.triage.dedup import Triage, TriageResult, run_triage
 from neuri.triage.failure import Failure
@@ -26,10 +26,10 @@ _GRACE, _HURRIED_GRACE = 5.0, 2.0
 _ABANDON_AFTER = 10.0
 
 
-class Pool:
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
-        self._backlog = Backlog(range(0), ())
+class Scheduler:
+    def __init__(self, workers: WorkerPool) -> None:
+        self._workers = workers
+        self._queue = WorkQueue(range(0), ())
         self.interrupted = False
         # When triage is to stop too, once the tests have been.
         self._closing: float | None = None
@@ -38,8 +38,8 @@ class Pool:
     @property
     def waiting(self) -> list[Failure]:
         """The failures that have not come back from triage."""
-        triages = [work for work in self._roster.busy.values() if isinstance(work, Triage)]
-        return [*[each for work in triages for each in work.failures], *self._backlog.failures]
+        triages = [work for work in self._workers.busy.values() if isinstance(work, Triage)]
+        return [*[each for work in triages for each in work.failures], *self._queue.failures]
 
     def stop(self, grace: float = _HURRIED_GRACE) -> None:
         now = time.monotonic()
@@ -47,7 +47,7 @@ class Pool:
         # It is said again and again, for the workers that are new.
         if now - self._told >= TICK:
             self._told = now
-            self._roster.tell(STOP_ALL if self._closing <= now else STOP_TESTS)
+            self._workers.tell(STOP_ALL if self._closing <= now else STOP_TESTS)
 
     @contextmanager
     def deferring_signals(self) -> Iterator[None]:
@@ -67,15 +67,15 @@ class Pool:
             for number, handler in previous.items():
                 signal.signal(number, handler)
 
-    def _result(self, work: Batch | Triage, answer: Result | Lost) -> Result:
-        backlog, roster = self._backlog, self._roster
-        if isinstance(answer, Lost) and isinstance(work, Batch):
-            answer = backlog.lost_tests(work.indexes, answer.problem)
-        elif isinstance(answer, Lost):
+    def _result(self, work: Batch | Triage, answer: Result | WorkerLost) -> Result:
+        queue, workers = self._queue, self._workers
+        if isinstance(answer, WorkerLost) and isinstance(work, Batch):
+            answer = queue.lost_tests(work.indexes, answer.problem)
+        elif isinstance(answer, WorkerLost):
             assert isinstance(work, Triage)
-            answer = backlog.lost_failures(work.failures)
-        least = _ON_A_CLUSTER if roster.cluster else _BATCH_SECONDS
-        backlog.take_back(answer, min(max(least, _FOR_EACH_SEAT * len(roster)), _LONGEST_BATCH))
+            answer = queue.lost_failures(work.failures)
+        least = _ON_A_CLUSTER if workers.cluster else _BATCH_SECONDS
+        queue.take_back(answer, min(max(least, _FOR_EACH_SEAT * len(workers)), _LONGEST_BATCH))
         return answer
 
     def run(
@@ -92,28 +92,28 @@ class Pool:
         With `triage_of`, each failure comes back from triage, if only unexamined, or is `waiting`.
         """
         deadline = None if seconds is None else time.monotonic() + seconds
-        roster, error = self._roster, None
-        backlog = self._backlog = Backlog(indexes, failures)
+        workers, error = self._workers, None
+        queue = self._queue = WorkQueue(indexes, failures)
 
         def hand_out() -> None:
-            while roster.idle and backlog.failures and triage_of:
-                roster.assign(run_triage, triage_of(backlog.to_triage()))
-            while roster.idle and backlog.tests and not self._closing:
-                roster.assign(run_batch, batch_of(backlog.to_test()))
+            while workers.idle and queue.failures and triage_of:
+                workers.assign(run_triage, triage_of(queue.to_triage()))
+            while workers.idle and queue.tests and not self._closing:
+                workers.assign(run_batch, batch_of(queue.to_test()))
 
         while not (self._closing and time.monotonic() > self._closing + _ABANDON_AFTER):
             late = deadline is not None and time.monotonic() >= deadline
             if late or self.interrupted or error or self._closing:
                 self.stop(_GRACE if late and not self.interrupted else _HURRIED_GRACE)
             hand_out()
-            if not roster.busy and (
-                self._closing or not (backlog.tests or (triage_of and backlog.failures))
+            if not workers.busy and (
+                self._closing or not (queue.tests or (triage_of and queue.failures))
             ):
                 break
             results = []
-            for work, answer in roster.finished():
+            for work, answer in workers.finished():
                 if isinstance(answer, UsageError):
-                    error, answer = error or answer, Lost(str(answer))
+                    error, answer = error or answer, WorkerLost(str(answer))
                 results.append(self._result(work, answer))
             on_tick(results)
         if error:

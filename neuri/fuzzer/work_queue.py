@@ -4,7 +4,7 @@ from collections import Counter, deque
 from collections.abc import Sequence
 
 from neuri.fuzzer.batch import BatchResult
-from neuri.fuzzer.events import Tested
+from neuri.fuzzer.events import TestResult
 from neuri.oracles.verdict import Verdict
 from neuri.triage.dedup import TriageResult, unexamined
 from neuri.triage.failure import Failure
@@ -13,7 +13,7 @@ from neuri.triage.failure import Failure
 _MOST_LOSSES = 3
 
 
-class Backlog:
+class WorkQueue:
     def __init__(self, indexes: range, failures: Sequence[Failure]) -> None:
         self.tests = deque([indexes])
         self.failures = list(failures)
@@ -47,7 +47,7 @@ class Backlog:
         if self._losses[key] < _MOST_LOSSES:
             return BatchResult(left=[indexes])
         reason = f"it lost its worker {_MOST_LOSSES} times: {problem}"
-        return BatchResult([Tested(indexes.start, Verdict.INVALID, reason=reason)], seconds=1.0)
+        return BatchResult([TestResult(indexes.start, Verdict.INVALID, reason=reason)], seconds=1.0)
 
     def lost_failures(self, failures: Sequence[Failure]) -> TriageResult:
         key = "failure", failures[0].seed

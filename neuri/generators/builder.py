@@ -9,14 +9,14 @@ from neuri.abstract.binding import unbind
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import BF16
 from neuri.abstract.graph import Case, Graph, Node
-from neuri.abstract.intervals import Undefined, Value, largest, smallest
-from neuri.abstract.op import Call, Param
+from neuri.abstract.intervals import BoundedValue, Undefined, largest, smallest
+from neuri.abstract.op import Call, StaticOperand
 from neuri.abstract.tensor import Array, Arrays, TensorType
 from neuri.abstract.usage import Usage
 from neuri.generators.space import NO_SUPPORT, Space, extra_cost
-from neuri.generators.swarm import Policy, Values
+from neuri.generators.swarm import SwarmConfig, Values
 from neuri.generators.values.arrays import random_array, with_edges
-from neuri.generators.values.quality import CONSTANT, flaw
+from neuri.generators.values.quality import CONSTANT, reject_reason
 
 _OUT_OF_DOMAIN = "operands outside the operator's domain"
 _UNSETTLED = "infinities or NaN, on which the operator has no settled result"
@@ -24,8 +24,8 @@ _UNSETTLED = "infinities or NaN, on which the operator has no settled result"
 
 class Generated(NamedTuple):
     case: Case
-    # The reference value of every tensor but the Params.
-    values: dict[str, Value]
+    # The reference value of every tensor but the StaticOperands.
+    values: dict[str, BoundedValue]
     # A dynamic graph at other sizes.
     resized: "tuple[Generated, ...]" = ()
     # The name of each motif in it, and what was changed about it.
@@ -33,11 +33,11 @@ class Generated(NamedTuple):
 
 
 class Given(NamedTuple):
-    """What a motif has decided about a node, by the operand's position or the Param's name."""
+    """What a motif has decided about a node, by the operand's position or the StaticOperand's name."""
 
     data: Mapping[int, Array] = {}
     is_input: Mapping[int, bool] = {}
-    # The results that hold Params.
+    # The results that hold StaticOperands.
     wired: Mapping[str, str] = {}
 
 
@@ -47,14 +47,16 @@ _FREE = Given()
 class Builder:
     """Use it with NumPy's warnings off."""
 
-    def __init__(self, space: Space, draw: Draw, rng: np.random.Generator, policy: Policy) -> None:
+    def __init__(
+        self, space: Space, draw: Draw, rng: np.random.Generator, policy: SwarmConfig
+    ) -> None:
         self.policy = policy
         self.space = space
         self.draw = draw
         self.rng = rng
         self.nodes: list[Node] = []
         self.types: dict[str, TensorType] = {}
-        self.values: dict[str, Value] = {}
+        self.values: dict[str, BoundedValue] = {}
         self.constants: Arrays = {}
         self._inputs: Arrays = {}
         self._pinned: Arrays = {}
@@ -88,7 +90,12 @@ class Builder:
         cost = extra_cost(call)
         if self._spent + cost > space.budget:
             return "the graph's cost budget, which grows with mgen.max_elem_per_tensor"
-        if picky and operands and (lead := operands[op.lead]) and not self._in_domain(call, lead):
+        if (
+            picky
+            and operands
+            and (primary_input := operands[op.primary_input])
+            and not self._in_domain(call, primary_input)
+        ):
             return _OUT_OF_DOMAIN
 
         run_time, is_input = self._choose_inputs(call, operands, as_input, given)
@@ -97,12 +104,16 @@ class Builder:
 
         has_nonfinite = self.policy.values is Values.NONFINITE
         leaves: dict[int, Array] = {}
-        values: list[Value | None] = []
+        values: list[BoundedValue | None] = []
         for index, (tensor, name) in enumerate(zip(call.inputs, operands, strict=True)):
             if index in is_input:
                 data = given.data.get(index)
                 leaves[index] = data = self._drawn(call, index) if data is None else data
-                values.append((Value.given if has_nonfinite else Value.finite)(tensor.dtype, data))
+                values.append(
+                    (BoundedValue.given if has_nonfinite else BoundedValue.finite)(
+                        tensor.dtype, data
+                    )
+                )
             else:
                 values.append(None if name is None else self.values[name])
         if has_nonfinite and not call.takes(values):
@@ -114,7 +125,7 @@ class Builder:
         # A motif needs its node, and at a type's limits most results are alike.
         dull_refused = 0.95 if given is _FREE and self.policy.values is Values.PLAIN else 0.0
         for result in results if picky else ():
-            if reason := flaw(result):
+            if reason := reject_reason(result):
                 is_main = result is results[0] and not op.is_source
                 if reason is not CONSTANT or draw.chance(dull_refused * is_main):
                     return reason
@@ -151,7 +162,7 @@ class Builder:
 
     def _in_domain(self, call: Call, name: str) -> bool:
         """A cheap look that saves evaluating, say, the logarithm of negative numbers."""
-        domain_of = call.op.operand(call.op.lead).domain
+        domain_of = call.op.operand(call.op.primary_input).domain
         if domain_of is None or (domain := domain_of(call)) is None:
             return True
         ref = self.values[name].ref
@@ -200,11 +211,11 @@ class Builder:
         self,
         call: Call,
         names: list[str | None],
-        results: list[Value],
+        results: list[BoundedValue],
         run_time: list[str],
         wired: Mapping[str, str],
     ) -> None:
-        def define(param: Param, value: Any) -> str:
+        def define(param: StaticOperand, value: Any) -> str:
             data = np.array(value, param.dtype.numpy)
             name = wired.get(param.name) or self._leaf(
                 _param_type(param, value), data, param.name in run_time
@@ -237,5 +248,5 @@ class Builder:
         return Generated(Case(graph, self._inputs), self.values)
 
 
-def _param_type(param: Param, value: Any) -> TensorType:
+def _param_type(param: StaticOperand, value: Any) -> TensorType:
     return TensorType(param.dtype, (len(value),) if isinstance(value, tuple) else ())

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from neuri.abstract.dtypes import DType
 from neuri.abstract.op import Call, Op
 from neuri.generators.builder import Builder, Generated
-from neuri.generators.context import Search
+from neuri.generators.context import GenContext
 from neuri.generators.motifs.interpreter import splice_motif
-from neuri.generators.space import Menu
+from neuri.generators.space import ChoiceTable
 
 _TRIES_PER_NODE = 120
 # After so many failures a dull result is better than no node.
@@ -20,7 +20,7 @@ _MOTIF_SHARE = 0.3
 
 
 class _Growth:
-    def __init__(self, search: Search) -> None:
+    def __init__(self, search: GenContext) -> None:
         self.search = search
         self.builder: Builder = search.new_builder()
         # A patched operator that the tensors at hand could not satisfy.
@@ -44,7 +44,7 @@ class _Growth:
             self._tensors.append(name)
             self._by_dtype.setdefault(self.builder.types[name].dtype, []).append(name)
 
-    def _operator(self, menu: Menu, fits: Callable[[Op], bool]) -> Op:
+    def _operator(self, menu: ChoiceTable, fits: Callable[[Op], bool]) -> Op:
         draw, favourites = self.search.draw, self.search.policy.favourites
         if favourites and draw.chance(0.5) and fits(op := draw.pick(favourites)):
             return op
@@ -116,7 +116,9 @@ class _Growth:
         inputs = [*call.inputs[:index], tensor, *call.inputs[index + 1 :]]
         changed = Call(call.op, call.attrs, inputs, call.opset)
         return (
-            None if self.search.space.objection(changed, self.search.policy.has_empty) else changed
+            None
+            if self.search.space.rejection_reason(changed, self.search.policy.has_empty)
+            else changed
         )
 
     def _place(
@@ -131,10 +133,10 @@ class _Growth:
         return True
 
 
-def grow(search: Search, first: Op | None = None) -> Generated | None:
+def grow(search: GenContext, first: Op | None = None) -> Generated | None:
     growth, draw = _Growth(search), search.draw
     share = _MOTIF_SHARE * search.policy.has_motifs
-    opens = share and not first and draw.chance(0.9 if search.space.settings.borrowed else 0.5)
+    opens = share and not first and draw.chance(0.9 if search.space.settings.model_motifs else 0.5)
     if not ((opens and growth.splice()) or growth.start(first)):
         return None
     while room := search.space.settings.max_nodes - len(growth.builder.nodes):

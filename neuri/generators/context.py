@@ -12,10 +12,10 @@ from neuri.abstract.op import Call, Op
 from neuri.abstract.tensor import TensorType
 from neuri.errors import UsageError
 from neuri.generators.builder import Builder
-from neuri.generators.shape_graph import Sketch, Step
+from neuri.generators.shape_graph import ShapeGraph, Step
 from neuri.generators.solver import Solver
 from neuri.generators.space import INEXPRESSIBLE, OWN_RULES, Space
-from neuri.generators.swarm import Policy
+from neuri.generators.swarm import SwarmConfig
 
 _DRAWS_BEFORE_SOLVING = 6
 # A framework expresses few of the uses of an operator such as Resize.
@@ -36,11 +36,11 @@ class _Seeds(ISeedSequence):
         return np.array([self._draw.between(0, 2**32 - 1) for _ in range(n_words)], dtype)
 
 
-class Search:
+class GenContext:
     def __init__(self, space: Space, seed: int, opset: int | None = None) -> None:
         self.space = space
         self.draw = space.new_draw(seed, opset)
-        self.policy = Policy()
+        self.policy = SwarmConfig()
         self.solver = Solver(space, self.draw)
         self.refusals: Counter[str] = Counter()
         seeds: Any = _Seeds(self.draw)
@@ -80,11 +80,11 @@ class Search:
                 continue
             call = Call(op, *drawn, self.draw.opset)
             positions = [index for index, tensor in enumerate(call.inputs) if tensor is x]
-            objection = space.objection(call, self.policy.has_empty)
-            if objection is None:
+            rejection_reason = space.rejection_reason(call, self.policy.has_empty)
+            if rejection_reason is None:
                 return call, positions
-            self.refusals[objection] += 1
-            if patched and objection not in (OWN_RULES, INEXPRESSIBLE):
+            self.refusals[rejection_reason] += 1
+            if patched and rejection_reason not in (OWN_RULES, INEXPRESSIBLE):
                 unmet = call, positions
         return unmet and self._repair(*unmet, resize)
 
@@ -98,7 +98,9 @@ class Search:
         leaves = {name: tensor for name, tensor in zip(names, call.inputs, strict=True) if name}
         results = {f"result{index}": tensor.rank for index, tensor in enumerate(call.outputs)}
         step = Step(call.op, call.attrs, tuple(names), results)
-        sketch = self.solver.repair(Sketch(leaves, (step,), frozenset(() if resize else ("x",))))
+        sketch = self.solver.repair(
+            ShapeGraph(leaves, (step,), frozenset(() if resize else ("x",)))
+        )
         return sketch and (sketch.steps[0].call(sketch.leaves, call.opset), positions)
 
     def propose_first(self, op: Op) -> tuple[Call, list[int]] | None:

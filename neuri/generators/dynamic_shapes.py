@@ -8,32 +8,32 @@ from neuri.abstract.graph import Case, Graph, InvalidGraph
 from neuri.abstract.intervals import Undefined
 from neuri.abstract.tensor import TensorType
 from neuri.generators.builder import Generated
-from neuri.generators.context import Search
-from neuri.generators.shape_graph import Sketch, Step
+from neuri.generators.context import GenContext
+from neuri.generators.shape_graph import ShapeGraph, Step
 from neuri.generators.values.arrays import random_array
 from neuri.generators.values.model_inputs import domains_of
-from neuri.generators.values.quality import CONSTANT, flaw
-from neuri.ops import record
+from neuri.generators.values.quality import CONSTANT, reject_reason
+from neuri.ops import get_op
 from neuri.oracles.reference import at_sizes_of
 
 _OTHER_SIZES, _TRIES = 2, 5
 
 
-def _sketch(graph: Graph) -> Sketch:
-    """Only the inputs' dimensions are free, and the Params that are computed from them."""
+def _sketch(graph: Graph) -> ShapeGraph:
+    """Only the inputs' dimensions are free, and the StaticOperands that are computed from them."""
     steps, known = [], graph.constants | graph.pinned
     for node in graph.nodes:
-        call, operands = bind(op := record(node.op), node, graph, known)
+        call, operands = bind(op := get_op(node.op), node, graph, known)
         params = param_names(op, node, graph.opset).items()
         free = frozenset(param for param, name in params if graph.producer(name))
         ranks = {name: graph.types[name].rank for name in node.outputs}
         steps.append(Step(op, call.attrs, tuple(operands), ranks, free))
     read = {name for step in steps for name in step.operands}
     leaves = {name: graph.types[name] for name in (*graph.inputs, *graph.constants) if name in read}
-    return Sketch(leaves, tuple(steps), frozenset(known))
+    return ShapeGraph(leaves, tuple(steps), frozenset(known))
 
 
-def _moved_together(sketch: Sketch, old: int, new: int) -> Sketch:
+def _moved_together(sketch: ShapeGraph, old: int, new: int) -> ShapeGraph:
     """The usual answer: every open dimension of that size follows."""
 
     def moved(tensor: TensorType) -> TensorType:
@@ -44,7 +44,7 @@ def _moved_together(sketch: Sketch, old: int, new: int) -> Sketch:
     )
 
 
-def _resized(search: Search, graph: Graph) -> Iterator[Sketch]:
+def _resized(search: GenContext, graph: Graph) -> Iterator[ShapeGraph]:
     sketch, draw = _sketch(graph), search.draw
     axes = [
         (n, a) for n, t in sketch.leaves.items() if n not in sketch.fixed for a in range(t.rank)
@@ -56,9 +56,9 @@ def _resized(search: Search, graph: Graph) -> Iterator[Sketch]:
         old = sketch.leaves[name].shape[axis]
         if (new := draw.pick((1, draw.dim(), draw.dim(), old + 1, 2 * old))) == old:
             continue
-        guess = _moved_together(sketch, old, new)
-        if not isinstance(guess.check(search.space, graph.opset), str):
-            yield guess
+        match_offline = _moved_together(sketch, old, new)
+        if not isinstance(match_offline.check(search.space, graph.opset), str):
+            yield match_offline
         elif may_solve and (solved := search.solver.move(sketch, name, axis, new)):
             yield solved
         else:
@@ -66,19 +66,19 @@ def _resized(search: Search, graph: Graph) -> Iterator[Sketch]:
             may_solve = False
 
 
-def _filled(search: Search, case: Case, sketch: Sketch) -> Generated | None:
+def _filled(search: GenContext, case: Case, sketch: ShapeGraph) -> Generated | None:
     graph, inputs = case.graph, dict(case.inputs)
     types = sketch.check(search.space, graph.opset)
     assert not isinstance(types, str)
     try:
         domains = domains_of(replace(graph, types={**graph.types, **types}))
     except InvalidGraph:
-        # A computed Param is known only once the graph is evaluated.
+        # A computed StaticOperand is known only once the graph is evaluated.
         domains = domains_of(graph)
     for name in [n for n in inputs if n in sketch.leaves and n not in sketch.fixed]:
         inputs[name] = random_array(types[name], domains.get(name), search.draw, search.rng)
     try:
-        # The sketch has not seen what the computed Params now ask for.
+        # The sketch has not seen what the computed StaticOperands now ask for.
         resized, values = at_sizes_of(graph, inputs, search.space.max_size)
     except (InvalidGraph, Undefined):
         return None
@@ -86,12 +86,12 @@ def _filled(search: Search, case: Case, sketch: Sketch) -> Generated | None:
         t.rank == graph.types[n].rank and t.size for n, t in resized.graph.types.items()
     )
     is_judged = all(
-        flaw(values[n]) in (None, CONSTANT) for node in graph.nodes for n in node.outputs
+        reject_reason(values[n]) in (None, CONSTANT) for node in graph.nodes for n in node.outputs
     )
     return Generated(resized, values) if same_ranks and is_judged else None
 
 
-def with_open_dimensions(search: Search, generated: Generated) -> Generated:
+def with_open_dimensions(search: GenContext, generated: Generated) -> Generated:
     """Dimensions that change alike share a name. If none can change, it stays as it is."""
     tests = [generated]
     for sketch in _resized(search, generated.case.graph):

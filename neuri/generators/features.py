@@ -6,14 +6,14 @@ from collections.abc import Iterable, Mapping
 from neuri.abstract.binding import bind, usage_of
 from neuri.abstract.graph import Graph, Node
 from neuri.generators.builder import Generated
-from neuri.ops import record
+from neuri.ops import get_op
 
 # The factors on the weight of a motif that fires nothing rare, and at most of one that does.
 _LEAST, _MOST = 0.6, 3.0
 
 
-def marks_of(node: Node, graph: Graph) -> frozenset[str]:
-    op = record(node.op)
+def node_features(node: Node, graph: Graph) -> frozenset[str]:
+    op = get_op(node.op)
     call, _ = bind(op, node, graph, graph.constants | graph.pinned)
     changed = {
         name
@@ -31,10 +31,11 @@ def features(generated: Generated) -> tuple[str, ...]:
     graph, makers = generated.case.graph, dict[str | None, str]()
     found = [f"{name} ~ {change}" for name, change in generated.motifs]
     for node in graph.nodes:
-        kind = record(node.op).kind
+        kind = get_op(node.op).kind
         tensor = graph.types[node.outputs[0]]
         found += [
-            f"{kind} {part}" for part in (tensor.dtype, tensor.rank, *sorted(marks_of(node, graph)))
+            f"{kind} {part}"
+            for part in (tensor.dtype, tensor.rank, *sorted(node_features(node, graph)))
         ]
         values = [generated.values.get(name or "") for name in node.inputs]
         found += [f"{kind} on NaN or infinity"] * any(v and v.special is not None for v in values)

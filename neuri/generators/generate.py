@@ -7,7 +7,7 @@ import numpy as np
 from neuri.abstract.graph import Case
 from neuri.generators import concolic, symbolic
 from neuri.generators.builder import Generated
-from neuri.generators.context import GaveUp, Search
+from neuri.generators.context import GaveUp, GenContext
 from neuri.generators.dynamic_shapes import with_open_dimensions
 from neuri.generators.space import Space
 from neuri.generators.swarm import draw_policy
@@ -17,7 +17,7 @@ _RESTARTS = 8
 _PATCH_TRIES = 60
 
 
-def _is_dynamic(search: Search, generated: Generated) -> bool:
+def _is_dynamic(search: GenContext, generated: Generated) -> bool:
     """Shape arithmetic on static shapes is only folded away."""
     if search.policy.has_empty or not (share := search.space.settings.dynamic_share):
         return False
@@ -27,7 +27,7 @@ def _is_dynamic(search: Search, generated: Generated) -> bool:
 
 def generate(space: Space, seed: int) -> Generated:
     """The result depends on the space and the seed alone."""
-    search, method = Search(space, seed), space.settings.method
+    search, method = GenContext(space, seed), space.settings.method
     with np.errstate(all="ignore"):
         for _ in range(_RESTARTS):
             search.policy = draw_policy(space, search.draw)
@@ -54,7 +54,7 @@ def generate(space: Space, seed: int) -> Generated:
 def drop_unsatisfiable(space: Space, on_progress: Callable[[], None] = lambda: None) -> None:
     """Take out the operators whose patches nothing meets, so that no graph waits for z3 on them."""
     for op in [op for op in space.menu.ops if op.name in space.patches]:
-        search = Search(space, seed=0)
+        search = GenContext(space, seed=0)
         search.forget_deadline()
         for _ in range(_PATCH_TRIES):
             on_progress()

@@ -14,7 +14,7 @@ from neuri.abstract.smt_term import Term
 from neuri.errors import UsageError, closest, unknown
 from neuri.ops import select
 from neuri.util.atomic_write import shipped
-from neuri.util.uploaded_files import here
+from neuri.util.uploaded_files import local_path
 
 _SCOPES = ("global", "onnxruntime", "tvm", "pt2", "torchjit", "xla", "tflite")
 
@@ -67,7 +67,7 @@ class Patch(NamedTuple):
 
 
 def locate(name: str) -> str:
-    for path in (Path(here(name)).expanduser(), shipped("patches") / name):
+    for path in (Path(local_path(name)).expanduser(), shipped("patches") / name):
         if path.is_file():
             return str(path)
     raise UsageError(f"mgen.patch_requires: there is no file {name}")

@@ -29,7 +29,7 @@ class Settings:
     opsets: tuple[int, ...] = (DEFAULT_OPSET,)
     motifs: bool = True
     # Those that come from a user's model.
-    borrowed: tuple[Motif, ...] = ()
+    model_motifs: tuple[Motif, ...] = ()
     # The share of tests in which the model leaves open what dimensions it can.
     dynamic_share: float = 0.0
     # The model types that must all be able to express each graph.

@@ -23,7 +23,7 @@ class Step(NamedTuple):
         return [tensor.rank for tensor in call.outputs] == list(self.results.values())
 
 
-class Sketch(NamedTuple):
+class ShapeGraph(NamedTuple):
     leaves: dict[str, TensorType]
     steps: tuple[Step, ...]
     # Leaves whose dimensions z3 may not change.
@@ -38,8 +38,8 @@ class Sketch(NamedTuple):
         types = dict(self.leaves)
         for step in self.steps:
             call = step.call(types, opset)
-            if objection := space.objection(call, self.has_empty):
-                return objection
+            if rejection_reason := space.rejection_reason(call, self.has_empty):
+                return rejection_reason
             if not step.keeps_ranks(call):
                 return OWN_RULES
             types.update(zip(step.results, call.outputs, strict=True))

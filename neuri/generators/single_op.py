@@ -12,11 +12,11 @@ from neuri.abstract.onnx_schema import OPSETS
 from neuri.abstract.tensor import TensorType
 from neuri.abstract.usage import EMPTY, RUN_TIME, Usage
 from neuri.generators.builder import Generated
-from neuri.generators.context import Search
+from neuri.generators.context import GenContext
 from neuri.generators.settings import Settings
 from neuri.generators.space import Space
-from neuri.generators.swarm import Policy
-from neuri.ops import record
+from neuri.generators.swarm import SwarmConfig
+from neuri.ops import get_op
 
 _DRAWS = 800
 # After so many draws a dull result is better than no probe.
@@ -36,7 +36,7 @@ def _opset(pattern: Usage, format_name: str) -> int:
     if pattern.version:
         return max(pattern.version, OPSETS[0])
     later = [opset for opset in OPSETS if opset >= DEFAULT_OPSET]
-    op = record(pattern.op)
+    op = get_op(pattern.op)
     return next((n for n in later if pattern.dtype in op.dtypes_in(["onnx"], [n])), later[0])
 
 
@@ -51,11 +51,14 @@ def probes(
 
     `run_time_share` is how often a usual constant is an input, unless the pattern asks for one.
     """
-    op, search = record(pattern.op), Search(_space(format_name), seed, _opset(pattern, format_name))
+    op, search = (
+        get_op(pattern.op),
+        GenContext(_space(format_name), seed, _opset(pattern, format_name)),
+    )
     assert pattern.dtype is not None and pattern.rank is not None
     run_time = [trait.removeprefix(RUN_TIME) for trait in pattern.traits if RUN_TIME in trait]
     share, has_empty = 0.5 if run_time else run_time_share, EMPTY in pattern.traits
-    search.policy = Policy(unusual_share=share, param_share=share, has_empty=has_empty)
+    search.policy = SwarmConfig(unusual_share=share, param_share=share, has_empty=has_empty)
     search.draw.dims = (0, 0, *SMALL_DIMS) if has_empty else SMALL_DIMS
     is_possible = pattern.dtype in op.dtypes_in([format_name], [search.draw.opset])
     for attempt in range(_DRAWS * is_possible):
@@ -65,7 +68,7 @@ def probes(
         call, builder = proposal[0], search.new_builder()
         with np.errstate(all="ignore"):
             refusal = builder.place(
-                call, [None] * len(call.inputs), op.lead, attempt < _PICKY_DRAWS
+                call, [None] * len(call.inputs), op.primary_input, attempt < _PICKY_DRAWS
             )
         if refusal is None:
             generated = builder.finish()

@@ -9,7 +9,7 @@ from neuri.abstract.draw import Draw
 from neuri.abstract.op import Attrs, Call
 from neuri.abstract.smt_term import Term, smt
 from neuri.abstract.tensor import TensorType
-from neuri.generators.shape_graph import Sketch, Step
+from neuri.generators.shape_graph import ShapeGraph, Step
 from neuri.generators.space import Space
 
 # z3's own count of steps, not the clock, so that a seed gives one graph under any load.
@@ -72,7 +72,7 @@ class _Problem:
         patches = self._space.patches.get(call.op.name, ())
         return all(self._require(item) for patch in patches for item in patch.conditions(call))
 
-    def lift(self, sketch: Sketch) -> Sketch | None:
+    def lift(self, sketch: ShapeGraph) -> ShapeGraph | None:
         leaves = {
             name: tensor if name in sketch.fixed else tensor.with_shape(self._free(tensor.shape, 1))
             for name, tensor in sketch.leaves.items()
@@ -88,7 +88,7 @@ class _Problem:
         sizes = {smt(tensor.size): tensor.size for tensor in types.values()}
         if not all(self._require(size <= self._space.max_size) for size in sizes.values()):
             return None
-        return Sketch(leaves, tuple(steps), sketch.fixed)
+        return ShapeGraph(leaves, tuple(steps), sketch.fixed)
 
 
 def _settled(item: Any, answer: dict[str, int]) -> Any:
@@ -108,19 +108,19 @@ class Solver:
     def _context(self) -> Any:
         return z3.Context()
 
-    def repair(self, sketch: Sketch) -> Sketch | None:
+    def repair(self, sketch: ShapeGraph) -> ShapeGraph | None:
         """Return the sketch with sizes that pass its check, or None if z3 finds none."""
         problem = _Problem(self._space, self._draw.opset)
         lifted = problem.lift(sketch)
         return lifted and self._solved(problem, lifted)
 
-    def sizes(self, sketch: Sketch) -> list[int]:
+    def sizes(self, sketch: ShapeGraph) -> list[int]:
         """The dimensions and attributes that z3 may change."""
         problem = _Problem(self._space, self._draw.opset)
         problem.lift(sketch)
         return list(problem.drawn.values())
 
-    def shrink(self, sketch: Sketch, wishes: list[int], firm: int | None) -> Sketch | None:
+    def shrink(self, sketch: ShapeGraph, wishes: list[int], firm: int | None) -> ShapeGraph | None:
         """Move its `sizes` towards the wishes, none upwards, and number `firm` all the way."""
         problem = _Problem(self._space, self._draw.opset)
         lifted = problem.lift(sketch)
@@ -129,7 +129,7 @@ class Solver:
         problem.drawn = dict(zip(problem.drawn, wishes, strict=True))
         return lifted and self._solved(problem, lifted)
 
-    def move(self, sketch: Sketch, name: str, axis: int, size: int) -> Sketch | None:
+    def move(self, sketch: ShapeGraph, name: str, axis: int, size: int) -> ShapeGraph | None:
         """Give one dimension of a leaf another size, and as few others as must follow."""
         problem = _Problem(self._space, self._draw.opset)
         if (lifted := problem.lift(sketch)) is None:
@@ -139,7 +139,7 @@ class Solver:
         problem.drawn[smt(dim)] = size
         return self._solved(problem, lifted)
 
-    def _solved(self, problem: _Problem, lifted: Sketch) -> Sketch | None:
+    def _solved(self, problem: _Problem, lifted: ShapeGraph) -> ShapeGraph | None:
         if (answer := self._solve(problem)) is None:
             return None
         leaves = {
@@ -150,7 +150,7 @@ class Solver:
             step._replace(attrs={key: _settled(item, answer) for key, item in step.attrs.items()})
             for step in lifted.steps
         ]
-        repaired = Sketch(leaves, tuple(steps), lifted.fixed)
+        repaired = ShapeGraph(leaves, tuple(steps), lifted.fixed)
         # A branch in a record or a patch followed the drawn sizes, and may go the other way now.
         return None if isinstance(repaired.check(self._space, self._draw.opset), str) else repaired
 

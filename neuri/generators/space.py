@@ -22,7 +22,7 @@ NO_SUPPORT = "the back end's lack of support"
 _STEPS_PER_ELEMENT = 16
 
 
-class Menu:
+class ChoiceTable:
     """Operators to draw from by weight."""
 
     def __init__(self, ops: Iterable[Op]) -> None:
@@ -96,8 +96,8 @@ class Space:
                 "no operator is left to use; "
                 + ("; ".join(reasons[:6]) or "mgen.exclude removes all")
             )
-        self.menu = Menu(ops)
-        self._menus: dict[tuple[DType, int, int, bool], Menu] = {}
+        self.menu = ChoiceTable(ops)
+        self._menus: dict[tuple[DType, int, int, bool], ChoiceTable] = {}
         self.by_type = {op.onnx: [o for o in ops if o.onnx == op.onnx] for op in ops}
         self.opsets = [n for n in self.settings.opsets if any(op.since <= n for op in ops)]
 
@@ -127,11 +127,11 @@ class Space:
     def new_draw(self, seed: int, opset: int | None = None) -> Draw:
         return Draw(seed, self.ranks, self.dtypes, self.max_size, opset or self.opsets[-1])
 
-    def menu_for(self, tensor: TensorType, opset: int) -> Menu:
+    def menu_for(self, tensor: TensorType, opset: int) -> ChoiceTable:
         """The operators that can take this tensor."""
         key = dtype, rank, _, is_empty = tensor.dtype, len(tensor.shape), opset, 0 in tensor.shape
         if key not in self._menus:
-            self._menus[key] = Menu(
+            self._menus[key] = ChoiceTable(
                 op
                 for op in self.menu.ops
                 if rank in op.ranks
@@ -150,7 +150,7 @@ class Space:
     def may_be_input(self, tensor: TensorType) -> bool:
         return tensor.dtype in self.dtypes and len(tensor.shape) in self.ranks
 
-    def objection(self, call: Call, empty_too: bool = False) -> str | None:
+    def rejection_reason(self, call: Call, empty_too: bool = False) -> str | None:
         """Name what forbids a call on plain ints, or return None if nothing does."""
         op = call.op
         if not all(op.requires(call)):

@@ -19,9 +19,9 @@ class Values(Enum):
     NONFINITE = auto()
 
 
-class Policy(NamedTuple):
+class SwarmConfig(NamedTuple):
     values: Values = Values.PLAIN
-    # The shares of new operands, of usual constants and of Params that become inputs.
+    # The shares of new operands, of usual constants and of StaticOperands that become inputs.
     input_share: float = 0.4
     unusual_share: float = 0.12
     param_share: float = 0.04
@@ -48,7 +48,7 @@ def _dims(draw: Draw, has_empty: bool) -> tuple[int, ...]:
     return _VECTOR_DIMS if draw.chance(0.5) else (1, *[draw.between(2, 4)] * 4)
 
 
-def draw_policy(space: Space, draw: Draw) -> Policy:
+def draw_policy(space: Space, draw: Draw) -> SwarmConfig:
     """It sets the draw's opset and sizes too."""
     settings, menu = space.settings, space.menu
     # The frameworks treat empty tensors and NaN in their own ways, and not in ONNX's.
@@ -60,13 +60,13 @@ def draw_policy(space: Space, draw: Draw) -> Policy:
         values = Values.NONFINITE if has_edges and draw.chance(0.5) else Values.LIMITS
     unusual_share, param_share = draw.pick(((0.0, 0.0), (0.12, 0.02), (0.12, 0.02), (0.4, 0.2)))
     count = draw.between(2, 6) * draw.chance(0.3)
-    return Policy(
+    return SwarmConfig(
         values,
         draw.pick((0.15, 0.4, 0.4, 0.7)),
         unusual_share,
         param_share,
         draw.pick((0.0, 0.08, 0.2)),
         tuple([menu.pick(draw) for _ in range(count)]),
-        has_motifs=bool(settings.borrowed) or (settings.motifs and draw.chance(0.5)),
+        has_motifs=bool(settings.model_motifs) or (settings.motifs and draw.chance(0.5)),
         has_empty=has_empty,
     )

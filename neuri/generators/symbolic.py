@@ -10,8 +10,8 @@ from neuri.abstract.op import Call
 from neuri.abstract.tensor import TensorType
 from neuri.abstract.usage import Usage
 from neuri.generators.builder import Builder, Generated
-from neuri.generators.context import Search
-from neuri.generators.shape_graph import Sketch, Step
+from neuri.generators.context import GenContext
+from neuri.generators.shape_graph import ShapeGraph, Step
 from neuri.generators.space import NO_SUPPORT
 
 _TRIES_PER_NODE = 80
@@ -20,11 +20,11 @@ _SHARED_SHARE = 0.45
 
 
 class _Growth:
-    def __init__(self, search: Search, concrete_start: bool) -> None:
+    def __init__(self, search: GenContext, concrete_start: bool) -> None:
         self._search = search
         self._concrete_start = concrete_start
         self._numbers = count()
-        self.sketch = Sketch({}, ())
+        self.sketch = ShapeGraph({}, ())
         self.types: dict[str, TensorType] = {}
         # Operands that must hold chosen values, so that nothing else may use or produce them.
         self._private: set[str] = set()
@@ -42,7 +42,7 @@ class _Growth:
                 return True
         return False
 
-    def _adopt(self, sketch: Sketch) -> bool:
+    def _adopt(self, sketch: ShapeGraph) -> bool:
         search = self._search
         types = sketch.check(search.space, search.draw.opset)
         if isinstance(types, str):
@@ -94,7 +94,7 @@ class _Growth:
         results = {f"t{next(self._numbers)}": tensor.rank for tensor in call.outputs}
         return Step(call.op, call.attrs, tuple(operands), results), leaves
 
-    def _first(self) -> Sketch | None:
+    def _first(self) -> ShapeGraph | None:
         search = self._search
         proposal = search.propose_first(search.space.menu.pick(search.draw))
         wired = self._step(proposal, None, [])
@@ -104,9 +104,9 @@ class _Growth:
         start = step.operands[proposal[1][0]]
         assert start is not None
         self._private.discard(start)
-        return Sketch(leaves, (step,), frozenset([start] if self._concrete_start else []))
+        return ShapeGraph(leaves, (step,), frozenset([start] if self._concrete_start else []))
 
-    def _forward(self) -> Sketch | None:
+    def _forward(self) -> ShapeGraph | None:
         search, sketch = self._search, self.sketch
         pool = [name for name in self.types if name not in self._private]
         used = {name for step in sketch.steps for name in step.operands}
@@ -119,9 +119,9 @@ class _Growth:
         wired = self._step(proposal, anchor, pool)
         if proposal is None or wired is None:
             return None
-        return Sketch(wired[1], (*sketch.steps, wired[0]), sketch.fixed)
+        return ShapeGraph(wired[1], (*sketch.steps, wired[0]), sketch.fixed)
 
-    def _backward(self) -> Sketch | None:
+    def _backward(self) -> ShapeGraph | None:
         """Turn a leaf into the result of a new first step."""
         search, sketch = self._search, self.sketch
         pool = [name for name in sketch.leaves if name not in self._private]
@@ -146,10 +146,10 @@ class _Growth:
         step, leaves = wired
         del leaves[target]
         results = {target: made.rank} | dict(list(step.results.items())[1:])
-        return Sketch(leaves, (step._replace(results=results), *sketch.steps), sketch.fixed)
+        return ShapeGraph(leaves, (step._replace(results=results), *sketch.steps), sketch.fixed)
 
 
-def _stand_in(search: Search, call: Call) -> Call:
+def _stand_in(search: GenContext, call: Call) -> Call:
     """Another one-operand call with the same result type, for one that its values do not suit."""
     for _ in range(10 if len(call.inputs) == 1 else 0):
         op = search.space.menu_for(call.x, call.opset).pick(search.draw)
@@ -159,7 +159,7 @@ def _stand_in(search: Search, call: Call) -> Call:
     return call
 
 
-def _fill(search: Search, growth: _Growth, picky: bool) -> Builder | None:
+def _fill(search: GenContext, growth: _Growth, picky: bool) -> Builder | None:
     """Give the leaves values, node by node."""
     builder, sketch = search.new_builder(), growth.sketch
     names: dict[str | None, str | None] = {}
@@ -187,7 +187,7 @@ def _fill(search: Search, growth: _Growth, picky: bool) -> Builder | None:
     return builder
 
 
-def grow(search: Search, concrete_start: bool) -> Generated | None:
+def grow(search: GenContext, concrete_start: bool) -> Generated | None:
     growth = _Growth(search, concrete_start)
     while len(growth.sketch.steps) < search.space.settings.max_nodes:
         if not growth.extend():

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from neuri.abstract.draw import Draw
 from neuri.abstract.graph import Graph, Idiom
-from neuri.ops import record
+from neuri.ops import get_op
 
 _LAYOUT_SHARE = 0.4
 _SCALAR_SHARE = 0.7
@@ -25,11 +25,11 @@ def with_idioms(graph: Graph, draw: Draw) -> Graph:
             idioms[name] = Idiom.SCALAR
     in_place = draw.pick(_IN_PLACE_SHARES)
     for node in graph.nodes:
-        op, result = record(node.op), node.outputs[0]
+        op, result = get_op(node.op), node.outputs[0]
         if op.onnx == "Cast":
             idioms[result] = Idiom.IMPLICIT
-        elif op.spellings["torch"].view and draw.chance(0.7):
+        elif op.lowerings["torch"].view and draw.chance(0.7):
             idioms[result] = Idiom.EARLY
-        elif op.spellings["torch"].in_place and draw.chance(in_place):
+        elif op.lowerings["torch"].in_place and draw.chance(in_place):
             idioms[result] = Idiom.IN_PLACE
     return replace(graph, idioms=idioms)

@@ -7,21 +7,21 @@ from neuri.abstract.graph import Case
 from neuri.abstract.tensor import Arrays
 from neuri.errors import UsageError
 from neuri.execution.sandbox.client import Sandbox
-from neuri.execution.sandbox.shared_state import Monitor
+from neuri.execution.sandbox.shared_state import SharedState
 from neuri.formats.onnx.writer import to_onnx
 from neuri.instrument.apply import apply
 from neuri.instrument.core import Tool
 from neuri.instrument.onnx_hook import run_nodes
 
 
-def _under_tool(monitor: Monitor, argument: tuple[Path, Case]) -> None:
+def _under_tool(state: SharedState, argument: tuple[Path, Case]) -> None:
     path, case = argument
     try:
         tool = runpy.run_path(str(path)).get("TOOL")
         if not isinstance(tool, Tool):
             raise UsageError(f"{path} must set TOOL to an instance of neuri.instrument.Tool")
         with apply(tool):
-            monitor.emit(run_nodes(to_onnx(case.graph), case.inputs))
+            state.emit(run_nodes(to_onnx(case.graph), case.inputs))
     except UsageError:
         raise
     except Exception as error:

@@ -61,7 +61,7 @@ _FAMILIES = (
 CATALOGUE: dict[str, Op] = {op.name: op for family in _FAMILIES for op in family.OPS}
 
 
-def record(name: str) -> Op:
+def get_op(name: str) -> Op:
     """The record that a Graph's node names."""
     if name not in CATALOGUE:
         if name.startswith(opaque.PREFIX):
@@ -72,7 +72,7 @@ def record(name: str) -> Op:
 
 def kinds(case: Case) -> tuple[str, ...]:
     """Return each node's ONNX type, or its name where ONNX lacks it."""
-    return tuple([record(node.op).kind for node in case.graph.nodes])
+    return tuple([get_op(node.op).kind for node in case.graph.nodes])
 
 
 def select(names: Iterable[str]) -> list[Op]:

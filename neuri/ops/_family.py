@@ -7,7 +7,7 @@ import numpy as np
 
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import FLOATS, I32, I64, DType
-from neuri.abstract.nonfinite import Takes
+from neuri.abstract.nonfinite import NonFiniteSupport
 from neuri.abstract.op import (
     PARAM_DTYPE,
     Attrs,
@@ -15,27 +15,27 @@ from neuri.abstract.op import (
     Conditions,
     Domain,
     Drawn,
+    Lowering,
     Op,
     Operand,
     Rule,
-    Spelling,
 )
 from neuri.abstract.smt_term import choose
 from neuri.abstract.tensor import MAX_RANK, Shape, TensorType
 
-Spelt = Spelling | str | Callable[..., str] | None
+Spelt = Lowering | str | Callable[..., str] | None
 
 
 def define(
     onnx: str, *, name: str = "", torch: Spelt = None, tf: Spelt = None, **fields: Any
 ) -> Op:
     """A record named `core.<name>`, or after its ONNX type."""
-    spellings = {
-        framework: spelt if isinstance(spelt, Spelling) else Spelling(spelt)
+    lowerings = {
+        framework: spelt if isinstance(spelt, Lowering) else Lowering(spelt)
         for framework, spelt in (("torch", torch), ("tensorflow", tf))
         if spelt is not None
     }
-    return Op(name=f"core.{name or onnx}", onnx=onnx, spellings=spellings, **fields)
+    return Op(name=f"core.{name or onnx}", onnx=onnx, lowerings=lowerings, **fields)
 
 
 def always(call: Call) -> bool:
@@ -61,9 +61,9 @@ def some_of(draw: Draw, choices: Mapping[str, Sequence[Any]], share: float = 0.6
     return {name: draw.pick(options) for name, options in choices.items() if draw.chance(share)}
 
 
-ELEMENTWISE: dict[str, Any] = {"elementwise": True, "takes": Takes.NAN, "empty": always}
+ELEMENTWISE: dict[str, Any] = {"elementwise": True, "takes": NonFiniteSupport.NAN, "empty": always}
 # For an operator that only moves elements.
-MOVES: dict[str, Any] = {"takes": Takes.NAN, "empty": always}
+MOVES: dict[str, Any] = {"takes": NonFiniteSupport.NAN, "empty": always}
 
 
 def unary(
@@ -97,7 +97,10 @@ def broadcast(*shapes: Shape) -> Shape:
             result, shape = shape, result
         lead = len(result) - len(shape)
         pairs = zip(result[lead:], shape, strict=True)
-        result = (*result[:lead], *[a if a is b else choose(a == 1, b, a) for a, b in pairs])
+        result = (
+            *result[:lead],
+            *[a if a is b else choose(a == 1, b, a) for a, b in pairs],
+        )
     return result
 
 
@@ -181,7 +184,7 @@ def index_dtype(draw: Draw) -> DType:
 
 
 def some_narrow(draw: Draw) -> Attrs:
-    """Now and then, int32 for an operator's flexible Params."""
+    """Now and then, int32 for an operator's flexible StaticOperands."""
     return {PARAM_DTYPE: I32} if draw.chance(0.12) else {}
 
 

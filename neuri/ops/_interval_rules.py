@@ -10,34 +10,34 @@ from typing import Any
 import numpy as np
 
 from neuri.abstract.dtypes import F32, DType
-from neuri.abstract.intervals import Value, rounded, widened
+from neuri.abstract.intervals import BoundedValue, rounded, widened
 from neuri.abstract.op import Call, Rule
 
 
-def _part(values: Sequence[Value | None], part: str) -> list[Any]:
+def _part(values: Sequence[BoundedValue | None], part: str) -> list[Any]:
     return [None if value is None else getattr(value, part) for value in values]
 
 
-def _all_exact(values: Sequence[Value | None]) -> bool:
+def _all_exact(values: Sequence[BoundedValue | None]) -> bool:
     return all(value is None or value.lo is value.hi for value in values)
 
 
-def ordered(call: Call, *values: Value | None) -> Any:
+def ordered(call: Call, *values: BoundedValue | None) -> Any:
     """No rounding, and no result falls when an operand rises: data movement, Max, Floor."""
     dtype = call.outputs[0].dtype
     ref = lo = hi = call.apply(*_part(values, "ref"))
     if not _all_exact(values):
         lo, hi = call.apply(*_part(values, "lo")), call.apply(*_part(values, "hi"))
     if isinstance(ref, list):
-        return [Value(dtype, *parts) for parts in zip(ref, lo, hi, strict=True)]
-    return Value(dtype, ref, lo, hi)
+        return [BoundedValue(dtype, *parts) for parts in zip(ref, lo, hi, strict=True)]
+    return BoundedValue(dtype, ref, lo, hi)
 
 
 def hull(candidates: Sequence[Any]) -> tuple[Any, Any]:
     return reduce(np.minimum, candidates), reduce(np.maximum, candidates)
 
 
-def extremes(call: Call, x: Value, turns: Sequence[float] = ()) -> tuple[Any, Any, Any]:
+def extremes(call: Call, x: BoundedValue, turns: Sequence[float] = ()) -> tuple[Any, Any, Any]:
     """(ref, lo, hi) of a function that is monotone between its turning points."""
     ref = call.apply(x.ref)
     if x.exact:
@@ -46,7 +46,7 @@ def extremes(call: Call, x: Value, turns: Sequence[float] = ()) -> tuple[Any, An
     return ref, *hull([call.apply(point) for point in points])
 
 
-def corners(call: Call, a: Value, b: Value) -> tuple[Any, Any, Any]:
+def corners(call: Call, a: BoundedValue, b: BoundedValue) -> tuple[Any, Any, Any]:
     """(ref, lo, hi) of a function that is monotone in each operand while the other is held."""
     ref = call.apply(a.ref, b.ref)
     if a.exact and b.exact:
@@ -67,14 +67,14 @@ def smooth(
     absolute: float = 0,
     turns: Sequence[float] = (),
     float32_constants: bool = False,
-    defined: Callable[[Value], Any] | None = None,
+    defined: Callable[[BoundedValue], Any] | None = None,
 ) -> Rule:
     """A function of one float, computed within `ulps` epsilons of the result plus `absolute` ones.
 
     The absolute part is for formulas that cancel, such as exp(x) - 1, and for polynomial fits.
     """
 
-    def rule(call: Call, x: Value) -> Value:
+    def rule(call: Call, x: BoundedValue) -> BoundedValue:
         factor = coarse(x.dtype) if float32_constants else 1.0
         slack = absolute * factor * x.dtype.eps
         value = rounded(x.dtype, *extremes(call, x, turns), ulps * factor, slack)
@@ -83,16 +83,16 @@ def smooth(
     return rule
 
 
-def bitwise(call: Call, *values: Value) -> Value:
+def bitwise(call: Call, *values: BoundedValue) -> BoundedValue:
     """Elementwise on integers or bools: exact where the operands are, else undetermined."""
-    result = Value.exactly(call.outputs[0].dtype, call.apply(*_part(values, "ref")))
+    result = BoundedValue.exactly(call.outputs[0].dtype, call.apply(*_part(values, "ref")))
     for value in values:
         if not value.exact:
             result = result.only_where(np.broadcast_to(value.lo == value.hi, result.ref.shape))
     return result
 
 
-def integer_arithmetic(call: Call, *values: Value) -> Value:
+def integer_arithmetic(call: Call, *values: BoundedValue) -> BoundedValue:
     """As `bitwise`, and undetermined on signed overflow, which ONNX and C++ leave open."""
     result = bitwise(call, *values)
     dtype = result.dtype
@@ -106,7 +106,7 @@ def by_kind(floats: Rule, others: Rule = integer_arithmetic) -> Rule:
     return lambda call, *values: (floats if call.x.dtype.is_float else others)(call, *values)
 
 
-def integer_magnitude(value: Value) -> Any:
+def integer_magnitude(value: BoundedValue) -> Any:
     """Absolute values in float64, with NaN for each element that is not exactly known."""
     magnitude = np.abs(value.ref.astype(np.float64))
     return magnitude if value.exact else np.where(value.lo == value.hi, magnitude, np.nan)
@@ -129,7 +129,7 @@ def summing(
     `absolute` computes that sum where the reference has negative coefficients of its own.
     """
 
-    def rule(call: Call, *values: Value | None) -> Value:
+    def rule(call: Call, *values: BoundedValue | None) -> BoundedValue:
         dtype, count = call.x.dtype, terms(call)
         total = absolute or call.op.reference
         ref = call.apply(*_part(values, "ref"))
@@ -137,7 +137,7 @@ def summing(
         undivided = count if mean else 1
         if not dtype.is_float:
             peak = total(call, *[value and integer_magnitude(value) for value in values])
-            return Value.exactly(dtype, ref).only_where(peak * undivided < dtype.highest)
+            return BoundedValue.exactly(dtype, ref).only_where(peak * undivided < dtype.highest)
         sizes = [value and np.abs(value.ref) for value in values]
         peak = total(call, *sizes)
         error = count * dtype.tiny
@@ -152,14 +152,14 @@ def summing(
     return rule
 
 
-def multiplying(call: Call, count: int, *values: Value) -> Value:
+def multiplying(call: Call, count: int, *values: BoundedValue) -> BoundedValue:
     """A product of up to `count` elements, in any order."""
     dtype, ref = call.x.dtype, call.apply(*_part(values, "ref"))
     sizes = [np.abs(x.ref) + x.radius() if dtype.is_float else integer_magnitude(x) for x in values]
     # Some order multiplies all the large factors first, or scales up what has underflowed.
     peak = call.apply(*[np.maximum(size, 1.0) for size in sizes])
     if not dtype.is_float:
-        return Value.exactly(dtype, ref).only_where(peak < dtype.highest)
+        return BoundedValue.exactly(dtype, ref).only_where(peak < dtype.highest)
     top = call.apply(*sizes)
     error = np.abs(top - np.abs(ref)) + top * growth(count, dtype) + peak * (count * dtype.tiny)
     return widened(dtype, ref, ref, ref, error, peak)
@@ -170,7 +170,9 @@ def reference_of(bounds: Rule) -> Callable[..., Any]:
 
     def reference(call: Call, *arrays: Any) -> Any:
         pairs = zip(call.inputs, arrays, strict=True)
-        result = bounds(call, *[tensor and Value.exactly(tensor.dtype, x) for tensor, x in pairs])
+        result = bounds(
+            call, *[tensor and BoundedValue.exactly(tensor.dtype, x) for tensor, x in pairs]
+        )
         return [value.ref for value in result] if isinstance(result, list) else result.ref
 
     return reference

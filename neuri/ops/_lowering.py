@@ -4,18 +4,18 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
-from neuri.abstract.op import Call, Conditions, Spelling
+from neuri.abstract.op import Call, Conditions, Lowering
 
 
-def torch_function(name: str, **fields: Any) -> Spelling:
+def torch_function(name: str, **fields: Any) -> Lowering:
     """`torch.name(x)`, which has the in-place method `x.name_()`."""
-    return Spelling(f"torch.{name}({{0}})", in_place=f"{{0}}.{name}_()", **fields)
+    return Lowering(f"torch.{name}({{0}})", in_place=f"{{0}}.{name}_()", **fields)
 
 
-def torch_operator(symbol: str, method: str = "", **fields: Any) -> Spelling:
+def torch_operator(symbol: str, method: str = "", **fields: Any) -> Lowering:
     """A Python operator, which takes scalars and mixed dtypes. `method` is its in-place form."""
     in_place = f"{{0}}.{method}({{1}})" if method else None
-    return Spelling(f"{{0}} {symbol} {{1}}", in_place=in_place, promotes=True, **fields)
+    return Lowering(f"{{0}} {symbol} {{1}}", in_place=in_place, promotes=True, **fields)
 
 
 def folded(template: str, alone: str) -> Callable[..., str]:

@@ -6,28 +6,34 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neuri.abstract.dtypes import F32
-from neuri.abstract.intervals import Value, widened
+from neuri.abstract.intervals import BoundedValue, widened
 from neuri.ops._interval_rules import coarse, growth
 
 
 class Standardised(NamedTuple):
-    result: Value
+    result: BoundedValue
     # How large a term may be on the way, before the mean cancels.
     reach: Any
-    mean: Value
-    variance: Value
+    mean: BoundedValue
+    variance: BoundedValue
     # 1 / sqrt(variance + epsilon)
-    inverse: Value
+    inverse: BoundedValue
 
 
-def reshaped(value: Value, shape: Any) -> Value:
+def reshaped(value: BoundedValue, shape: Any) -> BoundedValue:
     if value.exact:
-        return Value.exactly(value.dtype, value.ref.reshape(shape))
-    return Value(value.dtype, *[part.reshape(shape) for part in (value.ref, value.lo, value.hi)])
+        return BoundedValue.exactly(value.dtype, value.ref.reshape(shape))
+    return BoundedValue(
+        value.dtype, *[part.reshape(shape) for part in (value.ref, value.lo, value.hi)]
+    )
 
 
 def standardised(
-    x: Value, axes: tuple[int, ...], epsilon: float, centred: bool = True, outside: float = 0.0
+    x: BoundedValue,
+    axes: tuple[int, ...],
+    epsilon: float,
+    centred: bool = True,
+    outside: float = 0.0,
 ) -> Standardised:
     """It allows for E[x²] - E[x]², which cancels, and for statistics that are kept in float32.
 
@@ -63,7 +69,9 @@ def standardised(
     )
 
 
-def affine(found: Standardised, scale: Value, bias: Value | None = None) -> Value:
+def affine(
+    found: Standardised, scale: BoundedValue, bias: BoundedValue | None = None
+) -> BoundedValue:
     x = found.result
     ref, peak = x.ref * scale.ref, found.reach * scale.magnitude()
     error = x.radius() * scale.magnitude() + np.abs(x.ref) * scale.radius()

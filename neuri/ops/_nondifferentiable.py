@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from neuri.abstract.intervals import Value
+from neuri.abstract.intervals import BoundedValue
 from neuri.abstract.op import Call, Rule
 from neuri.abstract.tensor import Array
 
@@ -16,7 +16,7 @@ from neuri.abstract.tensor import Array
 _REACH = 4
 
 
-def _ends(value: Value) -> tuple[Any, Any]:
+def _ends(value: BoundedValue) -> tuple[Any, Any]:
     reach = _REACH * (value.radius() + value.magnitude() * value.dtype.eps)
     return value.ref - reach, value.ref + reach
 
@@ -24,7 +24,7 @@ def _ends(value: Value) -> tuple[Any, Any]:
 def at(points: Sequence[float] | Callable[[Call], Sequence[float]]) -> Rule:
     """At these values of the first operand."""
 
-    def rule(call: Call, x: Value, *others: Value) -> list[Array]:
+    def rule(call: Call, x: BoundedValue, *others: BoundedValue) -> list[Array]:
         lo, hi = _ends(x)
         places = points(call) if callable(points) else points
         return [np.any([(lo <= place) & (place <= hi) for place in places], 0)]
@@ -32,21 +32,21 @@ def at(points: Sequence[float] | Callable[[Call], Sequence[float]]) -> Rule:
     return rule
 
 
-def ties(call: Call, x: Value) -> list[Array]:
+def ties(call: Call, x: BoundedValue) -> list[Array]:
     """At each element that may equal another one, wherever in the tensor that is."""
     lo, hi = (np.ravel(end) for end in _ends(x))
     overlapping = np.searchsorted(np.sort(lo), hi, "right") - np.searchsorted(np.sort(hi), lo)
     return [(overlapping > 1).reshape(x.ref.shape)]
 
 
-def any_tie(*values: Value) -> bool:
+def any_tie(*values: BoundedValue) -> bool:
     """Whether any two elements of these tensors may be equal."""
     lo, hi = (np.concatenate([np.ravel(_ends(value)[side]) for value in values]) for side in (0, 1))
     order = np.argsort(lo)
     return bool((np.maximum.accumulate(hi[order])[:-1] >= lo[order][1:]).any())
 
 
-def crossings(call: Call, *values: Value | None) -> list[Array | None]:
+def crossings(call: Call, *values: BoundedValue | None) -> list[Array | None]:
     """Where one operand may equal another that it is broadcast with."""
     ends = [_ends(value) for value in values if value is not None]
     meet = np.zeros(call.outputs[0].shape, bool)

@@ -7,9 +7,9 @@ import numpy as np
 
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import BOOL, F32, F64, FLOATS, NUMBERS, SIGNED, WIDE_NUMBERS
-from neuri.abstract.intervals import Undefined, Value, correctly_rounded, rounded
-from neuri.abstract.nonfinite import Takes
-from neuri.abstract.op import RESULTS, Call, Conditions, Domain, Drawn, Operand, Rule, Spelling
+from neuri.abstract.intervals import BoundedValue, Undefined, correctly_rounded, rounded
+from neuri.abstract.nonfinite import NonFiniteSupport
+from neuri.abstract.op import RESULTS, Call, Conditions, Domain, Drawn, Lowering, Operand, Rule
 from neuri.abstract.tensor import TensorType
 from neuri.ops import _nondifferentiable
 from neuri.ops._family import (
@@ -48,7 +48,7 @@ def _gelu(x: Any, approximate: str) -> Any:
 def _gated(lowest_at: float) -> Rule:
     """x times a gate between 0 and 1: the gate's absolute error is scaled by x."""
 
-    def rule(call: Call, x: Value) -> Value:
+    def rule(call: Call, x: BoundedValue) -> BoundedValue:
         # ONNX defines these by function bodies whose constants are float32.
         ulps = LIBRARY_ULPS * coarse(x.dtype)
         slack = x.magnitude() * (ulps * x.dtype.eps)
@@ -61,7 +61,7 @@ def _shrink(x: Any, bias: float, lambd: float) -> Any:
     return np.where(x < -lambd, x + bias, np.where(x > lambd, x - bias, 0.0))
 
 
-def _shrink_bounds(call: Call, x: Value) -> Value:
+def _shrink_bounds(call: Call, x: BoundedValue) -> BoundedValue:
     limit = call["lambd"]
     # It jumps at each limit, so both sides of one that is within reach are candidates.
     turns = [np.nextafter(side * limit, end) for side in (-1, 1) for end in (-np.inf, np.inf)]
@@ -72,11 +72,11 @@ def _dropout(call: Call, x: Any, *switches: Any) -> Any:
     return [x, np.ones(x.shape, bool)] if call[RESULTS] > 1 else x
 
 
-def _dropout_bounds(call: Call, x: Value, ratio: Any = None, training: Any = None) -> Any:
+def _dropout_bounds(call: Call, x: BoundedValue, ratio: Any = None, training: Any = None) -> Any:
     if ratio is not None and not 0 <= ratio.lo <= ratio.hi < 1:
         raise Undefined("a ratio outside [0, 1)")
     is_random = training is not None and training.hi and (ratio is None or ratio.hi or ratio.lo)
-    mask = Value.exactly(BOOL, np.ones(x.ref.shape, bool))
+    mask = BoundedValue.exactly(BOOL, np.ones(x.ref.shape, bool))
     # Before opset 12, nothing is said about the mask outside training.
     mask = mask.only_where(mask.ref & (not is_random and call.opset >= 12))
     x = x.only_where(np.zeros(x.ref.shape, bool)) if is_random else x
@@ -93,7 +93,7 @@ def _draw_prelu(draw: Draw, x: TensorType) -> Drawn:
     return {}, [x, x.with_shape(partner_shape(draw, x.shape, enlarge=False))]
 
 
-def _prelu_bounds(call: Call, x: Value, slope: Value) -> Value:
+def _prelu_bounds(call: Call, x: BoundedValue, slope: BoundedValue) -> BoundedValue:
     ref, lo, hi = corners(call, x, slope)
     if not x.exact:
         at_kink = (x.lo < 0) & (x.hi > 0)
@@ -154,7 +154,7 @@ OPS = (
         FLOATS + SIGNED,
         name="ReLU",
         weight=4,
-        kinks=_AT_ZERO,
+        nondifferentiable=_AT_ZERO,
         torch=torch_function("relu"),
         tf="tf.nn.relu({0})",
     ),
@@ -164,8 +164,8 @@ OPS = (
         smooth(2, turns=(0.0,), float32_constants=True),
         name="LeakyReLU",
         choices={"alpha": single(0.01, 0.0, 0.1, 0.2, 1.0, 2.0, -0.5)},
-        kinks=_AT_ZERO,
-        torch=Spelling("F.leaky_relu({0}, {alpha})", in_place="F.leaky_relu_({0}, {alpha})"),
+        nondifferentiable=_AT_ZERO,
+        torch=Lowering("F.leaky_relu({0}, {alpha})", in_place="F.leaky_relu_({0}, {alpha})"),
         tf="tf.nn.leaky_relu({0}, {alpha})",
     ),
     unary(
@@ -176,9 +176,9 @@ OPS = (
         choices={"alpha": (1.0, 0.0, 0.25, 0.5, 2.0)},
         since=10,
         requires=lambda call: [call["alpha"] >= 0],
-        takes=Takes.FINITE,
-        kinks=_nondifferentiable.at(lambda call: [call["alpha"]]),
-        torch=Spelling("F.threshold({0}, {alpha}, 0)", in_place="F.threshold_({0}, {alpha}, 0)"),
+        takes=NonFiniteSupport.FINITE,
+        nondifferentiable=_nondifferentiable.at(lambda call: [call["alpha"]]),
+        torch=Lowering("F.threshold({0}, {alpha}, 0)", in_place="F.threshold_({0}, {alpha}, 0)"),
         tf="tf.where({0} > {alpha}, {0}, tf.zeros_like({0}))",
     ),
     unary(
@@ -194,7 +194,7 @@ OPS = (
         _hard_sigmoid,
         smooth(2, absolute=2, float32_constants=True),
         choices={"alpha": single(0.2, 1 / 6, 0.5, 1.0, -0.25), "beta": single(0.5, 0.0, 0.6, 1.0)},
-        kinks=_nondifferentiable.at(
+        nondifferentiable=_nondifferentiable.at(
             lambda call: [(end - call["beta"]) / call["alpha"] for end in (0, 1)]
         ),
         torch=_torch_hard_sigmoid,
@@ -205,7 +205,7 @@ OPS = (
         lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5),
         _gated(-1.5),
         since=14,
-        kinks=_nondifferentiable.at([-3.0, 3.0]),
+        nondifferentiable=_nondifferentiable.at([-3.0, 3.0]),
         torch="F.hardswish({0})",
         tf="{0} * (tf.nn.relu6({0} + 3) / 6)",
     ),
@@ -230,8 +230,8 @@ OPS = (
         _elu,
         _exponential_unit,
         choices={"alpha": single(1.0, 0.1, 0.5, 2.0)},
-        kinks=_AT_ZERO,
-        torch=Spelling("F.elu({0}, {alpha})", in_place="F.elu_({0}, {alpha})"),
+        nondifferentiable=_AT_ZERO,
+        torch=Lowering("F.elu({0}, {alpha})", in_place="F.elu_({0}, {alpha})"),
         tf=lambda call, x: _tf_elu(x, call["alpha"]),
     ),
     unary(
@@ -239,7 +239,7 @@ OPS = (
         lambda x, alpha, gamma: gamma * _elu(x, alpha),
         _exponential_unit,
         choices={"alpha": (_SELU[0], 1.0, 2.0), "gamma": (_SELU[1], 0.5, 3.0)},
-        kinks=_AT_ZERO,
+        nondifferentiable=_AT_ZERO,
         torch=lambda call, x: (
             f"F.selu({x})"
             if (call["alpha"], call["gamma"]) == _SELU
@@ -297,8 +297,8 @@ OPS = (
         choices={"bias": (0.0, 0.5, 1.5), "lambd": (0.5, 0.0, 1.5)},
         since=9,
         weight=1,
-        takes=Takes.FINITE,
-        kinks=_nondifferentiable.at(lambda call: [-call["lambd"], call["lambd"]]),
+        takes=NonFiniteSupport.FINITE,
+        nondifferentiable=_nondifferentiable.at(lambda call: [-call["lambd"], call["lambd"]]),
         torch=lambda call, x: (
             f"F.softshrink({x}, {call['lambd']})"
             if call["bias"] == call["lambd"]
@@ -326,8 +326,8 @@ OPS = (
         reference=_dropout,
         bounds=_dropout_bounds,
         traits=lambda call: ["mask"] * (call[RESULTS] > 1),
-        torch=Spelling("F.dropout({0}, 0.5, False)", _plain_dropout, view=None),
-        tf=Spelling("tf.nn.dropout({0}, 0.0)", _plain_dropout),
+        torch=Lowering("F.dropout({0}, 0.5, False)", _plain_dropout, view=None),
+        tf=Lowering("tf.nn.dropout({0}, 0.0)", _plain_dropout),
     ),
     define(
         "PRelu",
@@ -340,7 +340,7 @@ OPS = (
         reference=lambda call, x, slope: np.where(x < 0, x * slope, x),
         bounds=by_kind(_prelu_bounds),
         traits=lambda call: [f"slope of rank {call.inputs[1].rank}"],
-        kinks=_AT_ZERO,
+        nondifferentiable=_AT_ZERO,
         torch=_torch_prelu,
         tf="tf.where({0} < 0, {0} * {1}, {0})",
         empty=always,
@@ -360,8 +360,8 @@ OPS = (
         reference=_clip,
         bounds=ordered,
         traits=lambda call: ["with a limit"] * any(call.inputs[1:]),
-        kinks=_nondifferentiable.crossings,
-        torch=Spelling(
+        nondifferentiable=_nondifferentiable.crossings,
+        torch=Lowering(
             lambda call, x, *limits: f"torch.clamp({x}, {', '.join(map(str, limits))})",
             lambda call: [any(call.inputs[1:])],
             in_place=lambda call, x, *limits: f"{x}.clamp_({', '.join(map(str, limits))})",

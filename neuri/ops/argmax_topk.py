@@ -6,9 +6,9 @@ import numpy as np
 
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import FLOATS, I64, NUMBERS
-from neuri.abstract.intervals import Value
-from neuri.abstract.nonfinite import Takes
-from neuri.abstract.op import Call, Conditions, Drawn, Op, Operand, Param, Spelling
+from neuri.abstract.intervals import BoundedValue
+from neuri.abstract.nonfinite import NonFiniteSupport
+from neuri.abstract.op import Call, Conditions, Drawn, Lowering, Op, Operand, StaticOperand
 from neuri.abstract.tensor import TensorType
 from neuri.ops import _nondifferentiable
 from neuri.ops._family import define, one_axis, ranks_from, reduced, replaced, some_of
@@ -35,11 +35,11 @@ def _arg_extreme(onnx: str, largest: bool, **fields: Any) -> Op:
     def reference(call: Call, x: Any) -> Any:
         return position(call, _oriented(call, x, largest).argmax(call["axis"], keepdims=True))
 
-    def bounds(call: Call, x: Value) -> Value:
+    def bounds(call: Call, x: BoundedValue) -> BoundedValue:
         """Any element that rounding could make the winner is a right answer."""
         ref, axis = call.apply(x.ref), call["axis"]
         if x.exact:
-            return Value.exactly(I64, ref)
+            return BoundedValue.exactly(I64, ref)
         ends = (x.lo, x.hi) if largest else (x.hi, x.lo)
         lo, hi = (_oriented(call, end, largest) for end in ends)
         bar = lo.max(axis, keepdims=True)
@@ -50,7 +50,7 @@ def _arg_extreme(onnx: str, largest: bool, **fields: Any) -> Op:
         )
         last = np.maximum(last_above, lo.argmax(axis, keepdims=True))
         one, other = position(call, first), position(call, last)
-        value = Value(I64, ref, np.minimum(one, other), np.maximum(one, other))
+        value = BoundedValue(I64, ref, np.minimum(one, other), np.maximum(one, other))
         return value.only_where(x.determined().all(axis).reshape(ref.shape))
 
     def first_wins(call: Call) -> Conditions:
@@ -76,13 +76,13 @@ def _arg_extreme(onnx: str, largest: bool, **fields: Any) -> Op:
         ),
         reference=reference,
         bounds=bounds,
-        takes=Takes.INFINITE,
+        takes=NonFiniteSupport.INFINITE,
         traits=lambda call: ["select_last_index"] * call["select_last_index"],
-        torch=Spelling(
+        torch=Lowering(
             lambda call, x: f"{x}.{onnx.lower()}({call['axis']}, {bool(call['keepdims'])})",
             first_wins,
         ),
-        tf=Spelling(tf_text, first_wins),
+        tf=Lowering(tf_text, first_wins),
         **fields,
     )
 
@@ -90,14 +90,14 @@ def _arg_extreme(onnx: str, largest: bool, **fields: Any) -> Op:
 _ARG_MAX = _arg_extreme("ArgMax", largest=True)
 
 
-def _hardmax(call: Call, x: Value) -> Value:
+def _hardmax(call: Call, x: BoundedValue) -> BoundedValue:
     axis = call["axis"]
     (found,) = Call(_ARG_MAX, {"axis": axis}, call.inputs, call.opset).evaluate([x])
     ref = call.apply(x.ref)
     if found.exact:
-        return Value.exactly(x.dtype, ref)
+        return BoundedValue.exactly(x.dtype, ref)
     sure = np.broadcast_to(found.lo == found.hi, ref.shape)
-    return Value(x.dtype, ref, ref * sure, np.where(sure, ref, 1.0))
+    return BoundedValue(x.dtype, ref, ref * sure, np.where(sure, ref, 1.0))
 
 
 def _one_hot_maximum(call: Call, x: Any) -> Any:
@@ -140,10 +140,10 @@ def _top(call: Call, x: Any) -> list[Any]:
     return [np.take_along_axis(x, indices, call["axis"]), indices]
 
 
-def _top_bounds(call: Call, x: Value) -> list[Value]:
+def _top_bounds(call: Call, x: BoundedValue) -> list[BoundedValue]:
     (values, indices), axis = call.apply(x.ref), call["axis"]
     if x.exact:
-        return [Value.exactly(x.dtype, values), Value.exactly(I64, indices)]
+        return [BoundedValue.exactly(x.dtype, values), BoundedValue.exactly(I64, indices)]
     known = np.broadcast_to(x.determined().all(axis, keepdims=True), values.shape)
     # A place is sure if rounding can move no element across the gap on either side of it.
     ends = (_negated(x.hi), _negated(x.lo)) if call["largest"] else (x.lo, x.hi)
@@ -154,8 +154,8 @@ def _top_bounds(call: Call, x: Value) -> list[Value]:
     sure = (gaps[:-1] & gaps[1:])[: _count(call)].swapaxes(0, axis) & known
     last = x.ref.shape[axis] - 1
     return [
-        Value(x.dtype, values, call.apply(x.lo)[0], call.apply(x.hi)[0]).only_where(known),
-        Value(I64, indices, np.where(sure, indices, 0), np.where(sure, indices, last)),
+        BoundedValue(x.dtype, values, call.apply(x.lo)[0], call.apply(x.hi)[0]).only_where(known),
+        BoundedValue(I64, indices, np.where(sure, indices, 0), np.where(sure, indices, last)),
     ]
 
 
@@ -190,7 +190,7 @@ OPS = (
         "TopK",
         dtypes=NUMBERS,
         ranks=ranks_from(1),
-        operands=(Operand("x"), Param("k", since=10)),
+        operands=(Operand("x"), StaticOperand("k", since=10)),
         attrs={"k": None, "axis": -1, "largest": 1, "sorted": 1},
         sizes={"k": 1},
         draw=_draw_top,
@@ -198,13 +198,13 @@ OPS = (
         infer=_top_types,
         reference=_top,
         bounds=_top_bounds,
-        takes=Takes.INFINITE,
-        kinks=_nondifferentiable.ties,
+        takes=NonFiniteSupport.INFINITE,
+        nondifferentiable=_nondifferentiable.ties,
         traits=lambda call: (
             ["smallest"] * (not call["largest"]) + ["unsorted"] * (not call["sorted"])
         ),
         torch=_torch_top,
-        tf=Spelling(
+        tf=Lowering(
             lambda call, x: f"tf.math.top_k({x}, {_count(call)}, index_type=tf.int64)",
             lambda call: [call["largest"], call["axis"] % call.x.rank == call.x.rank - 1],
         ),

@@ -9,8 +9,8 @@ import numpy as np
 
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import F32, F64, FLOATS, I32, I64, NUMBERS, WIDE_NUMBERS
-from neuri.abstract.intervals import Undefined, Value, correctly_rounded, rounded
-from neuri.abstract.op import Call, Conditions, Domain, Drawn, Op, Operand, Spelling
+from neuri.abstract.intervals import BoundedValue, Undefined, correctly_rounded, rounded
+from neuri.abstract.op import Call, Conditions, Domain, Drawn, Lowering, Op, Operand
 from neuri.abstract.tensor import TensorType
 from neuri.ops import _nondifferentiable
 from neuri.ops._family import broadcastable, broadcasting, draw_operands, partner_shape, within
@@ -21,25 +21,25 @@ from neuri.ops.unary import LIBRARY_ULPS
 _FLOORED_FLOATS_SINCE = 28
 
 
-def _add(call: Call, a: Value, b: Value) -> Value:
+def _add(call: Call, a: BoundedValue, b: BoundedValue) -> BoundedValue:
     ref = lo = hi = a.ref + b.ref
     if not (a.exact and b.exact):
         lo, hi = a.lo + b.lo, a.hi + b.hi
     return correctly_rounded(a.dtype, ref, lo, hi)
 
 
-def _subtract(call: Call, a: Value, b: Value) -> Value:
+def _subtract(call: Call, a: BoundedValue, b: BoundedValue) -> BoundedValue:
     ref = lo = hi = a.ref - b.ref
     if not (a.exact and b.exact):
         lo, hi = a.lo - b.hi, a.hi - b.lo
     return correctly_rounded(a.dtype, ref, lo, hi)
 
 
-def _multiply(call: Call, a: Value, b: Value) -> Value:
+def _multiply(call: Call, a: BoundedValue, b: BoundedValue) -> BoundedValue:
     return correctly_rounded(a.dtype, *corners(call, a, b))
 
 
-def _off_zero(value: Value) -> Any:
+def _off_zero(value: BoundedValue) -> Any:
     return (value.lo > 0) | (value.hi < 0)
 
 
@@ -48,13 +48,13 @@ def _divide(a: Any, b: Any) -> Any:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
-def _quotient(call: Call, a: Value, b: Value) -> Value:
+def _quotient(call: Call, a: BoundedValue, b: BoundedValue) -> BoundedValue:
     # Never exact: multiplying by the reciprocal is a legal rewrite.
     value = rounded(a.dtype, *corners(call, a, b), ulps=2)
     return value.only_where(np.broadcast_to(_off_zero(b), value.ref.shape))
 
 
-def _integer_division(call: Call, a: Value, b: Value) -> Value:
+def _integer_division(call: Call, a: BoundedValue, b: BoundedValue) -> BoundedValue:
     if not _off_zero(b).all():
         raise Undefined("an integer division by zero")
     if a.dtype.lowest < 0 and ((a.lo == a.dtype.lowest) & (b.lo <= -1) & (b.hi >= -1)).any():
@@ -73,7 +73,7 @@ def _mod_requires(call: Call) -> Conditions:
     yield from broadcastable(*[tensor.shape for tensor in call.inputs])
 
 
-def _remainder(call: Call, a: Value, b: Value) -> Value:
+def _remainder(call: Call, a: BoundedValue, b: BoundedValue) -> BoundedValue:
     """a - q * b, which jumps wherever the quotient may be a whole number."""
     ref, whole_part = call.apply(a.ref, b.ref), np.trunc if call["fmod"] else np.floor
     low, high = hull([top / bottom for top in (a.lo, a.hi) for bottom in (b.lo, b.hi)])
@@ -107,7 +107,7 @@ def _power(base: Any, exponent: Any) -> Any:
     return np.power(base, np.maximum(exponent, 0)).astype(base.dtype)
 
 
-def _float_power(call: Call, base: Value, exponent: Value) -> Value:
+def _float_power(call: Call, base: BoundedValue, exponent: BoundedValue) -> BoundedValue:
     ref, lo, hi = corners(call, base, exponent)
     whole = (exponent.lo == exponent.hi) & (exponent.ref == np.rint(exponent.ref))
     at_zero = (base.lo <= 0) & (base.hi >= 0)
@@ -120,7 +120,7 @@ def _float_power(call: Call, base: Value, exponent: Value) -> Value:
     return rounded(base.dtype, ref, lo, hi, ulps).only_where(known)
 
 
-def _integer_power(call: Call, base: Value, exponent: Value) -> Value:
+def _integer_power(call: Call, base: BoundedValue, exponent: BoundedValue) -> BoundedValue:
     if (exponent.lo < 0).any():
         raise Undefined("a negative power of an integer")
     size = np.power(np.abs(base.ref.astype(np.float64)), exponent.ref)
@@ -158,7 +158,7 @@ def _extremum(onnx: str, function: np.ufunc) -> Op:
         _fold(function),
         ordered,
         NUMBERS,
-        kinks=_nondifferentiable.crossings,
+        nondifferentiable=_nondifferentiable.crossings,
         torch=folded(f"torch.{function.__name__}({{}}, {{}})", "{}.clone()"),
         tf=folded(f"tf.{function.__name__}({{}}, {{}})", "tf.identity({})"),
         **_VARIADIC,
@@ -207,7 +207,7 @@ OPS = (
         NUMBERS,
         operands=_DIVISION,
         weight=5,
-        torch=Spelling(
+        torch=Lowering(
             _by_kind_text("{0} / {1}", "torch.div({0}, {1}, rounding_mode='trunc')"),
             in_place=_by_kind_text("{0}.div_({1})", "{0}.div_({1}, rounding_mode='trunc')"),
             promotes=True,
@@ -227,11 +227,11 @@ OPS = (
         reference=lambda call, a, b: np.fmod(a, b) if call["fmod"] else np.mod(a, b),
         traits=lambda call: [f"fmod={call['fmod']}"],
         # The remainder is zero at its jumps.
-        kinks=lambda call, a, b: [
+        nondifferentiable=lambda call, a, b: [
             np.full(x.ref.shape, not call.apply(a.ref, b.ref).all()) for x in (a, b)
         ],
         torch=lambda call, a, b: f"torch.{'fmod' if call['fmod'] else 'remainder'}({a}, {b})",
-        tf=Spelling(
+        tf=Lowering(
             lambda call, a, b: f"tf.truncatemod({a}, {b})" if call["fmod"] else f"{a} % {b}",
             lambda call: [not call["fmod"] or call.x.dtype in (F32, F64, I32, I64)],
         ),
@@ -245,12 +245,14 @@ OPS = (
         draw=_draw_pow,
         requires=_pow_requires,
         # C's pow gives infinity for the root of minus infinity, and NumPy's often NaN.
-        disputed=lambda call, base, exponent: (base.ref == -np.inf) & (exponent.ref % 1 > 0),
+        implementation_defined=lambda call, base, exponent: (
+            (base.ref == -np.inf) & (exponent.ref % 1 > 0)
+        ),
         traits=lambda call: (
             [] if call.inputs[1].dtype is call.x.dtype else [f"{call.inputs[1].dtype} exponent"]
         ),
         weight=3,
-        kinks=lambda call, base, exponent: [
+        nondifferentiable=lambda call, base, exponent: [
             base.lo * base.hi <= 0,
             np.full(exponent.ref.shape, (base.lo <= 0).any()),
         ],
@@ -263,7 +265,7 @@ OPS = (
                 or (call.x.dtype.is_float and call.inputs[1].dtype.is_integer)
             ],
         ),
-        tf=Spelling("tf.pow({0}, {1})", lambda call: [call.inputs[1].dtype is call.x.dtype]),
+        tf=Lowering("tf.pow({0}, {1})", lambda call: [call.inputs[1].dtype is call.x.dtype]),
     ),
     _extremum("Max", np.maximum),
     _extremum("Min", np.minimum),

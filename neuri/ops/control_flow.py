@@ -9,8 +9,17 @@ from neuri import ops
 from neuri.abstract.body import Body, Statement
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import ALL, BF16, BOOL, I32, I64
-from neuri.abstract.intervals import Undefined, Value
-from neuri.abstract.op import Attrs, Call, Conditions, Domain, Drawn, Operand, Param, Spelling
+from neuri.abstract.intervals import BoundedValue, Undefined
+from neuri.abstract.op import (
+    Attrs,
+    Call,
+    Conditions,
+    Domain,
+    Drawn,
+    Lowering,
+    Operand,
+    StaticOperand,
+)
 from neuri.abstract.tensor import MAX_RANK, TensorType
 from neuri.ops._family import define, partner_shape
 from neuri.ops._interval_rules import reference_of
@@ -41,13 +50,13 @@ def calls_in(body: Body, types: Sequence[TensorType], opset: int) -> tuple[list[
     calls = []
 
     def step(statement: Statement, inputs: list[Any]) -> Sequence[Any]:
-        calls.append(Call(ops.record(statement.op), dict(statement.attrs), inputs, opset))
+        calls.append(Call(ops.get_op(statement.op), dict(statement.attrs), inputs, opset))
         return calls[-1].outputs
 
     return calls, _walk(body, types, step)
 
 
-def _run(body: Body, values: Sequence[Value], opset: int) -> list[Value]:
+def _run(body: Body, values: Sequence[BoundedValue], opset: int) -> list[BoundedValue]:
     types = [TensorType(value.dtype, value.ref.shape) for value in values]
     calls = iter(calls_in(body, types, opset)[0])
     return _walk(body, values, lambda statement, operands: next(calls).evaluate(operands))
@@ -58,7 +67,7 @@ def _expressions(call: Call, name: str, operands: Sequence[str], framework: str)
 
     def step(statement: Statement, texts: list[Any]) -> Sequence[Any]:
         inner = next(calls)
-        return [f"({inner.spell(inner.op.spellings[framework].text, texts)})"]
+        return [f"({inner.emit(inner.op.lowerings[framework].text, texts)})"]
 
     return _walk(call[name], operands, step)
 
@@ -131,13 +140,13 @@ def _if_requires(call: Call) -> Conditions:
     yield from _same_types(*[_outputs(call, name) for name in _BRANCHES])
 
 
-def _holds(condition: Value) -> bool:
+def _holds(condition: BoundedValue) -> bool:
     if condition.lo != condition.hi:
         raise Undefined("a branch that rounding decides")
     return bool(condition.ref)
 
 
-def _if(call: Call, condition: Value, *values: Value) -> list[Value]:
+def _if(call: Call, condition: BoundedValue, *values: BoundedValue) -> list[BoundedValue]:
     return _run(call[_BRANCHES[not _holds(condition)]], values, call.opset)
 
 
@@ -204,14 +213,14 @@ def _loop_types(call: Call) -> list[TensorType]:
     return [*results[: _carried(call)], *scans]
 
 
-def _loop(call: Call, condition: Value | None, *values: Value) -> list[Value]:
+def _loop(call: Call, condition: BoundedValue | None, *values: BoundedValue) -> list[BoundedValue]:
     count, trips = _carried(call), call["trips"]
-    carried, captured, scans = list(values[:count]), values[count:], list[list[Value]]()
-    go = condition or Value.exactly(BOOL, np.True_)
+    carried, captured, scans = list(values[:count]), values[count:], list[list[BoundedValue]]()
+    go = condition or BoundedValue.exactly(BOOL, np.True_)
     while (trips is None or len(scans) < trips) and _holds(go):
         if len(scans) == _MOST_TRIPS:
             raise Undefined("a loop that may not end")
-        number = Value.exactly(I64, np.int64(len(scans)))
+        number = BoundedValue.exactly(I64, np.int64(len(scans)))
         go, *results = _run(call["body"], [number, go, *carried, *captured], call.opset)
         carried = results[:count]
         scans.append(results[count:])
@@ -219,7 +228,7 @@ def _loop(call: Call, condition: Value | None, *values: Value) -> list[Value]:
     if (_scanned(call) or condition is None) and len(scans) != trips:
         raise Undefined("a loop that ends early")
     stacked = [
-        Value(
+        BoundedValue(
             each[0].dtype,
             *[np.stack([getattr(v, part) for v in each]) for part in ("ref", "lo", "hi")],
         )
@@ -262,12 +271,17 @@ def _tf_loop(call: Call, condition: str | None, *operands: str) -> str:
     return f"tf.while_loop({loop})[2:]"
 
 
-def _everywhere(call: Call, *values: Value | None) -> list[Any]:
+def _everywhere(call: Call, *values: BoundedValue | None) -> list[Any]:
     """The rounding inside a body is not followed into gradients, so none is judged through it."""
     return [value and np.ones(value.ref.shape, bool) for value in values]
 
 
-_CONTROL: dict[str, Any] = {"dtypes": ALL, "lead": 1, "kinks": _everywhere, "weight": 1}
+_CONTROL: dict[str, Any] = {
+    "dtypes": ALL,
+    "primary_input": 1,
+    "nondifferentiable": _everywhere,
+    "weight": 1,
+}
 
 OPS = (
     define(
@@ -280,14 +294,14 @@ OPS = (
         infer=lambda call: _outputs(call, "then_branch"),
         reference=reference_of(_if),
         bounds=_if,
-        torch=Spelling(_torch_if, _spellable("torch")),
-        tf=Spelling(_tf_if, _spellable("tensorflow")),
+        torch=Lowering(_torch_if, _spellable("torch")),
+        tf=Lowering(_tf_if, _spellable("tensorflow")),
         **_CONTROL,
     ),
     define(
         "Loop",
         since=11,
-        operands=(Param("trips"), Operand("condition"), _POSITIVE),
+        operands=(StaticOperand("trips"), Operand("condition"), _POSITIVE),
         attrs={"trips": None, "body": None},
         draw=_draw_loop,
         requires=_loop_requires,
@@ -296,8 +310,8 @@ OPS = (
         reference=reference_of(_loop),
         bounds=_loop,
         traits=lambda call: ["scan output"] * bool(_scanned(call)),
-        torch=Spelling(_torch_loop, _spellable("torch")),
-        tf=Spelling(_tf_loop, _spellable("tensorflow")),
+        torch=Lowering(_torch_loop, _spellable("torch")),
+        tf=Lowering(_tf_loop, _spellable("tensorflow")),
         **_CONTROL,
     ),
 )

@@ -8,7 +8,7 @@ import numpy as np
 
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import FLOATS
-from neuri.abstract.op import Attrs, Call, Conditions, Drawn, Operand, Spelling
+from neuri.abstract.op import Attrs, Call, Conditions, Drawn, Lowering, Operand
 from neuri.abstract.tensor import Dim, TensorType
 from neuri.ops._family import define, ranks_from, some_of
 from neuri.ops._interval_rules import summing
@@ -164,7 +164,7 @@ OPS = (
         bounds=summing(_terms),
         traits=lambda call: window_traits(call) + ["grouped"] * (call["group"] > 1),
         weight=6,
-        torch=Spelling(_torch, lambda call: [axis.before == axis.after for axis in _spreads(call)]),
-        tf=Spelling(_tf, _tf_requires),
+        torch=Lowering(_torch, lambda call: [axis.before == axis.after for axis in _spreads(call)]),
+        tf=Lowering(_tf, _tf_requires),
     ),
 )

@@ -5,7 +5,7 @@ from typing import Any
 
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import FLOATS
-from neuri.abstract.op import Call, Conditions, Drawn, Op, Operand, Spelling
+from neuri.abstract.op import Call, Conditions, Drawn, Lowering, Op, Operand
 from neuri.abstract.tensor import Dim, TensorType
 from neuri.ops._family import define
 from neuri.ops._interval_rules import summing
@@ -123,7 +123,7 @@ def _convolution(name: str, count: int) -> Op:
         empty=only_the_batch,
         weight=6 * count,
         torch=_torch_conv,
-        tf=Spelling(_tf_conv, _tf_conv_requires),
+        tf=Lowering(_tf_conv, _tf_conv_requires),
     )
 
 

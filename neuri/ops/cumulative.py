@@ -7,7 +7,7 @@ import numpy as np
 
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import WIDE_NUMBERS
-from neuri.abstract.op import Call, Drawn, Op, Operand, Param, Rule, Spelling
+from neuri.abstract.op import Call, Drawn, Lowering, Op, Operand, Rule, StaticOperand
 from neuri.abstract.tensor import TensorType
 from neuri.ops._family import always, define, one_axis, ranks_from, some_narrow, some_of
 from neuri.ops._interval_rules import multiplying, summing
@@ -52,7 +52,7 @@ def _cumulative(onnx: str, function: np.ufunc, bounds: Rule, **fields: Any) -> O
         onnx,
         dtypes=WIDE_NUMBERS,
         ranks=ranks_from(1),
-        operands=(Operand("x"), Param("axis", flexible=True)),
+        operands=(Operand("x"), StaticOperand("axis", flexible=True)),
         attrs={"axis": None, "exclusive": 0, "reverse": 0},
         draw=_draw,
         requires=one_axis,
@@ -60,7 +60,7 @@ def _cumulative(onnx: str, function: np.ufunc, bounds: Rule, **fields: Any) -> O
         bounds=bounds,
         empty=always,
         traits=lambda call: [flag for flag in _FLAGS if call[flag]],
-        torch=Spelling(torch, lambda call: [function is np.add or not call["exclusive"]]),
+        torch=Lowering(torch, lambda call: [function is np.add or not call["exclusive"]]),
         tf=lambda call, x: (
             f"tf.math.{name}({x}, {call['axis']}, "
             f"{bool(call['exclusive'])}, {bool(call['reverse'])})"

@@ -9,7 +9,7 @@ import numpy as np
 
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import INTEGERS, WIDE_NUMBERS
-from neuri.abstract.op import Call, Conditions, Drawn, Spelling
+from neuri.abstract.op import Call, Conditions, Drawn, Lowering
 from neuri.abstract.tensor import MAX_RANK, Dim, TensorType
 from neuri.ops._family import define
 from neuri.ops._interval_rules import summing
@@ -92,8 +92,8 @@ def _traits(call: Call) -> list[str]:
     return [f"{len(terms)} operands", *[name for name, holds in found.items() if holds]]
 
 
-def _spelling(framework: str, **fields: Any) -> Spelling:
-    return Spelling(
+def _spelling(framework: str, **fields: Any) -> Lowering:
+    return Lowering(
         lambda call, *names: f"{framework}.einsum({call['equation']!r}, {', '.join(names)})",
         **fields,
     )

@@ -8,8 +8,18 @@ import numpy as np
 
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import ALL, BOOL, I32, I64, NUMBERS
-from neuri.abstract.intervals import Undefined, Value
-from neuri.abstract.op import Attrs, Call, Conditions, Domain, Drawn, Op, Operand, Param, Spelling
+from neuri.abstract.intervals import BoundedValue, Undefined
+from neuri.abstract.op import (
+    Attrs,
+    Call,
+    Conditions,
+    Domain,
+    Drawn,
+    Lowering,
+    Op,
+    Operand,
+    StaticOperand,
+)
 from neuri.abstract.tensor import MAX_RANK, Array, Shape, TensorType
 from neuri.ops import _nondifferentiable
 from neuri.ops._family import define, index_dtype, one_axis, ranks_from, replaced, some_of, within
@@ -81,7 +91,7 @@ def _slice_domain(call: Call) -> Domain:
     return Domain(-int(dims.max()), int(dims.max()) - 1, fit=fit)
 
 
-def _checked(places: Places, call: Call, indices: Value) -> Array:
+def _checked(places: Places, call: Call, indices: BoundedValue) -> Array:
     try:
         if (indices.lo == indices.hi).all():
             return places(call, indices.ref)
@@ -91,9 +101,9 @@ def _checked(places: Places, call: Call, indices: Value) -> Array:
 
 
 def _gathering(onnx: str, places: Places, domain: Callable[[Call], Domain], **fields: Any) -> Op:
-    def bounds(call: Call, x: Value, indices: Value) -> Value:
+    def bounds(call: Call, x: BoundedValue, indices: BoundedValue) -> BoundedValue:
         _checked(places, call, indices)
-        return ordered(call, x, Value.exactly(indices.dtype, indices.ref))
+        return ordered(call, x, BoundedValue.exactly(indices.dtype, indices.ref))
 
     return define(
         onnx,
@@ -125,7 +135,9 @@ def _scattering(onnx: str, places: Places, domain: Callable[[Call], Domain], **f
             _COMBINING[call["reduction"]].at(result, at, updates)
         return result.reshape(x.shape)
 
-    def bounds(call: Call, x: Value, indices: Value, updates: Value) -> Value:
+    def bounds(
+        call: Call, x: BoundedValue, indices: BoundedValue, updates: BoundedValue
+    ) -> BoundedValue:
         most = np.bincount(_checked(places, call, indices).ravel()).max()
         if most > 1 and _replaces(call):
             raise Undefined("two updates of one element")
@@ -141,7 +153,9 @@ def _scattering(onnx: str, places: Places, domain: Callable[[Call], Domain], **f
         rule = summing(lambda call: most + 1) if whole["reduction"] == "add" else ordered
         return rule(call, x, updates)
 
-    def kinks(call: Call, x: Value, indices: Value, updates: Value) -> list[Any]:
+    def nondifferentiable(
+        call: Call, x: BoundedValue, indices: BoundedValue, updates: BoundedValue
+    ) -> list[Any]:
         is_tied = call["reduction"] in ("max", "min") and _nondifferentiable.any_tie(x, updates)
         return [np.full(value.ref.shape, is_tied) for value in (x, indices, updates)]
 
@@ -153,7 +167,7 @@ def _scattering(onnx: str, places: Places, domain: Callable[[Call], Domain], **f
         operands=(Operand("x"), Operand("indices", domain, traps=True), Operand("updates")),
         reference=reference,
         bounds=bounds,
-        kinks=kinks,
+        nondifferentiable=nondifferentiable,
         **fields,
     )
 
@@ -266,8 +280,8 @@ def _one_hot(call: Call, indices: Any, values: Any) -> Any:
     return np.moveaxis(values[hot.astype(np.intp)], -1, call["axis"])
 
 
-def _one_hot_bounds(call: Call, indices: Value, values: Value) -> Value:
-    value = ordered(call, Value.exactly(indices.dtype, indices.ref), values)
+def _one_hot_bounds(call: Call, indices: BoundedValue, values: BoundedValue) -> BoundedValue:
+    value = ordered(call, BoundedValue.exactly(indices.dtype, indices.ref), values)
     known = np.expand_dims(indices.lo == indices.hi, call["axis"])
     return value.only_where(np.broadcast_to(known, value.ref.shape))
 
@@ -327,11 +341,11 @@ def _reversal(call: Call, x: Any, lengths: Any) -> Any:
     return x[np.arange(len(x))[:, None], sources].swapaxes(0, call["batch_axis"])
 
 
-def _reversal_bounds(call: Call, x: Value, lengths: Value) -> Value:
+def _reversal_bounds(call: Call, x: BoundedValue, lengths: BoundedValue) -> BoundedValue:
     most = call.x.shape[call["time_axis"]]
     if ((lengths.lo != lengths.hi) | (lengths.lo < 1) | (lengths.hi > most)).any():
         raise Undefined("a length that may be out of range")
-    return ordered(call, x, Value.exactly(I64, lengths.ref))
+    return ordered(call, x, BoundedValue.exactly(I64, lengths.ref))
 
 
 OPS = (
@@ -344,7 +358,7 @@ OPS = (
         requires=_elements_require,
         infer=lambda call: call.x.with_shape(call.inputs[1].shape),
         torch=lambda call, x, at: f"{x}.gather({call['axis']}, {_from_the_start(call, at)})",
-        tf=Spelling(_tf_gather_elements, _along_the_last),
+        tf=Lowering(_tf_gather_elements, _along_the_last),
     ),
     _gathering(
         "GatherND",
@@ -357,7 +371,7 @@ OPS = (
         requires=_slices_require,
         infer=lambda call: call.x.with_shape(_slices_shape(call)),
         traits=lambda call: ["batch_dims"] * bool(call["batch_dims"]),
-        torch=Spelling("{0}[{1}.unbind(-1)]", _several_slices),
+        torch=Lowering("{0}[{1}.unbind(-1)]", _several_slices),
         tf=lambda call, x, at: f"tf.gather_nd({x}, {_tf_indices(call, at)}, {call['batch_dims']})",
     ),
     _scattering(
@@ -376,7 +390,7 @@ OPS = (
         attrs={"reduction": "none"},
         draw=_draw_scatter_slices,
         requires=_slices_require,
-        torch=Spelling(
+        torch=Lowering(
             lambda call, x, at, updates: (
                 f"{x}.index_put({at}.unbind(-1), {updates}, {not _replaces(call)})"
             ),
@@ -385,7 +399,7 @@ OPS = (
                 f"{x}.index_put_({at}.unbind(-1), {updates}, {not _replaces(call)})"
             ),
         ),
-        tf=Spelling(
+        tf=Lowering(
             _tf_scatter, lambda call: [call["reduction"] != "mul", call.inputs[1].rank > 1]
         ),
     ),
@@ -396,7 +410,7 @@ OPS = (
         ranks=range(1, MAX_RANK),
         operands=(
             Operand("indices", within(-9, 9)),
-            Param("depth"),
+            StaticOperand("depth"),
             Operand("values", usually_constant=True),
         ),
         attrs={"axis": -1, "depth": None},
@@ -420,7 +434,7 @@ OPS = (
         since=11,
         dtypes=ALL,
         ranks=ranks_from(1),
-        operands=(Operand("x"), Param("condition", BOOL)),
+        operands=(Operand("x"), StaticOperand("condition", BOOL)),
         attrs={"axis": None, "condition": None},
         draw=_draw_compress,
         requires=_compress_requires,
@@ -433,7 +447,7 @@ OPS = (
             if call["axis"] is None
             else f"{x}[{':, ' * (call['axis'] % call.x.rank)}{_kept(call)}]"
         ),
-        tf=Spelling(
+        tf=Lowering(
             lambda call, x: f"tf.gather({x}, {_kept(call)}, axis={call['axis']})",
             lambda call: [call["axis"] is not None],
         ),

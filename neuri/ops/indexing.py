@@ -9,8 +9,8 @@ import numpy as np
 from neuri.abstract.arith import nnsmith_max, nnsmith_min
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import ALL, BOOL, I64
-from neuri.abstract.intervals import Undefined, Value
-from neuri.abstract.nonfinite import Takes
+from neuri.abstract.intervals import BoundedValue, Undefined
+from neuri.abstract.nonfinite import NonFiniteSupport
 from neuri.abstract.op import (
     PARAM_DTYPE,
     RESULTS,
@@ -19,9 +19,9 @@ from neuri.abstract.op import (
     Conditions,
     Domain,
     Drawn,
+    Lowering,
     Operand,
-    Param,
-    Spelling,
+    StaticOperand,
 )
 from neuri.abstract.smt_term import choose
 from neuri.abstract.tensor import MAX_RANK, Dim, TensorType
@@ -186,11 +186,11 @@ def _gather_type(call: Call) -> TensorType:
     return call.x.with_shape(shape[:axis] + call.inputs[1].shape + shape[axis + 1 :])
 
 
-def _gather_bounds(call: Call, x: Value, indices: Value) -> Value:
+def _gather_bounds(call: Call, x: BoundedValue, indices: BoundedValue) -> BoundedValue:
     low, high, *_ = _index_range(call)
     if ((indices.lo < low) | (indices.hi > high) | (indices.lo != indices.hi)).any():
         raise Undefined("an index that may be out of range")
-    return ordered(call, x, Value.exactly(indices.dtype, indices.ref))
+    return ordered(call, x, BoundedValue.exactly(indices.dtype, indices.ref))
 
 
 def _torch_gather(call: Call, x: str, indices: str) -> str:
@@ -331,11 +331,11 @@ _PAD = define(
     ranks=ranks_from(1),
     operands=(
         Operand("x"),
-        Param("pads", since=11),
+        StaticOperand("pads", since=11),
         Operand("constant_value", usually_constant=True),
-        Param("axes"),
+        StaticOperand("axes"),
     ),
-    takes=Takes.NAN,
+    takes=NonFiniteSupport.NAN,
     attrs={"pads": None, "axes": None, "mode": "constant", "value": 0},
     sizes={"pads": 0},
     draw=_draw_pad,
@@ -344,8 +344,8 @@ _PAD = define(
     reference=_pad,
     bounds=ordered,
     traits=lambda call: ["axes"] * bool(call["axes"]) + ["crops"] * (min(call["pads"]) < 0),
-    torch=Spelling(_torch_pad, _torch_pad_requires),
-    tf=Spelling(_tf_pad, _tf_pad_requires),
+    torch=Lowering(_torch_pad, _torch_pad_requires),
+    tf=Lowering(_tf_pad, _tf_pad_requires),
     weight=4,
 )
 
@@ -356,7 +356,10 @@ OPS = (
         ranks=ranks_from(1),
         operands=(
             Operand("x"),
-            *[Param(name, since=10, flexible=True) for name in ("starts", "ends", "axes", "steps")],
+            *[
+                StaticOperand(name, since=10, flexible=True)
+                for name in ("starts", "ends", "axes", "steps")
+            ],
         ),
         attrs={"starts": None, "ends": None, "axes": None, "steps": None},
         sizes={"starts": 0, "ends": 0},
@@ -371,7 +374,7 @@ OPS = (
         reference=_slice,
         bounds=ordered,
         traits=lambda call: ["negative step"] * (min(call["steps"] or (1,)) < 0),
-        torch=Spelling(_sliced, lambda call: [min(call["steps"] or (1,)) > 0], view=True),
+        torch=Lowering(_sliced, lambda call: [min(call["steps"] or (1,)) > 0], view=True),
         tf=_sliced,
         **MOVES,
         weight=4,
@@ -396,9 +399,9 @@ OPS = (
         "Split",
         dtypes=ALL,
         ranks=ranks_from(1),
-        operands=(Operand("x"), Param("split", since=13)),
+        operands=(Operand("x"), StaticOperand("split", since=13)),
         attrs={"axis": 0, "split": None, "num_outputs": None, RESULTS: 1},
-        takes=Takes.NAN,
+        takes=NonFiniteSupport.NAN,
         sizes={"split": 1},
         draw=_draw_split,
         requires=_split_requires,
@@ -409,7 +412,7 @@ OPS = (
         reference=_split,
         bounds=ordered,
         weight=3,
-        torch=Spelling(
+        torch=Lowering(
             lambda call, x: f"torch.split({x}, {_split_sizes(call)}, {call['axis']})", view=True
         ),
         tf=lambda call, x: f"tf.split({x}, {_split_sizes(call)}, {call['axis']})",
@@ -425,7 +428,7 @@ OPS = (
         infer=_gather_type,
         reference=lambda call, x, indices: x.take(indices, call["axis"]),
         bounds=_gather_bounds,
-        takes=Takes.NAN,
+        takes=NonFiniteSupport.NAN,
         empty=lambda call: call.x.shape[call["axis"]] > 0,
         torch=_torch_gather,
         # TensorFlow does not count indices from the end.
@@ -440,7 +443,7 @@ OPS = (
         since=18,
         dtypes=ALL,
         ranks=ranks_from(1),
-        operands=(Operand("x"), Param("shape")),
+        operands=(Operand("x"), StaticOperand("shape")),
         attrs={"shape": None, "axes": None},
         sizes={"shape": 1},
         draw=_draw_center,
@@ -459,16 +462,16 @@ OPS = (
         since=14,
         dtypes=ALL,
         ranks=ranks_from(2),
-        operands=(Operand("x"), Param("k")),
+        operands=(Operand("x"), StaticOperand("k")),
         attrs={"k": 0, "upper": 1},
         draw=lambda draw, x: (some_of(draw, {"k": range(-3, 4), "upper": (0, 1)}, 0.7), [x]),
         reference=_trilu,
         **MOVES,
-        torch=Spelling(
+        torch=Lowering(
             lambda call, x: f"{x}.{_triangle(call)}({call['k']})",
             in_place=lambda call, x: f"{x}.{_triangle(call)}_({call['k']})",
         ),
-        tf=Spelling(
+        tf=Lowering(
             lambda call, x: f"tf.experimental.numpy.{_triangle(call)}({x}, {call['k']})",
             lacks=(BOOL,),
         ),

@@ -7,8 +7,8 @@ import numpy as np
 
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import ALL, BOOL, INTEGERS, NUMBERS, DType
-from neuri.abstract.intervals import Value, correctly_rounded
-from neuri.abstract.op import Call, Drawn, Op, Operand, Rule, Spelling
+from neuri.abstract.intervals import BoundedValue, correctly_rounded
+from neuri.abstract.op import Call, Drawn, Lowering, Op, Operand, Rule
 from neuri.abstract.tensor import TensorType
 from neuri.ops._family import always, broadcasting, define, partner_shape, some_of, unary, within
 from neuri.ops._interval_rules import bitwise, hull, ordered
@@ -21,13 +21,13 @@ _FLOAT8_ONLY: dict[str, tuple[Any, ...]] = {"saturate": (1,), "round_mode": ("up
 def _comparison(onnx: str, symbol: str, holds: np.ufunc, fails: np.ufunc, **fields: Any) -> Op:
     """`holds` and `fails` are opposites, except that NaN, an unknown, satisfies neither."""
 
-    def bounds(call: Call, a: Value, b: Value) -> Value:
+    def bounds(call: Call, a: BoundedValue, b: BoundedValue) -> BoundedValue:
         ref = holds(a.ref, b.ref)
         if a.exact and b.exact:
-            return Value.exactly(BOOL, ref)
+            return BoundedValue.exactly(BOOL, ref)
         always = holds(a.lo, b.hi) & holds(a.hi, b.lo)
         never = fails(a.lo, b.hi) & fails(a.hi, b.lo)
-        return Value(BOOL, ref, always, ~never)
+        return BoundedValue(BOOL, ref, always, ~never)
 
     spelt = {"torch": torch_operator(symbol), "tf": f"{{0}} {symbol} {{1}}"}
     return broadcasting(onnx, holds, bounds, NUMBERS, result=BOOL, **(spelt | fields))
@@ -35,7 +35,7 @@ def _comparison(onnx: str, symbol: str, holds: np.ufunc, fails: np.ufunc, **fiel
 
 def _connective(onnx: str, function: np.ufunc, bounds: Rule) -> Op:
     name = function.__name__
-    torch = Spelling(f"torch.{name}({{0}}, {{1}})", in_place=f"{{0}}.{name}_({{1}})")
+    torch = Lowering(f"torch.{name}({{0}}, {{1}})", in_place=f"{{0}}.{name}_({{1}})")
     if name.startswith("logical"):
         tf = f"tf.math.{name}({{0}}, {{1}})"
         return broadcasting(onnx, function, bounds, (BOOL,), weight=6, torch=torch, tf=tf)
@@ -43,11 +43,13 @@ def _connective(onnx: str, function: np.ufunc, bounds: Rule) -> Op:
     return broadcasting(onnx, function, bounds, INTEGERS, since=18, torch=torch, tf=tf)
 
 
-def _equal(call: Call, a: Value, b: Value) -> Value:
+def _equal(call: Call, a: BoundedValue, b: BoundedValue) -> BoundedValue:
     ref = a.ref == b.ref
     if a.exact and b.exact:
-        return Value.exactly(BOOL, ref)
-    return Value(BOOL, ref, (a.lo == b.hi) & (a.hi == b.lo), ~((a.hi < b.lo) | (b.hi < a.lo)))
+        return BoundedValue.exactly(BOOL, ref)
+    return BoundedValue(
+        BOOL, ref, (a.lo == b.hi) & (a.hi == b.lo), ~((a.hi < b.lo) | (b.hi < a.lo))
+    )
 
 
 def _draw_where(draw: Draw, x: TensorType) -> Drawn:
@@ -61,14 +63,14 @@ def _draw_where(draw: Draw, x: TensorType) -> Drawn:
     return {}, [partner(BOOL), *branches]
 
 
-def _where(call: Call, condition: Value, a: Value, b: Value) -> Value:
+def _where(call: Call, condition: BoundedValue, a: BoundedValue, b: BoundedValue) -> BoundedValue:
     if condition.exact:
         return ordered(call, condition, a, b)
     sides = (condition.lo, condition.hi)
     lo, hi = hull(
         [np.where(side, *ends) for side in sides for ends in ((a.lo, b.lo), (a.hi, b.hi))]
     )
-    return Value(a.dtype, np.where(condition.ref, a.ref, b.ref), lo, hi)
+    return BoundedValue(a.dtype, np.where(condition.ref, a.ref, b.ref), lo, hi)
 
 
 def _cast(call: Call, x: Any, like: Any = None) -> Any:
@@ -85,15 +87,15 @@ def _draw_cast_like(draw: Draw, x: TensorType) -> Drawn:
     return some_of(draw, _FLOAT8_ONLY, 0.03), [x, like]
 
 
-def _cast_bounds(call: Call, x: Value, like: Value | None = None) -> Value:
+def _cast_bounds(call: Call, x: BoundedValue, like: BoundedValue | None = None) -> BoundedValue:
     source, target = x.dtype, call.outputs[0].dtype
     if target is BOOL:
-        zero = Value.exactly(source, np.zeros((), x.ref.dtype))
+        zero = BoundedValue.exactly(source, np.zeros((), x.ref.dtype))
         same = _equal(call, x, zero)
         return (
-            Value.exactly(BOOL, ~same.ref)
+            BoundedValue.exactly(BOOL, ~same.ref)
             if x.exact
-            else Value(BOOL, ~same.ref, ~same.hi, ~same.lo)
+            else BoundedValue(BOOL, ~same.ref, ~same.hi, ~same.lo)
         )
     if source.is_integer and target.is_integer:
         # ONNX specifies that the high bits are discarded.
@@ -111,8 +113,8 @@ def _cast_bounds(call: Call, x: Value, like: Value | None = None) -> Value:
 def _test(onnx: str, function: Callable[..., Any], **fields: Any) -> Op:
     """One that no finite number passes."""
 
-    def bounds(call: Call, x: Value) -> Value:
-        return Value.exactly(BOOL, call.apply(x.ref)).only_where(x.determined())
+    def bounds(call: Call, x: BoundedValue) -> BoundedValue:
+        return BoundedValue.exactly(BOOL, call.apply(x.ref)).only_where(x.determined())
 
     return unary(onnx, function, bounds, infer=lambda call: call.x._replace(dtype=BOOL), **fields)
 
@@ -131,7 +133,7 @@ def _draw_shift(draw: Draw, x: TensorType) -> Drawn:
     return {"direction": draw.pick(("LEFT", "RIGHT"))}, [x, amounts]
 
 
-def _shift_bounds(call: Call, x: Value, y: Value) -> Value:
+def _shift_bounds(call: Call, x: BoundedValue, y: BoundedValue) -> BoundedValue:
     """ONNX settles a shift by the type's width or more only from opset 28 on, and C++ never."""
     value, bits = bitwise(call, x, y), 8 * x.dtype.numpy.itemsize
     return value.only_where(np.broadcast_to((y.lo >= 0) & (y.hi < bits), value.ref.shape))
@@ -182,7 +184,7 @@ OPS = (
         _where,
         ALL,
         since=9,
-        lead=1,
+        primary_input=1,
         operands=(Operand("condition"), Operand("x"), Operand("y")),
         draw=_draw_where,
         weight=4,
@@ -199,7 +201,7 @@ OPS = (
         reference=_cast,
         bounds=_cast_bounds,
         weight=5,
-        torch=Spelling("{0}.to(torch.{to})", view=None),
+        torch=Lowering("{0}.to(torch.{to})", view=None),
         tf="tf.cast({0}, tf.{to})",
     ),
     define(
@@ -215,7 +217,7 @@ OPS = (
         bounds=_cast_bounds,
         empty=always,
         weight=1,
-        torch=Spelling("{0}.type_as({1})", view=None),
+        torch=Lowering("{0}.type_as({1})", view=None),
         tf="tf.cast({0}, {1}.dtype)",
     ),
     _test("IsNaN", np.isnan, since=9, torch="torch.isnan({0})", tf="tf.math.is_nan({0})"),
@@ -224,10 +226,10 @@ OPS = (
         _is_inf,
         since=10,
         choices={"detect_negative": (1, 0), "detect_positive": (1, 0)},
-        torch=Spelling(
+        torch=Lowering(
             _torch_is_inf, lambda call: [call["detect_negative"] or call["detect_positive"]]
         ),
-        tf=Spelling(
+        tf=Lowering(
             "tf.math.is_inf({0})", lambda call: [call["detect_negative"], call["detect_positive"]]
         ),
     ),

@@ -7,8 +7,8 @@ import numpy as np
 
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import F32, FLOATS
-from neuri.abstract.intervals import Value, rounded
-from neuri.abstract.op import RESULTS, Call, Conditions, Drawn, Op, Operand, Rule, Spelling
+from neuri.abstract.intervals import BoundedValue, rounded
+from neuri.abstract.op import RESULTS, Call, Conditions, Drawn, Lowering, Op, Operand, Rule
 from neuri.abstract.tensor import TensorType
 from neuri.ops import _nondifferentiable
 from neuri.ops._family import (
@@ -41,12 +41,14 @@ def _normalization(onnx: str, bounds: Rule, **fields: Any) -> Op:
     return define(onnx, dtypes=FLOATS, reference=reference_of(bounds), bounds=bounds, **fields)
 
 
-def _steep(statistics: Callable[[Call, Value], Standardised]) -> Rule:
-    def steepness(call: Call, x: Value, scale: Value | None = None, *bias: Value) -> float:
+def _steep(statistics: Callable[[Call, BoundedValue], Standardised]) -> Rule:
+    def grad_scale(
+        call: Call, x: BoundedValue, scale: BoundedValue | None = None, *bias: BoundedValue
+    ) -> float:
         found, factor = statistics(call, x), np.max(scale.magnitude()) if scale else 1.0
         return float(np.max([1.0, np.max(found.inverse.hi * (1 + found.reach)) * max(factor, 1.0)]))
 
-    return steepness
+    return grad_scale
 
 
 def _draw_stashed(draw: Draw) -> dict[str, Any]:
@@ -79,17 +81,19 @@ def _layer_types(call: Call) -> Any:
     return [call.x, statistic, statistic][: call[RESULTS]] if call[RESULTS] > 1 else call.x
 
 
-def _layer_statistics(call: Call, x: Value) -> Standardised:
+def _layer_statistics(call: Call, x: BoundedValue) -> Standardised:
     return standardised(x, _trailing(call), call["epsilon"], call.op.onnx == "LayerNormalization")
 
 
-def _layer(call: Call, x: Value, scale: Value, bias: Value | None = None) -> list[Value]:
+def _layer(
+    call: Call, x: BoundedValue, scale: BoundedValue, bias: BoundedValue | None = None
+) -> list[BoundedValue]:
     found = _layer_statistics(call, x)
     statistics = [rounded(F32, v.ref, v.lo, v.hi, 1) for v in (found.mean, found.inverse)]
     return [affine(found, scale, bias), *statistics][: call[RESULTS]]
 
 
-def _root_mean_square(call: Call, x: Value, scale: Value) -> Value:
+def _root_mean_square(call: Call, x: BoundedValue, scale: BoundedValue) -> BoundedValue:
     return affine(_layer_statistics(call, x), scale)
 
 
@@ -139,11 +143,11 @@ def _split(call: Call) -> tuple[int, ...]:
     return _groups(call), call.x.shape[1] // _groups(call), -1
 
 
-def _group_statistics(call: Call, x: Value) -> Standardised:
+def _group_statistics(call: Call, x: BoundedValue) -> Standardised:
     return standardised(reshaped(x, (len(x.ref), *_split(call))), (2, 3), call["epsilon"])
 
 
-def _grouped(call: Call, x: Value, scale: Value, bias: Value) -> Value:
+def _grouped(call: Call, x: BoundedValue, scale: BoundedValue, bias: BoundedValue) -> BoundedValue:
     scale, bias = reshaped(scale, _split(call)), reshaped(bias, _split(call))
     return reshaped(affine(_group_statistics(call, x), scale, bias), x.ref.shape)
 
@@ -174,19 +178,19 @@ def _mean_variance_requires(call: Call) -> Conditions:
     yield call.opset >= 29 or ("axes" in call.attrs and call.x.dtype is F32)
 
 
-def _mean_variance(call: Call, x: Value) -> Value:
+def _mean_variance(call: Call, x: BoundedValue) -> BoundedValue:
     """ONNX adds its epsilon to the standard deviation, and ONNX Runtime to the variance."""
     axes = normal_axes(call["axes"], call.x.rank)
     one = standardised(x, axes, 0.0, outside=call["epsilon"]).result
     other = standardised(x, axes, call["epsilon"]).result
-    return Value(x.dtype, one.ref, *hull([one.lo, one.hi, other.lo, other.hi]))
+    return BoundedValue(x.dtype, one.ref, *hull([one.lo, one.hi, other.lo, other.hi]))
 
 
 def _norm(call: Call, x: Any) -> Any:
     return np.linalg.norm(x, call["p"], call["axis"], keepdims=True)
 
 
-def _lp(call: Call, x: Value) -> Value:
+def _lp(call: Call, x: BoundedValue) -> BoundedValue:
     size, norm, count = x.magnitude(), _norm(call, x.ref), x.ref.shape[call["axis"]]
     ref = np.where(norm == 0, 0.0, x.ref / norm)
     least = _norm(call, np.maximum(np.abs(x.ref) - x.radius(), 0)) - (count * x.dtype.tiny) ** 0.5
@@ -205,7 +209,7 @@ def _local_divisor(call: Call, x: Any) -> Any:
     return (call["bias"] + call["alpha"] / size * squares) ** call["beta"]
 
 
-def _local_response(call: Call, x: Value) -> Value:
+def _local_response(call: Call, x: BoundedValue) -> BoundedValue:
     dtype, size = x.dtype, x.magnitude()
     divisors = [
         _local_divisor(call, end) for end in (np.maximum(np.abs(x.ref) - x.radius(), 0), size)
@@ -239,14 +243,14 @@ OPS = (
         attrs=_STASHED | {"axis": -1, RESULTS: 1},
         draw=_draw_layer,
         requires=_layer_requires,
-        steepness=_steep(_layer_statistics),
+        grad_scale=_steep(_layer_statistics),
         infer=_layer_types,
         traits=lambda call: (
             ["statistics"] * (call[RESULTS] > 1) + ["bias"] * (len(call.inputs) > 2)
         ),
         weight=3,
-        torch=Spelling(_torch_layer, _plain_affine),
-        tf=Spelling(
+        torch=Lowering(_torch_layer, _plain_affine),
+        tf=Lowering(
             lambda call, x, *others: _tf_standardised(x, _trailing(call), call["epsilon"], *others),
             _plain_affine,
         ),
@@ -260,8 +264,8 @@ OPS = (
         attrs=_STASHED | {"axis": -1},
         draw=lambda draw, x: _draw_layer(draw, x, centred=False),
         requires=_layer_requires,
-        steepness=_steep(_layer_statistics),
-        torch=Spelling(_torch_layer, _plain_affine),
+        grad_scale=_steep(_layer_statistics),
+        torch=Lowering(_torch_layer, _plain_affine),
         tf=lambda call, x, scale: (
             f"{x} * tf.math.rsqrt(tf.reduce_mean(tf.square({x}), {list(_trailing(call))}, True)"
             f" + {call['epsilon']}) * {scale}"
@@ -275,8 +279,8 @@ OPS = (
         attrs={"epsilon": _EPSILONS[0]},
         draw=lambda draw, x: (some_of(draw, {"epsilon": _EPSILONS}), _with_vectors(x)),
         requires=_grouped_requires,
-        steepness=_steep(_group_statistics),
-        torch=Spelling("F.instance_norm({0}, weight={1}, bias={2}, eps={epsilon})", _several_each),
+        grad_scale=_steep(_group_statistics),
+        torch=Lowering("F.instance_norm({0}, weight={1}, bias={2}, eps={epsilon})", _several_each),
         tf=_tf_grouped,
     ),
     _normalization(
@@ -289,8 +293,8 @@ OPS = (
         sizes={"num_groups": 1},
         draw=_draw_grouped,
         requires=_grouped_requires,
-        steepness=_steep(_group_statistics),
-        torch=Spelling("F.group_norm({0}, {num_groups}, {1}, {2}, {epsilon})", _several_each),
+        grad_scale=_steep(_group_statistics),
+        torch=Lowering("F.group_norm({0}, {num_groups}, {1}, {2}, {epsilon})", _several_each),
         tf=_tf_grouped,
     ),
     _normalization(
@@ -301,7 +305,7 @@ OPS = (
         attrs={"axes": (0, 2, 3), "epsilon": single(1e-9)[0]},
         draw=_draw_mean_variance,
         requires=_mean_variance_requires,
-        steepness=_steep(
+        grad_scale=_steep(
             lambda call, x: standardised(x, normal_axes(call["axes"], call.x.rank), 0)
         ),
         weight=1,
@@ -315,8 +319,8 @@ OPS = (
         attrs={"axis": -1, "p": 2},
         draw=lambda draw, x: (some_of(draw, {"axis": (draw.axis(x.rank),), "p": (1, 2)}), [x]),
         requires=lambda call: [*one_axis(call), call["p"] in (1, 2)],
-        kinks=_nondifferentiable.at([0.0]),
-        steepness=lambda call, x: 1 + 1 / _norm(call, x.ref).min(),
+        nondifferentiable=_nondifferentiable.at([0.0]),
+        grad_scale=lambda call, x: 1 + 1 / _norm(call, x.ref).min(),
         weight=1,
         torch="F.normalize({0}, {p}, {axis}, eps=0)",
         tf="{0} / tf.norm({0}, {p}, {axis}, keepdims=True)",
@@ -331,11 +335,11 @@ OPS = (
         work=lambda call: call.x.shape[1],
         traits=lambda call: ["even size"] * (call["size"] % 2 == 0),
         # PyTorch puts an even window's extra channel on the other side.
-        torch=Spelling(
+        torch=Lowering(
             "F.local_response_norm({0}, {size}, {alpha}, {beta}, {bias})",
             lambda call: [call["size"] % 2 == 1, call.x.dtype.eps < 1e-6 or call.x.rank == 3],
         ),
-        tf=Spelling(
+        tf=Lowering(
             _tf_local, lambda call: [call["size"] % 2 == 1, call.x.rank == 4, call.x.dtype is F32]
         ),
     ),

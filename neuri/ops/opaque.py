@@ -7,7 +7,7 @@ import numpy as np
 
 from neuri.abstract.dtypes import ALL, DType
 from neuri.abstract.graph import Graph, InvalidGraph
-from neuri.abstract.intervals import TOLERANCES, Value
+from neuri.abstract.intervals import TOLERANCES, BoundedValue
 from neuri.abstract.op import Call, Op
 from neuri.abstract.tensor import Array, TensorType
 
@@ -31,7 +31,7 @@ def opaque_types(graph: Graph) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def summary(value: Value | None) -> tuple[float, ...]:
+def summary(value: BoundedValue | None) -> tuple[float, ...]:
     if value is None:
         return ()
     data = np.nan_to_num(value.ref.astype(np.float64).ravel(), posinf=0, neginf=0)
@@ -43,17 +43,17 @@ def _types(call: Call) -> list[TensorType]:
     return [TensorType(DType(x.dtype.name), x.shape) for x in call["observed"].results]
 
 
-def _around(tensor: TensorType, data: Array, is_known: bool) -> Value:
-    value = Value.given(tensor.dtype, data).only_where(np.full(data.shape, is_known))
+def _around(tensor: TensorType, data: Array, is_known: bool) -> BoundedValue:
+    value = BoundedValue.given(tensor.dtype, data).only_where(np.full(data.shape, is_known))
     if tensor.dtype not in TOLERANCES:
         return value
     relative, absolute = TOLERANCES[tensor.dtype]
     size = np.where(np.isfinite(value.ref), np.abs(value.ref), 0.0)
     slack = relative * size + absolute * max(size.max(initial=0.0), 1.0)
-    return Value(tensor.dtype, value.ref, value.lo - slack, value.hi + slack)
+    return BoundedValue(tensor.dtype, value.ref, value.lo - slack, value.hi + slack)
 
 
-def _bounds(call: Call, *values: Value | None) -> list[Value]:
+def _bounds(call: Call, *values: BoundedValue | None) -> list[BoundedValue]:
     observed = call["observed"]
     for value, then in zip(values, observed.operands, strict=True):
         if len(now := summary(value)) != len(then) or not np.allclose(now, then, 1e-3, 1e-6):
@@ -76,7 +76,7 @@ def opaque(name: str) -> Op:
         dtypes=ALL,
         ranks=_ANY_RANK,
         # Its first operand may be omitted, and its last never is.
-        lead=-1,
+        primary_input=-1,
         reference=lambda call, *arrays: list(call["observed"].results),
         empty=lambda call: True,
         **fields,

@@ -8,8 +8,8 @@ import numpy as np
 
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import BF16, F16, F64, FLOATS, I8, I64, U8
-from neuri.abstract.intervals import Value, rounded
-from neuri.abstract.op import RESULTS, Call, Conditions, Drawn, Op, Rule, Spelling
+from neuri.abstract.intervals import BoundedValue, rounded
+from neuri.abstract.op import RESULTS, Call, Conditions, Drawn, Lowering, Op, Rule
 from neuri.abstract.tensor import Dim, TensorType
 from neuri.ops import _nondifferentiable
 from neuri.ops._family import define, ranks_from, some_of
@@ -72,15 +72,15 @@ def _winners(call: Call, lo: Any, hi: Any) -> tuple[Any, Any]:
     return np.where(may_win, numbers, call.x.size).min(kernel), (numbers * may_win).max(kernel)
 
 
-def _max_pool_bounds(call: Call, x: Value) -> Any:
+def _max_pool_bounds(call: Call, x: BoundedValue) -> Any:
     """ONNX does not say which of equal elements an index is for."""
     ref = _maxima(call, x.ref)
-    maxima = Value(
+    maxima = BoundedValue(
         x.dtype, ref, *([ref, ref] if x.exact else [_maxima(call, e) for e in (x.lo, x.hi)])
     )
     if call[RESULTS] == 1:
         return maxima
-    return [maxima, Value(I64, _winners(call, x.ref, x.ref)[0], *_winners(call, x.lo, x.hi))]
+    return [maxima, BoundedValue(I64, _winners(call, x.ref, x.ref)[0], *_winners(call, x.lo, x.hi))]
 
 
 def _pooled_types(call: Call) -> Any:
@@ -91,7 +91,7 @@ def _pooled_types(call: Call) -> Any:
 def _lp(total: Callable[[Call, Any], Any], count: Callable[[Call], Any]) -> Rule:
     """The p-th root of a `total` of powers."""
 
-    def bounds(call: Call, x: Value) -> Value:
+    def bounds(call: Call, x: BoundedValue) -> BoundedValue:
         dtype, power, terms = x.dtype, call["p"], count(call)
         sizes = (np.abs(x.ref), np.maximum(np.abs(x.ref) - x.radius(), 0), x.magnitude())
         ref, low, high = (total(call, size**power) for size in sizes)
@@ -126,7 +126,7 @@ def _average_pool(call: Call, x: Any) -> Any:
 _window_mean = summing(_kernel_area, mean=True)
 
 
-def _average_pool_bounds(call: Call, x: Value) -> Value:
+def _average_pool_bounds(call: Call, x: BoundedValue) -> BoundedValue:
     """Whether `count_include_pad` counts what a last window covers beyond the padding is open.
 
     ONNX's own test counts it. ONNX Runtime, TVM and the reference here do not. Either is right.
@@ -136,7 +136,7 @@ def _average_pool_bounds(call: Call, x: Value) -> Value:
         return value
     share = _divisors(call) / _kernel_area(call)
     lo, hi = hull([value.lo, value.hi, value.lo * share, value.hi * share])
-    return Value(x.dtype, value.ref, lo, hi)
+    return BoundedValue(x.dtype, value.ref, lo, hi)
 
 
 _TORCH_LACKS = {
@@ -208,8 +208,8 @@ def _pooling(onnx: str, name: str, choices: dict[str, tuple[int, ...]], **fields
 
     def spelt(count: int) -> dict[str, Any]:
         lacks = _TORCH_LACKS.get((onnx, count), ())
-        torch = Spelling(_torch_pool, _torch_pool_requires, lacks)
-        tf = Spelling(_tf_pool, _tf_pool_requires, (F16, F64, I8, U8) * (count == 3))
+        torch = Lowering(_torch_pool, _torch_pool_requires, lacks)
+        tf = Lowering(_tf_pool, _tf_pool_requires, (F16, F64, I8, U8) * (count == 3))
         return (
             {"torch": torch, "tf": tf}
             if onnx != "LpPool"
@@ -268,7 +268,7 @@ OPS = (
         dtypes=(*FLOATS, I8, U8),
         reference=_max_pool,
         bounds=_max_pool_bounds,
-        kinks=_nondifferentiable.ties,
+        nondifferentiable=_nondifferentiable.ties,
         weight=6,
     ),
     *_pooling(
@@ -288,9 +288,9 @@ OPS = (
         dtypes=FLOATS,
         reference=reference_of(_window_norm),
         bounds=_window_norm,
-        kinks=_nondifferentiable.at([0.0]),
+        nondifferentiable=_nondifferentiable.at([0.0]),
     ),
-    _global_pooling("GlobalMaxPool", np.max, ordered, kinks=_nondifferentiable.ties),
+    _global_pooling("GlobalMaxPool", np.max, ordered, nondifferentiable=_nondifferentiable.ties),
     _global_pooling("GlobalAveragePool", np.mean, summing(_spatial_size, mean=True)),
     define(
         "GlobalLpPool",
@@ -301,7 +301,7 @@ OPS = (
         infer=_pooled_wholly,
         reference=reference_of(_global_norm),
         bounds=_global_norm,
-        kinks=_nondifferentiable.at([0.0]),
+        nondifferentiable=_nondifferentiable.at([0.0]),
         weight=1,
         torch=lambda call, x: (
             f"torch.linalg.vector_norm({x}, {call['p']}, {list(range(2, call.x.rank))}, True)"

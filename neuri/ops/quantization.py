@@ -7,8 +7,8 @@ import numpy as np
 
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import F16, F32, F64, I8, I16, I32, U8, DType
-from neuri.abstract.intervals import Value, rounded
-from neuri.abstract.op import Attrs, Call, Conditions, Domain, Drawn, Op, Operand, Spelling
+from neuri.abstract.intervals import BoundedValue, rounded
+from neuri.abstract.op import Attrs, Call, Conditions, Domain, Drawn, Lowering, Op, Operand
 from neuri.abstract.tensor import Shape, TensorType
 from neuri.ops import convolution, matmul
 from neuri.ops._family import define, one_axis, replaced, some_of
@@ -61,7 +61,7 @@ def _spread(call: Call, data: Any) -> Any:
     return data.reshape((-1,) + (1,) * (call.x.rank - 1 - axis))
 
 
-def _ends(call: Call, value: Value | None) -> list[Any]:
+def _ends(call: Call, value: BoundedValue | None) -> list[Any]:
     parts = (value.ref, value.lo, value.hi) if value else (np.zeros(()),) * 3
     return [_spread(call, part.astype(np.float64)) for part in parts]
 
@@ -84,17 +84,19 @@ def _quantized_type(call: Call) -> TensorType:
     return TensorType(zero.dtype if zero else call["output_dtype"] or U8, call.x.shape)
 
 
-def _to_steps(dtype: DType, quotient: Value, zero: list[Any]) -> Value:
+def _to_steps(dtype: DType, quotient: BoundedValue, zero: list[Any]) -> BoundedValue:
     ref, lo, hi = (
         np.clip(np.rint(np.nan_to_num(end)) + shift, dtype.lowest, dtype.highest).astype(
             dtype.numpy
         )
         for end, shift in zip((quotient.ref, quotient.lo, quotient.hi), zero, strict=True)
     )
-    return Value(dtype, ref, lo, hi).only_where(quotient.determined())
+    return BoundedValue(dtype, ref, lo, hi).only_where(quotient.determined())
 
 
-def _quantize(call: Call, x: Value, scale: Value, zero: Value | None = None) -> Value:
+def _quantize(
+    call: Call, x: BoundedValue, scale: BoundedValue, zero: BoundedValue | None = None
+) -> BoundedValue:
     step, *steps = _ends(call, scale)
     lo, hi = hull([end / divisor for end in (x.lo, x.hi) for divisor in steps])
     # Multiplying by the reciprocal is as good as dividing.
@@ -109,7 +111,9 @@ def _draw_dequantize(draw: Draw, x: TensorType) -> Drawn:
     return attrs, [x, TensorType(dtype, shape), *[x.with_shape(shape)] * draw.chance(0.8)]
 
 
-def _dequantize(call: Call, x: Value, scale: Value, zero: Value | None = None) -> Value:
+def _dequantize(
+    call: Call, x: BoundedValue, scale: BoundedValue, zero: BoundedValue | None = None
+) -> BoundedValue:
     (step, *steps), (shift, low, high) = _ends(call, scale), _ends(call, zero)
     lo, hi = hull([end * factor for end in (x.lo - high, x.hi - low) for factor in steps])
     # It may scale the two terms apart.
@@ -128,14 +132,14 @@ def _clamped(call: Call, template: str, *names: str) -> str:
     return template.format(*names, dtype=dtype, low=dtype.lowest, high=dtype.highest)
 
 
-def _dynamic_quantize(call: Call, x: Value) -> list[Value]:
+def _dynamic_quantize(call: Call, x: BoundedValue) -> list[BoundedValue]:
     def span(lows: Any, highs: Any) -> Any:
         return (max(highs.max(), 0.0) - min(lows.min(), 0.0)) / U8.highest
 
     scale = rounded(F32, span(x.ref, x.ref), span(x.hi, x.lo), span(x.lo, x.hi), 2)
     scale = scale.only_where(np.asarray((scale.lo > 0) & x.determined().all()))
 
-    def divided(ref: Any, *ends: Any) -> Value:
+    def divided(ref: Any, *ends: Any) -> BoundedValue:
         lo, hi = hull([end / step for end in ends for step in (scale.lo, scale.hi)])
         return rounded(F32, ref / scale.ref, lo, hi, 2)
 
@@ -163,12 +167,14 @@ def _integer_product(onnx: str, like: Op, **fields: Any) -> Op:
         yield all(zero is None or zero.shape in ((), (1,)) for zero in call.inputs[2:])
         yield from like.requires(plain(call))
 
-    def bounds(call: Call, a: Value, b: Value, *zeros: Value | None) -> Value:
+    def bounds(
+        call: Call, a: BoundedValue, b: BoundedValue, *zeros: BoundedValue | None
+    ) -> BoundedValue:
         shifts = [0 if zero is None else zero.ref.item() for zero in (*zeros, None, None)]
         centred = [x.ref.astype(np.int32) - shift for x, shift in zip((a, b), shifts, strict=False)]
         ref = np.asarray(plain(call).apply(*centred)).astype(np.int32)
         known = all(value is None or (value.lo == value.hi).all() for value in (a, b, *zeros))
-        return Value.exactly(I32, ref).only_where(np.full(ref.shape, known))
+        return BoundedValue.exactly(I32, ref).only_where(np.full(ref.shape, known))
 
     return define(
         onnx,
@@ -189,7 +195,7 @@ def _integer_product(onnx: str, like: Op, **fields: Any) -> Op:
     )
 
 
-def _widened(template: str, product: str) -> Spelling:
+def _widened(template: str, product: str) -> Lowering:
     def text(call: Call, a: str, b: str, *zeros: str | None) -> str:
         operands = [
             f"({template.format(x)} - {template.format(zero)})" if zero else template.format(x)
@@ -197,7 +203,7 @@ def _widened(template: str, product: str) -> Spelling:
         ]
         return product.format(*operands)
 
-    return Spelling(text, lambda call: [min(tensor.rank for tensor in call.inputs[:2]) > 1])
+    return Lowering(text, lambda call: [min(tensor.rank for tensor in call.inputs[:2]) > 1])
 
 
 OPS = (
@@ -218,13 +224,13 @@ OPS = (
         reference=reference_of(_quantize),
         bounds=_quantize,
         traits=_traits,
-        torch=Spelling(
+        torch=Lowering(
             lambda call, *names: _clamped(
                 call, "(({0} / {1}).round() + {2}).clamp({low}, {high}).to(torch.{dtype})", *names
             ),
             _per_tensor,
         ),
-        tf=Spelling(
+        tf=Lowering(
             lambda call, *names: _clamped(
                 call,
                 "tf.saturate_cast(tf.round({0} / {1}) + tf.cast({2}, tf.float32), tf.{dtype})",
@@ -250,8 +256,8 @@ OPS = (
         bounds=_dequantize,
         traits=_traits,
         weight=6,
-        torch=Spelling("({0}.int() - {2}.int()) * {1}", _per_tensor),
-        tf=Spelling("(tf.cast({0}, tf.float32) - tf.cast({2}, tf.float32)) * {1}", _per_tensor),
+        torch=Lowering("({0}.int() - {2}.int()) * {1}", _per_tensor),
+        tf=Lowering("(tf.cast({0}, tf.float32) - tf.cast({2}, tf.float32)) * {1}", _per_tensor),
     ),
     define(
         "DynamicQuantizeLinear",

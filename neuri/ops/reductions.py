@@ -8,9 +8,9 @@ import numpy as np
 
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import BOOL, FLOATS, I8, INTEGERS, U8, WIDE_NUMBERS, DType
-from neuri.abstract.intervals import Value, rounded
-from neuri.abstract.nonfinite import Takes
-from neuri.abstract.op import Call, Drawn, Op, Operand, Param, Rule, Spelling
+from neuri.abstract.intervals import BoundedValue, rounded
+from neuri.abstract.nonfinite import NonFiniteSupport
+from neuri.abstract.op import Call, Drawn, Lowering, Op, Operand, Rule, StaticOperand
 from neuri.abstract.tensor import TensorType
 from neuri.ops import _nondifferentiable
 from neuri.ops._family import define, normal_axes, reduced, some_of, valid_axes
@@ -73,7 +73,7 @@ def _reduction(
     return define(
         onnx,
         dtypes=dtypes,
-        operands=(Operand("x"), Param("axes", since=axes_since)),
+        operands=(Operand("x"), StaticOperand("axes", since=axes_since)),
         attrs={"axes": None, "keepdims": 1, "noop_with_empty_axes": 0},
         draw=draw_axes,
         requires=lambda call: [
@@ -97,10 +97,10 @@ def _mean(call: Call, x: Any) -> Any:
     return total / count if x.dtype.kind == "f" else (total - np.fmod(total, count)) // count
 
 
-def _integer_mean(call: Call, x: Value) -> Value:
+def _integer_mean(call: Call, x: BoundedValue) -> BoundedValue:
     """ONNX does not say which way a mean of integers rounds."""
     total, count = _sum(call, x.ref), _count(call)
-    value = Value(x.dtype, _mean(call, x.ref), total // count, -(-total // count))
+    value = BoundedValue(x.dtype, _mean(call, x.ref), total // count, -(-total // count))
     return value.only_where(_sum(call, integer_magnitude(x)) < x.dtype.highest)
 
 
@@ -108,13 +108,13 @@ def _sum_square(call: Call, x: Any) -> Any:
     return _sum(call, x * x)
 
 
-def _l2_norm(call: Call, x: Value) -> Value:
+def _l2_norm(call: Call, x: BoundedValue) -> BoundedValue:
     squares = Call(_SUM_SQUARE, call.attrs, call.inputs, call.opset).evaluate([x])[0]
     lo, hi = np.sqrt(np.maximum(squares.lo, 0.0)), np.sqrt(squares.hi)
     return rounded(x.dtype, call.apply(x.ref), lo, hi, ulps=2)
 
 
-def _log_sum(call: Call, x: Value) -> Value:
+def _log_sum(call: Call, x: BoundedValue) -> BoundedValue:
     total = Call(_SUM, call.attrs, call.inputs, call.opset).evaluate([x])[0]
     lo, hi = np.log(np.where(total.lo > 0, total.lo, np.nan)), np.log(total.hi)
     return rounded(x.dtype, np.log(total.ref), lo, hi, LIBRARY_ULPS, 2 * x.dtype.eps)
@@ -126,7 +126,7 @@ def _log_sum_exp(call: Call, x: Any) -> Any:
     return logarithm + top.reshape(logarithm.shape)
 
 
-def _log_sum_exp_bounds(call: Call, x: Value) -> Value:
+def _log_sum_exp_bounds(call: Call, x: BoundedValue) -> BoundedValue:
     count, dtype = _count(call), x.dtype
     largest = _over(np.maximum, call, x.magnitude())
     slack = growth(count, dtype) + (2 * LIBRARY_ULPS + largest) * dtype.eps
@@ -138,17 +138,17 @@ def _log_sum_exp_bounds(call: Call, x: Value) -> Value:
     )
 
 
-def _torch(text: str | Callable[[Call], str], **fields: Any) -> Spelling:
+def _torch(text: str | Callable[[Call], str], **fields: Any) -> Lowering:
     """`text` has the fields {x}, {axes}, {keep} and {dtype}, the last only for integers."""
 
-    def spell(call: Call, x: str) -> str:
+    def emit(call: Call, x: str) -> str:
         # PyTorch widens the sum or product of integers unless it is told not to.
         dtype = f", dtype=torch.{call.x.dtype}" * call.x.dtype.is_integer
         template = text(call) if callable(text) else text
         return template.format(x=x, axes=list(_axes(call)), keep=_keep(call), dtype=dtype)
 
     # To PyTorch, no axes means all of them.
-    return Spelling(spell, lambda call: [bool(_axes(call)) or not call.x.rank], **fields)
+    return Lowering(emit, lambda call: [bool(_axes(call)) or not call.x.rank], **fields)
 
 
 def _keep(call: Call) -> bool:
@@ -173,8 +173,8 @@ def _extremum(onnx: str, function: np.ufunc, name: str, for_bool: str) -> Op:
         lambda call, x: _over(function, call, x),
         ordered,
         (*WIDE_NUMBERS, I8, U8, BOOL),
-        kinks=_nondifferentiable.ties,
-        takes=Takes.INFINITE,
+        nondifferentiable=_nondifferentiable.ties,
+        takes=NonFiniteSupport.INFINITE,
         torch=_torch(f"{{x}}.a{name}({{axes}}, {{keep}})"),
         tf=_tf(f"reduce_{name}", for_bool=for_bool),
     )
@@ -236,7 +236,7 @@ OPS = (
         summing(_count),
         plain=False,
         has_identity=True,
-        kinks=_nondifferentiable.at([0.0]),
+        nondifferentiable=_nondifferentiable.at([0.0]),
         torch=_torch("{x}.abs().sum({axes}, {keep}{dtype})"),
         tf=_tf("reduce_sum", "tf.abs({})"),
     ),
@@ -247,7 +247,7 @@ OPS = (
         FLOATS,
         has_identity=True,
         plain=False,
-        kinks=_nondifferentiable.at([0.0]),
+        nondifferentiable=_nondifferentiable.at([0.0]),
         torch=_torch("torch.linalg.vector_norm({x}, 2, {axes}, {keep})"),
         tf=_tf("math.reduce_euclidean_norm"),
     ),

@@ -7,7 +7,7 @@ import numpy as np
 
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import ALL
-from neuri.abstract.op import Call, Conditions, Drawn, Op, Operand, Param, Spelling
+from neuri.abstract.op import Call, Conditions, Drawn, Lowering, Op, Operand, StaticOperand
 from neuri.abstract.tensor import MAX_RANK, Shape, TensorType
 from neuri.ops._family import (
     MOVES,
@@ -204,8 +204,8 @@ def _torch_space_to_depth(call: Call, x: str) -> str:
     return f"{x}.reshape({split}).permute(0, 3, 5, 1, 2, 4).reshape({output_shape(call)})"
 
 
-def _tf_blocks(function: str) -> Spelling:
-    return Spelling(
+def _tf_blocks(function: str) -> Lowering:
+    return Lowering(
         lambda call, x: channels_last(
             call, x, lambda t: f"tf.nn.{function}({t}, {call['blocksize']})"
         ),
@@ -214,14 +214,14 @@ def _tf_blocks(function: str) -> Spelling:
 
 
 _RESHAPED = {
-    "torch": Spelling(lambda call, x: f"{x}.reshape({output_shape(call)})", view=None),
+    "torch": Lowering(lambda call, x: f"{x}.reshape({output_shape(call)})", view=None),
     "tf": lambda call, x: f"tf.reshape({x}, {output_shape(call)})",
 }
 
 OPS = (
     _movement(
         "Reshape",
-        operands=(Operand("x"), Param("shape")),
+        operands=(Operand("x"), StaticOperand("shape")),
         attrs={"shape": None, "allowzero": 0},
         sizes={"shape": 1},
         draw=_draw_reshape,
@@ -242,12 +242,12 @@ OPS = (
     _movement(
         "Squeeze",
         ranks=ranks_from(1),
-        operands=(Operand("x"), Param("axes", since=13)),
+        operands=(Operand("x"), StaticOperand("axes", since=13)),
         attrs={"axes": None},
         draw=_draw_squeeze,
         requires=_squeeze_requires,
         infer=_squeeze_type,
-        torch=Spelling(
+        torch=Lowering(
             lambda call, x: f"{x}.squeeze({list(_squeezed_axes(call)) or ''})", view=True
         ),
         tf=lambda call, x: f"tf.squeeze({x}, {list(_squeezed_axes(call))})",
@@ -256,12 +256,12 @@ OPS = (
     _movement(
         "Unsqueeze",
         ranks=range(MAX_RANK),
-        operands=(Operand("x"), Param("axes", since=13)),
+        operands=(Operand("x"), StaticOperand("axes", since=13)),
         attrs={"axes": None},
         draw=_draw_unsqueeze,
         requires=lambda call: [valid_axes(call["axes"], call.x.rank + len(call["axes"]))],
         infer=_unsqueeze_type,
-        torch=Spelling(_unsqueezed, view=True),
+        torch=Lowering(_unsqueezed, view=True),
         tf=_unsqueezed,
     ),
     _movement(
@@ -275,27 +275,27 @@ OPS = (
         ],
         infer=lambda call: call.x.with_shape([call.x.shape[axis] for axis in _permutation(call)]),
         weight=7,
-        torch=Spelling(lambda call, x: f"{x}.permute({list(_permutation(call))})", view=True),
+        torch=Lowering(lambda call, x: f"{x}.permute({list(_permutation(call))})", view=True),
         tf=lambda call, x: f"tf.transpose({x}, {list(_permutation(call))})",
     ),
     _movement(
         "Expand",
         lambda call, x: np.broadcast_to(x, call.outputs[0].shape),
         since=8,
-        operands=(Operand("x"), Param("shape")),
+        operands=(Operand("x"), StaticOperand("shape")),
         attrs={"shape": None},
         sizes={"shape": 1},
         draw=_draw_expand,
         requires=lambda call: broadcastable(call.x.shape, call["shape"]),
         infer=lambda call: call.x.with_shape(broadcast(call.x.shape, call["shape"])),
-        torch=Spelling(lambda call, x: f"{x}.expand({output_shape(call)})", view=True),
+        torch=Lowering(lambda call, x: f"{x}.expand({output_shape(call)})", view=True),
         tf=lambda call, x: f"tf.broadcast_to({x}, {output_shape(call)})",
     ),
     _movement(
         "Tile",
         lambda call, x: np.tile(x, call["repeats"]),
         ranks=ranks_from(1),
-        operands=(Operand("x"), Param("repeats")),
+        operands=(Operand("x"), StaticOperand("repeats")),
         attrs={"repeats": None},
         sizes={"repeats": 1},
         draw=lambda draw, x: (
@@ -319,7 +319,7 @@ OPS = (
         draw=lambda draw, x: _draw_block(draw, x, to_space=True),
         requires=lambda call: [call.x.shape[1] % (call["blocksize"] * call["blocksize"]) == 0],
         infer=lambda call: call.x.with_shape(_regrouped(call, to_space=True)),
-        torch=Spelling(_torch_depth_to_space, view=None),
+        torch=Lowering(_torch_depth_to_space, view=None),
         tf=_tf_blocks("depth_to_space"),
         weight=8,
     ),
@@ -333,7 +333,7 @@ OPS = (
         draw=lambda draw, x: _draw_block(draw, x, to_space=False),
         requires=lambda call: [dim % call["blocksize"] == 0 for dim in call.x.shape[2:]],
         infer=lambda call: call.x.with_shape(_regrouped(call, to_space=False)),
-        torch=Spelling(_torch_space_to_depth, view=None),
+        torch=Lowering(_torch_space_to_depth, view=None),
         tf=_tf_blocks("space_to_depth"),
         weight=8,
     ),

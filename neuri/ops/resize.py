@@ -8,8 +8,8 @@ import numpy as np
 
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import F32, FLOATS, I8, I32, U8
-from neuri.abstract.intervals import Value, widened
-from neuri.abstract.op import Attrs, Call, Conditions, Drawn, Operand, Param, Spelling
+from neuri.abstract.intervals import BoundedValue, widened
+from neuri.abstract.op import Attrs, Call, Conditions, Drawn, Lowering, Operand, StaticOperand
 from neuri.abstract.smt_term import choose
 from neuri.abstract.tensor import Array, TensorType
 from neuri.ops._family import define, normal_axes, ranks_from, some_of, valid_axes
@@ -210,7 +210,7 @@ def _resize(call: Call, x: Array) -> Array:
     return x
 
 
-def _bounds(call: Call, x: Value) -> Value:
+def _bounds(call: Call, x: BoundedValue) -> BoundedValue:
     samplings = list(_samplings(call))
     value = _sampled(call, x, samplings)
     if call[_TRANSFORM] != _CROP:
@@ -220,10 +220,10 @@ def _bounds(call: Call, x: Value) -> Value:
     surely, outside, perhaps = (_outside(call, samplings, margin) for margin in (1, 0, -1))
     lo = np.where(surely, fill, np.where(perhaps, np.minimum(value.lo, fill), value.lo))
     hi = np.where(surely, fill, np.where(perhaps, np.maximum(value.hi, fill), value.hi))
-    return Value(x.dtype, np.where(outside, fill, value.ref), lo, hi)
+    return BoundedValue(x.dtype, np.where(outside, fill, value.ref), lo, hi)
 
 
-def _sampled(call: Call, x: Value, samplings: list[_Sampling]) -> Value:
+def _sampled(call: Call, x: BoundedValue, samplings: list[_Sampling]) -> BoundedValue:
     ref = call.apply(x.ref)
     settled = np.full(ref.shape, all(sampling.settled for sampling in samplings))
     if call["mode"] == "nearest":
@@ -232,7 +232,7 @@ def _sampled(call: Call, x: Value, samplings: list[_Sampling]) -> Value:
         for sampling in samplings:
             shifts = (-sampling.blur, sampling.blur)
             lo, hi = hull([_nearest(call, end, sampling, by) for end in (lo, hi) for by in shifts])
-        return Value(x.dtype, ref, lo, hi).only_where(settled)
+        return BoundedValue(x.dtype, ref, lo, hi).only_where(settled)
     # Weights are computed in float32 or in the tensor's type, whichever is coarser.
     weight_error = (4 if call["mode"] == "linear" else 16) * x.dtype.eps * coarse(x.dtype)
     peak = x.magnitude()
@@ -331,7 +331,12 @@ OPS = (
         since=11,
         dtypes=(*FLOATS, I8, I32, U8),
         ranks=ranks_from(1),
-        operands=(Operand("x"), Param("roi", F32), Param("scales", F32), Param("sizes")),
+        operands=(
+            Operand("x"),
+            StaticOperand("roi", F32),
+            StaticOperand("scales", F32),
+            StaticOperand("sizes"),
+        ),
         attrs={
             "scales": None,
             "sizes": None,
@@ -354,8 +359,8 @@ OPS = (
         reference=_resize,
         bounds=_bounds,
         traits=_traits,
-        torch=Spelling(_torch, _torch_requires, lacks=(I8, I32)),
-        tf=Spelling(_tf, _tf_requires),
+        torch=Lowering(_torch, _torch_requires, lacks=(I8, I32)),
+        tf=Lowering(_tf, _tf_requires),
         weight=4,
     ),
 )

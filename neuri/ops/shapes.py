@@ -8,8 +8,8 @@ import numpy as np
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import ALL, F32, FLOATS, I16, I32, I64
 from neuri.abstract.graph import Scalar
-from neuri.abstract.intervals import Value, widened
-from neuri.abstract.op import PARAM_DTYPE, Attrs, Call, Drawn, Op, Param, Spelling
+from neuri.abstract.intervals import BoundedValue, widened
+from neuri.abstract.op import PARAM_DTYPE, Attrs, Call, Drawn, Lowering, Op, StaticOperand
 from neuri.abstract.tensor import TensorType
 from neuri.ops._family import always, define, some_of
 from neuri.ops._interval_rules import growth
@@ -19,9 +19,9 @@ from neuri.ops._lowering import output_shape
 def _of_types(onnx: str, reference: Any, **fields: Any) -> Op:
     """Its result depends on no operand's values."""
 
-    def bounds(call: Call, *values: Value) -> Value:
+    def bounds(call: Call, *values: BoundedValue) -> BoundedValue:
         dtype = call.outputs[0].dtype
-        return Value.finite(dtype, dtype.cast(np.asarray(reference(call))))
+        return BoundedValue.finite(dtype, dtype.cast(np.asarray(reference(call))))
 
     return define(
         onnx, dtypes=ALL, reference=lambda call, *x: bounds(call).ref, bounds=bounds, **fields
@@ -50,12 +50,12 @@ def _draw_eye(draw: Draw, x: TensorType) -> Drawn:
     return some_of(draw, {"k": range(-2, 3), "dtype": draw.dtypes}), [x]
 
 
-def _eye_text(template: str) -> Spelling:
+def _eye_text(template: str) -> Lowering:
     def text(call: Call, x: str) -> str:
         rows, columns = call.x.shape
         return template.format(x=x, n=rows, m=columns, dtype=call.outputs[0].dtype)
 
-    return Spelling(text, lambda call: [not call["k"]])
+    return Lowering(text, lambda call: [not call["k"]])
 
 
 def _draw_range(draw: Draw, x: TensorType) -> Drawn:
@@ -79,11 +79,11 @@ def _range(call: Call) -> Any:
     return steps.astype(np.float64 if call.x.dtype.is_float else call.x.dtype.numpy)
 
 
-def _range_bounds(call: Call) -> Value:
+def _range_bounds(call: Call) -> BoundedValue:
     """It may add the step up, element after element."""
     dtype, ref = call.x.dtype, _range(call)
     if not dtype.is_float or (dtype.cast(ref) == ref).all():
-        return Value.exactly(dtype, ref)
+        return BoundedValue.exactly(dtype, ref)
     peak = np.abs(ref).max()
     return widened(dtype, ref, ref, ref, peak * growth(np.arange(ref.size), dtype), peak)
 
@@ -131,7 +131,7 @@ OPS = (
         "ConstantOfShape",
         _filled,
         since=9,
-        operands=(Param("shape"),),
+        operands=(StaticOperand("shape"),),
         attrs={"shape": None, "value": Scalar(F32, 0)},
         sizes={"shape": 1},
         draw=_draw_constant,
@@ -147,7 +147,7 @@ OPS = (
         since=11,
         dtypes=(*FLOATS, I16, I32, I64),
         ranks=range(1, 2),
-        operands=tuple(Param(name, flexible=True) for name in ("start", "limit", "delta")),
+        operands=tuple(StaticOperand(name, flexible=True) for name in ("start", "limit", "delta")),
         attrs={"start": None, "limit": None, "delta": None, "stash_type": 1},
         draw=_draw_range,
         requires=lambda call: [call["delta"] != 0],
@@ -156,7 +156,7 @@ OPS = (
         bounds=_range_bounds,
         empty=always,
         weight=1,
-        tf=Spelling(
+        tf=Lowering(
             lambda call: f"tf.range({_RANGE_ENDS.format(**call.attrs)}, tf.{call.x.dtype})",
             lacks=(FLOATS[0], I16),
         ),

@@ -7,8 +7,8 @@ import numpy as np
 
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import FLOATS
-from neuri.abstract.intervals import Value, rounded, widened
-from neuri.abstract.op import RESULTS, Call, Conditions, Drawn, Op, Operand, Rule, Spelling
+from neuri.abstract.intervals import BoundedValue, rounded, widened
+from neuri.abstract.op import RESULTS, Call, Conditions, Drawn, Lowering, Op, Operand, Rule
 from neuri.abstract.tensor import TensorType
 from neuri.ops._family import always, define, one_axis, ranks_from, single, some_of, within
 from neuri.ops._interval_rules import coarse, growth, hull
@@ -22,20 +22,20 @@ def _log_softmax(call: Call, x: Any) -> Any:
     return shifted - np.log(np.exp(shifted).sum(call["axis"], keepdims=True))
 
 
-def _log_error(call: Call, x: Value, logarithm: Any) -> Any:
+def _log_error(call: Call, x: BoundedValue, logarithm: Any) -> Any:
     """How far the logarithm of a softmax can move."""
     axis, dtype = call["axis"], x.dtype
     error = growth(x.ref.shape[axis], dtype) + (2 * LIBRARY_ULPS - logarithm) * dtype.eps
     return error if x.exact else error + 2 * x.radius().max(axis, keepdims=True)
 
 
-def _softmax_bounds(call: Call, x: Value) -> Value:
+def _softmax_bounds(call: Call, x: BoundedValue) -> BoundedValue:
     logarithm = _log_softmax(call, x.ref)
     ref, factor = np.exp(logarithm), np.exp(_log_error(call, x, logarithm))
     return rounded(x.dtype, ref, ref / factor, ref * factor, ulps=1)
 
 
-def _log_softmax_bounds(call: Call, x: Value) -> Value:
+def _log_softmax_bounds(call: Call, x: BoundedValue) -> BoundedValue:
     ref = call.apply(x.ref)
     # x - (max + log(sum)) rounds at the size of x.
     slack = _log_error(call, x, ref) + x.magnitude() * x.dtype.eps
@@ -92,7 +92,9 @@ def _batch_norm(call: Call, x: Any, scale: Any, bias: Any, mean: Any, variance: 
     return (x - _per_channel(call, mean)) * gain + _per_channel(call, bias)
 
 
-def _training_bounds(call: Call, x: Value, scale: Value, bias: Value, *running: Value) -> Any:
+def _training_bounds(
+    call: Call, x: BoundedValue, scale: BoundedValue, bias: BoundedValue, *running: BoundedValue
+) -> Any:
     """It uses the batch's own statistics, and moves the running ones towards them."""
     dtype, momentum, spread = x.dtype, call["momentum"], (-1,) + (1,) * (call.x.rank - 2)
     found = standardised(x, (0, *range(2, call.x.rank)), call["epsilon"])
@@ -107,8 +109,13 @@ def _training_bounds(call: Call, x: Value, scale: Value, bias: Value, *running: 
 
 
 def _batch_norm_bounds(
-    call: Call, x: Value, scale: Value, bias: Value, mean: Value, variance: Value
-) -> Value:
+    call: Call,
+    x: BoundedValue,
+    scale: BoundedValue,
+    bias: BoundedValue,
+    mean: BoundedValue,
+    variance: BoundedValue,
+) -> BoundedValue:
     """Covers the folded form too, x * gain + (bias - mean * gain), which cancels more."""
     dtype, epsilon = x.dtype, call["epsilon"]
     ref = call.apply(x.ref, scale.ref, bias.ref, mean.ref, variance.ref)
@@ -174,10 +181,10 @@ OPS = (
         infer=lambda call: [call.x, *call.inputs[3:]] if call["training_mode"] else call.x,
         traits=lambda call: ["training"] * call["training_mode"],
         # PyTorch refuses statistics that need a gradient.
-        torch=Spelling(
+        torch=Lowering(
             "F.batch_norm({0}, {3}.detach(), {4}.detach(), {1}, {2}, eps={epsilon})", one_result
         ),
-        tf=Spelling(_tf_batch_norm, one_result),
+        tf=Lowering(_tf_batch_norm, one_result),
         weight=3,
     ),
 )

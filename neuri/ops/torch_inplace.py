@@ -9,8 +9,8 @@ import numpy as np
 
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import ALL, BOOL
-from neuri.abstract.intervals import Value
-from neuri.abstract.op import Attrs, Call, Conditions, Drawn, Operand, Spelling
+from neuri.abstract.intervals import BoundedValue
+from neuri.abstract.op import Attrs, Call, Conditions, Drawn, Lowering, Operand
 from neuri.abstract.tensor import Shape, TensorType
 from neuri.ops import arithmetic
 from neuri.ops._family import define, ranks_from, replaced, valid_axes
@@ -61,10 +61,10 @@ def _scatter(call: Call, x: Any, part: Any) -> Any:
     return result
 
 
-def _update_bounds(call: Call, x: Value, source: Value) -> Value:
+def _update_bounds(call: Call, x: BoundedValue, source: BoundedValue) -> BoundedValue:
     if op := _COMBINED.get(call["action"]):
         index = _index(call)
-        view = Value(x.dtype, x.ref[index], x.lo[index], x.hi[index])
+        view = BoundedValue(x.dtype, x.ref[index], x.lo[index], x.hi[index])
         (source,) = Call(op, {}, [call.inputs[1]] * 2, call.opset).evaluate([view, source])
     return ordered(call, x, source)
 
@@ -100,7 +100,7 @@ OPS = (
         reference=_scatter,
         bounds=_update_bounds,
         weight=14,
-        torch=Spelling(
+        torch=Lowering(
             _torch_scatter,
             in_place=lambda call, x, source: f"{_view(call, x)}.{call['action']}_({source})",
         ),
@@ -112,9 +112,9 @@ OPS = (
         attrs={"value": None},
         draw=lambda draw, x: ({"value": draw.pick((0, 1, 2, 7))}, [x]),
         reference=_fill,
-        bounds=lambda call, x: Value.exactly(x.dtype, call.apply(x.ref)),
+        bounds=lambda call, x: BoundedValue.exactly(x.dtype, call.apply(x.ref)),
         # Most of its draws are turned down for giving one value throughout.
         weight=12,
-        torch=Spelling("torch.full_like({0}, {value})", in_place="{0}.fill_({value})"),
+        torch=Lowering("torch.full_like({0}, {value})", in_place="{0}.fill_({value})"),
     ),
 )

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from neuri.abstract.dtypes import ALL, NUMBERS, U8, DType
-from neuri.abstract.intervals import Value, rounded, widened
-from neuri.abstract.nonfinite import Takes
-from neuri.abstract.op import Call, Op, Rule, Spelling
+from neuri.abstract.intervals import BoundedValue, rounded, widened
+from neuri.abstract.nonfinite import NonFiniteSupport
+from neuri.abstract.op import Call, Lowering, Op, Rule
 from neuri.ops import _nondifferentiable
 from neuri.ops._family import unary, within
 from neuri.ops._interval_rules import by_kind, extremes, ordered, smooth
@@ -24,33 +24,33 @@ def erf(x: Any) -> Any:
     return flat.reshape(np.shape(x))
 
 
-def exp_fits(x: Value) -> Any:
+def exp_fits(x: BoundedValue) -> Any:
     """Where a formula that goes through exp(|x|) cannot overflow on the way."""
     return x.magnitude() < math.log(x.dtype.highest)
 
 
-def _sign_change(call: Call, x: Value) -> Value:
-    return Value(x.dtype, *extremes(call, x, turns=(0.0,)))
+def _sign_change(call: Call, x: BoundedValue) -> BoundedValue:
+    return BoundedValue(x.dtype, *extremes(call, x, turns=(0.0,)))
 
 
-def _argument_error(x: Value) -> Any:
+def _argument_error(x: BoundedValue) -> Any:
     """Reducing the argument modulo pi costs about one rounding of the argument itself."""
     return x.radius() + np.abs(x.ref) * x.dtype.eps
 
 
-def _wave(call: Call, x: Value) -> Value:
+def _wave(call: Call, x: BoundedValue) -> BoundedValue:
     ref = call.apply(x.ref)
     return rounded(x.dtype, ref, ref, ref, LIBRARY_ULPS, _argument_error(x) + x.dtype.eps)
 
 
-def _tangent(call: Call, x: Value) -> Value:
+def _tangent(call: Call, x: BoundedValue) -> BoundedValue:
     reach = _argument_error(x)
     lo, hi = np.tan(x.ref - reach), np.tan(x.ref + reach)
     same_branch = (reach < 1) & (lo <= hi)
     return rounded(x.dtype, np.tan(x.ref), lo, hi, LIBRARY_ULPS).only_where(same_branch)
 
 
-def _exponential(call: Call, x: Value) -> Value:
+def _exponential(call: Call, x: BoundedValue) -> BoundedValue:
     # Computing 2 ** (x * log2(e)) rounds the exponent, which costs |x| epsilons.
     ref, lo, hi = extremes(call, x)
     return widened(x.dtype, ref, lo, hi, hi * (LIBRARY_ULPS + x.magnitude()) * x.dtype.eps, hi)
@@ -69,7 +69,7 @@ def _function(
     name, lacks = onnx.lower(), fields.pop("tf_lacks", ())
     spelt: dict[str, Any] = {
         "torch": torch_function(name),
-        "tf": Spelling(f"tf.math.{name}({{0}})", lacks=lacks),
+        "tf": Lowering(f"tf.math.{name}({{0}})", lacks=lacks),
     }
     return unary(onnx, function, bounds, *dtypes, **(spelt | fields))
 
@@ -78,15 +78,19 @@ _AT_ZERO, _AT_ONE = _nondifferentiable.at([0.0]), _nondifferentiable.at([-1.0, 1
 
 OPS = (
     unary("Identity", lambda x: x, ordered, ALL, torch="{0}.clone()", tf="tf.identity({0})"),
-    _function("Abs", np.abs, by_kind(_sign_change), NUMBERS, kinks=_AT_ZERO, tf_lacks=(U8,)),
+    _function(
+        "Abs", np.abs, by_kind(_sign_change), NUMBERS, nondifferentiable=_AT_ZERO, tf_lacks=(U8,)
+    ),
     _function(
         "Neg",
         np.negative,
         by_kind(_sign_change),
         NUMBERS,
-        tf=Spelling("-{0}", lacks=(U8,)),
+        tf=Lowering("-{0}", lacks=(U8,)),
     ),
-    _function("Sign", np.sign, ordered, NUMBERS, since=9, tf_lacks=(U8,), takes=Takes.INFINITE),
+    _function(
+        "Sign", np.sign, ordered, NUMBERS, since=9, tf_lacks=(U8,), takes=NonFiniteSupport.INFINITE
+    ),
     _function("Floor", np.floor, ordered),
     _function("Ceil", np.ceil, ordered),
     _function("Round", np.rint, ordered, since=11),
@@ -97,22 +101,34 @@ OPS = (
         domain=within(-math.inf, math.inf, nonzero=True),
         weight=3,
     ),
-    _function("Sqrt", np.sqrt, smooth(2), domain=within(0, math.inf), kinks=_AT_ZERO, weight=6),
+    _function(
+        "Sqrt", np.sqrt, smooth(2), domain=within(0, math.inf), nondifferentiable=_AT_ZERO, weight=6
+    ),
     _function("Exp", np.exp, _exponential),
     _function("Log", np.log, _fitted, domain=_POSITIVE, weight=6),
     _function("Erf", erf, _fitted, since=9),
     _function("Sin", np.sin, _wave),
     _function("Cos", np.cos, _wave),
     _function("Tan", np.tan, _tangent),
-    _function("Asin", np.arcsin, _fitted, domain=within(-1, 1), kinks=_AT_ONE, weight=5),
-    _function("Acos", np.arccos, _fitted, domain=within(-1, 1), kinks=_AT_ONE, weight=5),
+    _function(
+        "Asin", np.arcsin, _fitted, domain=within(-1, 1), nondifferentiable=_AT_ONE, weight=5
+    ),
+    _function(
+        "Acos", np.arccos, _fitted, domain=within(-1, 1), nondifferentiable=_AT_ONE, weight=5
+    ),
     _function("Atan", np.arctan, _library),
     _function("Sinh", np.sinh, smooth(LIBRARY_ULPS, absolute=2, defined=exp_fits), since=9),
     _function("Cosh", np.cosh, smooth(LIBRARY_ULPS, turns=(0.0,), defined=exp_fits), since=9),
     _function("Tanh", np.tanh, _fitted),
     _function("Asinh", np.arcsinh, _fitted, since=9),
     _function(
-        "Acosh", np.arccosh, _fitted, domain=within(1, math.inf), kinks=_AT_ONE, since=9, weight=6
+        "Acosh",
+        np.arccosh,
+        _fitted,
+        domain=within(1, math.inf),
+        nondifferentiable=_AT_ONE,
+        since=9,
+        weight=6,
     ),
     _function("Atanh", np.arctanh, _fitted, domain=within(-0.999, 0.999), since=9, weight=5),
 )

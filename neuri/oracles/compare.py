@@ -7,7 +7,7 @@ import numpy as np
 
 from neuri.abstract.dtypes import BF16
 from neuri.abstract.graph import Graph
-from neuri.abstract.intervals import TOLERANCES, Value
+from neuri.abstract.intervals import TOLERANCES, BoundedValue
 from neuri.abstract.nonfinite import same
 from neuri.abstract.tensor import Array, Arrays
 from neuri.oracles.verdict import PASSED, Outcome, Verdict
@@ -59,7 +59,7 @@ def _wrong_values(name: str, got: Array, off: Array, ref: Array, lo: Array, hi: 
     )._replace(distance=float(distance[at]))
 
 
-def allowed(value: Value) -> tuple[Array, Array]:
+def allowed(value: BoundedValue) -> tuple[Array, Array]:
     """The bounds beyond which an element is wrong. They are NaN for a float that is not judged."""
     ref, lo, hi = value.ref, value.lo, value.hi
     if not value.dtype.is_float:
@@ -67,7 +67,7 @@ def allowed(value: Value) -> tuple[Array, Array]:
     return ref - MARGIN * (ref - lo), ref + MARGIN * (hi - ref)
 
 
-def within_intervals(outputs: Arrays, expected: Mapping[str, Value]) -> Outcome:
+def within_intervals(outputs: Arrays, expected: Mapping[str, BoundedValue]) -> Outcome:
     for name, value in expected.items():
         ref, lo, hi = value.ref, value.lo, value.hi
         dtype = value.dtype if value.dtype is BF16 else value.dtype.numpy
@@ -87,7 +87,7 @@ def within_intervals(outputs: Arrays, expected: Mapping[str, Value]) -> Outcome:
     return PASSED
 
 
-def judge(result: Arrays | Outcome, graph: Graph, values: Mapping[str, Value]) -> Outcome:
+def judge(result: Arrays | Outcome, graph: Graph, values: Mapping[str, BoundedValue]) -> Outcome:
     """Turn what a run returned into a verdict."""
     if isinstance(result, Outcome):
         return result

@@ -14,10 +14,10 @@ import numpy as np
 from neuri.abstract.binding import bind
 from neuri.abstract.dtypes import BF16, F64, DType
 from neuri.abstract.graph import Case, Node
-from neuri.abstract.intervals import Value
+from neuri.abstract.intervals import BoundedValue
 from neuri.abstract.outputs import BFLOAT16, GRADIENT
 from neuri.abstract.tensor import Arrays
-from neuri.ops import record
+from neuri.ops import get_op
 from neuri.oracles.compare import within_intervals
 from neuri.oracles.verdict import PASSED, Outcome, Verdict
 
@@ -35,9 +35,9 @@ class _Use(NamedTuple):
 
     name: str
     source: str
-    value: Value
-    kinks: Any
-    steepness: float
+    value: BoundedValue
+    nondifferentiable: Any
+    grad_scale: float
     results: tuple[str, ...]
 
 
@@ -59,17 +59,17 @@ def widened(case: Case) -> Case:
     return Case(changed, arrays(case.inputs))
 
 
-def _instrumented(case: Case, values: Mapping[str, Value]) -> tuple[Case, list[_Use]]:
+def _instrumented(case: Case, values: Mapping[str, BoundedValue]) -> tuple[Case, list[_Use]]:
     """Each use gets two inputs: `blur` is added to it, and `tug` to its gradient."""
     graph, inputs = widened(case)
     uses: list[_Use] = []
     nodes, types = [], dict(graph.types)
     for original, node in zip(case.graph.nodes, graph.nodes, strict=True):
-        call, data = bind(record(node.op), original, case.graph, graph.constants | graph.pinned)
+        call, data = bind(get_op(node.op), original, case.graph, graph.constants | graph.pinned)
         is_real = call.x.dtype.is_float
         given = [name and values[name] for name in data]
-        masks = list(call.op.kinks(call, *given)) if is_real else []
-        steepness = call.op.steepness(call, *given)
+        masks = list(call.op.nondifferentiable(call, *given)) if is_real else []
+        grad_scale = call.op.grad_scale(call, *given)
         operands, places = list(node.inputs), iter(range(len(node.inputs)))
         for index, name in enumerate(data):
             place = next((place for place in places if node.inputs[place] == name), None)
@@ -77,7 +77,7 @@ def _instrumented(case: Case, values: Mapping[str, Value]) -> tuple[Case, list[_
                 continue
             use = operands[place] = f"use{len(uses)}"
             mask = masks[index] if index < len(masks) else False
-            uses.append(_Use(use, name, values[name], mask, steepness, node.outputs))
+            uses.append(_Use(use, name, values[name], mask, grad_scale, node.outputs))
             for part in ("", "_blur", "_tug", "_pull"):
                 types[use + part] = types[name]
             nodes.append(Node("core.Add", (name, f"{use}_blur"), (use,), {}))
@@ -101,20 +101,20 @@ def _noise(uses: list[_Use], exact: Arrays) -> dict[str, Any] | None:
     for use in uses:
         # A derivative such as 1 - tanh(x) ** 2 errs by a share of the gradient that reaches it.
         arriving = sum(peaks[later.name] for later in uses if later.source in use.results)
-        peak, dtype = max(peaks[use.name], max(arriving, 1.0) * use.steepness), use.value.dtype
+        peak, dtype = max(peaks[use.name], max(arriving, 1.0) * use.grad_scale), use.value.dtype
         if not peak <= dtype.highest / 64:
             return None
         sizes[use.name] = _BACKWARD_ULPS * (peak * dtype.eps + dtype.tiny)
     return sizes
 
 
-def _reach(value: Value) -> Any:
+def _reach(value: BoundedValue) -> Any:
     """A derivative such as 1 / (1 - x * x) rounds x again. A whole number may be an index."""
     ref = value.ref
     return value.radius() + np.abs(ref) * value.dtype.eps * (ref != np.rint(ref))
 
 
-def _spread(case: Case, values: Mapping[str, Value], eager: Eager) -> Arrays | None:
+def _spread(case: Case, values: Mapping[str, BoundedValue], eager: Eager) -> Arrays | None:
     probe, uses = _instrumented(case, values)
     exact = eager(probe)
     if isinstance(exact, Outcome) or (sizes := _noise(uses, exact)) is None:
@@ -128,7 +128,7 @@ def _spread(case: Case, values: Mapping[str, Value], eager: Eager) -> Arrays | N
             direction = ends.choice((-1.0, 1.0), shape) * (-1) ** number
             noise[f"{use.name}_blur"] = np.asarray(direction * _reach(use.value))
             tug = rng.standard_normal(shape) * sizes[use.name]
-            noise[f"{use.name}_tug"] = np.where(use.kinks, np.nan, tug)
+            noise[f"{use.name}_tug"] = np.where(use.nondifferentiable, np.nan, tug)
         noisy = eager(Case(probe.graph, probe.inputs | noise))
         if isinstance(noisy, Outcome):
             return None
@@ -136,7 +136,7 @@ def _spread(case: Case, values: Mapping[str, Value], eager: Eager) -> Arrays | N
     return spread
 
 
-def _settled(value: Value) -> bool:
+def _settled(value: BoundedValue) -> bool:
     return bool(np.all(value.determined() if value.dtype.is_float else value.lo == value.hi))
 
 
@@ -150,7 +150,9 @@ def reference_gradients(case: Case, eager: Eager) -> Arrays | Outcome:
         return {key: types[name].dtype.cast(result[key]) for key, name in names.items()}
 
 
-def gradients_differ(stored: Arrays, case: Case, values: Mapping[str, Value], eager: Eager) -> bool:
+def gradients_differ(
+    stored: Arrays, case: Case, values: Mapping[str, BoundedValue], eager: Eager
+) -> bool:
     """Whether an oracle file's gradients are other than the reference's."""
     types = {GRADIENT + name: tensor for name, tensor in case.graph.types.items()}
     as_run = {
@@ -161,7 +163,7 @@ def gradients_differ(stored: Arrays, case: Case, values: Mapping[str, Value], ea
 
 
 def judge_gradients(
-    result: Arrays, case: Case, values: Mapping[str, Value], eager: Eager
+    result: Arrays, case: Case, values: Mapping[str, BoundedValue], eager: Eager
 ) -> Outcome:
     """Judge the entries of `result` that are gradients. `eager` runs a case with autograd."""
     types = case.graph.types
@@ -178,7 +180,7 @@ def judge_gradients(
         for name, dtype in leaves.items():
             ref = reference[name]
             radius = spread.get(name, 0) + np.abs(ref) * _PLAINLY_RIGHT_ULPS * dtype.eps
-            expected[name] = Value(dtype, ref, ref - radius, ref + radius)
+            expected[name] = BoundedValue(dtype, ref, ref - radius, ref + radius)
         return within_intervals(result, expected)
 
     with np.errstate(all="ignore"):

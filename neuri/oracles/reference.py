@@ -7,10 +7,10 @@ import numpy as np
 
 from neuri.abstract.binding import bind, param_names
 from neuri.abstract.graph import Case, Graph, InvalidGraph, Node
-from neuri.abstract.intervals import Undefined, Value
+from neuri.abstract.intervals import BoundedValue, Undefined
 from neuri.abstract.op import MISUSE
 from neuri.abstract.tensor import Arrays, TensorType
-from neuri.ops import record
+from neuri.ops import get_op
 from neuri.util import limits
 
 
@@ -24,20 +24,22 @@ class Evaluation:
         self._lenient, self._max_size = lenient, max_size
         known = graph.constants | inputs
         self.types = {n: TensorType(graph.types[n].dtype, x.shape) for n, x in known.items()}
-        self.values = {n: Value.given(self.types[n].dtype, x) for n, x in known.items()}
+        self.values = {n: BoundedValue.given(self.types[n].dtype, x) for n, x in known.items()}
         self.pinned: Arrays = {}
         self._elements = 0
         self._graph = replace(graph, types=self.types, pinned=self.pinned)
 
-    def value(self, name: str) -> Value:
+    def value(self, name: str) -> BoundedValue:
         """The graph may gain constants on the way."""
         if name not in self.values:
-            self.values[name] = Value.given(self.types[name].dtype, self._graph.constants[name])
+            self.values[name] = BoundedValue.given(
+                self.types[name].dtype, self._graph.constants[name]
+            )
         return self.values[name]
 
     def add(self, node: Node) -> None:
         """Call it with NumPy's warnings off. If it raises, the node has no results."""
-        op, graph = record(node.op), self._graph
+        op, graph = get_op(node.op), self._graph
         params = param_names(op, node, graph.opset).values() if op.params else ()
         known = {name: self._exactly(name) for name in params}
         call, names = bind(op, node, graph, known)
@@ -58,7 +60,8 @@ class Evaluation:
             if not self._lenient:
                 raise
             zeros = [
-                Value.finite(dtype, np.zeros(shape, dtype.numpy)) for dtype, shape in call.outputs
+                BoundedValue.finite(dtype, np.zeros(shape, dtype.numpy))
+                for dtype, shape in call.outputs
             ]
             results = [value.only_where(np.zeros(value.ref.shape, bool)) for value in zeros]
         self.types.update(zip(node.outputs, call.outputs, strict=True))
@@ -80,7 +83,7 @@ def _evaluated(graph: Graph, inputs: Arrays, max_size: float = math.inf) -> Eval
     return evaluation
 
 
-def evaluate(case: Case) -> dict[str, Value]:
+def evaluate(case: Case) -> dict[str, BoundedValue]:
     """Return every tensor's value and interval.
 
     Raises InvalidGraph if the graph breaks a rule, and Undefined if these inputs may trap.
@@ -97,7 +100,7 @@ def evaluate(case: Case) -> dict[str, Value]:
 
 def at_sizes_of(
     graph: Graph, inputs: Arrays, max_size: float = math.inf
-) -> tuple[Case, dict[str, Value]]:
+) -> tuple[Case, dict[str, BoundedValue]]:
     """The graph on inputs of other sizes, and its values. It raises as `evaluate` does."""
     found = _evaluated(graph, inputs, max_size)
     return Case(replace(graph, types=found.types, pinned=found.pinned), inputs), found.values

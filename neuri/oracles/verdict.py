@@ -26,7 +26,7 @@ class Outcome(NamedTuple):
     # For a mismatch: the first wrong output, and whether its values, shape or dtype are wrong.
     output: str = ""
     aspect: str = ""
-    # For a mismatch against intervals: that output's Value.
+    # For a mismatch against intervals: that output's BoundedValue.
     expected: Any = None
     # For wrong values: how far the furthest is from the reference.
     distance: float = 0.0

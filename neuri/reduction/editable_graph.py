@@ -1,4 +1,4 @@
-"""A case that is easy to edit: its types follow from its leaves, and Params are attributes."""
+"""A case that is easy to edit: its types follow from its leaves, and StaticOperands are attributes."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -9,10 +9,10 @@ import numpy as np
 from neuri.abstract.binding import bind, param_names, unbind
 from neuri.abstract.dtypes import DType
 from neuri.abstract.graph import Case, Graph, Idiom, InvalidGraph
-from neuri.abstract.op import Call, Param
+from neuri.abstract.op import Call, StaticOperand
 from neuri.abstract.tensor import Array, TensorType
 from neuri.generators.shape_graph import Step
-from neuri.ops import record
+from neuri.ops import get_op
 
 
 class Leaf(NamedTuple):
@@ -29,24 +29,24 @@ class Leaf(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Draft:
+class EditableGraph:
     leaves: Mapping[str, Leaf]
     steps: tuple[Step, ...]
     outputs: tuple[str, ...]
-    # The Params that are inputs, each as its step's first result and its own name.
+    # The StaticOperands that are inputs, each as its step's first result and its own name.
     run_time: frozenset[tuple[str, str]]
     idioms: Mapping[str, Idiom]
     opset: int
-    # The results that hold Params, by the same keys.
+    # The results that hold StaticOperands, by the same keys.
     wired: Mapping[tuple[str, str], str]
     dynamic: Mapping[str, tuple[str | None, ...]]
 
     @classmethod
-    def of(cls, case: Case) -> "Draft":
+    def of(cls, case: Case) -> "EditableGraph":
         graph, steps, run_time = case.graph, [], set()
         given, wired = graph.constants | case.inputs, {}
         for node in graph.nodes:
-            op = record(node.op)
+            op = get_op(node.op)
             call, operands = bind(op, node, graph, graph.pinned | given)
             ranks = {name: graph.types[name].rank for name in node.outputs}
             steps.append(Step(op, call.attrs, tuple(operands), ranks))
@@ -71,7 +71,7 @@ class Draft:
         )
         return draft.pruned()
 
-    def pruned(self) -> "Draft":
+    def pruned(self) -> "EditableGraph":
         """Without what no output needs."""
         needed, steps = set(self.outputs), []
         for step in reversed(self.steps):
@@ -82,11 +82,11 @@ class Draft:
         leaves = {name: leaf for name, leaf in self.leaves.items() if name in needed}
         return replace(self, leaves=leaves, steps=tuple(reversed(steps)))
 
-    def with_step(self, index: int, **changes: Any) -> "Draft":
+    def with_step(self, index: int, **changes: Any) -> "EditableGraph":
         step = self.steps[index]._replace(**changes)
         return replace(self, steps=(*self.steps[:index], step, *self.steps[index + 1 :]))
 
-    def with_leaves(self, leaves: Mapping[str, Leaf]) -> "Draft":
+    def with_leaves(self, leaves: Mapping[str, Leaf]) -> "EditableGraph":
         return replace(self, leaves={**self.leaves, **leaves})
 
     def calls(self) -> Iterator[tuple[Step, Call]]:
@@ -106,7 +106,7 @@ class Draft:
 
 
 class _Assembly:
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, draft: EditableGraph) -> None:
         self._draft = draft
         self._names: dict[str, str] = {}
         self._types: dict[str, TensorType] = {}
@@ -149,7 +149,9 @@ class _Assembly:
         draft, nodes = self._draft, []
         for step, call in draft.calls():
 
-            def define(param: Param, value: Any, first: str = next(iter(step.results))) -> str:
+            def define(
+                param: StaticOperand, value: Any, first: str = next(iter(step.results))
+            ) -> str:
                 data = np.array(value, param.dtype.numpy)
                 if (source := draft.wired.get((first, param.name))) in self._names:
                     self._pinned[self._names[source]] = data

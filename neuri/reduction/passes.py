@@ -8,19 +8,19 @@ import numpy as np
 
 from neuri.abstract.dtypes import BOOL, F32, U8, DType
 from neuri.abstract.graph import DEFAULT_OPSET
-from neuri.abstract.intervals import Value
+from neuri.abstract.intervals import BoundedValue
 from neuri.abstract.op import Attrs
 from neuri.abstract.tensor import TensorType
-from neuri.ops import record
+from neuri.ops import get_op
 from neuri.ops.opaque import PREFIX
-from neuri.reduction.editable_graph import Draft, Leaf
+from neuri.reduction.editable_graph import EditableGraph, Leaf
 
 # Attributes with an entry for each of `axes`, where that is given.
 _MOVERS = ("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose", "Slice", "MaxPool")
 _PER_AXIS = ("axes", "starts", "ends", "steps", "scales", "sizes")
 
 
-def _rewired(draft: Draft, old: str, new: str) -> Draft:
+def _rewired(draft: EditableGraph, old: str, new: str) -> EditableGraph:
     def renamed(names: tuple[Any, ...]) -> tuple[Any, ...]:
         return tuple(new if name == old else name for name in names)
 
@@ -29,12 +29,12 @@ def _rewired(draft: Draft, old: str, new: str) -> Draft:
     return replace(draft, steps=steps, outputs=outputs)
 
 
-def fewer_outputs(draft: Draft) -> Iterator[Draft]:
+def fewer_outputs(draft: EditableGraph) -> Iterator[EditableGraph]:
     for dropped in draft.outputs if len(draft.outputs) > 1 else ():
         yield replace(draft, outputs=tuple(name for name in draft.outputs if name != dropped))
 
 
-def bypasses(draft: Draft) -> Iterator[Draft]:
+def bypasses(draft: EditableGraph) -> Iterator[EditableGraph]:
     """A node's readers read one of its operands instead."""
     types = {name: leaf.type for name, leaf in draft.leaves.items()}
     for step, call in draft.calls() if len(draft.steps) > 1 else ():
@@ -46,7 +46,7 @@ def bypasses(draft: Draft) -> Iterator[Draft]:
                     yield _rewired(draft, result, name)
 
 
-def folds(draft: Draft, values: Mapping[str, Value]) -> Iterator[Draft]:
+def folds(draft: EditableGraph, values: Mapping[str, BoundedValue]) -> Iterator[EditableGraph]:
     """A node on constants alone becomes a constant."""
     for index, step in enumerate(draft.steps):
         leaves = [draft.leaves.get(name) for name in step.operands if name]
@@ -58,11 +58,13 @@ def folds(draft: Draft, values: Mapping[str, Value]) -> Iterator[Draft]:
             yield replace(draft.with_leaves(folded), steps=steps)
 
 
-def to_transposes(draft: Draft, values: Mapping[str, Value]) -> Iterator[Draft]:
+def to_transposes(
+    draft: EditableGraph, values: Mapping[str, BoundedValue]
+) -> Iterator[EditableGraph]:
     """In TensorFlow an operator on images ends in a Transpose, which may be all that matters."""
     for index, (step, call) in enumerate(draft.calls()):
         result, *others = step.results
-        text = call.spell(step.op.spellings["tensorflow"].text, step.operands)
+        text = call.emit(step.op.lowerings["tensorflow"].text, step.operands)
         if text.startswith("tf.transpose(") and step.op.onnx != "Transpose" and not others:
             rank, source = step.results[result], f"{result} channels last"
             leaf = Leaf(
@@ -70,7 +72,7 @@ def to_transposes(draft: Draft, values: Mapping[str, Value]) -> Iterator[Draft]:
             )
             attrs = {"perm": (0, rank - 1, *range(1, rank - 1))}
             yield draft.with_leaves({source: leaf}).with_step(
-                index, op=record("core.Transpose"), attrs=attrs, operands=(source,)
+                index, op=get_op("core.Transpose"), attrs=attrs, operands=(source,)
             )
 
 
@@ -79,7 +81,9 @@ def _plain_operator(dtype: DType) -> str:
     return "core.Not" if dtype is BOOL else "core.BitwiseNot" if dtype is U8 else "core.Neg"
 
 
-def stand_ins(draft: Draft, index: int, values: Mapping[str, Value]) -> Iterator[Draft]:
+def replacements(
+    draft: EditableGraph, index: int, values: Mapping[str, BoundedValue]
+) -> Iterator[EditableGraph]:
     """Drafts with a plain operator for this node, or with another one if it is plain already."""
     step, others = draft.steps[index], (*draft.steps[:index], *draft.steps[index + 1 :])
     read = {name for other in others for name in other.operands}
@@ -91,9 +95,9 @@ def stand_ins(draft: Draft, index: int, values: Mapping[str, Value]) -> Iterator
     result, undone = used[0], f"{used[0]} undone"
     for source in [*(computed[:1] or [undone]), *shared[:1]]:
         value = values[result if source is undone else source]
-        op, changed = record(_plain_operator(value.dtype)), draft
+        op, changed = get_op(_plain_operator(value.dtype)), draft
         if step.op is op:
-            twice = record("core.And" if value.dtype is BOOL else "core.Max")
+            twice = get_op("core.And" if value.dtype is BOOL else "core.Max")
             yield draft.with_step(index, op=twice, operands=step.operands * 2)
             return
         if source is undone:
@@ -106,23 +110,23 @@ def stand_ins(draft: Draft, index: int, values: Mapping[str, Value]) -> Iterator
 
 
 def _of_its_family(
-    draft: Draft,
+    draft: EditableGraph,
     index: int,
     result: str,
     source: str,
     shared: list[str],
-    values: Mapping[str, Value],
-) -> Iterator[Draft]:
+    values: Mapping[str, BoundedValue],
+) -> Iterator[EditableGraph]:
     """A fault may need any reader of two tensors, or any node that only moves data."""
     step, ref = draft.steps[index], values[source].ref
     if shared and values[source].dtype is not BOOL:
-        op = record("core.Sub" if step.op.onnx == "Add" else "core.Add")
+        op = get_op("core.Sub" if step.op.onnx == "Add" else "core.Add")
         results = {result: max(ref.ndim, draft.leaves[shared[0]].data.ndim)}
         yield draft.with_step(index, op=op, attrs={}, operands=(source, shared[0]), results=results)
     if step.op.onnx in _MOVERS:
-        op, attrs, rank = record("core.Reshape"), {"shape": ref.shape}, ref.ndim
+        op, attrs, rank = get_op("core.Reshape"), {"shape": ref.shape}, ref.ndim
         if step.op is op:
-            op, attrs, rank = record("core.Unsqueeze"), {"axes": (0,)}, rank + 1
+            op, attrs, rank = get_op("core.Unsqueeze"), {"axes": (0,)}, rank + 1
         yield draft.with_step(index, op=op, attrs=attrs, operands=(source,), results={result: rank})
 
 
@@ -149,8 +153,8 @@ def _plainer_attributes(attrs: Attrs, x: TensorType, result: TensorType) -> Iter
         yield attrs | {"shape": result.shape}
 
 
-def fewer_conditions(draft: Draft) -> Iterator[Draft]:
-    """Static shapes, constant Params, finite values and no empty tensor."""
+def fewer_conditions(draft: EditableGraph) -> Iterator[EditableGraph]:
+    """Static shapes, constant StaticOperands, finite values and no empty tensor."""
     if draft.dynamic:
         yield replace(draft, dynamic={})
     for key in draft.wired:
@@ -172,19 +176,19 @@ def fewer_conditions(draft: Draft) -> Iterator[Draft]:
         )
 
 
-def usual_opset(draft: Draft) -> Iterator[Draft]:
+def usual_opset(draft: EditableGraph) -> Iterator[EditableGraph]:
     if draft.opset != DEFAULT_OPSET and not any(s.op.name.startswith(PREFIX) for s in draft.steps):
         yield replace(draft, opset=DEFAULT_OPSET)
 
 
-def fewer_idioms(draft: Draft) -> Iterator[Draft]:
+def fewer_idioms(draft: EditableGraph) -> Iterator[EditableGraph]:
     if draft.idioms:
         yield replace(draft, idioms={})
     for name in draft.idioms:
         yield replace(draft, idioms={n: idiom for n, idiom in draft.idioms.items() if n != name})
 
 
-def plainer_nodes(draft: Draft) -> Iterator[Draft]:
+def plainer_nodes(draft: EditableGraph) -> Iterator[EditableGraph]:
     """Attributes at their defaults, fewer operands, and constants where they are usual."""
     yield from fewer_idioms(draft)
     for param in sorted(draft.run_time):
@@ -206,7 +210,7 @@ def plainer_nodes(draft: Draft) -> Iterator[Draft]:
                 yield draft.with_leaves({operand: leaf._replace(is_input=False)})
 
 
-def commoner_dtypes(draft: Draft) -> Iterator[Draft]:
+def commoner_dtypes(draft: EditableGraph) -> Iterator[EditableGraph]:
     for dtype in sorted({leaf.dtype for leaf in draft.leaves.values()} - {F32}):
         leaves = {
             name: leaf._replace(dtype=F32).holding(leaf.data)
@@ -226,7 +230,7 @@ def _plain_values(leaf: Leaf) -> Iterator[Leaf]:
             yield leaf.holding(np.rint(data.astype(np.float64) * step) / step + 0.0)
 
 
-def plainer_values(draft: Draft) -> Iterator[Draft]:
+def plainer_values(draft: EditableGraph) -> Iterator[EditableGraph]:
     options = {name: list(_plain_values(leaf)) for name, leaf in draft.leaves.items()}
     plainer: dict[str, list[Leaf]] = {}
     for name, leaves in options.items():

@@ -6,7 +6,7 @@ from typing import Any
 
 from neuri.abstract.op import Attrs, Op
 from neuri.ops import CATALOGUE
-from neuri.reduction.editable_graph import Draft
+from neuri.reduction.editable_graph import EditableGraph
 from neuri.reduction.passes import without_entry
 
 _SPATIAL = ("kernel_shape", "strides", "dilations", "output_padding", "output_shape")
@@ -46,7 +46,7 @@ def _for_rank(op: Op, rank: int) -> Op:
     return op if rank in op.ranks else next((o for o in siblings if rank in o.ranks), op)
 
 
-def _without_axis(draft: Draft, axis: int, least_rank: int) -> Draft:
+def _without_axis(draft: EditableGraph, axis: int, least_rank: int) -> EditableGraph:
     """In every tensor of at least that rank. The axis counts from the end if it is negative."""
     leaves = {
         name: leaf.holding(leaf.data.take(0, axis))
@@ -63,7 +63,7 @@ def _without_axis(draft: Draft, axis: int, least_rank: int) -> Draft:
     return replace(draft.with_leaves(leaves), steps=tuple(steps))
 
 
-def lower_ranks(draft: Draft) -> Iterator[Draft]:
+def lower_ranks(draft: EditableGraph) -> Iterator[EditableGraph]:
     top = max((leaf.data.ndim for leaf in draft.leaves.values()), default=0)
     for axis in range(-top, 0):
         yield _without_axis(draft, axis, -axis)

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from neuri.abstract.graph import Case, Graph, Idiom, InvalidGraph, Node
-from neuri.abstract.intervals import Undefined, Value
+from neuri.abstract.intervals import BoundedValue, Undefined
 from neuri.abstract.subgraph import part, surroundings
 from neuri.formats.onnx.writer import to_onnx
 from neuri.formats.python.codegen import as_variables, steps
@@ -17,14 +17,14 @@ from neuri.ops.opaque import PREFIX
 from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import Outcome
 from neuri.reduction import passes
-from neuri.reduction.editable_graph import Draft
+from neuri.reduction.editable_graph import EditableGraph
 from neuri.reduction.rank_passes import lower_ranks
 from neuri.reduction.size_passes import Sizes
 from neuri.util.limits import TooLarge
 
 # How a case fails, if that is the failure being kept. An exception from it ends the search.
 Test = Callable[[Case], Outcome | None]
-Proposals = Callable[[Draft], Iterable[Draft]]
+Proposals = Callable[[EditableGraph], Iterable[EditableGraph]]
 
 # A record may raise any of these on operands that no generator would give it.
 _INVALID = (
@@ -46,12 +46,12 @@ def _digest(case: Case) -> bytes:
     return hashlib.blake2b(b"".join(data), digest_size=16).digest()
 
 
-def _all_judged(values: dict[str, Value]) -> bool:
+def _all_judged(values: dict[str, BoundedValue]) -> bool:
     numbers = [value for value in values.values() if value.dtype.is_float or value.dtype.is_integer]
     return all(value.judged().all() for value in numbers)
 
 
-def _observed(case: Case, values: dict[str, Value]) -> dict[int, list[Value]]:
+def _observed(case: Case, values: dict[str, BoundedValue]) -> dict[int, list[BoundedValue]]:
     """The operands of each opaque node, by the identity of what was observed."""
     return {
         id(node.attrs["observed"]): [values[name] for name in node.inputs if name]
@@ -60,15 +60,15 @@ def _observed(case: Case, values: dict[str, Value]) -> dict[int, list[Value]]:
     }
 
 
-def _only_rounded(now: Value, before: Value) -> bool:
+def _only_rounded(now: BoundedValue, before: BoundedValue) -> bool:
     is_alike = (now.dtype, now.ref.shape) == (before.dtype, before.ref.shape)
     return is_alike and not ((now.ref < before.lo) | (now.ref > before.hi)).any()
 
 
-def _well_formed(proposals: Proposals, case: Case) -> Iterator[Draft]:
+def _well_formed(proposals: Proposals, case: Case) -> Iterator[EditableGraph]:
     """An edit may not fit a tensor, such as an empty one, and then proposes no more."""
     with contextlib.suppress(*_INVALID):
-        yield from proposals(Draft.of(case))
+        yield from proposals(EditableGraph.of(case))
 
 
 def early_views(graph: Graph) -> set[int]:
@@ -87,7 +87,7 @@ class Reducer:
         self._sizes = Sizes(format_name)
         self._tried = {_digest(case)}
 
-    def _evaluated(self, case: Case) -> dict[str, Value] | None:
+    def _evaluated(self, case: Case) -> dict[str, BoundedValue] | None:
         """None unless the case is valid, and as well defined as the one that it would replace."""
         try:
             values = evaluate(case)
@@ -104,7 +104,7 @@ class Reducer:
                 return None
         return values if _all_judged(values) or not _all_judged(self.values) else None
 
-    def _built(self, draft: Draft) -> Case | None:
+    def _built(self, draft: EditableGraph) -> Case | None:
         with np.errstate(all="ignore"):
             for attempt in (lambda: draft, lambda: self._sizes.refitted(draft)):
                 try:
@@ -114,8 +114,10 @@ class Reducer:
                     continue
         return None
 
-    def _failure(self, candidate: Case | Draft | None, test: Test) -> tuple[Case, Outcome] | None:
-        case = self._built(candidate) if isinstance(candidate, Draft) else candidate
+    def _failure(
+        self, candidate: Case | EditableGraph | None, test: Test
+    ) -> tuple[Case, Outcome] | None:
+        case = self._built(candidate) if isinstance(candidate, EditableGraph) else candidate
         outcome = test(case) if case and self._evaluated(case) else None
         return (case, outcome) if case and outcome else None
 
@@ -125,7 +127,7 @@ class Reducer:
         self._tried.add(digest)
         return self._test(case)
 
-    def _adopt(self, candidate: Case | Draft | None, test: Test | None = None) -> bool:
+    def _adopt(self, candidate: Case | EditableGraph | None, test: Test | None = None) -> bool:
         if failure := self._failure(candidate, test or self._untried):
             self._take(*failure)
         return failure is not None
@@ -174,7 +176,7 @@ class Reducer:
             size //= 2
         return len(self.case.graph.nodes) < before
 
-    def _thin(self) -> bool:
+    def _remove_nodes(self) -> bool:
         dropped = [self._drop_nodes(), self._exhaust(passes.fewer_outputs)]
         if self._format == "tensorflow":
             dropped.append(self._exhaust(lambda draft: passes.to_transposes(draft, self.values)))
@@ -186,13 +188,13 @@ class Reducer:
         """Keep only the nodes that the failure needs."""
         self._cut_tail()
         self._cut_head()
-        while self._thin():
+        while self._remove_nodes():
             pass
 
-    def _stand_ins(self, index: int) -> list[Draft]:
-        draft = Draft.of(self.case)
+    def _replacements(self, index: int) -> list[EditableGraph]:
+        draft = EditableGraph.of(self.case)
         fits = index < len(draft.steps) > 1
-        return list(passes.stand_ins(draft, index, self.values)) if fits else []
+        return list(passes.replacements(draft, index, self.values)) if fits else []
 
     def trace_to(self, cause: Test) -> bool:
         """Turn to another failure, if a start of the case has it, or it has with a stand-in."""
@@ -203,17 +205,17 @@ class Reducer:
         return any(
             self._adopt(draft, cause)
             for at in reversed(range(len(nodes)))
-            for draft in self._stand_ins(at)
+            for draft in self._replacements(at)
         )
 
-    def bystanders(self) -> set[int]:
+    def wildcards(self) -> set[int]:
         """The nodes that must be there, but may be of any kind. Each is made a plain one."""
         if self.case.graph.idioms:
             self._exhaust(passes.fewer_idioms)
         found = early_views(self.case.graph)
         count = len(self.case.graph.nodes)
         for index in range(count):
-            failures = (self._failure(draft, self._test) for draft in self._stand_ins(index))
+            failures = (self._failure(draft, self._test) for draft in self._replacements(index))
             if failure := next((f for f in failures if f and len(f[0].graph.nodes) == count), None):
                 found.add(index)
                 if len(failure[0].graph.nodes[index].inputs) == 1:
@@ -224,7 +226,7 @@ class Reducer:
         """Plainer attributes, operands and dtypes, and lower ranks, which may free more nodes."""
         stages = (passes.usual_opset, passes.plainer_nodes, passes.commoner_dtypes, lower_ranks)
         while any([*map(self._exhaust, stages)]):
-            while self._thin():
+            while self._remove_nodes():
                 pass
 
     def shrink(self) -> None:
@@ -233,4 +235,4 @@ class Reducer:
             while self._exhaust(proposals):
                 pass
         self._exhaust(passes.plainer_values)
-        self._adopt(Draft.of(self.case))
+        self._adopt(EditableGraph.of(self.case))

@@ -8,10 +8,10 @@ import numpy as np
 from neuri.abstract.dtypes import ALL
 from neuri.abstract.onnx_schema import OPSETS
 from neuri.generators.settings import Settings
-from neuri.generators.shape_graph import Sketch
+from neuri.generators.shape_graph import ShapeGraph
 from neuri.generators.solver import Solver
 from neuri.generators.space import Space
-from neuri.reduction.editable_graph import Draft, Leaf
+from neuri.reduction.editable_graph import EditableGraph, Leaf
 
 _ANY_SIZE = 1 << 31
 
@@ -23,11 +23,11 @@ def _resized(leaf: Leaf, shape: tuple[int, ...]) -> Leaf:
     return leaf.holding(data)
 
 
-def _sketch(draft: Draft) -> Sketch:
-    return Sketch({name: leaf.type for name, leaf in draft.leaves.items()}, draft.steps)
+def _sketch(draft: EditableGraph) -> ShapeGraph:
+    return ShapeGraph({name: leaf.type for name, leaf in draft.leaves.items()}, draft.steps)
 
 
-def _following(draft: Draft, sketch: Sketch) -> Draft:
+def _following(draft: EditableGraph, sketch: ShapeGraph) -> EditableGraph:
     leaves = {n: _resized(draft.leaves[n], tensor.shape) for n, tensor in sketch.leaves.items()}
     return replace(draft, leaves=leaves, steps=sketch.steps)
 
@@ -41,17 +41,17 @@ class Sizes:
         self._draw = space.new_draw(0)
         self._kept = Solver(space, self._draw)
 
-    def _solver(self, draft: Draft) -> Solver:
+    def _solver(self, draft: EditableGraph) -> Solver:
         self._draw.opset = draft.opset
         return self._kept
 
-    def refitted(self, draft: Draft) -> Draft | None:
+    def refitted(self, draft: EditableGraph) -> EditableGraph | None:
         """After an edit that changed a shape, the leaves further on may need other sizes."""
         draft = draft.pruned()
         sketch = self._solver(draft).repair(_sketch(draft))
         return sketch and _following(draft, sketch)
 
-    def smaller(self, draft: Draft) -> Iterator[Draft]:
+    def smaller(self, draft: EditableGraph) -> Iterator[EditableGraph]:
         """All sizes at once, then each alone. Two is as small as keeps most faults visible."""
         sketch, solver = _sketch(draft), self._solver(draft)
         sizes = solver.sizes(sketch)

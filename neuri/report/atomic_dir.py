@@ -9,7 +9,7 @@ from pathlib import Path
 
 from neuri.errors import UsageError
 from neuri.report.finding import FINDING
-from neuri.util.safe_read import own
+from neuri.util.safe_read import safe_join
 
 _DRAFT, _REPLACED = ".draft-", ".replaced-"
 
@@ -17,9 +17,9 @@ _DRAFT, _REPLACED = ".draft-", ".replaced-"
 def folders_in(root: Path, name: str) -> list[Path]:
     """The subfolders of `root / name` that hold a finding."""
     found = []
-    for path in sorted(own(root, name).glob(f"[!.]*/{FINDING}")):
+    for path in sorted(safe_join(root, name).glob(f"[!.]*/{FINDING}")):
         try:
-            found.append(own(root / name, path.parent.name))
+            found.append(safe_join(root / name, path.parent.name))
         except UsageError as error:
             logging.getLogger("neuri").warning("%s", error)
     return found
@@ -36,7 +36,7 @@ def drafting(folder: Path) -> Iterator[Path]:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=folder.parent) as scratch:
         draft, aside = Path(scratch, "new"), folder.with_name(_REPLACED + folder.name)
-        if replaces := own(folder.parent, folder.name).exists():
+        if replaces := safe_join(folder.parent, folder.name).exists():
             shutil.copytree(folder, draft, symlinks=True)
         yield draft
         if replaces:

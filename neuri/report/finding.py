@@ -27,9 +27,9 @@ from neuri.report.issue import issue_text
 from neuri.triage.diagnosis import NONFINITE, Diagnosis
 from neuri.triage.failure import Failure
 from neuri.triage.pattern import Pattern
-from neuri.triage.signature import stated, summary_of, symptom_words
+from neuri.triage.signature import message_signature, summary_of, symptom_words
 from neuri.util.atomic_write import json_bytes
-from neuri.util.safe_read import own, read_json
+from neuri.util.safe_read import read_json, safe_join
 
 FORMAT = 1
 FINDING, SCRIPT, ISSUE = "finding.json", "repro.py", "issue.md"
@@ -62,7 +62,7 @@ _OPTIONAL: dict[str, Any] = {
 
 
 def read_finding(path: Path) -> Finding:
-    finding = read_json(own(path.parent, path.name), FORMAT)
+    finding = read_json(safe_join(path.parent, path.name), FORMAT)
     for key, default in _OPTIONAL.items():
         if finding.get(key) is None:
             finding[key] = type(default)(default)
@@ -121,7 +121,7 @@ def stored_backend(folder: Path) -> BackendSpec | None:
 
 
 def stored_case(folder: Path) -> Case:
-    graph, oracle = load_graph(own(folder, files.GRAPH)), own(folder, files.ORACLE)
+    graph, oracle = load_graph(safe_join(folder, files.GRAPH)), safe_join(folder, files.ORACLE)
     inputs = load_oracle(oracle).input
     for name in graph.inputs:
         dtype, shape = graph.types[name]
@@ -147,8 +147,8 @@ def _script_state(diagnosis: Diagnosis) -> str:
 
 def describe(diagnosis: Diagnosis, version: str, seed: int | None) -> Finding:
     backend, outcome, blame = diagnosis.backend, diagnosis.outcome, diagnosis.blame
-    dtypes = sorted({dtype for dtype, _ in diagnosis.subjects})
-    pattern, shapes = diagnosis.pattern, [shape for _, shape in diagnosis.subjects]
+    dtypes = sorted({dtype for dtype, _ in diagnosis.failing_types})
+    pattern, shapes = diagnosis.pattern, [shape for _, shape in diagnosis.failing_types]
     return {
         "format": FORMAT,
         "id": diagnosis.id,
@@ -158,7 +158,7 @@ def describe(diagnosis: Diagnosis, version: str, seed: int | None) -> Finding:
         "symptom": outcome.verdict.value,
         "stage": outcome.stage,
         "signature": diagnosis.signature,
-        "known_by": "message" if stated(backend, outcome) else symptom_words(outcome),
+        "known_by": "message" if message_signature(backend, outcome) else symptom_words(outcome),
         "message": outcome.message,
         "summary": summary_of(backend, outcome),
         "culprit": blame.culprit if blame else "",

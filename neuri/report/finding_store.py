@@ -12,12 +12,12 @@ from neuri.oracles.verdict import Verdict
 from neuri.report import atomic_dir
 from neuri.report.finding import FINDING, Finding, describe, read_finding, write_finding
 from neuri.report.known_bugs import KnownBugs
-from neuri.triage.dedup import Diagnosed, Lead, Repeat, guess
+from neuri.triage.dedup import DedupKey, Diagnosed, Duplicate, match_offline
 from neuri.triage.diagnosis import NONFINITE, Diagnosis
 from neuri.triage.failure import Failure
 from neuri.triage.pattern import Pattern
 from neuri.util.atomic_write import write_json
-from neuri.util.safe_read import own
+from neuri.util.safe_read import safe_join
 
 _MORE_EXAMPLES = 2
 _MOST_SHAPES, _MOST_VARIANTS = 12, 8
@@ -29,7 +29,7 @@ def _patterns(finding: Finding) -> tuple[Pattern, ...]:
     return tuple(Pattern.from_json(variant["pattern"]) for variant in finding["variants"])
 
 
-class Findings:
+class FindingStore:
     """`version` gives a back end's. `picture` is the format to draw in."""
 
     def __init__(
@@ -39,7 +39,7 @@ class Findings:
         known: KnownBugs,
         picture: str | None = None,
     ) -> None:
-        self.folder = own(root, "findings")
+        self.folder = safe_join(root, "findings")
         self._version = version
         self._known = known
         self._picture = picture
@@ -50,7 +50,7 @@ class Findings:
         self._earlier = set(self.all)
         # Hits in this run, by ID.
         self.hit: Counter[str] = Counter()
-        self.leads: dict[str, Lead] = {}
+        self.leads: dict[str, DedupKey] = {}
         self._fruitless: Counter[str] = Counter()
         # For each unfinished finding, how many of its cases are being examined again.
         self._resumed: Counter[str] = Counter()
@@ -64,15 +64,15 @@ class Findings:
     def _update_lead(self, identifier: str) -> None:
         finding = self.all[identifier]
         if finding["finished"] and isinstance(finding.get("known_by"), str):
-            is_curious = self._fruitless[identifier] < _MOST_FRUITLESS
-            self.leads[identifier] = Lead(
+            wants_more_variants = self._fruitless[identifier] < _MOST_FRUITLESS
+            self.leads[identifier] = DedupKey(
                 finding["backend"],
                 Verdict(finding["symptom"]),
                 finding["known_by"] == "message",
                 finding["signature" if finding["known_by"] == "message" else "known_by"],
                 _patterns(finding),
                 tuple(finding["passes"]),
-                is_curious and 0 < len(finding["variants"]) < _MOST_VARIANTS,
+                wants_more_variants and 0 < len(finding["variants"]) < _MOST_VARIANTS,
                 NONFINITE in finding["conditions"],
             )
 
@@ -88,15 +88,15 @@ class Findings:
     def resume(self, failures: list[Failure]) -> None:
         self._resumed.update(failure.resumes for failure in failures)
 
-    def add(self, settled: Repeat | Diagnosed, seconds: float = 0.0) -> str:
+    def add(self, settled: Duplicate | Diagnosed, seconds: float = 0.0) -> str:
         """`seconds` is the campaign's clock."""
         failure = settled.failure
         if failure.resumes and isinstance(settled, Diagnosed) and not settled.diagnosis.finished:
             # It stays as it is saved, for the next run.
             return failure.resumes
         if isinstance(settled, Diagnosed) and not settled.diagnosis.identified:
-            settled = guess(failure, self.leads) or settled
-        identifier = settled.id if isinstance(settled, Repeat) else settled.diagnosis.id
+            settled = match_offline(failure, self.leads) or settled
+        identifier = settled.id if isinstance(settled, Duplicate) else settled.diagnosis.id
         if identifier in self.all and not (self.folder / identifier).is_dir():
             # The user has deleted it, so the next failure of its kind is a finding afresh.
             self._forget(identifier)
@@ -137,7 +137,7 @@ class Findings:
         if shape not in finding["shapes"] and len(finding["shapes"]) < _MOST_SHAPES:
             finding["shapes"].append(shape)
 
-    def _add_repeat(self, repeat: Repeat) -> None:
+    def _add_repeat(self, repeat: Duplicate) -> None:
         (failure, identifier, match), finding = repeat, self.all[repeat.id]
         if match:
             self._note(
@@ -159,7 +159,7 @@ class Findings:
             finding["variants"].append({"pattern": pattern.to_json(), "dtypes": []})
         self._fruitless[identifier] += not is_new
         patterns = _patterns(finding)
-        for subject in diagnosis.subjects:
+        for subject in diagnosis.failing_types:
             self._note(finding, patterns.index(pattern) if pattern in patterns else None, *subject)
         return is_new
 
@@ -180,7 +180,7 @@ class Findings:
         """The hit counts even if this fails."""
         name, more = f"examples/{self.all[identifier]['hits'] + 1}", {"id": identifier, "hits": 1}
         with contextlib.suppress(OSError, UsageError):
-            if not (folder := own(self.folder / identifier, name)).exists():
+            if not (folder := safe_join(self.folder / identifier, name)).exists():
                 self._save(folder, diagnosis, failure, more, is_example=True)
 
     def _save(

@@ -7,7 +7,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from neuri.errors import UsageError
-from neuri.util.safe_read import own
+from neuri.util.safe_read import safe_join
 
 
 class Busy(UsageError):
@@ -16,7 +16,7 @@ class Busy(UsageError):
 
 @contextmanager
 def holding(root: Path) -> Iterator[None]:
-    lock = FileLock(own(root, ".lock"))
+    lock = FileLock(safe_join(root, ".lock"))
     try:
         root.mkdir(parents=True, exist_ok=True)
         lock.acquire(blocking=False)

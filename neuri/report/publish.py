@@ -10,7 +10,7 @@ from neuri.report.known_bugs import KnownBugs
 from neuri.report.lock import Busy, holding
 from neuri.report.summary import SUMMARY, Summary
 from neuri.util.atomic_write import write_json
-from neuri.util.safe_read import own
+from neuri.util.safe_read import safe_join
 
 
 def is_report(root: Path) -> bool:
@@ -23,7 +23,7 @@ def refresh(root: Path, known: KnownBugs) -> tuple[dict[str, Finding], list[str]
         raise UsageError(f"{root} is not a report folder; name one with fuzz.root")
     try:
         with holding(root):
-            tidy(own(root, "findings"))
+            tidy(safe_join(root, "findings"))
             return _refreshed(root, known, may_relabel=True)
     except Busy:
         # The findings' files belong to the campaign that is running.

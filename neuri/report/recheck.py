@@ -9,14 +9,14 @@ from neuri.abstract.intervals import Undefined
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
 from neuri.errors import UsageError
-from neuri.execution.executor import Bench
+from neuri.execution.executor import Executor
 from neuri.execution.health import check_health
 from neuri.execution.job import Job
 from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import Verdict
 from neuri.report.finding import Finding, stored_case
 from neuri.triage.signature import summary_of
-from neuri.util.safe_read import own, read_json
+from neuri.util.safe_read import read_json, safe_join
 
 FORMAT = 1
 RECHECK = "recheck.json"
@@ -34,20 +34,20 @@ class Rechecked(NamedTuple):
     detail: str = ""
 
 
-def recheck(bench: Bench, spec: BackendSpec, folder: Path, finding: Finding) -> Rechecked:
+def recheck(executor: Executor, spec: BackendSpec, folder: Path, finding: Finding) -> Rechecked:
     """Raises UsageError if the folder is damaged or the compiler is broken."""
     backend, case = create(spec), stored_case(folder)
     try:
         evaluate(case), Job.of(case, backend)
     except (InvalidGraph, Undefined, ValueError) as error:
         raise UsageError(f"{folder} does not hold a valid case: {error}") from error
-    check_health(bench.sandbox, spec)
+    check_health(executor.sandbox, spec)
     for _ in range(_FLAKY_TRIES if finding["flaky"] else 1):
         # An earlier finding may have corrupted the worker's memory.
-        if (outcome := bench.examine(spec, case, fresh=True)).verdict is not Verdict.PASS:
+        if (outcome := executor.examine(spec, case, fresh=True)).verdict is not Verdict.PASS:
             break
     result = Rechecked(
-        folder.name, backend.name, LIVE, finding["known"], bench.sandbox.version(spec)
+        folder.name, backend.name, LIVE, finding["known"], executor.sandbox.version(spec)
     )
     if outcome.verdict is Verdict.INVALID:
         raise UsageError(f"{folder} failed outside the compiler: {outcome.message}")
@@ -68,7 +68,7 @@ def to_json(results: Sequence[Rechecked]) -> dict[str, Any]:
 def stored_statuses(root: Path) -> Mapping[str, Rechecked]:
     """What the last recheck said. A damaged file is as good as none."""
     try:
-        entries = read_json(own(root, RECHECK), FORMAT)["findings"]
+        entries = read_json(safe_join(root, RECHECK), FORMAT)["findings"]
         results = [Rechecked(**entry) for entry in entries]
         return {result.id: result for result in results if result.status != UNCHECKED}
     except (UsageError, KeyError, TypeError):

@@ -11,12 +11,12 @@ from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create, storable, with_eager
 from neuri.errors import UsageError
 from neuri.report.finding import stored_failure
-from neuri.report.finding_store import Findings
+from neuri.report.finding_store import FindingStore
 from neuri.report.html import Page
 from neuri.report.known_bugs import KnownBugs
 from neuri.report.summary import Summary
-from neuri.report.untriaged import Pending
-from neuri.triage.dedup import Diagnosed, Repeat
+from neuri.report.untriaged import UntriagedStore
+from neuri.triage.dedup import Diagnosed, Duplicate
 from neuri.triage.failure import Failure
 
 _SAVE_EVERY, _PAGE_EVERY = 2.0, 10.0
@@ -35,7 +35,7 @@ def _same_build(found: BackendSpec, ours: BackendSpec) -> bool:
     return replace(found, other_example=False, options=options) == storable(ours)
 
 
-class Ledger:
+class ReportDir:
     """`summary` is this run's alone, and `earlier` that of the runs before."""
 
     def __init__(
@@ -47,14 +47,14 @@ class Ledger:
         picture: str | None,
     ) -> None:
         self._root, self.summary, self.earlier = root, summary, Summary.load(root)
-        self.findings = Findings(root, version, known, picture)
-        self._pending, self._page = Pending(root, version), Page(root)
+        self.findings = FindingStore(root, version, known, picture)
+        self._pending, self._page = UntriagedStore(root, version), Page(root)
         # New findings that could not be written, by ID. Each save tries again.
         self._unsaved: dict[str, Diagnosed] = {}
         self._warned: set[str] = set()
         self._saved = self._page_due = self._page_allowed = 0.0
         # What went wrong in the last save.
-        self.trouble = ""
+        self.last_error = ""
         for scratch in root.glob(".*.tmp"):
             scratch.unlink()
         try:
@@ -85,14 +85,14 @@ class Ledger:
             yield
         except Exception as error:
             reason = getattr(error.__cause__ or error, "strerror", None) or error
-            self.trouble = f"cannot {what}: {reason}"
-            if self.trouble not in self._warned and len(self._warned) < _MOST_WARNINGS:
-                self._warned.add(self.trouble)
-                _log.warning("%s", self.trouble)
+            self.last_error = f"cannot {what}: {reason}"
+            if self.last_error not in self._warned and len(self._warned) < _MOST_WARNINGS:
+                self._warned.add(self.last_error)
+                _log.warning("%s", self.last_error)
 
-    def add(self, settled: Repeat | Diagnosed) -> str | None:
+    def add(self, settled: Duplicate | Diagnosed) -> str | None:
         """Return the finding that it was counted for, if it could be saved."""
-        name = settled.id if isinstance(settled, Repeat) else settled.diagnosis.id
+        name = settled.id if isinstance(settled, Duplicate) else settled.diagnosis.id
         if isinstance(settled, Diagnosed):
             self._unsaved.setdefault(name, settled)
         with self._guarded(f"save {name} in {self._root}"):
@@ -112,7 +112,7 @@ class Ledger:
         self._saved = time.monotonic()
         for settled in list(self._unsaved.values()):
             self.add(settled)
-        self.trouble = ""
+        self.last_error = ""
         self.summary.sample()
         whole, saving = self._whole(is_last), f"save to {self._root}"
         with self._guarded(saving):

@@ -9,7 +9,7 @@ from pathlib import Path
 from neuri.errors import UsageError
 from neuri.oracles.verdict import Verdict
 from neuri.util.atomic_write import write_json
-from neuri.util.safe_read import own, read_json
+from neuri.util.safe_read import read_json, safe_join
 
 FORMAT = 1
 # What CPU time is counted under.
@@ -101,7 +101,7 @@ class Summary:
 
     @classmethod
     def load(cls, root: Path) -> "Summary":
-        path = own(root, SUMMARY)
+        path = safe_join(root, SUMMARY)
         if not path.exists():
             return cls()
         document = read_json(path, FORMAT)

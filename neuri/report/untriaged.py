@@ -8,18 +8,18 @@ from neuri.report import atomic_dir
 from neuri.report.finding import describe, write_finding
 from neuri.triage.dedup import unexamined
 from neuri.triage.failure import Failure
-from neuri.util.safe_read import own
+from neuri.util.safe_read import safe_join
 
 PENDING = "pending"
 # So many are written at one save. More than that are the repeats of one new bug.
 _MOST_AT_ONCE = 32
 
 
-class Pending:
+class UntriagedStore:
     """Each is a folder like a finding's, under its test's seed."""
 
     def __init__(self, root: Path, version: Callable[[BackendSpec], str]) -> None:
-        self._root, self._folder, self._version = root, own(root, PENDING), version
+        self._root, self._folder, self._version = root, safe_join(root, PENDING), version
         atomic_dir.tidy(self._folder)
         self._written = {folder.name for folder in self.stored()}
         self._seen: set[int] = set()

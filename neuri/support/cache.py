@@ -25,7 +25,7 @@ _NUMBERS = ("rank", "version")
 _log = logging.getLogger("neuri")
 
 
-class Gap(NamedTuple):
+class UnsupportedUsage(NamedTuple):
     usage: Usage
     reason: str
 
@@ -33,7 +33,7 @@ class Gap(NamedTuple):
         return self.usage._asdict() | {"traits": sorted(self.usage.traits), "reason": self.reason}
 
     @classmethod
-    def from_json(cls, entry: dict[str, Any]) -> "Gap":
+    def from_json(cls, entry: dict[str, Any]) -> "UnsupportedUsage":
         dtype = None if entry["dtype"] is None else DType(entry["dtype"])
         rank, version = (None if entry[key] is None else int(entry[key]) for key in _NUMBERS)
         usage = Usage(str(entry["op"]), dtype, rank, frozenset(map(str, entry["traits"])), version)
@@ -52,11 +52,11 @@ def _row(entry: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _stored(path: Path) -> tuple[list[Gap], Any, dict[str, list[str]]]:
+def _stored(path: Path) -> tuple[list[UnsupportedUsage], Any, dict[str, list[str]]]:
     document = read_json(path, FORMAT)
     table = document["table"] and list(map(_row, document["table"]))
     uses = {key: [str(status), str(reason)] for key, (status, reason) in document["uses"].items()}
-    return list(map(Gap.from_json, document["gaps"])), table or None, uses
+    return list(map(UnsupportedUsage.from_json, document["gaps"])), table or None, uses
 
 
 def cache_folder() -> Path:
@@ -89,7 +89,7 @@ class SupportCache:
         }
         digest = hashlib.sha256(json.dumps(self._key, sort_keys=True).encode()).hexdigest()[:12]
         self.path = cache_folder() / f"{backend.name}-{digest}.json"
-        self.gaps: list[Gap] = []
+        self.gaps: list[UnsupportedUsage] = []
         # The verdicts of a whole `dtype_test`, as it stored them.
         self.table: Any = None
         # For `model_check`: the status of each use that it has tried, and the reason.
@@ -102,7 +102,7 @@ class SupportCache:
     def usages(self) -> tuple[Usage, ...]:
         return tuple(gap.usage for gap in self.gaps)
 
-    def add(self, gaps: Iterable[Gap]) -> bool:
+    def add(self, gaps: Iterable[UnsupportedUsage]) -> bool:
         """Keep only the widest gaps. Return whether any was new."""
         changed = False
         for gap in gaps:

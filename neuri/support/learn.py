@@ -7,14 +7,14 @@ from typing import NamedTuple
 from neuri.abstract.binding import usage_of
 from neuri.abstract.dtypes import F32
 from neuri.abstract.graph import Case, Node
-from neuri.abstract.intervals import Value
+from neuri.abstract.intervals import BoundedValue
 from neuri.abstract.subgraph import part
 from neuri.abstract.usage import Usage
 from neuri.backends.base import Backend
 from neuri.generators.single_op import probes
-from neuri.ops import record
+from neuri.ops import get_op
 from neuri.oracles.verdict import Outcome, Verdict
-from neuri.support.cache import Gap
+from neuri.support.cache import UnsupportedUsage
 
 # A limit is rarely about more than this many traits together.
 _MOST_TRAITS = 2
@@ -56,18 +56,20 @@ class GapFinder:
         self._format = backend.spec.format
         self._effort = _THRIFTY if backend.is_slow else _THOROUGH
 
-    def find(self, case: Case, values: Mapping[str, Value], message: str) -> Gap | None:
+    def find(
+        self, case: Case, values: Mapping[str, BoundedValue], message: str
+    ) -> UnsupportedUsage | None:
         def refusal(nodes: Sequence[Node]) -> str | None:
             outcome = self._attempt(part(case, nodes, values))
             return outcome.message if outcome and outcome.verdict is Verdict.UNSUPPORTED else None
 
         nodes, words = case.graph.nodes, message.lower()
-        named = [node for node in nodes if record(node.op).kind.lower() in words][:_NAMED_TRIED]
+        named = [node for node in nodes if get_op(node.op).kind.lower() in words][:_NAMED_TRIED]
         for node in chain(named, _bisected(nodes, refusal)):
             if reason := refusal([node]):
-                usage = usage_of(record(node.op), node, case.graph)
+                usage = usage_of(get_op(node.op), node, case.graph)
                 widest = None if self._known(usage) else self._widest(usage)
-                return widest and Gap(widest, reason)
+                return widest and UnsupportedUsage(widest, reason)
         return None
 
     def _probes(self, pattern: Usage) -> Iterator[tuple[Usage, Case]]:
@@ -76,7 +78,7 @@ class GapFinder:
             pattern, wanted=lambda usage: not self._known(usage), format_name=self._format
         ):
             graph = generated.case.graph
-            yield usage_of(record(pattern.op), graph.nodes[0], graph), generated.case
+            yield usage_of(get_op(pattern.op), graph.nodes[0], graph), generated.case
 
     def _accepted(self, case: Case) -> bool:
         """A probe that meets a bug says nothing either way."""
@@ -114,7 +116,7 @@ class GapFinder:
             cases = (case for each in variants for _, case in islice(self._probes(each), count))
             return not any(map(self._accepted, cases))
 
-        op = record(usage.op)
+        op = get_op(usage.op)
         any_rank = holds_for(usage._replace(rank=rank) for rank in op.ranks if rank != usage.rank)
         # One probe that is accepted settles it, and float32 is the likeliest.
         dtypes = sorted(op.dtypes, key=lambda dtype: dtype is not F32)

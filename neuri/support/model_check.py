@@ -12,7 +12,7 @@ from neuri.execution.health import ask, check_health
 from neuri.execution.job import Job
 from neuri.execution.runner import Runner
 from neuri.execution.sandbox.client import Sandbox
-from neuri.execution.sandbox.shared_state import Monitor
+from neuri.execution.sandbox.shared_state import SharedState
 from neuri.formats.inventory import MODEL_TYPES
 from neuri.formats.inventory.entries import Entry, Inventory
 from neuri.formats.inventory.operator_names import onnx_type
@@ -32,8 +32,8 @@ class Support(NamedTuple):
     reason: str = ""
 
 
-def _compile(monitor: Monitor, argument: tuple[BackendSpec, Job]) -> None:
-    monitor.emit(Runner(create(argument[0]), monitor).compile(argument[1]))
+def _compile(state: SharedState, argument: tuple[BackendSpec, Job]) -> None:
+    state.emit(Runner(create(argument[0]), state).compile(argument[1]))
 
 
 class _Inquiry:
@@ -47,8 +47,8 @@ class _Inquiry:
         if outcome.verdict is Verdict.PASS:
             return Support(SUPPORTED)
         check_health(self._sandbox, self._backend.spec)
-        is_stated = outcome.verdict is Verdict.UNSUPPORTED
-        return Support(UNSUPPORTED if is_stated else FAILS, self._backend.gist(outcome.message))
+        has_message = outcome.verdict is Verdict.UNSUPPORTED
+        return Support(UNSUPPORTED if has_message else FAILS, self._backend.gist(outcome.message))
 
     def _like(self, entry: Entry) -> Support | None:
         """By the catalogue's operator that does the same, at this dtype."""

@@ -15,7 +15,7 @@ from neuri.errors import NotInstalled, UsageError
 from neuri.execution.health import check_options, run_in
 from neuri.execution.job import Job
 from neuri.execution.sandbox.client import Sandbox
-from neuri.execution.sandbox.shared_state import Monitor
+from neuri.execution.sandbox.shared_state import SharedState
 from neuri.oracles.compare import judge
 from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import Verdict
@@ -25,7 +25,7 @@ _PLANTED_ERROR = 1.001
 
 
 @dataclass
-class Checkup:
+class SelfTest:
     """A step that was not reached is None."""
 
     backend: str
@@ -51,8 +51,8 @@ def _layer(error: float = 1.0) -> Case:
     return Case(graph, {"x": numbers - 3})
 
 
-def _abort(monitor: Monitor, _: None) -> None:
-    monitor.begin("run")
+def _abort(state: SharedState, _: None) -> None:
+    state.begin("run")
     os.abort()
 
 
@@ -65,7 +65,7 @@ def _remedy(backend: Backend, message: str) -> str:
     return next(iter(fixes), f"install it again: {backend.install}" * bool(backend.install))
 
 
-def _try(sandbox: Sandbox, backend: Backend, found: Checkup) -> None:
+def _try(sandbox: Sandbox, backend: Backend, found: SelfTest) -> None:
     spec, right = backend.spec, _layer()
     found.version = sandbox.version(spec)
     check_options(sandbox, spec)
@@ -88,8 +88,8 @@ def _try(sandbox: Sandbox, backend: Backend, found: Checkup) -> None:
         found.fix = "check that it compiles the model that it is given, and not a cached one"
 
 
-def check_up(spec: BackendSpec, sandbox_of: Callable[[BackendSpec], Sandbox]) -> Checkup:
-    found = Checkup((backend := create(spec)).name)
+def run_self_test(spec: BackendSpec, sandbox_of: Callable[[BackendSpec], Sandbox]) -> SelfTest:
+    found = SelfTest((backend := create(spec)).name)
     try:
         with sandbox_of(spec) as sandbox:
             _try(sandbox, backend, found)

@@ -6,7 +6,7 @@ from neuri.abstract.graph import Case
 from neuri.backends.base import Backend, BackendSpec
 from neuri.backends.registry import create
 from neuri.execution.executor import ScriptRun
-from neuri.ops import record
+from neuri.ops import get_op
 from neuri.oracles.verdict import Outcome, Verdict
 from neuri.triage import signature
 from neuri.triage.pass_bisection import HEAP, Blame
@@ -25,7 +25,7 @@ class Diagnosis:
     nodes_before: int
     pattern: Pattern | None = None
     # The dtype and shape that the pattern's first operator had before and after the reduction.
-    subjects: list[tuple[str, list[int]]] = field(default_factory=list)
+    failing_types: list[tuple[str, list[int]]] = field(default_factory=list)
     # It needs a write that is seen through a view.
     through_view: bool = False
     # What else the reduction could not do without.
@@ -50,7 +50,7 @@ class Diagnosis:
         return (*self.pattern.kinds, *["view"] * self.through_view) if self.pattern else ()
 
     def _identity(self) -> tuple[Backend, Outcome, tuple[str, ...], str]:
-        if signature.stated(self.backend, self.outcome):
+        if signature.message_signature(self.backend, self.outcome):
             # Two passes that each leave a graph broken get one message from its checker.
             return (
                 self.backend,
@@ -60,7 +60,7 @@ class Diagnosis:
             )
         if not self.identified:
             producer = self.case.graph.producer(self.outcome.output)
-            nearby = (record(producer.op).kind,) if producer else ()
+            nearby = (get_op(producer.op).kind,) if producer else ()
             return self.backend, self.outcome, nearby, _UNFINISHED
         culprit = self.blame.culprit if self.blame else _NOT_AGAIN
         # What a pass needs to crash differs from one model to the next, in memory above all.
@@ -92,7 +92,7 @@ class Diagnosis:
         text += f" with {' and '.join(self.conditions)}" * bool(self.conditions)
         if self.blame and self.blame.passes:
             text += f" under {self.blame.culprit}"
-        if signature.stated(backend, outcome):
+        if signature.message_signature(backend, outcome):
             summary = signature.summary_of(backend, outcome)
             text += f": {summary[:117]}..." if len(summary) > 120 else f": {summary}"
         return text

@@ -9,11 +9,11 @@ import numpy as np
 
 from neuri.abstract.binding import bind
 from neuri.abstract.graph import Case, Graph, Node
-from neuri.generators.features import marks_of
-from neuri.ops import record
+from neuri.generators.features import node_features
+from neuri.ops import get_op
 
 
-class Piece(NamedTuple):
+class PatternNode(NamedTuple):
     # An operator's kind, or empty for any node.
     kind: str
     # The earlier pieces whose results it reads.
@@ -29,20 +29,20 @@ def has_nonfinite(case: Case) -> bool:
 
 @dataclass(frozen=True)
 class Pattern:
-    pieces: tuple[Piece, ...]
+    pieces: tuple[PatternNode, ...]
 
     @classmethod
-    def of(cls, graph: Graph, bystanders: Collection[int] = ()) -> "Pattern":
+    def of(cls, graph: Graph, wildcards: Collection[int] = ()) -> "Pattern":
         pieces = []
         for index, node in enumerate(graph.nodes):
             earlier = enumerate(graph.nodes[:index])
             reads = tuple(
                 at for at, other in earlier if not set(other.outputs).isdisjoint(node.inputs)
             )
-            if index in bystanders:
-                pieces.append(Piece("", reads, frozenset()))
+            if index in wildcards:
+                pieces.append(PatternNode("", reads, frozenset()))
             else:
-                pieces.append(Piece(record(node.op).kind, reads, marks_of(node, graph)))
+                pieces.append(PatternNode(get_op(node.op).kind, reads, node_features(node, graph)))
         return cls(tuple(pieces))
 
     @cached_property
@@ -52,7 +52,7 @@ class Pattern:
 
     def matches(self, graph: Graph) -> Iterator[tuple[Node, ...]]:
         """Each choice of a node for every piece, by kinds and wiring alone."""
-        kinds = [record(node.op).kind for node in graph.nodes]
+        kinds = [get_op(node.op).kind for node in graph.nodes]
 
         def extended(chosen: tuple[Node, ...]) -> Iterator[tuple[Node, ...]]:
             if len(chosen) == len(self.pieces):
@@ -70,13 +70,13 @@ class Pattern:
         """With only those marks that the matching nodes have too."""
         pairs = zip(self.pieces, nodes, strict=True)
         return Pattern(
-            tuple(p._replace(marks=p.marks and p.marks & marks_of(n, graph)) for p, n in pairs)
+            tuple(p._replace(marks=p.marks and p.marks & node_features(n, graph)) for p, n in pairs)
         )
 
     def subject(self, nodes: Sequence[Node], graph: Graph) -> tuple[str, list[int]]:
         """The dtype and shape that the first of the matching nodes that matters works on."""
         node = next(node for piece, node in zip(self.pieces, nodes, strict=True) if piece.kind)
-        dtype, shape = bind(record(node.op), node, graph, graph.constants | graph.pinned)[0].x
+        dtype, shape = bind(get_op(node.op), node, graph, graph.constants | graph.pinned)[0].x
         return dtype.value, list(shape)
 
     def to_json(self) -> list[dict[str, Any]]:
@@ -88,7 +88,7 @@ class Pattern:
     @classmethod
     def from_json(cls, entries: list[dict[str, Any]]) -> "Pattern":
         pieces = tuple(
-            Piece(str(entry["op"] or ""), tuple(entry["reads"]), frozenset(entry["marks"]))
+            PatternNode(str(entry["op"] or ""), tuple(entry["reads"]), frozenset(entry["marks"]))
             for entry in entries
         )
         in_order = all(at in range(index) for index, p in enumerate(pieces) for at in p.reads)
@@ -97,7 +97,7 @@ class Pattern:
         return cls(pieces)
 
 
-class Shunned(NamedTuple):
+class AvoidedPattern(NamedTuple):
     """Of the graphs that have the pattern in one of the dtypes, only a share is to be run."""
 
     pattern: Pattern

@@ -10,8 +10,8 @@ from neuri.abstract.outputs import GRADIENT
 from neuri.abstract.usage import EMPTY
 from neuri.backends.base import Backend, BackendSpec
 from neuri.backends.registry import at_level, eager_of
-from neuri.execution.executor import Bench, Stopped
-from neuri.ops import record
+from neuri.execution.executor import Executor, Stopped
+from neuri.ops import get_op
 from neuri.oracles.verdict import Outcome, Verdict
 from neuri.reduction.reducer import Reducer, early_views
 from neuri.triage import signature
@@ -45,24 +45,26 @@ class _OutOfTime(Exception):
     pass
 
 
-def alike(backend: Backend, failure: Outcome, other: Outcome) -> bool:
+def same_failure(backend: Backend, failure: Outcome, other: Outcome) -> bool:
     """A wrong value is often the echo of a wrong shape or dtype, so it may turn into one."""
     if other.verdict is not failure.verdict:
         return False
     if failure.verdict is not Verdict.MISMATCH:
-        return signature.stated(backend, other) == signature.stated(backend, failure)
+        return signature.message_signature(backend, other) == signature.message_signature(
+            backend, failure
+        )
     same_kind = other.output.startswith(GRADIENT) == failure.output.startswith(GRADIENT)
     return same_kind and (failure.aspect != "dtype" or other.aspect == "dtype")
 
 
-def short_timeout(bench: Bench) -> float:
-    whole = bench.sandbox.timeout
+def short_timeout(executor: Executor) -> float:
+    whole = executor.sandbox.timeout
     return min(whole, max(whole * _HANG_SHARE, _HANG_LEAST))
 
 
 class _Inquiry:
-    def __init__(self, bench: Bench, found: Diagnosis, seconds: float) -> None:
-        self._bench = bench
+    def __init__(self, executor: Executor, found: Diagnosis, seconds: float) -> None:
+        self._executor = executor
         self._found = found
         self._seconds = seconds
         self._hangs = found.outcome.verdict is Verdict.TIMEOUT
@@ -76,9 +78,9 @@ class _Inquiry:
         self._quickest: BackendSpec | None = None
 
     def _examine(self, spec: BackendSpec, case: Case, fresh: bool = False) -> Outcome:
-        timeout = short_timeout(self._bench) if self._hangs else None
+        timeout = short_timeout(self._executor) if self._hangs else None
         for _ in range(1 if fresh else self._tries):
-            outcome = self._bench.examine(spec, case, fresh or self._corrupts, timeout)
+            outcome = self._executor.examine(spec, case, fresh or self._corrupts, timeout)
             if outcome.verdict.is_bug:
                 break
         return outcome
@@ -87,7 +89,7 @@ class _Inquiry:
         """A worker does this for the failures that it survives."""
         found, eager = self._found, eager_of(self._found.backend)
         if found.outcome.verdict in (Verdict.CRASH, Verdict.TIMEOUT) and eager.spec != found.spec:
-            outcome = self._bench.examine(eager.spec, found.case)
+            outcome = self._executor.examine(eager.spec, found.case)
             if outcome.verdict.is_bug:
                 found.spec, found.outcome = eager.spec, outcome
                 self._hangs = outcome.verdict is Verdict.TIMEOUT
@@ -98,7 +100,10 @@ class _Inquiry:
         share = _ERROR_SHARE if found.outcome.verdict is Verdict.ERROR else 1.0
         while runs < _CONFIRMATIONS:
             outcome = self._examine(found.spec, found.case, fresh=True)
-            runs, failures = runs + 1, failures + alike(found.backend, found.outcome, outcome)
+            runs, failures = (
+                runs + 1,
+                failures + same_failure(found.backend, found.outcome, outcome),
+            )
             is_late = time.monotonic() - began > share * _CONFIRMING_SECONDS
             if is_late and (failures or runs >= _LEAST_TRIES):
                 break
@@ -111,7 +116,7 @@ class _Inquiry:
         if not found.failures:
             # It may have come from a later set of inputs than the first.
             other = replace(found.spec, other_example=True)
-            if alike(found.backend, found.outcome, self._examine(other, found.case)):
+            if same_failure(found.backend, found.outcome, self._examine(other, found.case)):
                 found.spec = other
                 self._count_failures()
         self._tries = 1 if found.failures == found.runs else _FLAKY_TRIES
@@ -123,7 +128,9 @@ class _Inquiry:
         for name in [name for name in found.spec.options if name in found.backend.varied]:
             options = {key: value for key, value in found.spec.options.items() if key != name}
             spec = replace(found.spec, options=options)
-            if alike(found.backend, found.outcome, outcome := self._examine(spec, found.case)):
+            if same_failure(
+                found.backend, found.outcome, outcome := self._examine(spec, found.case)
+            ):
                 found.spec, found.outcome = spec, outcome
         self._quickest = self._quickest and at_level(found.spec, found.backend.levels[0])
 
@@ -131,13 +138,13 @@ class _Inquiry:
         found, backend = self._found, self._found.backend
         specs, self._quickest = [eager_of(backend).spec], None
         first = at_level(found.spec, backend.levels[0])
-        is_stated = bool(signature.stated(backend, outcome))
+        has_message = bool(signature.message_signature(backend, outcome))
         if first != found.spec and not (backend.one_level_per_process or self._corrupts):
             unoptimised = self._examine(first, case)
-            if alike(backend, outcome, unoptimised):
+            if same_failure(backend, outcome, unoptimised):
                 self._quickest = first
             # An error's message already keeps it apart from others.
-            specs += [first] * (not is_stated)
+            specs += [first] * (not has_message)
         self._controls = [
             spec
             for spec in specs
@@ -153,7 +160,7 @@ class _Inquiry:
             raise _OutOfTime
         spec = self._quickest or self._found.spec
         if stage in FRONT_ENDS and self._tries == 1 and not self._hangs:
-            outcome = self._bench.probe(spec, case, stage)
+            outcome = self._executor.probe(spec, case, stage)
         else:
             outcome = self._examine(spec, case)
         verdicts = (self._examine(spec, case).verdict for spec in self._controls)
@@ -169,11 +176,11 @@ class _Inquiry:
 
         def same(case: Case) -> Outcome | None:
             kept = reducer.outcome
-            return self._failing(case, lambda other: alike(backend, kept, other), kept.stage)
+            return self._failing(case, lambda other: same_failure(backend, kept, other), kept.stage)
 
         reducer = Reducer(found.case, found.outcome, same, found.spec.format)
         seconds = self._seconds * (3 if self._hangs else 1)
-        self._deadline, bystanders = time.monotonic() + seconds, set[int]()
+        self._deadline, wildcards = time.monotonic() + seconds, set[int]()
         before = found.case.graph
         try:
             with contextlib.suppress(_OutOfTime):
@@ -187,15 +194,15 @@ class _Inquiry:
                 shrinks = wholly and not self._hangs
                 if shrinks:
                     reducer.simplify()
-                bystanders = reducer.bystanders()
+                wildcards = reducer.wildcards()
                 if shrinks:
                     reducer.shrink()
         finally:
             graph = reducer.case.graph
-            found.pattern = pattern = Pattern.of(graph, bystanders)
-            found.through_view = not bystanders.isdisjoint(early_views(graph))
+            found.pattern = pattern = Pattern.of(graph, wildcards)
+            found.through_view = not wildcards.isdisjoint(early_views(graph))
             found.conditions = _conditions(reducer.case, pattern)
-            found.subjects = [
+            found.failing_types = [
                 pattern.subject(nodes, seen)
                 for seen in (graph, before)
                 for nodes in list(pattern.matches(seen))[:1]
@@ -213,13 +220,13 @@ class _Inquiry:
             # The optimiser may do away with what is left of the model.
             again = self._examine(found.spec, found.case)
             found.spec = (
-                found.spec if alike(found.backend, found.outcome, again) else self._quickest
+                found.spec if same_failure(found.backend, found.outcome, again) else self._quickest
             )
         found.blame = find_culprit(
             found.spec,
             found.outcome,
             lambda spec: self._examine(spec, found.case).verdict,
-            lambda level: self._bench.passes(found.spec, level),
+            lambda level: self._executor.passes(found.spec, level),
         )
         # The report then needs to switch no optimisation on.
         found.spec = self._quickest or found.spec
@@ -227,9 +234,9 @@ class _Inquiry:
     def scripts(self, version: str) -> Iterator[str]:
         """A plug-in may have inherited a script that does not do what it does."""
         found, backend = self._found, self._found.backend
-        title, timeout = f"{backend.name} {version}: {found.title}", self._bench.sandbox.timeout
+        title, timeout = f"{backend.name} {version}: {found.title}", self._executor.sandbox.timeout
         is_plug_in = not type(backend).__module__.startswith("neuri.")
-        own = backend.script({record(node.op).kind for node in found.case.graph.nodes})
+        own = backend.script({get_op(node.op).kind for node in found.case.graph.nodes})
         for script in [*filter(None, [own]), *[through_neuri(backend)] * is_plug_in]:
             yield reproducer(backend, script, found.case, found.outcome, title, timeout)
 
@@ -237,22 +244,22 @@ class _Inquiry:
         found, raises = self._found, self._found.outcome.verdict is Verdict.ERROR
         for script in self.scripts(version):
             for _ in range(self._tries):
-                run = self._bench.run_script(found.spec, script, raises)
+                run = self._executor.run_script(found.spec, script, raises)
                 found.script_run, found.script = run, script
                 if found.script_fails:
                     return
 
     def carry_out(self, reduce: bool, is_saved: Callable[[str], bool], version: str) -> None:
         found, whole = self._found, self._found.case
-        is_stated = bool(signature.stated(found.backend, found.outcome))
+        has_message = bool(signature.message_signature(found.backend, found.outcome))
         # Of an error that is saved already, only the pattern is wanted.
-        is_repeat = is_stated and is_saved(found.id)
+        is_repeat = has_message and is_saved(found.id)
         if is_repeat or self.confirm():
             if not is_repeat:
                 self.drop_settings()
-            if reduce or not is_stated:
+            if reduce or not has_message:
                 self.reduce(reduce)
-            found.identified = bool(signature.stated(found.backend, found.outcome))
+            found.identified = bool(signature.message_signature(found.backend, found.outcome))
             if not (found.identified and is_saved(found.id)):
                 # In the whole model, another fault may have hidden this one without a setting.
                 self.drop_settings()
@@ -273,7 +280,7 @@ class _Inquiry:
 
 
 def diagnose(
-    bench: Bench,
+    executor: Executor,
     spec: BackendSpec,
     case: Case,
     outcome: Outcome,
@@ -283,13 +290,13 @@ def diagnose(
 ) -> Diagnosis:
     """`seconds` limits the reduction. If the sandbox is stopped, return what is known by then."""
     found = Diagnosis(spec, case, outcome, len(case.graph.nodes))
-    inquiry = _Inquiry(bench, found, seconds or max(30.0, found.backend.timeout / 2))
-    version = bench.sandbox.version(spec)
+    inquiry = _Inquiry(executor, found, seconds or max(30.0, found.backend.timeout / 2))
+    version = executor.sandbox.version(spec)
     try:
         inquiry.carry_out(reduce, is_saved, version)
         found.finished = True
     except Stopped:
-        found.identified |= bool(signature.stated(found.backend, found.outcome))
+        found.identified |= bool(signature.message_signature(found.backend, found.outcome))
         if not is_saved(found.id):
             found.script, found.script_run = [*inquiry.scripts(version)][-1], None
     return found

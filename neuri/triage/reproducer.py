@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from neuri.abstract.graph import Case
-from neuri.abstract.intervals import Value
+from neuri.abstract.intervals import BoundedValue
 from neuri.abstract.source import Source
 from neuri.backends.base import Backend, Script
 from neuri.execution.job import Job
@@ -94,7 +94,7 @@ def _comment(text: str) -> str:
     return f"# {ascii(text)[1:-1]}\n"
 
 
-def _tolerance(value: Value, is_wrong_by: float) -> Any:
+def _tolerance(value: BoundedValue, is_wrong_by: float) -> Any:
     """One number where that still shows the bug, or else one for each element."""
     stored = value.stored().astype(np.float64)
     with np.errstate(all="ignore"):
@@ -108,7 +108,7 @@ def _tolerance(value: Value, is_wrong_by: float) -> Any:
     return np.asarray(reach * 1.000001, np.float32)
 
 
-def _expectations(expected: Mapping[str, Value], outcome: Outcome, opaque: list[str]) -> str:
+def _expectations(expected: Mapping[str, BoundedValue], outcome: Outcome, opaque: list[str]) -> str:
     tolerances = {
         name: _tolerance(value, outcome.distance if name == outcome.output else np.inf)
         for name, value in expected.items()

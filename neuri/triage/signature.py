@@ -42,7 +42,7 @@ _DAMAGED_HEAP = re.compile(
 _WORDS_IN_ID = 5
 
 
-def scrub(text: str) -> str:
+def normalize(text: str) -> str:
     for pattern, replacement in _INCIDENTAL:
         text = pattern.sub(replacement, text)
     return text[:_LONGEST].strip()
@@ -60,13 +60,13 @@ def summary_of(backend: Backend, outcome: Outcome) -> str:
     return outcome.message.partition("\n")[0] + (f": {said[0]}" if said else "")
 
 
-def stated(backend: Backend, outcome: Outcome) -> str | None:
+def message_signature(backend: Backend, outcome: Outcome) -> str | None:
     """The signature of a failure that says what went wrong: its message, and its origin."""
     if outcome.verdict is Verdict.ERROR:
-        gist, origin = scrub(backend.gist(outcome.message)), backend.origin(outcome.stack)
+        gist, origin = normalize(backend.gist(outcome.message)), backend.origin(outcome.stack)
         return f"in {outcome.stage}: {gist}" + f" @ {origin}" * bool(origin)
     said = _LAST_WORDS.search(outcome.message) if outcome.verdict is Verdict.CRASH else None
-    return said and f"crash: {scrub(said[0])}"
+    return said and f"crash: {normalize(said[0])}"
 
 
 def symptom_words(outcome: Outcome) -> str:
@@ -82,7 +82,7 @@ def symptom_words(outcome: Outcome) -> str:
 
 def signature(backend: Backend, outcome: Outcome, operators: Sequence[str], culprit: str) -> str:
     """A failure with a message needs a `culprit` only where passes are at fault."""
-    if message := stated(backend, outcome):
+    if message := message_signature(backend, outcome):
         return message + f" ({culprit})" * bool(culprit)
     where = f" from {', '.join(sorted(operators))}" * bool(operators)
     return f"{symptom_words(outcome)}{where} ({culprit})"
@@ -91,7 +91,7 @@ def signature(backend: Backend, outcome: Outcome, operators: Sequence[str], culp
 def finding_id(backend: Backend, outcome: Outcome, operators: Sequence[str], culprit: str) -> str:
     """Readable, and the same in every run, since it is made from the signature alone."""
     text = signature(backend, outcome, operators, culprit)
-    if message := stated(backend, outcome):
+    if message := message_signature(backend, outcome):
         gist = re.sub(r"^(in \w+|crash): (\w*(Error|Exception|Fail): )*", "", message)
         words = re.findall(r"[A-Za-z]{2,32}", gist)[:_WORDS_IN_ID]
     else:

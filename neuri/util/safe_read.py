@@ -15,7 +15,7 @@ from neuri.util import limits
 _ALIASED = 100_000
 
 
-def own(folder: Path, name: str) -> Path:
+def safe_join(folder: Path, name: str) -> Path:
     """The path of a file that the user did not name, unless a link takes it out of the folder."""
     path = folder / name
     steps = [folder / parent for parent in Path(name).parents[:-1]]

@@ -20,7 +20,7 @@ def unpack(files: Mapping[str, bytes], folder: str) -> None:
     os.environ[_VARIABLE] = folder
 
 
-def here(name: str) -> str:
+def local_path(name: str) -> str:
     """The path of the copy, or the name itself if there is none."""
     folder = os.environ.get(_VARIABLE)
     return _place(folder, name) if folder and os.path.isfile(_place(folder, name)) else name

@@ -18,24 +18,24 @@ def sandbox():
         yield box
 
 
-def misbehave(monitor, argument):
+def misbehave(state, argument):
     stage, how = argument
-    monitor.emit(os.getpid())
-    monitor.begin(stage)
-    monitor.hold(pack("the case"))
+    state.emit(os.getpid())
+    state.begin(stage)
+    state.set_current_case(pack("the case"))
     if how == "segfault":
         print("last words", flush=True)
         ctypes.string_at(0)
     elif how == "exit":
         raise SystemExit(0)
     elif how == "hang":
-        monitor.emit(subprocess.Popen(["sleep", "1000"]).pid)
+        state.emit(subprocess.Popen(["sleep", "1000"]).pid)
         time.sleep(1000)
 
 
-def dawdle(monitor, tests):
+def dawdle(state, tests):
     for _ in range(tests):
-        monitor.begin("run")
+        state.begin("run")
         time.sleep(0.2)
 
 
@@ -52,7 +52,11 @@ def dawdle(monitor, tests):
 )
 def test_death_is_explained_and_the_worker_replaced(sandbox, stage, how, verdict, message):
     (worker, *children), death, _ = sandbox.run(misbehave, (stage, how))
-    assert (death.outcome.verdict, death.outcome.stage, death.held) == (verdict, stage, "the case")
+    assert (death.outcome.verdict, death.outcome.stage, death.current_case) == (
+        verdict,
+        stage,
+        "the case",
+    )
     assert message in death.outcome.message
     events, death, _ = sandbox.run(misbehave, (stage, "nothing"))
     assert death is None

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from neuri.fuzzer.workers.pool import Roster
+from neuri.fuzzer.workers.pool import WorkerPool
 from tests.helpers import (
     PLANTED,
     ROOT,
@@ -41,14 +41,14 @@ def test_workers_need_none_of_the_supervisors_files_and_outlive_a_crash(cli, das
         "mgen.patch_requires=patch.py",
     )
     # The worker starts in another folder, and finds no plug-in at the supervisor's path.
-    start = Roster.start
+    start = WorkerPool.start
 
-    def start_without_the_file(roster):
+    def start_without_the_file(workers):
         Path("mine.py").rename("moved.py")
-        start(roster)
+        start(workers)
         Path("moved.py").rename("mine.py")
 
-    monkeypatch.setattr(Roster, "start", start_without_the_file)
+    monkeypatch.setattr(WorkerPool, "start", start_without_the_file)
     done = cli(
         "fuzz",
         *keys,

@@ -14,7 +14,7 @@ import pytest
 
 from neuri.fuzzer import events
 from neuri.fuzzer.batch import BatchResult
-from neuri.fuzzer.work_queue import Backlog
+from neuri.fuzzer.work_queue import WorkQueue
 from neuri.report import atomic_dir
 from neuri.report.lock import holding
 from tests.helpers import SAFE, counted, findings, fuzzing, is_gone, planted, read, until
@@ -113,12 +113,12 @@ def test_killed_process_is_replaced_and_no_test_counts_twice(depth):
 
 
 def test_test_that_kills_every_agent_is_found_and_left_out():
-    backlog, counts = Backlog(range(200), ()), Counter()
-    while backlog.tests:
-        indexes = backlog.to_test()
-        result = BatchResult([events.Tested(index, "pass") for index in indexes], seconds=0.01)
-        result = backlog.lost_tests(indexes, "killed") if 77 in indexes else result
-        backlog.take_back(result, 1.0)
+    queue, counts = WorkQueue(range(200), ()), Counter()
+    while queue.tests:
+        indexes = queue.to_test()
+        result = BatchResult([events.TestResult(index, "pass") for index in indexes], seconds=0.01)
+        result = queue.lost_tests(indexes, "killed") if 77 in indexes else result
+        queue.take_back(result, 1.0)
         counts.update(tested[:2] for tested in result.tested)
     assert counts == Counter((n, "invalid" if n == 77 else "pass") for n in range(200))
 

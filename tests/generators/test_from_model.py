@@ -7,7 +7,7 @@ import pytest
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
 from neuri.formats.onnx.writer import to_onnx
-from neuri.generators.motifs.from_model import borrowed_motifs
+from neuri.generators.motifs.from_model import model_motifs
 from tests.helpers import generated, parse
 
 BLOCK = """(float[B, S, 384] x) => (float[B, S, 384] y)
@@ -47,7 +47,7 @@ def test_subgraphs_of_a_model_fire_its_fusions_at_small_sizes(block):
         "motifs": False,
         "include": [n.op_type for n in parse(BLOCK).graph.node],
     }
-    for case, *_ in generated(300, borrowed=borrowed_motifs(block, {}), **keys):
+    for case, *_ in generated(300, model_motifs=model_motifs(block, {}), **keys):
         onnx.checker.check_model(model := to_onnx(case.graph), full_check=True)
         if {tensor.dtype for tensor in case.graph.types.values()} <= {"float32", "int64"}:
             fired.update(name.rstrip("L12") for name in backend.fired(model.SerializeToString()))

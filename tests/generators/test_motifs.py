@@ -8,11 +8,11 @@ from neuri.abstract.onnx_schema import OPSETS
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
 from neuri.formats.onnx.writer import to_onnx
-from neuri.fuzzer.case_sources import RandomPlan
-from neuri.generators.context import Search
+from neuri.fuzzer.case_sources import RandomSource
+from neuri.generators.context import GenContext
 from neuri.generators.features import PassCounts, features
 from neuri.generators.motifs import near_misses
-from neuri.generators.motifs.interpreter import Misfit, Splice, _start
+from neuri.generators.motifs.interpreter import DoesNotFit, Splice, _start
 from neuri.generators.motifs.library import MOTIFS
 from neuri.generators.settings import Settings
 from neuri.generators.space import Space
@@ -25,11 +25,11 @@ BY_NAME = {motif.name: motif for motif in MOTIFS}
 
 def spliced(motif, mutation="", seeds=range(60), after=0):
     for seed in seeds:
-        search = Search(SPACE, seed)
+        search = GenContext(SPACE, seed)
         splice = Splice(search, search.new_builder(), 14, mutation, after)
         try:
             splice.write(motif, _start(search, motif, False))
-        except Misfit:
+        except DoesNotFit:
             continue
         yield splice.builder.finish().case
 
@@ -111,7 +111,7 @@ def test_steering_covers_more_in_as_many_tests():
         seen, space = Counter(), Space(settings)
         for index in range(120):
             seen.update(
-                features(RandomPlan(settings, 0, (), seen if steers else None).make(index, space))
+                features(RandomSource(settings, 0, (), seen if steers else None).make(index, space))
             )
         return len(seen)
 

@@ -14,7 +14,7 @@ from neuri.oracles.verdict import Verdict
 from tests.helpers import examined
 from tests.ops.test_records import samples
 
-SPELT = [(op, framework) for op in CATALOGUE.values() for framework in op.spellings]
+SPELT = [(op, framework) for op in CATALOGUE.values() for framework in op.lowerings]
 IN_TORCH = [op for op, framework in SPELT if framework == "torch"]
 
 
@@ -35,7 +35,7 @@ def test_spelling_agrees_with_the_reference(op, framework):
     dtypes = set()
     for case, _, call, _ in some(op, None, 3, framework):
         in_place = replace(case.graph, idioms={case.graph.outputs[0]: Idiom.IN_PLACE})
-        for graph in (case.graph, in_place)[: 1 + bool(op.spellings[framework].in_place)]:
+        for graph in (case.graph, in_place)[: 1 + bool(op.lowerings[framework].in_place)]:
             outcome = examined(Case(graph, case.inputs), EAGER[framework])
             assert outcome.verdict is Verdict.PASS, (call.inputs, call.attrs, outcome.message)
         dtypes.add(call.x.dtype)
@@ -54,7 +54,7 @@ def test_record_knows_whether_pytorch_returns_a_view(op):
         addresses = [name and tensors[name].untyped_storage().data_ptr() for name in names]
         for result in model(*arguments):
             address = result.untyped_storage().data_ptr()
-            assert op.spellings["torch"].view in (None, address == addresses[0])
+            assert op.lowerings["torch"].view in (None, address == addresses[0])
             assert address not in addresses[1:]
             checked += 1
     assert checked

@@ -10,7 +10,7 @@ from onnx.reference import ReferenceEvaluator
 from neuri.abstract.dtypes import F16, F32, F64
 from neuri.abstract.graph import Case
 from neuri.abstract.intervals import Undefined
-from neuri.abstract.nonfinite import Takes
+from neuri.abstract.nonfinite import NonFiniteSupport
 from neuri.abstract.usage import Usage
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
@@ -26,7 +26,7 @@ OPS = [op for op in CATALOGUE.values() if op.takes and op.onnx and F32 in op.dty
 
 
 def spiked(op, dtype, rng):
-    edges = [np.inf, -np.inf, np.nan][: 2 + (op.takes is Takes.NAN)]
+    edges = [np.inf, -np.inf, np.nan][: 2 + (op.takes is NonFiniteSupport.NAN)]
     for rank in op.ranks[1:4] or op.ranks:
         for (graph, inputs), *_ in islice(probes(Usage(op.name, dtype, rank), 0.5, rank), 8):
             floats = {n: x for n, x in inputs.items() if x.dtype.kind == "f"}

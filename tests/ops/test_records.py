@@ -8,7 +8,7 @@ import pytest
 
 from neuri.abstract.binding import bind
 from neuri.abstract.dtypes import ALL, F32, F64
-from neuri.abstract.intervals import Undefined, Value
+from neuri.abstract.intervals import BoundedValue, Undefined
 from neuri.abstract.usage import Usage
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
@@ -89,11 +89,11 @@ def test_interval_holds_the_result_for_any_operands_within_theirs(op, unknown_sh
                 continue
             radius = rng.choice([1e-4, 1e-2, 0.2]) * rng.random(value.ref.shape)
             known = rng.random(value.ref.shape) >= unknown_share
-            bound = Value(value.dtype, value.ref, value.ref - radius, value.ref + radius)
+            bound = BoundedValue(value.dtype, value.ref, value.ref - radius, value.ref + radius)
             blurred.append(bound.only_where(np.asarray(known)))
             radius = np.where(known, radius, 5)
             step = rng.choice([-1, -0.4, 0.3, 1], value.ref.shape)
-            moved.append(Value.exactly(value.dtype, value.ref + radius * step))
+            moved.append(BoundedValue.exactly(value.dtype, value.ref + radius * step))
         try:
             with np.errstate(all="ignore"):
                 pairs = zip(call.evaluate(blurred), call.evaluate(moved), strict=True)

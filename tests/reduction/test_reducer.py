@@ -56,8 +56,8 @@ def test_nodes_in_between_are_bypassed():
 
 
 def test_node_of_any_kind_is_a_bystander():
-    small, bystanders = reduced(CHAIN, lambda graph: feeds(graph, "Tanh", ""))
-    assert (kinds(small), bystanders) == (("Tanh", "Neg"), {1})
+    small, wildcards = reduced(CHAIN, lambda graph: feeds(graph, "Tanh", ""))
+    assert (kinds(small), wildcards) == (("Tanh", "Neg"), {1})
 
 
 def test_exposed_intermediate_stays_if_the_fault_needs_it():
@@ -83,8 +83,8 @@ def test_any_view_of_a_later_write_is_a_bystander():
     def has_fault(graph):
         return len(graph.idioms) == 2 and feeds(graph, "Transpose", "Exp")
 
-    small, bystanders = reduced(case, has_fault)
-    assert [kinds(small)[index] for index in bystanders] == ["Transpose"]
+    small, wildcards = reduced(case, has_fault)
+    assert [kinds(small)[index] for index in wildcards] == ["Transpose"]
 
 
 def test_operands_of_an_opaque_node_stay_as_they_were_observed():

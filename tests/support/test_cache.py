@@ -5,10 +5,10 @@ from neuri.abstract.usage import Usage
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
 from neuri.support import cache as support
-from neuri.support.cache import Gap, SupportCache
+from neuri.support.cache import SupportCache, UnsupportedUsage
 
-CONV = Gap(Usage("core.Conv1d", F64), "no kernel")
-ERF = Gap(Usage("core.Erf", F64, 2, frozenset(["odd"])), "no kernel")
+CONV = UnsupportedUsage(Usage("core.Conv1d", F64), "no kernel")
+ERF = UnsupportedUsage(Usage("core.Erf", F64, 2, frozenset(["odd"])), "no kernel")
 
 
 def cache(name="onnxruntime", version="1", **settings):
@@ -46,7 +46,7 @@ def test_two_runs_at_once_keep_each_others_gaps():
 
 
 def test_wider_gap_replaces_a_narrower_one():
-    wide = Gap(Usage("core.Erf"), "none at all")
+    wide = UnsupportedUsage(Usage("core.Erf"), "none at all")
     assert stored(ERF, wide, ERF).gaps == [wide]
 
 

@@ -6,12 +6,12 @@ import pytest
 
 from neuri.analysis.onnx_import import imported
 from neuri.backends.base import BackendSpec
-from neuri.execution.executor import Bench, Stopped
+from neuri.execution.executor import Executor, Stopped
 from neuri.execution.sandbox.client import Sandbox
 from neuri.formats.onnx.reader import load_onnx
 from neuri.formats.storage.graph_json import load_graph
-from neuri.reduction.editable_graph import Draft
-from neuri.report.finding_store import Findings
+from neuri.reduction.editable_graph import EditableGraph
+from neuri.report.finding_store import FindingStore
 from neuri.report.known_bugs import KnownBugs
 from neuri.triage.dedup import Triage, run_triage
 from neuri.triage.failure import Failure
@@ -108,7 +108,7 @@ def stopped(*arguments, **named):
 def test_next_run_finishes_what_the_time_limit_cut_short(cli, monkeypatch, fault):
     plant(monkeypatch, fault)
     with monkeypatch.context() as hurried:
-        hurried.setattr(Bench, "_ask", stopped)
+        hurried.setattr(Executor, "_ask", stopped)
         done = cli("fuzz", *TANH_AND_NEG, "fuzz.seed=0", "fuzz.max_tests=30", "fuzz.jobs=1")
     hits = sum(finding["hits"] for finding in findings())
     assert hits and "unfinished" in done.out
@@ -145,11 +145,11 @@ def test_one_message_from_two_passes_is_two_findings():
     for name in ("divmul-after-identity", "layernorm-rank1-swapped-mul"):
         folder = CASES / "bugs" / f"onnxruntime-{name}"
         case, _ = imported(load_onnx(folder / "model.onnxtxt"), arrays_in(folder / "inputs.json"))
-        cases.append(Draft.of(case).built())
+        cases.append(EditableGraph.of(case).built())
     with Sandbox([spec], 10) as sandbox:
-        saved = Findings(Path("report"), sandbox.version, KnownBugs(), None)
+        saved = FindingStore(Path("report"), sandbox.version, KnownBugs(), None)
         for case in cases * 2:
-            failure = Failure(0, spec, case, Bench(sandbox).examine(spec, case))
+            failure = Failure(0, spec, case, Executor(sandbox).examine(spec, case))
             saved.add(*run_triage(sandbox, Triage((failure,), dict(saved.leads))).settled)
     hits = {finding["culprit"]: finding["hits"] for finding in saved.all.values()}
     assert hits == {"DivMulFusion": 2, "SimplifiedLayerNormFusion": 2}

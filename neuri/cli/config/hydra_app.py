@@ -26,7 +26,7 @@ from neuri.util.atomic_write import shipped
 from neuri.util.safe_read import read_yaml
 
 OK, BUG, USAGE, UNSUPPORTED, INTERRUPTED = 0, 1, 2, 3, 130
-_BY_GRAVITY = (INTERRUPTED, BUG, USAGE, UNSUPPORTED)
+_BY_SEVERITY = (INTERRUPTED, BUG, USAGE, UNSUPPORTED)
 _FLAGS_WITH_VALUE = {
     *("--cfg", "--package", "--config-name", "--config-path", "--config-dir", "--info"),
     *("-c", "-p", "-cn", "-cp", "-cd", "-i"),
@@ -45,8 +45,8 @@ class Command(NamedTuple):
     help: str
 
 
-def gravest(codes: Sequence[int]) -> int:
-    return next((code for code in _BY_GRAVITY if code in codes), OK)
+def worst_exit_code(codes: Sequence[int]) -> int:
+    return next((code for code in _BY_SEVERITY if code in codes), OK)
 
 
 def _quoted(value: str) -> str:
@@ -119,7 +119,7 @@ def _compose_and_run(command: Command, arguments: Sequence[str]) -> int:
         # Otherwise Hydra prints its own errors and exits with 1, which here means a compiler bug.
         os.environ["HYDRA_FULL_ERROR"] = "1"
         hydra.main(str(shipped("configs")), "neuri", version_base="1.3")(task)()
-    return gravest(codes)
+    return worst_exit_code(codes)
 
 
 def _refuse(error: object) -> int:

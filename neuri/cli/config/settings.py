@@ -128,9 +128,9 @@ def _borrowed(config: Config) -> tuple[Motif, ...]:
     if config.mgen.method != "concolic":
         raise UsageError("mgen.from_model needs mgen.method=concolic")
     # Few campaigns need the readers, which take time to import.
-    from neuri.generators.motifs.from_model import borrowed_motifs
+    from neuri.generators.motifs.from_model import model_motifs
 
-    return borrowed_motifs(path(config.mgen.from_model), config.model.sizes)
+    return model_motifs(path(config.mgen.from_model), config.model.sizes)
 
 
 def generator_settings(
@@ -153,7 +153,7 @@ def generator_settings(
         formats=tuple(dict.fromkeys(formats)),
         opsets=_opsets(keys, "onnx" in formats, for_campaign),
         motifs=keys.motifs,
-        borrowed=_borrowed(config),
+        model_motifs=_borrowed(config),
         dynamic_share=usual_share if keys.dynamic is None else float(keys.dynamic),
         dtype_choices=dtypes(keys, specs),
         method=keys.method,

@@ -11,7 +11,7 @@ from neuri.cli.config.schema import Config
 from neuri.cli.config.settings import duration, listed, positive
 from neuri.errors import UsageError
 from neuri.execution.sandbox.client import Sandbox
-from neuri.fuzzer.workers.pool import Cluster, Workplace
+from neuri.fuzzer.workers.pool import Cluster, PoolConfig
 from neuri.generators.patches import locate
 from neuri.util.safe_read import read_bytes
 
@@ -49,6 +49,6 @@ def _cluster(config: Config, specs: Sequence[BackendSpec]) -> Cluster | None:
     return Cluster(address, duration("fuzz.cluster_wait", config.fuzz.cluster_wait), files)
 
 
-def workplace(config: Config, specs: Sequence[BackendSpec]) -> Workplace:
+def pool_config(config: Config, specs: Sequence[BackendSpec]) -> PoolConfig:
     cluster, jobs = _cluster(config, specs), positive("fuzz.jobs", config.fuzz.jobs)
-    return Workplace(jobs if cluster else jobs or cores(), *_limits(config, specs, 1), cluster)
+    return PoolConfig(jobs if cluster else jobs or cores(), *_limits(config, specs, 1), cluster)

@@ -51,7 +51,7 @@ def _panel(campaign: Campaign) -> Panel:
         clock(summary.seconds) + (f" of {clock(settings.seconds)}" if settings.seconds else ""),
     )
     limit = f" of {settings.max_tests:,}" if settings.max_tests else ""
-    workers = plural(len(campaign.roster), "worker")
+    workers = plural(len(campaign.workers), "worker")
     grid.add_row("tests", f"{summary.tests:,}{limit} at {_speed(summary)} on {workers}")
     grid.add_row("verdicts", _verdicts(summary))
     grid.add_row(
@@ -124,8 +124,8 @@ class Screen:
                 f"[{clock(summary.seconds)}] {plural(summary.tests, 'test')} "
                 f"at {_speed(summary)}: {_verdicts(summary)}; "
                 f"{plural(len(self._announced), 'finding')}"
-                + f"; {plural(len(campaign.roster), 'worker')}"
-                * bool(campaign.roster.cluster)
+                + f"; {plural(len(campaign.workers), 'worker')}"
+                * bool(campaign.workers.cluster)
             )
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import neuri
 from neuri.backends.base import Backend, Compiled, Kernel
 from neuri.execution.external.server import send
-from neuri.util.uploaded_files import here
+from neuri.util.uploaded_files import local_path
 
 # Only this package is lent to the other environment, so that its own compiler is the one found.
 _START = """
@@ -41,7 +41,7 @@ class _Process:
         self._child = subprocess.Popen(command, pass_fds=[theirs.fileno()])
         theirs.close()
         kind, is_file = type(backend), backend.spec.type.endswith(".py")
-        path = here(backend.spec.type) if is_file else inspect.getfile(kind)
+        path = local_path(backend.spec.type) if is_file else inspect.getfile(kind)
         send(self._connection, path, kind.__name__, backend.spec)
 
     def close(self) -> None:
@@ -135,6 +135,6 @@ class Remote(Backend):
         return self._process().ask("native_weights", path)
 
 
-def driver(backend: Backend) -> Backend:
+def resolve(backend: Backend) -> Backend:
     """What to call `load` and `compile` on."""
     return Remote(backend) if backend.spec.python else backend

@@ -16,7 +16,7 @@ from neuri.backends.base import SCRATCH_VARIABLE, BackendSpec
 from neuri.backends.registry import with_eager
 from neuri.errors import UsageError
 from neuri.execution.sandbox.forkserver import STOP, Ending, Request
-from neuri.execution.sandbox.shared_state import Monitor, log_file, output_tail, pack
+from neuri.execution.sandbox.shared_state import SharedState, log_file, output_tail, pack
 from neuri.oracles.verdict import Outcome, Verdict
 from neuri.util.spawn import spawn
 
@@ -34,21 +34,21 @@ _OWN_STAGES = ("setup", "generate", "oracle")
 _DAMAGED = re.compile("SIGSEGV|SIGABRT|SIGBUS")
 
 
-class KeeperLost(UsageError):
+class ForkServerLost(UsageError):
     pass
 
 
-class Death(NamedTuple):
+class ChildExit(NamedTuple):
     outcome: Outcome
-    # What the task last packed for `Monitor.hold`.
-    held: Any
+    # What the task last packed for `SharedState.set_current_case`.
+    current_case: Any
 
 
 class Result(NamedTuple):
     """All that a task emitted, up to its end or its worker's death."""
 
     events: list[Any]
-    death: Death | None = None
+    death: ChildExit | None = None
     cpu_seconds: float = 0.0
 
 
@@ -61,19 +61,19 @@ def _unpickled(data: bytes) -> list[Any]:
     return items
 
 
-def _death(ending: Ending) -> Death:
+def _death(ending: Ending) -> ChildExit:
     verdict = ending.verdict
     # A compiler that has damaged the heap kills whatever allocates next.
     is_aftermath = ending.stage == "oracle" and _DAMAGED.search(ending.cause)
     if ending.stage in _OWN_STAGES and not is_aftermath:
         verdict = Verdict.INVALID
     output = "\n".join(ending.output.splitlines()[-40:]) * (ending.verdict is Verdict.CRASH)
-    held = None
+    current_case = None
     with contextlib.suppress(EOFError, pickle.UnpicklingError):
-        held = pickle.loads(ending.held)
+        current_case = pickle.loads(ending.current_case)
     stage = "run" if is_aftermath else ending.stage
     outcome = Outcome(verdict, stage, f"{ending.cause}\n{output}".strip())
-    return Death(outcome, held)
+    return ChildExit(outcome, current_case)
 
 
 class Sandbox:
@@ -95,7 +95,7 @@ class Sandbox:
         self._output = log_file()
         self._sending = threading.Lock()
         self._versions: Versions = {}
-        # Whether a task is refused, by its `lingers`; and that of the task that was last sent.
+        # Whether a task is refused, by its `survives_soft_stop`; and that of the task that was last sent.
         self._stopped = {False: False, True: False}
         self._lingering = False
         environment = os.environ | ONE_THREAD | {SCRATCH_VARIABLE: self.scratch}
@@ -123,7 +123,7 @@ class Sandbox:
             return self._connection.recv()
         except (EOFError, OSError):
             lines = output_tail(self._output.fileno()).splitlines()
-            raise KeeperLost(
+            raise ForkServerLost(
                 f"the process that holds {self._names} ended with code {self._keeper.wait()}"
                 + (f": {lines[-1]}" if lines else "")
             ) from None
@@ -143,28 +143,28 @@ class Sandbox:
 
     def run(
         self,
-        task: Callable[[Monitor, T], None],
+        task: Callable[[SharedState, T], None],
         argument: T,
         *,
         fresh: bool = False,
         timeout: float | None = None,
-        lingers: bool = False,
+        survives_soft_stop: bool = False,
     ) -> Result:
         """Call a module-level function in the worker, or with `fresh` in a new one.
 
-        After `stop` it does nothing. A task that `lingers` waits for `stop(everything=True)`.
+        After `stop` it does nothing. A task that `survives_soft_stop` waits for `stop(everything=True)`.
         """
         self.versions  # noqa: B018
         request = Request(pack((task, argument)), timeout or self.timeout, self._memory, fresh)
         with self._sending, contextlib.suppress(OSError):
-            if self._stopped[lingers]:
+            if self._stopped[survives_soft_stop]:
                 return Result([])
-            self._lingering = lingers
+            self._lingering = survives_soft_stop
             self._connection.send(request)
-        journal, end, cpu_seconds = self._receive()
+        event_log, end, cpu_seconds = self._receive()
         if isinstance(end, Exception):
             raise end
-        return Result(_unpickled(journal), None if end is None else _death(end), cpu_seconds)
+        return Result(_unpickled(event_log), None if end is None else _death(end), cpu_seconds)
 
     def stop(self, everything: bool = True) -> None:
         """From any thread: end the running task, whose events so far are still returned."""

@@ -25,8 +25,8 @@ import psutil
 from neuri.backends.base import SCRATCH_VARIABLE, BackendSpec
 from neuri.backends.registry import create
 from neuri.errors import NotInstalled, UsageError
-from neuri.execution.external.client import driver
-from neuri.execution.sandbox.shared_state import Monitor, output_tail
+from neuri.execution.external.client import resolve
+from neuri.execution.sandbox.shared_state import SharedState, output_tail
 from neuri.oracles.verdict import Verdict
 
 STOP = b"stop"
@@ -46,7 +46,7 @@ class Ending(NamedTuple):
     cause: str
     stage: str
     output: str
-    held: bytes
+    current_case: bytes
 
 
 class Request(NamedTuple):
@@ -61,7 +61,7 @@ class Request(NamedTuple):
 
 
 class Reply(NamedTuple):
-    journal: bytes
+    event_log: bytes
     # An Ending, an exception that the task raised, or None.
     end: Any
     cpu_seconds: float
@@ -78,7 +78,7 @@ def _temporary_folder() -> str:
     return os.path.join(os.environ[SCRATCH_VARIABLE], "tmp")
 
 
-def _serve(connection: Connection, monitor: Monitor) -> None:
+def _serve(connection: Connection, state: SharedState) -> None:
     # A worker never ends in order, so its compiler never removes its own temporary files.
     os.environ["TMPDIR"] = tempfile.tempdir = _temporary_folder()
     os.makedirs(tempfile.tempdir, exist_ok=True)
@@ -88,7 +88,7 @@ def _serve(connection: Connection, monitor: Monitor) -> None:
         task, argument = connection.recv()
         error: Exception | None = None
         try:
-            task(monitor, argument)
+            task(state, argument)
         except UsageError as failure:
             error = UsageError(str(failure))
         except Exception:
@@ -97,7 +97,7 @@ def _serve(connection: Connection, monitor: Monitor) -> None:
 
 
 class _Worker:
-    def __init__(self, supervisor: Connection, monitor: Monitor) -> None:
+    def __init__(self, supervisor: Connection, state: SharedState) -> None:
         self.connection, theirs = Pipe()
         self.pid = os.fork()
         if self.pid == 0:
@@ -109,7 +109,7 @@ class _Worker:
                     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
                 supervisor.close()
                 self.connection.close()
-                _serve(theirs, monitor)
+                _serve(theirs, state)
             except SystemExit as leaving:
                 os._exit(leaving.code if isinstance(leaving.code, int) else 1)
             finally:
@@ -151,7 +151,7 @@ class _Worker:
 class _Keeper:
     def __init__(self, supervisor: Connection) -> None:
         self._supervisor = supervisor
-        self._monitor = Monitor()
+        self._state = SharedState()
         self._worker: _Worker | None = None
 
     def serve(self) -> None:
@@ -167,11 +167,11 @@ class _Keeper:
         return worker.end() if worker else _Lost()
 
     def _answer(self, request: Request) -> Reply:
-        monitor = self._monitor
+        state = self._state
         if self._worker and (request.fresh or self._worker.connection.poll()):
             self._dismiss()
-        monitor.reset()
-        worker = self._worker = self._worker or _Worker(self._supervisor, monitor)
+        state.reset()
+        worker = self._worker = self._worker or _Worker(self._supervisor, state)
         before = worker.cpu_seconds()
         worker.connection.send_bytes(request.task)
         end = self._attend(worker, request.timeout, request.memory)
@@ -179,18 +179,22 @@ class _Keeper:
         if isinstance(end, _Lost):
             ending = self._dismiss()
             cause, verdict = end if end.cause else ending
-            end = Ending(verdict, cause, monitor.stage, output_tail(2), monitor.held())
+            end = Ending(verdict, cause, state.stage, output_tail(2), state.current_case())
         elif worker.growth() > request.memory * _GIB * _RECYCLE_SHARE:
             self._dismiss()
-        return Reply(monitor.journal(), end, spent)
+        return Reply(state.event_log(), end, spent)
 
     def _attend(self, worker: _Worker, timeout: float, memory: float) -> Any:
-        beat, waited, before = -1, 0.0, time.monotonic()
+        heartbeat, waited, before = -1, 0.0, time.monotonic()
         while not (ready := wait([worker.connection, self._supervisor], _TICK)):
             now = time.monotonic()
             # A long gap between ticks means that the machine slept, not that the test hangs.
-            waited = waited + min(now - before, 10 * _TICK) if beat == self._monitor.beat else 0.0
-            beat, before = self._monitor.beat, now
+            waited = (
+                waited + min(now - before, 10 * _TICK)
+                if heartbeat == self._state.heartbeat
+                else 0.0
+            )
+            heartbeat, before = self._state.heartbeat, now
             if waited >= timeout:
                 return _Lost(f"no result within {timeout:g} s", Verdict.TIMEOUT)
             if worker.growth() > memory * _GIB:
@@ -209,7 +213,7 @@ class _Keeper:
 def _load(spec: BackendSpec) -> str:
     backend = create(spec)
     try:
-        return driver(backend).load()
+        return resolve(backend).load()
     except Exception as error:
         is_missing = type(error).__name__ == "ModuleNotFoundError"
         state = "is not installed" if is_missing else "is broken"

@@ -9,7 +9,7 @@ import tempfile
 from typing import IO, Any
 
 # A counter that each test advances, and the name of the stage that it is in.
-_BEAT, _STAGE = struct.Struct("Q"), struct.Struct("56p")
+_HEARTBEAT, _STAGE = struct.Struct("Q"), struct.Struct("56p")
 _OUTPUT_TAIL = 16_384
 
 
@@ -31,49 +31,49 @@ def pack(work: Any) -> bytes:
     return pickle.dumps(work, pickle.HIGHEST_PROTOCOL)
 
 
-class Monitor:
+class SharedState:
     """Created before the fork. The worker writes to it and its keeper reads."""
 
     def __init__(self) -> None:
-        self._shared = mmap.mmap(-1, _BEAT.size + _STAGE.size)
-        self._journal = log_file()
-        self._held = _scratch_file()
+        self._shared = mmap.mmap(-1, _HEARTBEAT.size + _STAGE.size)
+        self._event_log = log_file()
+        self._current_case = _scratch_file()
 
     def begin(self, stage: str) -> None:
         """Start the timeout afresh."""
-        _BEAT.pack_into(self._shared, 0, self.beat + 1)
+        _HEARTBEAT.pack_into(self._shared, 0, self.heartbeat + 1)
         self.enter(stage)
 
     def enter(self, stage: str) -> None:
-        _STAGE.pack_into(self._shared, _BEAT.size, stage.encode())
+        _STAGE.pack_into(self._shared, _HEARTBEAT.size, stage.encode())
 
-    def hold(self, packed: bytes) -> None:
+    def set_current_case(self, packed: bytes) -> None:
         """Name what is about to run, for the supervisor to get if the worker dies."""
-        os.pwrite(self._held.fileno(), packed, 0)
+        os.pwrite(self._current_case.fileno(), packed, 0)
 
     def emit(self, *events: Any) -> None:
         """Events that are given together are never parted by the worker's death."""
-        self._journal.write(b"".join(map(pack, events)))
+        self._event_log.write(b"".join(map(pack, events)))
 
     @property
-    def beat(self) -> int:
-        return int(_BEAT.unpack_from(self._shared)[0])
+    def heartbeat(self) -> int:
+        return int(_HEARTBEAT.unpack_from(self._shared)[0])
 
     @property
     def stage(self) -> str:
-        return str(_STAGE.unpack_from(self._shared, _BEAT.size)[0].decode(errors="replace"))
+        return str(_STAGE.unpack_from(self._shared, _HEARTBEAT.size)[0].decode(errors="replace"))
 
     def reset(self) -> None:
-        self._journal.truncate(0)
-        self._held.truncate(0)
+        self._event_log.truncate(0)
+        self._current_case.truncate(0)
         os.ftruncate(2, 0)
         self.begin("setup")
 
-    def journal(self) -> bytes:
-        return _content(self._journal.fileno())
+    def event_log(self) -> bytes:
+        return _content(self._event_log.fileno())
 
-    def held(self) -> bytes:
-        return _content(self._held.fileno())
+    def current_case(self) -> bytes:
+        return _content(self._current_case.fileno())
 
 
 def _content(descriptor: int) -> bytes:

@@ -9,7 +9,7 @@ from typing import Any
 
 from neuri.formats.inventory.entries import NO_OP, TRAINING, Entry, Inventory, Port
 from neuri.util.limits import MODEL_BYTES, NODES, check
-from neuri.util.safe_read import own, read_bytes
+from neuri.util.safe_read import read_bytes, safe_join
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _NO_OPS = re.compile(
@@ -130,7 +130,7 @@ def read_saved_model(path: Path, expand: bool) -> Inventory:
     _tensorflow()
     from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
-    content = read_bytes(own(path, "saved_model.pb") if path.is_dir() else path, MODEL_BYTES)
+    content = read_bytes(safe_join(path, "saved_model.pb") if path.is_dir() else path, MODEL_BYTES)
     meta = SavedModel.FromString(content).meta_graphs[0]
     keys = sorted(key for key in meta.signature_def if not key.startswith("__"))
     if not keys:

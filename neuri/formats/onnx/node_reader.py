@@ -80,7 +80,7 @@ def _record(proto: NodeProto, types: Mapping[str, TensorType], opset: int) -> Op
     for op in CATALOGUE.values():
         if op.onnx == proto.op_type and proto.domain in STANDARD and op.since <= opset:
             is_any = op.is_source or any(subgraphs(proto))
-            if is_any or types[proto.input[op.lead]].rank in op.ranks:
+            if is_any or types[proto.input[op.primary_input]].rank in op.ranks:
                 return op
     raise InvalidGraph(f"this use of {proto.op_type} is not in the catalogue")
 

@@ -7,9 +7,9 @@ import numpy as np
 from neuri.abstract.binding import bind, unbind
 from neuri.abstract.body import Body
 from neuri.abstract.graph import Graph, Node
-from neuri.abstract.op import Call, Param
+from neuri.abstract.op import Call, StaticOperand
 from neuri.abstract.tensor import Arrays, TensorType
-from neuri.ops import record
+from neuri.ops import get_op
 from neuri.ops.control_flow import bodies, body_types, calls_in
 
 _NESTING = ("core.If", "core.Loop")
@@ -22,7 +22,7 @@ def _subgraph(call: Call, body: Body, outer: list[str], prefix: str, is_dynamic:
     )
     types = dict(zip(names.values(), operands, strict=True))
 
-    def define(param: Param, value: Any) -> str:
+    def define(param: StaticOperand, value: Any) -> str:
         data = constants[name := f"{prefix}c{len(constants)}"] = np.array(value, param.dtype.numpy)
         types[name] = TensorType(param.dtype, data.shape)
         return name
@@ -52,7 +52,7 @@ def with_subgraphs(node: Node, graph: Graph) -> Node:
     """With a Graph for each Body, and without the operands that those capture."""
     if node.op not in _NESTING:
         return node
-    call, _ = bind(record(node.op), node, graph, graph.constants | graph.pinned)
+    call, _ = bind(get_op(node.op), node, graph, graph.constants | graph.pinned)
     attrs, inputs = dict(node.attrs), node.inputs
     for name, body in bodies(call):
         inputs = node.inputs[: len(node.inputs) - len(body.captured)]

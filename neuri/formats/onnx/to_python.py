@@ -12,7 +12,7 @@ from neuri.abstract.onnx_schema import ELEMENT_TYPES, ir_version
 from neuri.formats.onnx.subgraphs import with_subgraphs
 from neuri.formats.onnx.writer import declared_shape, to_onnx
 from neuri.formats.python.literals import literal, quoted
-from neuri.ops import record
+from neuri.ops import get_op
 from neuri.ops.opaque import opaque_types
 
 
@@ -42,7 +42,7 @@ def _value(value: Any) -> str:
 
 
 def _node(node: Node) -> str:
-    op = record(node.op)
+    op = get_op(node.op)
     # Only the record's own names become code.
     attributes = [f", {name}={_value(node.attrs[name])}" for name in op.attrs if name in node.attrs]
     operands = f"{_listed(node.inputs)}, {_listed(node.outputs)}"

@@ -12,7 +12,7 @@ from onnx import NodeProto, TensorProto
 from neuri.errors import UsageError
 from neuri.formats.onnx.node_reader import subgraphs
 from neuri.util import limits
-from neuri.util.safe_read import check_file, own
+from neuri.util.safe_read import check_file, safe_join
 
 # Brackets, and the strings and comments in which they do not count.
 _TOKENS = re.compile(r'"(?:[^"\\]|\\.)*"|#[^\n]*|([{(])|([})])', re.S)
@@ -75,6 +75,6 @@ def vetted_tensors(
             parts = Path(name).parts
             if folder is None or not parts or Path(name).is_absolute() or ".." in parts:
                 raise UsageError(f"{source} wants data from {name!r}, which is not in its folder")
-            if (path := own(folder, name)).exists():
+            if (path := safe_join(folder, name)).exists():
                 check_file(path, _MOST_EXTERNAL_BYTES)
     return external

@@ -13,7 +13,7 @@ from neuri.abstract.onnx_schema import ELEMENT_TYPES, ir_version
 from neuri.abstract.tensor import Shape
 from neuri.formats.onnx.node_reader import STANDARD, restored
 from neuri.formats.onnx.subgraphs import with_subgraphs
-from neuri.ops import record
+from neuri.ops import get_op
 from neuri.ops.opaque import PREFIX
 
 PRODUCER = "neuri"
@@ -84,7 +84,7 @@ def _fill(body: GraphProto, graph: Graph, prefix: str = "") -> None:
         node = with_subgraphs(node, graph)
         added = body.node.add(
             name=f"{prefix}n{index}",
-            op_type=record(node.op).onnx,
+            op_type=get_op(node.op).onnx,
             input=[name or "" for name in node.inputs],
             output=node.outputs,
         )

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from neuri.abstract.binding import bind
 from neuri.abstract.body import Body
 from neuri.abstract.graph import Case, Graph, InvalidGraph, Node
-from neuri.abstract.op import Call, Spelling
+from neuri.abstract.op import Call, Lowering
 from neuri.abstract.tensor import Arrays
-from neuri.ops import record
+from neuri.ops import get_op
 
 _TAKEN = {
     "self",
@@ -48,7 +48,7 @@ class Step(NamedTuple):
     call: Call
     # The data operands.
     operands: list[str | None]
-    spelling: Spelling
+    lowering: Lowering
 
 
 def _is_variable(name: str) -> bool:
@@ -102,12 +102,12 @@ def steps(graph: Graph, framework: str) -> list[Step]:
     _check_words(graph)
     found, known = [], graph.constants | graph.pinned
     for node in graph.nodes:
-        call, operands = bind(record(node.op), node, graph, known)
+        call, operands = bind(get_op(node.op), node, graph, known)
         if not all(call.expressible(framework)):
             raise InvalidGraph(
                 f"{framework} cannot express {node.op} on {call.x} with {call.attrs}"
             )
-        found.append(Step(node, call, operands, call.op.spellings[framework]))
+        found.append(Step(node, call, operands, call.op.lowerings[framework]))
     return found
 
 
@@ -128,7 +128,7 @@ def assignment(graph: Graph, step: Step, texts: Mapping[str, str]) -> str:
     is_list = isinstance(step.call.op.infer(step.call), list)
     target = tuple_of(outputs) if is_list else outputs[0]
     types = ", ".join(str(graph.types[name]) for name in outputs)
-    return f"{target} = {step.call.spell(step.spelling.text, operands)}  # {types}"
+    return f"{target} = {step.call.emit(step.lowering.text, operands)}  # {types}"
 
 
 def block(lines: list[str], depth: int) -> str:

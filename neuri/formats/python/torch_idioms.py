@@ -73,7 +73,7 @@ class Idioms:
         types = self._graph.types
         for step in self._readers[name]:
             others = [other for other in step.operands if other and other != name]
-            if not step.spelling.promotes or len(others) != 1:
+            if not step.lowering.promotes or len(others) != 1:
                 return False
             other = types[others[0]]
             is_weak = self.followed.get(others[0]) in (Idiom.SCALAR, Idiom.IMPLICIT)
@@ -87,8 +87,8 @@ class Idioms:
             widens = call.op.onnx == "Cast" and _promotes(call.x.dtype, call["to"])
             return widens and self._promoted(result, call.x.rank)
         if idiom is Idiom.EARLY:
-            return bool(step.spelling.view) and self.followed.get(first) is Idiom.IN_PLACE
-        if idiom is not Idiom.IN_PLACE or not step.spelling.in_place:
+            return bool(step.lowering.view) and self.followed.get(first) is Idiom.IN_PLACE
+        if idiom is not Idiom.IN_PLACE or not step.lowering.in_place:
             return False
         if call.inputs[0] != call.outputs[0] or self.followed.get(first) is Idiom.IMPLICIT:
             return False
@@ -103,7 +103,7 @@ class Idioms:
         )
 
     def _place(self, step: Step) -> None:
-        first, view = self._memory[next(filter(None, step.operands))], step.spelling.view
+        first, view = self._memory[next(filter(None, step.operands))], step.lowering.view
         for position, result in enumerate(step.node.outputs):
             if self.followed.get(result) is Idiom.IN_PLACE:
                 self._memory[result] = first

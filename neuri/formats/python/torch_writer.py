@@ -60,9 +60,9 @@ def _body(graph: Graph, plan: list[Step], idioms: Idioms, texts: dict[str, str])
     for step in plan:
         result, first = step.node.outputs[0], step.operands[0] or ""
         idiom = idioms.followed.get(result)
-        if idiom is Idiom.IN_PLACE and step.spelling.in_place:
+        if idiom is Idiom.IN_PLACE and step.lowering.in_place:
             operands = [name and texts.get(name, name) for name in step.operands]
-            lines[result] = [step.call.spell(step.spelling.in_place, operands)]
+            lines[result] = [step.call.emit(step.lowering.in_place, operands)]
         elif idiom is Idiom.EARLY:
             lines[first].insert(-1, assignment(graph, step, texts))
         elif idiom is not Idiom.IMPLICIT:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from neuri.abstract.graph import Case
-from neuri.abstract.intervals import Value
+from neuri.abstract.intervals import BoundedValue
 from neuri.abstract.source import Source
 from neuri.abstract.tensor import Arrays
 from neuri.errors import UsageError
@@ -17,7 +17,7 @@ from neuri.formats.storage.graph_json import to_json
 from neuri.formats.storage.oracle_file import Oracle, npz_bytes
 from neuri.util.atomic_write import write_atomic
 from neuri.util.limits import MODEL_BYTES
-from neuri.util.safe_read import own, read_bytes
+from neuri.util.safe_read import read_bytes, safe_join
 
 MODEL, GRAPH, ORACLE = "model.onnx", "graph.json", "oracle.pkl"
 SOURCE, WEIGHTS = "model.py", "weights.npz"
@@ -63,7 +63,7 @@ def _remove(folder: Path, name: str) -> None:
 
 def files_of_test(
     case: Case,
-    values: Mapping[str, Value],
+    values: Mapping[str, BoundedValue],
     picture: str | None = None,
     written: Written | None = None,
 ) -> tuple[dict[str, Any], dict[str, bytes]]:
@@ -81,7 +81,7 @@ def files_of_test(
 def save_test(
     folder: Path,
     case: Case,
-    values: Mapping[str, Value],
+    values: Mapping[str, BoundedValue],
     picture: str | None = None,
     written: Written | None = None,
 ) -> list[str]:
@@ -93,9 +93,9 @@ def replace_files(
     folder: Path, index: str, document: dict[str, Any], files: Mapping[str, bytes]
 ) -> list[str]:
     """`index` gets the document and a list of the files, by which the next save knows its own."""
-    names, earlier = [index, *files], _own_files(own(folder, index))
+    names, earlier = [index, *files], _own_files(safe_join(folder, index))
     for name in (*names, *earlier):
-        if own(folder, name).exists() and name not in earlier:
+        if safe_join(folder, name).exists() and name not in earlier:
             raise UsageError(
                 f"{folder / name} was not written by neuri; move it or choose another folder"
             )

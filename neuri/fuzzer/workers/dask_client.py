@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from neuri.errors import UsageError
 from neuri.execution.sandbox.shared_state import pack
-from neuri.fuzzer.workers.protocol import ALIVE, END, LEASE, Heard, Kit, Seat, build
+from neuri.fuzzer.workers.protocol import ALIVE, END, LEASE, Message, WorkerConfig, WorkerId, build
 
 _CONNECTING, _ROLL_CALL_EVERY, _PARTING = 10.0, 0.5, 5.0
 
@@ -31,20 +31,20 @@ def _relay() -> Callable[..., Any]:
     return neuri
 
 
-class _Place(NamedTuple):
+class _WorkerTask(NamedTuple):
     address: str
     jobs: asyncio.Queue[bytes]
     task: asyncio.Task[str]
 
 
-class ClusterCrew:
+class DaskTransport:
     """Dask's client lives in a thread of its own, as does all that is `async` here."""
 
-    def __init__(self, kit: Kit, address: str, most_seats: int | None) -> None:
+    def __init__(self, kit: WorkerConfig, address: str, most_seats: int | None) -> None:
         self._kit, self._address, self._most_seats = pack(kit), address, most_seats
         self._campaign, self._numbers, self._relay = uuid.uuid4().hex, count(), _relay()
-        self._heard = SimpleQueue[Heard | UsageError]()
-        self._places: dict[Seat, _Place] = {}
+        self._heard = SimpleQueue[Message | UsageError]()
+        self._places: dict[WorkerId, _WorkerTask] = {}
         # By address.
         self._refused: set[str] = set()
         self._names: dict[str, str] = {}
@@ -103,39 +103,39 @@ class ClusterCrew:
                 place.task.cancel()
         for address in (address for address, number in free.items() for _ in range(number)):
             if len(self._places) != self._most_seats:
-                seat, jobs = Seat(address, next(self._numbers)), asyncio.Queue[bytes]()
-                task = self._loop.create_task(self._attend(seat, jobs))
-                self._places[seat] = _Place(address, jobs, task)
-                task.add_done_callback(partial(self._vacate, seat))
+                worker, jobs = WorkerId(address, next(self._numbers)), asyncio.Queue[bytes]()
+                task = self._loop.create_task(self._attend(worker, jobs))
+                self._places[worker] = _WorkerTask(address, jobs, task)
+                task.add_done_callback(partial(self._vacate, worker))
 
-    async def _call(self, seat: Seat, name: str, *arguments: Any) -> bytes | str:
+    async def _call(self, worker: WorkerId, name: str, *arguments: Any) -> bytes | str:
         """Dask would run the task of a dead worker elsewhere, so it is tied to this one."""
-        given = name, self._campaign, seat.number, *arguments
+        given = name, self._campaign, worker.number, *arguments
         key = f"neuri-{uuid.uuid4().hex}"
-        future = self._client.submit(self._relay, *given, key=key, workers=[seat.machine])
+        future = self._client.submit(self._relay, *given, key=key, workers=[worker.machine])
         try:
             answer: bytes | str = await future
             return answer
         finally:
             future.release()
 
-    async def _attend(self, seat: Seat, jobs: asyncio.Queue[bytes]) -> str:
+    async def _attend(self, worker: WorkerId, jobs: asyncio.Queue[bytes]) -> str:
         """For the life of one agent. Return why that ended."""
-        address = seat.machine
+        address = worker.machine
         names = await self._client.run(lambda dask_worker: dask_worker.name, workers=[address])
         self._names[address] = str(names[address])
-        answer = await self._call(seat, "start", build(), self._kit)
+        answer = await self._call(worker, "start", build(), self._kit)
         if isinstance(answer, str):
             self._refused.add(address)
         while isinstance(answer, bytes):
-            self._heard.put(Heard(seat, answer))
-            answer = await self._call(seat, "ask", await jobs.get())
+            self._heard.put(Message(worker, answer))
+            answer = await self._call(worker, "ask", await jobs.get())
         return answer
 
-    def _vacate(self, seat: Seat, task: asyncio.Task[str]) -> None:
-        del self._places[seat]
+    def _vacate(self, worker: WorkerId, task: asyncio.Task[str]) -> None:
+        del self._places[worker]
         has_left = task.cancelled() or task.exception()
-        self._heard.put(Heard(seat, None, "" if has_left else task.result()))
+        self._heard.put(Message(worker, None, "" if has_left else task.result()))
 
     async def _tell(self, message: bytes, addresses: list[str] | None = None) -> None:
         addresses = addresses or list({place.address for place in self._places.values()})
@@ -145,22 +145,22 @@ class ClusterCrew:
             )
             await asyncio.wait_for(call, _PARTING)
 
-    def name(self, seat: Seat) -> str:
-        name = self._names.get(seat.machine, seat.machine)
-        return f"the worker {name}" + f" at {seat.machine}" * (name != seat.machine)
+    def name(self, worker: WorkerId) -> str:
+        name = self._names.get(worker.machine, worker.machine)
+        return f"the worker {name}" + f" at {worker.machine}" * (name != worker.machine)
 
     def is_empty(self) -> bool:
         return not self._places
 
-    def send(self, seat: Seat, job: bytes) -> None:
-        if place := self._places.get(seat):
+    def send(self, worker: WorkerId, job: bytes) -> None:
+        if place := self._places.get(worker):
             self._loop.call_soon_threadsafe(place.jobs.put_nowait, job)
 
     def tell(self, message: bytes) -> None:
         self._loop.call_soon_threadsafe(self._spawn, self._tell(message))
 
-    def heard(self, timeout: float) -> list[Heard]:
-        found: list[Heard] = []
+    def heard(self, timeout: float) -> list[Message]:
+        found: list[Message] = []
         with contextlib.suppress(Empty):
             while True:
                 if isinstance(item := self._heard.get(not found, timeout), UsageError):
@@ -171,9 +171,9 @@ class ClusterCrew:
                 found.append(item)
         return found
 
-    def refuse(self, seat: Seat) -> None:
-        self._loop.call_soon_threadsafe(lambda: self._refused.add(seat.machine))
-        self._loop.call_soon_threadsafe(self._spawn, self._tell(END, [seat.machine]))
+    def refuse(self, worker: WorkerId) -> None:
+        self._loop.call_soon_threadsafe(lambda: self._refused.add(worker.machine))
+        self._loop.call_soon_threadsafe(self._spawn, self._tell(END, [worker.machine]))
 
     async def _part(self) -> None:
         for errand in self._errands:

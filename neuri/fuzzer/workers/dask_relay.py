@@ -48,20 +48,20 @@ class _Agent:
 _agents: dict[tuple[str, int], _Agent] = {}
 
 
-def start(campaign: str, seat: int, build: str, kit: bytes) -> bytes | str:
-    agent = _Agent((campaign, seat))
+def start(campaign: str, worker: int, build: str, kit: bytes) -> bytes | str:
+    agent = _Agent((campaign, worker))
     if isinstance(ours := agent.receive(), str):
         return ours
     if ours.decode() != build:
         agent.connection.close()
         return f"it has neuri {ours.decode()}, and the supervisor has {build}"
     agent.send(kit)
-    _agents[campaign, seat] = agent
+    _agents[campaign, worker] = agent
     return agent.receive()
 
 
-def ask(campaign: str, seat: int, job: bytes) -> bytes | str:
-    if (agent := _agents.get((campaign, seat))) is None:
+def ask(campaign: str, worker: int, job: bytes) -> bytes | str:
+    if (agent := _agents.get((campaign, worker))) is None:
         return "its process has ended"
     agent.send(job)
     return agent.receive()

@@ -6,7 +6,7 @@ from multiprocessing import get_context
 from multiprocessing.connection import Connection, Pipe, wait
 from multiprocessing.process import BaseProcess
 
-from neuri.fuzzer.workers.protocol import Heard, Kit, Seat
+from neuri.fuzzer.workers.protocol import Message, WorkerConfig, WorkerId
 from neuri.fuzzer.workers.worker import serve
 
 
@@ -17,58 +17,58 @@ def _forked(connection: Connection, supervisors: list[Connection]) -> None:
     serve(connection)
 
 
-class LocalCrew:
-    def __init__(self, kit: Kit, size: int) -> None:
+class LocalTransport:
+    def __init__(self, kit: WorkerConfig, size: int) -> None:
         self._kit, self._numbers = kit, count()
-        self._connections: dict[Seat, Connection] = {}
-        self._processes: dict[Seat, BaseProcess] = {}
-        self._have_answered: set[Seat] = set()
+        self._connections: dict[WorkerId, Connection] = {}
+        self._processes: dict[WorkerId, BaseProcess] = {}
+        self._have_answered: set[WorkerId] = set()
         for _ in range(size):
             self._start()
 
     def _start(self) -> None:
-        seat = Seat("this machine", next(self._numbers))
-        self._connections[seat], theirs = Pipe()
+        worker = WorkerId("this machine", next(self._numbers))
+        self._connections[worker], theirs = Pipe()
         arguments = theirs, list(self._connections.values())
-        self._processes[seat] = get_context("fork").Process(
+        self._processes[worker] = get_context("fork").Process(
             target=_forked, args=arguments, daemon=True
         )
-        self._processes[seat].start()
+        self._processes[worker].start()
         theirs.close()
-        self._connections[seat].send(self._kit)
+        self._connections[worker].send(self._kit)
 
-    def name(self, seat: Seat) -> str:
+    def name(self, worker: WorkerId) -> str:
         return "a worker"
 
     def is_empty(self) -> bool:
         return not self._connections
 
-    def send(self, seat: Seat, job: bytes) -> None:
+    def send(self, worker: WorkerId, job: bytes) -> None:
         with contextlib.suppress(OSError):
-            self._connections[seat].send_bytes(job)
+            self._connections[worker].send_bytes(job)
 
     def tell(self, message: bytes) -> None:
-        for seat in self._connections:
-            self.send(seat, message)
+        for worker in self._connections:
+            self.send(worker, message)
 
-    def _receive(self, seat: Seat) -> Heard:
+    def _receive(self, worker: WorkerId) -> Message:
         with contextlib.suppress(EOFError, OSError):
-            answer = self._connections[seat].recv_bytes()
-            self._have_answered.add(seat)
-            return Heard(seat, answer)
-        self._connections.pop(seat).close()
-        (process := self._processes.pop(seat)).join()
-        if seat in self._have_answered:
-            self._have_answered.remove(seat)
+            answer = self._connections[worker].recv_bytes()
+            self._have_answered.add(worker)
+            return Message(worker, answer)
+        self._connections.pop(worker).close()
+        (process := self._processes.pop(worker)).join()
+        if worker in self._have_answered:
+            self._have_answered.remove(worker)
             self._start()
-        return Heard(seat, None, f"a worker's process ended with code {process.exitcode}")
+        return Message(worker, None, f"a worker's process ended with code {process.exitcode}")
 
-    def heard(self, timeout: float) -> list[Heard]:
+    def heard(self, timeout: float) -> list[Message]:
         ready = wait(list(self._connections.values()), timeout)
-        seats = [seat for seat, connection in self._connections.items() if connection in ready]
+        seats = [worker for worker, connection in self._connections.items() if connection in ready]
         return list(map(self._receive, seats))
 
-    def refuse(self, seat: Seat) -> None:
+    def refuse(self, worker: WorkerId) -> None:
         self.close()
 
     def close(self) -> None:

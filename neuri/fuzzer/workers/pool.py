@@ -12,9 +12,9 @@ from neuri.backends.registry import create, with_eager
 from neuri.errors import UsageError
 from neuri.execution.sandbox.client import MEMORY, Sandbox, Versions
 from neuri.execution.sandbox.shared_state import pack
-from neuri.fuzzer.workers.dask_client import ClusterCrew
-from neuri.fuzzer.workers.local import LocalCrew
-from neuri.fuzzer.workers.protocol import Answer, Crew, Heard, Kit, Seat
+from neuri.fuzzer.workers.dask_client import DaskTransport
+from neuri.fuzzer.workers.local import LocalTransport
+from neuri.fuzzer.workers.protocol import Message, Response, Transport, WorkerConfig, WorkerId
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -33,7 +33,7 @@ class Cluster(NamedTuple):
     files: Mapping[str, bytes]
 
 
-class Workplace(NamedTuple):
+class PoolConfig(NamedTuple):
     # On a cluster, None takes every thread.
     jobs: int | None
     timeout: float
@@ -41,7 +41,7 @@ class Workplace(NamedTuple):
     cluster: Cluster | None = None
 
 
-class Lost(NamedTuple):
+class WorkerLost(NamedTuple):
     """In the place of a job's result."""
 
     problem: str
@@ -54,26 +54,26 @@ def _installed(specs: Sequence[BackendSpec], timeout: float) -> Versions:
     return {}
 
 
-class Roster:
-    def __init__(self, specs: Sequence[BackendSpec], workplace: Workplace) -> None:
-        jobs, timeout, memory, cluster = workplace
-        self._specs, self._workplace, self.cluster = specs, workplace, cluster
-        self.idle: list[Seat] = []
-        self.busy: dict[Seat, Any] = {}
+class WorkerPool:
+    def __init__(self, specs: Sequence[BackendSpec], pool_config: PoolConfig) -> None:
+        jobs, timeout, memory, cluster = pool_config
+        self._specs, self._workplace, self.cluster = specs, pool_config, cluster
+        self.idle: list[WorkerId] = []
+        self.busy: dict[WorkerId, Any] = {}
         self._versions: Versions = {}
         self._refused: dict[str, str] = {}
         self._alone_since: float | None = None
         self._said_so = self._has_worked = False
-        kit = Kit(tuple(specs), timeout, memory, cluster and cluster.files)
-        self._crew: Crew = (
-            ClusterCrew(kit, cluster.address, jobs) if cluster else LocalCrew(kit, jobs or 1)
+        kit = WorkerConfig(tuple(specs), timeout, memory, cluster and cluster.files)
+        self._transport: Transport = (
+            DaskTransport(kit, cluster.address, jobs) if cluster else LocalTransport(kit, jobs or 1)
         )
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._crew.close()
+        self._transport.close()
 
     def __len__(self) -> int:
         return len(self.idle) + len(self.busy)
@@ -89,11 +89,11 @@ class Roster:
         return self._versions[spec.type, spec.python]
 
     def assign(self, function: Callable[[Sandbox, T], Any], work: T) -> None:
-        self.busy[seat := self.idle.pop()] = work
-        self._crew.send(seat, pack((function, work)))
+        self.busy[worker := self.idle.pop()] = work
+        self._transport.send(worker, pack((function, work)))
 
     def tell(self, message: bytes) -> None:
-        self._crew.tell(message)
+        self._transport.tell(message)
 
     def call(self, function: Callable[[Sandbox, T], R], argument: T) -> R:
         """While no other job runs."""
@@ -105,33 +105,35 @@ class Roster:
                 pass
             if isinstance(result := done[0][1], UsageError):
                 raise result
-            if not isinstance(result, Lost):
+            if not isinstance(result, WorkerLost):
                 return result
         raise UsageError(f"{_CALL_TRIES} workers in a row were lost: {result.problem}")
 
     def finished(self) -> list[tuple[Any, Any]]:
-        """Wait for a moment. Return each job that ended, with its result, a UsageError or Lost."""
-        done = list(filter(None, map(self._take, self._crew.heard(TICK))))
+        """Wait for a moment. Return each job that ended, with its result, a UsageError or WorkerLost."""
+        done = list(filter(None, map(self._take, self._transport.heard(TICK))))
         if self.cluster and not done:
             self._check_patience(self.cluster)
         return done
 
-    def _take(self, heard: Heard) -> tuple[Any, Any] | None:
-        seat, answer, problem = heard
-        said: Answer = pickle.loads(answer) if answer else Answer(Lost(problem or "it left"), [])
+    def _take(self, heard: Message) -> tuple[Any, Any] | None:
+        worker, answer, problem = heard
+        said: Response = (
+            pickle.loads(answer) if answer else Response(WorkerLost(problem or "it left"), [])
+        )
         value, warnings = said
         for warning in warnings:
             _log.warning("%s", warning)
-        if seat not in self.busy and seat not in self.idle:
+        if worker not in self.busy and worker not in self.idle:
             if answer or problem:
-                self._admit(seat, value if answer else UsageError(problem))
+                self._admit(worker, value if answer else UsageError(problem))
             return None
         if answer:
-            self.idle.append(seat)
+            self.idle.append(worker)
         else:
-            _log.warning("lost %s: %s", self._crew.name(seat), value.problem)
-            self.idle = [other for other in self.idle if other != seat]
-        return (self.busy.pop(seat), value) if seat in self.busy else None
+            _log.warning("lost %s: %s", self._transport.name(worker), value.problem)
+            self.idle = [other for other in self.idle if other != worker]
+        return (self.busy.pop(worker), value) if worker in self.busy else None
 
     def _objection(self, versions: Versions) -> UsageError | None:
         self._versions = self._versions or versions
@@ -141,21 +143,21 @@ class Roster:
                 return UsageError(f"{name} is {theirs} there, and the campaign is on {ours}")
         return None
 
-    def _admit(self, seat: Seat, greeting: Versions | UsageError) -> None:
+    def _admit(self, worker: WorkerId, greeting: Versions | UsageError) -> None:
         objection = greeting if isinstance(greeting, UsageError) else self._objection(greeting)
         if objection is None:
             self._has_worked = True
-            return self.idle.append(seat)
-        self._crew.refuse(seat)
+            return self.idle.append(worker)
+        self._transport.refuse(worker)
         if not self.cluster:
             raise objection
-        if seat.machine not in self._refused:
-            self._refused[seat.machine] = f"refused {self._crew.name(seat)}: {objection}"
-            _log.warning("%s", self._refused[seat.machine])
+        if worker.machine not in self._refused:
+            self._refused[worker.machine] = f"refused {self._transport.name(worker)}: {objection}"
+            _log.warning("%s", self._refused[worker.machine])
 
     def _check_patience(self, cluster: Cluster) -> None:
         now = time.monotonic()
-        if not self._crew.is_empty():
+        if not self._transport.is_empty():
             self._alone_since, self._said_so = None, False
             return
         self._alone_since = self._alone_since or now

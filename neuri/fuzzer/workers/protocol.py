@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, Protocol
 
 import neuri
 
-# These get no answer. Any other message is pickled: first a Kit, then a function and its argument.
+# These get no answer. Any other message is pickled: first a WorkerConfig, then a function and its argument.
 STOP_TESTS, STOP_ALL, ALIVE, END = b"stop tests", b"stop all", b"alive", b"end"
 # Seconds after which an agent on a cluster takes a silent supervisor for dead.
 LEASE = 20.0
 
 
-class Kit(NamedTuple):
+class WorkerConfig(NamedTuple):
     """What an agent starts from. It answers with the compilers' versions."""
 
     specs: tuple[Any, ...]
@@ -24,42 +24,42 @@ class Kit(NamedTuple):
     files: Mapping[str, bytes] | None = None
 
 
-class Answer(NamedTuple):
+class Response(NamedTuple):
     # A UsageError is to be raised.
     value: Any
     warnings: list[str]
 
 
-class Seat(NamedTuple):
+class WorkerId(NamedTuple):
     machine: str
     # It is another one for each new agent.
     number: int
 
 
-class Heard(NamedTuple):
-    seat: Seat
-    # A pickled Answer, or None if the agent is gone.
+class Message(NamedTuple):
+    worker: WorkerId
+    # A pickled Response, or None if the agent is gone.
     answer: bytes | None
     # Why it is gone, unless its machine just left.
     problem: str = ""
 
 
-class Crew(Protocol):
-    """It starts the agents, sends each its Kit, and replaces those that die."""
+class Transport(Protocol):
+    """It starts the agents, sends each its WorkerConfig, and replaces those that die."""
 
-    def name(self, seat: Seat) -> str: ...
+    def name(self, worker: WorkerId) -> str: ...
 
     def is_empty(self) -> bool:
         """Whether it has no agent, not even one that is starting."""
 
-    def send(self, seat: Seat, job: bytes) -> None: ...
+    def send(self, worker: WorkerId, job: bytes) -> None: ...
 
     def tell(self, message: bytes) -> None:
         """To every agent."""
 
-    def heard(self, timeout: float) -> list[Heard]: ...
+    def heard(self, timeout: float) -> list[Message]: ...
 
-    def refuse(self, seat: Seat) -> None:
+    def refuse(self, worker: WorkerId) -> None:
         """Do without its machine."""
 
     def close(self) -> None: ...

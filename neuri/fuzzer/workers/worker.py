@@ -15,7 +15,7 @@ from typing import Any
 
 from neuri.errors import UsageError
 from neuri.execution.health import check_health
-from neuri.execution.sandbox.client import KeeperLost, Sandbox, Versions
+from neuri.execution.sandbox.client import ForkServerLost, Sandbox, Versions
 from neuri.execution.sandbox.shared_state import pack
 from neuri.fuzzer.workers.protocol import (
     ALIVE,
@@ -23,8 +23,8 @@ from neuri.fuzzer.workers.protocol import (
     LEASE,
     STOP_ALL,
     STOP_TESTS,
-    Answer,
-    Kit,
+    Response,
+    WorkerConfig,
     build,
 )
 from neuri.util import uploaded_files
@@ -58,7 +58,7 @@ def _listen(
     os._exit(1)
 
 
-def _greeting(sandbox: Sandbox, kit: Kit) -> Versions:
+def _greeting(sandbox: Sandbox, kit: WorkerConfig) -> Versions:
     """The machines of a cluster may differ, so each must be seen to work."""
     for spec in kit.specs if kit.files is not None else ():
         check_health(sandbox, spec)
@@ -72,11 +72,11 @@ def _answer(
     try:
         value = function(sandbox, argument)
     except UsageError as error:
-        if isinstance(error, KeeperLost) and function is not _greeting:
+        if isinstance(error, ForkServerLost) and function is not _greeting:
             raise
         value = UsageError(str(error))
     lines, warnings.lines = warnings.lines, []
-    return pack(Answer(value, lines))
+    return pack(Response(value, lines))
 
 
 def serve(connection: Connection, lease: float | None = None) -> None:
@@ -87,16 +87,16 @@ def serve(connection: Connection, lease: float | None = None) -> None:
     logger, warnings, jobs = logging.getLogger("neuri"), _Warnings(), SimpleQueue[bytes | None]()
     logger.handlers, logger.propagate = [warnings], False
     with (
-        contextlib.suppress(ConnectionError, EOFError, KeeperLost),
+        contextlib.suppress(ConnectionError, EOFError, ForkServerLost),
         contextlib.ExitStack() as stack,
     ):
-        kit: Kit = connection.recv()
+        kit: WorkerConfig = connection.recv()
         if kit.files:
             uploaded_files.unpack(kit.files, stack.enter_context(tempfile.TemporaryDirectory()))
         try:
             sandbox = stack.enter_context(Sandbox(kit.specs, kit.timeout, _MODULES, kit.memory))
         except (OSError, UsageError) as error:
-            return connection.send(Answer(UsageError(str(error)), []))
+            return connection.send(Response(UsageError(str(error)), []))
         arguments = (connection, sandbox, jobs, lease)
         threading.Thread(target=_listen, args=arguments, daemon=True).start()
         connection.send_bytes(_answer(_greeting, kit, sandbox, warnings))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from neuri.abstract.dtypes import F32, DType
-from neuri.abstract.op import Param
+from neuri.abstract.op import StaticOperand
 from neuri.abstract.tensor import MAX_RANK
 from neuri.errors import UsageError
 from neuri.formats.inventory import read_inventory
@@ -65,7 +65,7 @@ def _steps(entries: Sequence[Entry], is_onnx: bool) -> list[_Step]:
             operands = ports
             if is_onnx and ops[0].params:
                 slots = list(zip(ops[0].operands, ports, strict=False))
-                params = {s.name: port.value for s, port in slots if isinstance(s, Param)}
+                params = {s.name: port.value for s, port in slots if isinstance(s, StaticOperand)}
                 operands = [port for slot, port in slots if slot.name not in params]
                 is_whole &= not (params.keys() & _SIZED or None in params.values())
                 attrs |= {
@@ -137,7 +137,7 @@ class _Writer:
         return "\n".join(self._lines)
 
 
-def borrowed_motifs(path: Path, sizes: Mapping[str, Any]) -> tuple[Motif, ...]:
+def model_motifs(path: Path, sizes: Mapping[str, Any]) -> tuple[Motif, ...]:
     inventory = read_inventory(path, sizes=sizes)
     if inventory.file_format == "ONNX" and not sizes:
         # At size 1 an open dimension would pass for one that is broadcast.

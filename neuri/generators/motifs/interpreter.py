@@ -14,7 +14,7 @@ from neuri.abstract.graph import Scalar
 from neuri.abstract.op import PARAM_DTYPE, Call, Domain, Op
 from neuri.abstract.tensor import TensorType
 from neuri.generators.builder import Builder, Given
-from neuri.generators.context import Search
+from neuri.generators.context import GenContext
 from neuri.generators.motifs import near_misses
 from neuri.generators.motifs.library import MACROS, MOTIFS, Motif
 from neuri.generators.motifs.near_misses import Operand, Planned
@@ -26,7 +26,7 @@ _MUTATED_SHARE = 0.75
 _ARITHMETIC: dict[type, Callable[..., Any]] = {ast.Sub: operator.sub, ast.Pow: operator.pow}
 
 
-class Misfit(Exception):
+class DoesNotFit(Exception):
     """The motif cannot be written on this tensor, with these draws."""
 
 
@@ -65,7 +65,7 @@ def size_of(text: str) -> int:
 class _Words:
     """The functions that a motif may call."""
 
-    def __init__(self, search: Search, x: Operand) -> None:
+    def __init__(self, search: GenContext, x: Operand) -> None:
         self._draw, self._rng, self._x = search.draw, search.rng, x
 
     def const(self, shape: Any, low: Any = None, high: Any = None, dtype: Any = None) -> Operand:
@@ -124,7 +124,7 @@ class Splice:
     """`mutation` is made at the first node that it suits, from number `after` on."""
 
     def __init__(
-        self, search: Search, builder: Builder, room: int, mutation: str, after: int
+        self, search: GenContext, builder: Builder, room: int, mutation: str, after: int
     ) -> None:
         self._search, self._draw = search, search.draw
         self.builder = builder.copy()
@@ -135,13 +135,13 @@ class Splice:
         self._placed: dict[str, Planned] = {}
 
     def write(self, motif: Motif, x: Operand) -> None:
-        """Raises Misfit, and then the builder is of no use."""
+        """Raises DoesNotFit, and then the builder is of no use."""
         self._words = _Words(self._search, x)
         try:
             self._run(motif.text, {"x": x})
         except (IndexError, ValueError) as error:
             # A changed rank has left an axis that the motif names out of range.
-            raise Misfit from error
+            raise DoesNotFit from error
 
     def _run(self, text: str, names: dict[str, Any]) -> Any:
         for statement in parsed(text):
@@ -190,7 +190,7 @@ class Splice:
         for _ in range(_TRIES):
             if (node := self._planned(choices, arguments, stated)) and (result := self._add(node)):
                 return result
-        raise Misfit
+        raise DoesNotFit
 
     def _tensor(self, name: str) -> Operand:
         return Operand(self.builder.types[name], name)
@@ -212,24 +212,31 @@ class Splice:
         if choices == ["Again"]:
             twin = self._placed[str(tensors[0].name)]
             return twin._replace(operands=[self._resolved(item) for item in twin.operands])
-        lead = next((t for t in tensors if t.dtype is not BOOL), tensors[0]) if tensors else None
-        if (op := self._operator(choices, lead and lead.type)) is None:
+        primary_input = (
+            next((t for t in tensors if t.dtype is not BOOL), tensors[0]) if tensors else None
+        )
+        if (op := self._operator(choices, primary_input and primary_input.type)) is None:
             return None
-        operands = [item if isinstance(item, Operand) else _scalar(item, lead) for item in given]
-        if lead is None or (len(given) == len(arguments) and choices != ["Any"]):
+        operands = [
+            item if isinstance(item, Operand) else _scalar(item, primary_input) for item in given
+        ]
+        if primary_input is None or (len(given) == len(arguments) and choices != ["Any"]):
             return Planned(op, dict(stated), list(operands))
-        if (drawn := op.draw(self._draw, lead.type)) is None:
+        if (drawn := op.draw(self._draw, primary_input.type)) is None:
             return None
         attrs, types = drawn
-        rest = [operand for operand in operands if operand is not lead]
+        rest = [operand for operand in operands if operand is not primary_input]
         filled: list[Operand | None] = []
         for tensor in types:
             takes_given = (
-                tensor and rest and tensor is not lead.type and tensor.dtype is rest[0].dtype
+                tensor
+                and rest
+                and tensor is not primary_input.type
+                and tensor.dtype is rest[0].dtype
             )
             filled.append(
-                lead
-                if tensor is lead.type
+                primary_input
+                if tensor is primary_input.type
                 else rest.pop(0)
                 if takes_given
                 else tensor and Operand(tensor)
@@ -267,21 +274,23 @@ class Splice:
     def _place(self, node: Planned) -> bool:
         builder, (op, attrs, operands) = self.builder, node
         if len(builder.nodes) >= self._limit:
-            raise Misfit
+            raise DoesNotFit
         wired = {key: str(value.name) for key, value in attrs.items() if isinstance(value, Operand)}
         if wired and (
             self._search.space.frameworks
             or not all(map(builder.follows_from_shapes, wired.values()))
         ):
-            raise Misfit
+            raise DoesNotFit
         attrs = attrs | {
             key: tuple(builder.values[name].ref.tolist()) for key, name in wired.items()
         }
         if wired:
-            # Shape arithmetic is in int64, and an operator's Params share one dtype.
+            # Shape arithmetic is in int64, and an operator's StaticOperands share one dtype.
             attrs.pop(PARAM_DTYPE, None)
         call = Call(op, attrs, [operand and operand.type for operand in operands], self._draw.opset)
-        if not call.is_valid() or self._search.space.objection(call, builder.policy.has_empty):
+        if not call.is_valid() or self._search.space.rejection_reason(
+            call, builder.policy.has_empty
+        ):
             return False
         leaves = {at: leaf for at, leaf in enumerate(operands) if leaf and not leaf.name}
         given = Given(
@@ -312,7 +321,7 @@ def _scalar(number: float, beside: Operand | None) -> Operand:
     return Operand(TensorType(dtype, ()), None, dtype.cast(np.asarray(rounded)), False)
 
 
-def _start(search: Search, motif: Motif, anyhow: bool) -> Operand:
+def _start(search: GenContext, motif: Motif, anyhow: bool) -> Operand:
     draw, space = search.draw, search.space
     ranks = [rank for rank in motif.ranks if rank in space.ranks and not anyhow] or space.ranks
     # With no weights, since the usual draw is mostly float32 already.
@@ -321,7 +330,7 @@ def _start(search: Search, motif: Motif, anyhow: bool) -> Operand:
 
 
 def splice_motif(
-    search: Search, builder: Builder, room: int
+    search: GenContext, builder: Builder, room: int
 ) -> tuple[Builder, tuple[str, str]] | None:
     """Return a builder that has a motif more, with its name and mutation."""
     draw, weights = search.draw, search.space.motif_weights
@@ -329,9 +338,11 @@ def splice_motif(
     x = Operand(builder.types[name], name) if name else None
     mutation = draw.pick(near_misses.KINDS) if draw.chance(_MUTATED_SHARE) else ""
     settings = search.space.settings
-    is_borrowed = bool(settings.borrowed) and not (settings.motifs and draw.chance(0.25))
+    is_borrowed = bool(settings.model_motifs) and not (settings.motifs and draw.chance(0.25))
     start = None if x is None or mutation == near_misses.START else (x.dtype, x.rank)
-    fitting = _fitting(settings.borrowed, room, start) if is_borrowed else _built_in(room, start)
+    fitting = (
+        _fitting(settings.model_motifs, room, start) if is_borrowed else _built_in(room, start)
+    )
     if not fitting:
         return None
     # A larger one has more near misses, and fits less often.
@@ -339,7 +350,7 @@ def splice_motif(
     motif = draw.weighted(fitting, shares)
     for _ in range(1 if x else _STARTS):
         splice = Splice(search, builder, room, mutation, draw.between(0, size_of(motif.text) - 1))
-        with contextlib.suppress(Misfit):
+        with contextlib.suppress(DoesNotFit):
             splice.write(motif, x or _start(search, motif, mutation == near_misses.START))
             return splice.builder, (motif.name, mutation)
     return None

@@ -4,7 +4,7 @@ A motif is Python syntax, and is never run as Python. `x` is the tensor that it 
 
 | Written                  | Means                                                                 |
 | `Conv(x, ...)`           | The operator draws its other operands and attributes                  |
-| `Transpose(x, perm=...)` | An attribute or a Param. A result's name there makes a computed Param |
+| `Transpose(x, perm=...)` | An attribute or a StaticOperand. A result's name there makes a computed StaticOperand |
 | `Add|Mul(a, b)`          | One of these operators                                                |
 | `2`, `0.5`               | A constant scalar, in the dtype of the node's other operands          |
 | `Dq(x)`                  | A macro from MACROS, written out with its argument for `x`            |

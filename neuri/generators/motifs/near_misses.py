@@ -96,9 +96,9 @@ def _other_dtype(leaf: Operand, node: Planned, draw: Draw) -> Operand | None:
 
 def _other_attribute(node: Planned, draw: Draw) -> Planned | None:
     """Towards what the operator would have drawn by itself."""
-    lead = node.operands[node.op.lead] if node.operands else None
+    primary_input = node.operands[node.op.primary_input] if node.operands else None
     for _ in range(4):
-        drawn = lead and node.op.draw(draw, lead.type)
+        drawn = primary_input and node.op.draw(draw, primary_input.type)
         attrs = drawn[0] if drawn else {}
         differing = [name for name in node.attrs | attrs if attrs.get(name) != node.attrs.get(name)]
         if differing:

@@ -16,7 +16,7 @@ from neuri.abstract.tensor import Arrays
 from neuri.errors import UsageError
 from neuri.generators.builder import Generated
 from neuri.generators.values.arrays import random_array
-from neuri.ops import record
+from neuri.ops import get_op
 from neuri.oracles.reference import evaluate
 
 _TRIES = 30
@@ -25,7 +25,7 @@ _TRIES = 30
 def domains_of(graph: Graph) -> dict[str, Domain | None]:
     domains: dict[str, Domain | None] = {}
     for node in graph.nodes:
-        call, names = bind(record(node.op), node, graph, graph.constants | graph.pinned)
+        call, names = bind(get_op(node.op), node, graph, graph.constants | graph.pinned)
         call.validate()
         for index, name in enumerate(names):
             if domain := call.op.operand(index).domain:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from neuri.abstract.dtypes import F16
-from neuri.abstract.intervals import Value, largest, smallest
+from neuri.abstract.intervals import BoundedValue, largest, smallest
 
 CONSTANT = "results that are all one value"
 UNJUDGED = "results that could not be judged"
@@ -13,7 +13,7 @@ _LOOSE_SHARE = 0.03
 _WIDTH = 0.2
 
 
-def flaw(value: Value) -> str | None:
+def reject_reason(value: BoundedValue) -> str | None:
     ref = value.ref
     if not ref.size:
         return None

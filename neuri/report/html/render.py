@@ -20,7 +20,7 @@ from neuri.report.html.graph_layout import lay_out
 from neuri.report.recheck import stored_statuses
 from neuri.report.summary import Summary, clock
 from neuri.util.atomic_write import write_atomic
-from neuri.util.safe_read import own
+from neuri.util.safe_read import safe_join
 
 INDEX = "index.html"
 # A longer text is linked to and not shown.
@@ -62,7 +62,7 @@ class Page:
         key, folder = (name, finding["finished"]), self._root / "findings" / name
         if key not in self._fixed_parts:
             try:
-                picture = lay_out(load_graph(own(folder, GRAPH)))
+                picture = lay_out(load_graph(safe_join(folder, GRAPH)))
             except (UsageError, InvalidGraph):
                 picture = None
             texts = {"script": _text(folder / SCRIPT), "issue": _text(folder / ISSUE)}
