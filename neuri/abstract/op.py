@@ -14,6 +14,7 @@ from neuri.abstract.graph import InvalidGraph
 from neuri.abstract.intervals import BoundedValue, Undefined
 from neuri.abstract.nonfinite import NonFiniteSupport, needed, resolve_nonfinite
 from neuri.abstract.onnx_schema import OPSETS, Schema, schema
+from neuri.abstract.roles import DEFAULT_ROLES, Role
 from neuri.abstract.tensor import MAX_RANK, Array, Dim, TensorType
 
 Attrs: TypeAlias = dict[str, Any]
@@ -150,10 +151,24 @@ class Op:
     weight: int = 2
     lowerings: Mapping[str, Lowering] = field(default_factory=dict)
 
+    # The attributes whose role is not the one in DEFAULT_ROLES. None is for no role.
+    role_overrides: Mapping[str, Role | None] = field(default_factory=dict)
+    # It only moves or selects data, and the reducer should try a Reshape in its place.
+    reshape_like: bool = False
+    # It stands for a node of a user's model that the catalogue lacks.
+    is_opaque: bool = False
+
     @property
     def kind(self) -> str:
         """The ONNX type, else the name."""
         return self.onnx or self.name
+
+    def role(self, attr: str) -> Role | None:
+        return self.role_overrides.get(attr, DEFAULT_ROLES.get(attr))
+
+    def attr_with(self, role: Role) -> str:
+        """Return the name of the first attribute with this role, or "" if there is none."""
+        return next((name for name in self.attrs if self.role(name) is role), "")
 
     def dtypes_in(
         self, formats: Iterable[str], opsets: Iterable[int] = OPSETS

@@ -23,6 +23,7 @@ from neuri.abstract.op import (
     Operand,
     StaticOperand,
 )
+from neuri.abstract.roles import Role
 from neuri.abstract.smt_term import choose
 from neuri.abstract.tensor import MAX_RANK, Dim, TensorType
 from neuri.ops._family import (
@@ -338,6 +339,7 @@ _PAD = define(
     takes=NonFiniteSupport.NAN,
     attrs={"pads": None, "axes": None, "mode": "constant", "value": 0},
     sizes={"pads": 0},
+    role_overrides={"pads": Role.PER_LISTED_AXIS},
     draw=_draw_pad,
     requires=_pad_requires,
     infer=_pad_type,
@@ -376,6 +378,7 @@ OPS = (
         traits=lambda call: ["negative step"] * (min(call["steps"] or (1,)) < 0),
         torch=Lowering(_sliced, lambda call: [min(call["steps"] or (1,)) > 0], view=True),
         tf=_sliced,
+        reshape_like=True,
         **MOVES,
         weight=4,
     ),

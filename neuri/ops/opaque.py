@@ -1,10 +1,11 @@
 """A node of a user's model that the catalogue lacks. Its results are those that were observed."""
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from neuri import ops
 from neuri.abstract.dtypes import ALL, DType
 from neuri.abstract.graph import Graph, InvalidGraph
 from neuri.abstract.intervals import TOLERANCES, BoundedValue
@@ -67,17 +68,21 @@ def _bounds(call: Call, *values: BoundedValue | None) -> list[BoundedValue]:
 
 @cache
 def opaque(name: str) -> Op:
-    fields: dict[str, Any] = {"attrs": {"observed": None}, "infer": _types, "bounds": _bounds}
+    onnx = name.removeprefix(PREFIX)
     return Op(
         name=name,
-        onnx=name.removeprefix(PREFIX),
+        onnx=onnx,
+        is_opaque=True,
         # No schema applies.
         since=1 << 30,
         dtypes=ALL,
         ranks=_ANY_RANK,
         # Its first operand may be omitted, and its last never is.
         primary_input=-1,
+        attrs={"observed": None},
+        infer=_types,
+        bounds=_bounds,
         reference=lambda call, *arrays: list(call["observed"].results),
         empty=lambda call: True,
-        **fields,
+        reshape_like=any(op.reshape_like for op in ops.CATALOGUE.values() if op.onnx == onnx),
     )

@@ -268,6 +268,7 @@ OPS = (
         dtypes=(*FLOATS, I8, U8),
         reference=_max_pool,
         bounds=_max_pool_bounds,
+        reshape_like=True,
         nondifferentiable=_nondifferentiable.ties,
         weight=6,
     ),

@@ -227,6 +227,7 @@ OPS = (
         draw=_draw_reshape,
         requires=_reshape_requires,
         infer=_reshape_type,
+        reshape_like=True,
         weight=5,
         **_RESHAPED,
     ),
@@ -237,6 +238,7 @@ OPS = (
         draw=lambda draw, x: (some_of(draw, {"axis": range(-x.rank, x.rank + 1)}, 0.85), [x]),
         requires=lambda call: [-call.x.rank <= call["axis"] <= call.x.rank],
         infer=_flatten_type,
+        reshape_like=True,
         **_RESHAPED,
     ),
     _movement(
@@ -247,6 +249,7 @@ OPS = (
         draw=_draw_squeeze,
         requires=_squeeze_requires,
         infer=_squeeze_type,
+        reshape_like=True,
         torch=Lowering(
             lambda call, x: f"{x}.squeeze({list(_squeezed_axes(call)) or ''})", view=True
         ),
@@ -261,6 +264,7 @@ OPS = (
         draw=_draw_unsqueeze,
         requires=lambda call: [valid_axes(call["axes"], call.x.rank + len(call["axes"]))],
         infer=_unsqueeze_type,
+        reshape_like=True,
         torch=Lowering(_unsqueezed, view=True),
         tf=_unsqueezed,
     ),
@@ -274,6 +278,7 @@ OPS = (
             sorted(_permutation(call)) == list(range(call.x.rank)),
         ],
         infer=lambda call: call.x.with_shape([call.x.shape[axis] for axis in _permutation(call)]),
+        reshape_like=True,
         weight=7,
         torch=Lowering(lambda call, x: f"{x}.permute({list(_permutation(call))})", view=True),
         tf=lambda call, x: f"tf.transpose({x}, {list(_permutation(call))})",

@@ -6,18 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from neuri.abstract.dtypes import BOOL, F32, U8, DType
+from neuri.abstract.dtypes import BOOL, F32
 from neuri.abstract.graph import DEFAULT_OPSET
 from neuri.abstract.intervals import BoundedValue
-from neuri.abstract.op import Attrs
+from neuri.abstract.op import Attrs, Call, Op
+from neuri.abstract.roles import Role
 from neuri.abstract.tensor import TensorType
-from neuri.ops import get_op
-from neuri.ops.opaque import PREFIX
+from neuri.ops.replacements import binary, idempotent, reshape, self_inverse, to_channels_first
 from neuri.reduction.editable_graph import EditableGraph, Leaf
-
-# Attributes with an entry for each of `axes`, where that is given.
-_MOVERS = ("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose", "Slice", "MaxPool")
-_PER_AXIS = ("axes", "starts", "ends", "steps", "scales", "sizes")
 
 
 def _rewired(draft: EditableGraph, old: str, new: str) -> EditableGraph:
@@ -70,15 +66,10 @@ def to_transposes(
             leaf = Leaf(
                 values[result].dtype, np.moveaxis(values[result].stored(), 1, -1).copy(), True
             )
-            attrs = {"perm": (0, rank - 1, *range(1, rank - 1))}
+            op, attrs, _ = to_channels_first(rank)
             yield draft.with_leaves({source: leaf}).with_step(
-                index, op=get_op("core.Transpose"), attrs=attrs, operands=(source,)
+                index, op=op, attrs=attrs, operands=(source,)
             )
-
-
-def _plain_operator(dtype: DType) -> str:
-    """One that keeps every element apart, and undoes itself."""
-    return "core.Not" if dtype is BOOL else "core.BitwiseNot" if dtype is U8 else "core.Neg"
 
 
 def replacements(
@@ -95,13 +86,13 @@ def replacements(
     result, undone = used[0], f"{used[0]} undone"
     for source in [*(computed[:1] or [undone]), *shared[:1]]:
         value = values[result if source is undone else source]
-        op, changed = get_op(_plain_operator(value.dtype)), draft
+        op, changed = self_inverse(value.dtype), draft
         if step.op is op:
-            twice = get_op("core.And" if value.dtype is BOOL else "core.Max")
-            yield draft.with_step(index, op=twice, operands=step.operands * 2)
+            yield draft.with_step(index, op=idempotent(value.dtype), operands=step.operands * 2)
             return
         if source is undone:
-            data = -value.stored() if op.onnx == "Neg" else ~value.stored()
+            call = Call(op, {}, [TensorType(value.dtype, value.ref.shape)], draft.opset)
+            data = call.apply(value.stored())
             changed = draft.with_leaves({source: Leaf(value.dtype, np.asarray(data), True)})
         results = {result: value.ref.ndim}
         yield changed.with_step(index, op=op, attrs={}, operands=(source,), results=results)
@@ -120,37 +111,44 @@ def _of_its_family(
     """A fault may need any reader of two tensors, or any node that only moves data."""
     step, ref = draft.steps[index], values[source].ref
     if shared and values[source].dtype is not BOOL:
-        op = get_op("core.Sub" if step.op.onnx == "Add" else "core.Add")
+        op = binary(step.op)
         results = {result: max(ref.ndim, draft.leaves[shared[0]].data.ndim)}
         yield draft.with_step(index, op=op, attrs={}, operands=(source, shared[0]), results=results)
-    if step.op.onnx in _MOVERS:
-        op, attrs, rank = get_op("core.Reshape"), {"shape": ref.shape}, ref.ndim
-        if step.op is op:
-            op, attrs, rank = get_op("core.Unsqueeze"), {"axes": (0,)}, rank + 1
+    if step.op.reshape_like:
+        op, attrs, rank = reshape(step.op, ref.shape)
         yield draft.with_step(index, op=op, attrs=attrs, operands=(source,), results={result: rank})
 
 
-def without_entry(attrs: Attrs, position: int) -> Attrs:
-    """Without one of `axes`, and what the other attributes say of it."""
-    count, changed = len(attrs["axes"]), dict(attrs)
-    for name, value in attrs.items():
-        if name in _PER_AXIS or name == "pads":
-            changed[name] = tuple(item for at, item in enumerate(value) if at % count != position)
-    return changed
+def without_entries(items: tuple[Any, ...], position: int, period: int) -> tuple[Any, ...]:
+    """Drop the entry at `position` from each run of `period` entries."""
+    return tuple(item for at, item in enumerate(items) if at % period != position)
 
 
-def _plainer_attributes(attrs: Attrs, x: TensorType, result: TensorType) -> Iterator[Attrs]:
+def without_listed_axis(op: Op, attrs: Attrs, position: int) -> Attrs:
+    """Drop one entry of the list of axes, and the entries that other attributes have for it."""
+    count = len(attrs[op.attr_with(Role.AXES)])
+    return attrs | {
+        name: without_entries(value, position, count)
+        for name, value in attrs.items()
+        if op.role(name) in (Role.AXES, Role.PER_LISTED_AXIS)
+    }
+
+
+def _plainer_attributes(call: Call) -> Iterator[Attrs]:
+    """Omit an attribute, drop a listed axis, count axes from the front, or write a shape out."""
+    op, attrs, result = call.op, call.attrs, call.outputs[0]
+    axis, axes, shape = map(op.attr_with, (Role.AXIS, Role.AXES, Role.SHAPE))
     for name in attrs:
         yield {key: value for key, value in attrs.items() if key != name}
-    for position in range(len(attrs["axes"]) if len(attrs.get("axes", ())) > 1 else 0):
-        yield without_entry(attrs, position)
-    rank = max(x.rank, result.rank) if "axes" in attrs else x.rank
-    if (attrs.get("axis") or 0) < 0:
-        yield attrs | {"axis": attrs["axis"] + rank}
-    if min(attrs.get("axes") or (0,)) < 0:
-        yield attrs | {"axes": tuple(axis % rank for axis in attrs["axes"])}
-    if min(attrs.get("shape") or (1,)) < 1 and result.size:
-        yield attrs | {"shape": result.shape}
+    for position in range(len(attrs[axes]) if len(attrs.get(axes, ())) > 1 else 0):
+        yield without_listed_axis(op, attrs, position)
+    rank = max(call.x.rank, result.rank) if axes in attrs else call.x.rank
+    if (attrs.get(axis) or 0) < 0:
+        yield attrs | {axis: attrs[axis] + rank}
+    if min(attrs.get(axes) or (0,)) < 0:
+        yield attrs | {axes: tuple(each % rank for each in attrs[axes])}
+    if min(attrs.get(shape) or (1,)) < 1 and result.size:
+        yield attrs | {shape: result.shape}
 
 
 def fewer_conditions(draft: EditableGraph) -> Iterator[EditableGraph]:
@@ -177,7 +175,7 @@ def fewer_conditions(draft: EditableGraph) -> Iterator[EditableGraph]:
 
 
 def usual_opset(draft: EditableGraph) -> Iterator[EditableGraph]:
-    if draft.opset != DEFAULT_OPSET and not any(s.op.name.startswith(PREFIX) for s in draft.steps):
+    if draft.opset != DEFAULT_OPSET and not any(step.op.is_opaque for step in draft.steps):
         yield replace(draft, opset=DEFAULT_OPSET)
 
 
@@ -194,7 +192,7 @@ def plainer_nodes(draft: EditableGraph) -> Iterator[EditableGraph]:
     for param in sorted(draft.run_time):
         yield replace(draft, run_time=draft.run_time - {param})
     for index, (step, call) in enumerate(draft.calls()):
-        for attrs in _plainer_attributes(step.attrs, call.x, call.outputs[0]):
+        for attrs in _plainer_attributes(call):
             yield draft.with_step(index, attrs=attrs)
         operands = step.operands
         is_variadic = len(operands) > len(call.op.operands)

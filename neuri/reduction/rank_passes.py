@@ -2,41 +2,35 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from neuri.abstract.op import Attrs, Op
+from neuri.abstract.roles import Role
 from neuri.ops import CATALOGUE
 from neuri.reduction.editable_graph import EditableGraph
-from neuri.reduction.passes import without_entry
-
-_SPATIAL = ("kernel_shape", "strides", "dilations", "output_padding", "output_shape")
-_FOR_EVERY_AXIS = ("repeats", "scales", "sizes", "shape", "starts", "ends", "steps", "roi")
-
-
-def _dropping(items: tuple[Any, ...], position: int, period: int) -> tuple[Any, ...]:
-    return tuple(item for at, item in enumerate(items) if at % period != position)
+from neuri.reduction.passes import without_entries, without_listed_axis
 
 
 def _attributes(op: Op, attrs: Attrs, axis: int, rank: int) -> Attrs:
-    """A guess from ONNX's naming habits. The result is validated like any other."""
+    """Return the attributes for an operand that has lost `axis`. They may be invalid."""
 
     def shifted(other: int) -> int:
         return other % rank - (other % rank > axis)
 
-    if "axes" in attrs:
-        positions = [at for at, other in enumerate(attrs["axes"]) if other % rank == axis]
-        attrs = without_entry(attrs, positions[0]) if positions else attrs
-        return attrs | {"axes": tuple(map(shifted, attrs["axes"]))}
-    changed, is_window = dict(attrs), "kernel_shape" in op.attrs
+    if (axes := op.attr_with(Role.AXES)) in attrs:
+        positions = [at for at, other in enumerate(attrs[axes]) if other % rank == axis]
+        attrs = without_listed_axis(op, attrs, positions[0]) if positions else attrs
+        return attrs | {axes: tuple(map(shifted, attrs[axes]))}
+    changed = dict(attrs)
     for name, value in attrs.items():
-        if name == "axis":
-            changed[name] = shifted(value)
-        elif name == "perm":
-            changed[name] = tuple(shifted(other) for other in value if other != axis)
-        elif is_window and name in (*_SPATIAL, "pads"):
-            changed[name] = _dropping(value, axis - 2, max(rank - 2, 1))
-        elif name in (*_FOR_EVERY_AXIS, "pads"):
-            changed[name] = _dropping(value, axis, rank)
+        match op.role(name):
+            case Role.AXIS:
+                changed[name] = shifted(value)
+            case Role.PERMUTATION:
+                changed[name] = tuple(shifted(other) for other in value if other != axis)
+            case Role.PER_SPATIAL_AXIS:
+                changed[name] = without_entries(value, axis - 2, max(rank - 2, 1))
+            case Role.PER_AXIS | Role.PER_LISTED_AXIS | Role.SHAPE:
+                changed[name] = without_entries(value, axis, rank)
     return changed
 
 
