@@ -139,7 +139,7 @@ class Case(NamedTuple):
         """Every test is pickled in case it crashes, and plain data takes a third of the time."""
         graph = self.graph
         fields = vars(graph) | {
-            "nodes": [node[:] for node in graph.nodes],
+            "nodes": [tuple(node) for node in graph.nodes],
             "types": [(name, str(dtype), shape) for name, (dtype, shape) in graph.types.items()],
             "constants": {name: data.tobytes() for name, data in graph.constants.items()},
         }

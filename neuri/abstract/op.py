@@ -213,10 +213,12 @@ class Op:
                 data = [at for at, slot in slots if isinstance(slot, Operand)]
                 # What a body captures is no input to ONNX, and may be anything.
                 captures = len(data) <= self.primary_input and not self.is_source
+                inputs = [found.inputs[at] for at in data]
+                variables = [found.variables[at] for at in data]
                 found = found._replace(
                     attrs=found.attrs | {*params, RESULTS, PARAM_DTYPE},
-                    inputs=(*[found.inputs[at] for at in data], *[frozenset(_COMMON)] * captures),
-                    variables=(*[found.variables[at] for at in data], *[""] * captures),
+                    inputs=(*inputs, frozenset(_COMMON)) if captures else tuple(inputs),
+                    variables=(*variables, "") if captures else tuple(variables),
                     most=sys.maxsize if captures else found.most - len(params),
                 )
             self._schemas[opset] = found

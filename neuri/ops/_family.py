@@ -179,6 +179,11 @@ def valid_axes(axes: Sequence[int], rank: int) -> bool:
     return in_range and len({axis % rank for axis in axes}) == len(axes)
 
 
+def present(conditions: Mapping[str, Any]) -> list[str]:
+    """Return the traits whose condition holds."""
+    return [trait for trait, holds in conditions.items() if holds]
+
+
 def index_dtype(draw: Draw) -> DType:
     return I64 if draw.chance(0.75) else I32
 

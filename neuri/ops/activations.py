@@ -215,7 +215,7 @@ OPS = (
         # ONNX's own formula, log(exp(x) + 1), overflows where exp does.
         smooth(LIBRARY_ULPS, absolute=2, defined=lambda x: x.hi < math.log(x.dtype.highest)),
         # Past its threshold PyTorch returns x, and the default of 20 is too low for float64.
-        torch=lambda call, x: f"F.softplus({x}{', threshold=40' * (call.x.dtype is F64)})",
+        torch=lambda call, x: f"F.softplus({x}{', threshold=40' if call.x.dtype is F64 else ''})",
         tf="tf.nn.softplus({0})",
     ),
     unary(
@@ -325,7 +325,7 @@ OPS = (
         infer=lambda call: [call.x, call.x._replace(dtype=BOOL)] if call[RESULTS] > 1 else call.x,
         reference=_dropout,
         bounds=_dropout_bounds,
-        traits=lambda call: ["mask"] * (call[RESULTS] > 1),
+        traits=lambda call: ["mask"] if call[RESULTS] > 1 else [],
         torch=Lowering("F.dropout({0}, 0.5, False)", _plain_dropout, view=None),
         tf=Lowering("tf.nn.dropout({0}, 0.0)", _plain_dropout),
     ),
@@ -359,7 +359,7 @@ OPS = (
         requires=lambda call: [limit is None or limit.rank == 0 for limit in call.inputs[1:]],
         reference=_clip,
         bounds=ordered,
-        traits=lambda call: ["with a limit"] * any(call.inputs[1:]),
+        traits=lambda call: ["with a limit"] if any(call.inputs[1:]) else [],
         nondifferentiable=_nondifferentiable.crossings,
         torch=Lowering(
             lambda call, x, *limits: f"torch.clamp({x}, {', '.join(map(str, limits))})",

@@ -11,7 +11,7 @@ from neuri.abstract.nonfinite import NonFiniteSupport
 from neuri.abstract.op import Call, Conditions, Drawn, Lowering, Op, Operand, StaticOperand
 from neuri.abstract.tensor import TensorType
 from neuri.ops import _nondifferentiable
-from neuri.ops._family import define, one_axis, ranks_from, reduced, replaced, some_of
+from neuri.ops._family import define, one_axis, present, ranks_from, reduced, replaced, some_of
 
 _FLAG = (0, 1)
 
@@ -77,7 +77,7 @@ def _arg_extreme(onnx: str, largest: bool, **fields: Any) -> Op:
         reference=reference,
         bounds=bounds,
         takes=NonFiniteSupport.INFINITE,
-        traits=lambda call: ["select_last_index"] * call["select_last_index"],
+        traits=lambda call: ["select_last_index"] if call["select_last_index"] else [],
         torch=Lowering(
             lambda call, x: f"{x}.{onnx.lower()}({call['axis']}, {bool(call['keepdims'])})",
             first_wins,
@@ -116,7 +116,8 @@ def _draw_top(draw: Draw, x: TensorType) -> Drawn:
     size = x.shape[attrs.get("axis", -1)]
     count = size if draw.chance(0.2) else draw.between(1, size)
     # Unsorted, the order of several results is open.
-    return attrs | some_of(draw, {"sorted": _FLAG[count > 1 :]}, 0.4) | {"k": (count,)}, [x]
+    attrs |= some_of(draw, {"sorted": (1,) if count > 1 else _FLAG}, 0.4)
+    return attrs | {"k": (count,)}, [x]
 
 
 def _top_requires(call: Call) -> Conditions:
@@ -200,8 +201,8 @@ OPS = (
         bounds=_top_bounds,
         takes=NonFiniteSupport.INFINITE,
         nondifferentiable=_nondifferentiable.ties,
-        traits=lambda call: (
-            ["smallest"] * (not call["largest"]) + ["unsorted"] * (not call["sorted"])
+        traits=lambda call: present(
+            {"smallest": not call["largest"], "unsorted": not call["sorted"]}
         ),
         torch=_torch_top,
         tf=Lowering(

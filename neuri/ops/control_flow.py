@@ -1,7 +1,7 @@
 """If and Loop. Their bodies hold other records' operators."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,25 +45,31 @@ def _walk(
     return [known[name] for name in body.outputs]
 
 
-def calls_in(body: Body, types: Sequence[TensorType], opset: int) -> tuple[list[Call], list[Any]]:
-    """The call of each statement, and the types of the body's outputs."""
+class TypedBody(NamedTuple):
+    # One for each statement.
+    calls: list[Call]
+    outputs: list[TensorType]
+
+
+def calls_in(body: Body, types: Sequence[TensorType], opset: int) -> TypedBody:
+    """Infer a body's types from those of its inputs and captured values."""
     calls = []
 
     def step(statement: Statement, inputs: list[Any]) -> Sequence[Any]:
         calls.append(Call(ops.get_op(statement.op), dict(statement.attrs), inputs, opset))
         return calls[-1].outputs
 
-    return calls, _walk(body, types, step)
+    return TypedBody(calls, _walk(body, types, step))
 
 
 def _run(body: Body, values: Sequence[BoundedValue], opset: int) -> list[BoundedValue]:
     types = [TensorType(value.dtype, value.ref.shape) for value in values]
-    calls = iter(calls_in(body, types, opset)[0])
+    calls = iter(calls_in(body, types, opset).calls)
     return _walk(body, values, lambda statement, operands: next(calls).evaluate(operands))
 
 
 def _expressions(call: Call, name: str, operands: Sequence[str], framework: str) -> list[str]:
-    calls = iter(calls_in(call[name], body_types(call), call.opset)[0])
+    calls = iter(calls_in(call[name], body_types(call), call.opset).calls)
 
     def step(statement: Statement, texts: list[Any]) -> Sequence[Any]:
         inner = next(calls)
@@ -83,11 +89,12 @@ def body_types(call: Call) -> list[TensorType]:
 
 
 def _inner_calls(call: Call) -> list[Call]:
-    return [c for _, body in bodies(call) for c in calls_in(body, body_types(call), call.opset)[0]]
+    types = body_types(call)
+    return [inner for _, body in bodies(call) for inner in calls_in(body, types, call.opset).calls]
 
 
 def _outputs(call: Call, name: str) -> list[TensorType]:
-    return calls_in(call[name], body_types(call), call.opset)[1]
+    return calls_in(call[name], body_types(call), call.opset).outputs
 
 
 def _same_types(ones: Sequence[TensorType], others: Sequence[TensorType]) -> Conditions:
@@ -179,9 +186,10 @@ def _draw_loop(draw: Draw, x: TensorType) -> Drawn:
     statements, condition = _chain(draw, x, "a", ("b",)), TensorType(BOOL, ())
     result, attrs = statements[-1].results[0], Attrs(trips=draw.pick((0, 1, 1, 2, 3, 5)))
     if draw.chance(0.6):
-        scans = ("kept",) * (attrs["trips"] > 0 and x.rank < MAX_RANK and draw.chance(0.3))
+        scans = ("kept",) if attrs["trips"] > 0 and x.rank < MAX_RANK and draw.chance(0.3) else ()
         statements += [Statement("core.Identity", ("go",), ("again",), {})]
-        statements += [Statement("core.Identity", (result,), scans, {})] * len(scans)
+        if scans:
+            statements.append(Statement("core.Identity", (result,), scans, {}))
         body = Body(("i", "go", "a"), ("b",), tuple(statements), ("again", result, *scans))
         first = condition if not scans and draw.chance(0.3) else None
         return attrs | {"body": body}, [first, x, _partner(draw, x)]
@@ -309,7 +317,7 @@ OPS = (
         work=lambda call: 64,
         reference=reference_of(_loop),
         bounds=_loop,
-        traits=lambda call: ["scan output"] * bool(_scanned(call)),
+        traits=lambda call: ["scan output"] if _scanned(call) else [],
         torch=Lowering(_torch_loop, _spellable("torch")),
         tf=Lowering(_tf_loop, _spellable("tensorflow")),
         **_CONTROL,

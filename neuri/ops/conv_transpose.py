@@ -162,7 +162,7 @@ OPS = (
         work=_terms,
         reference=_reference,
         bounds=summing(_terms),
-        traits=lambda call: window_traits(call) + ["grouped"] * (call["group"] > 1),
+        traits=lambda call: window_traits(call) + (["grouped"] if call["group"] > 1 else []),
         weight=6,
         torch=Lowering(_torch, lambda call: [axis.before == axis.after for axis in _spreads(call)]),
         tf=Lowering(_tf, _tf_requires),

@@ -44,9 +44,10 @@ def _cumulative(onnx: str, function: np.ufunc, bounds: Rule, **fields: Any) -> O
     name = onnx.lower()
 
     def torch(call: Call, x: str) -> str:
-        axis, dtype = call["axis"], f", dtype=torch.{call.x.dtype}" * call.x.dtype.is_integer
-        flip = f".flip({axis})" * call["reverse"]
-        return f"{x}{flip}.{name}({axis}{dtype}){flip}" + f" - {x}" * call["exclusive"]
+        dtype = f", dtype=torch.{call.x.dtype}" if call.x.dtype.is_integer else ""
+        flip = f".flip({call['axis']})" if call["reverse"] else ""
+        text = f"{x}{flip}.{name}({call['axis']}{dtype}){flip}"
+        return f"{text} - {x}" if call["exclusive"] else text
 
     return define(
         onnx,

@@ -2,8 +2,8 @@
 
 from collections import Counter
 from math import prod
-from string import ascii_lowercase, ascii_uppercase
-from typing import Any
+from string import ascii_lowercase
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,14 +11,14 @@ from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import INTEGERS, WIDE_NUMBERS
 from neuri.abstract.op import Call, Conditions, Drawn, Lowering
 from neuri.abstract.tensor import MAX_RANK, Dim, TensorType
-from neuri.ops._family import define
+from neuri.ops._family import define, present
 from neuri.ops._interval_rules import summing
 
 _DOTS = "..."
 
 
 def _draw(draw: Draw, x: TensorType) -> Drawn:
-    fresh = draw.sample(ascii_lowercase[:12] + ascii_uppercase[:2] * draw.chance(0.2), 10)
+    fresh = draw.sample(ascii_lowercase[:12] + ("AB" if draw.chance(0.2) else ""), 10)
     first = [fresh.pop() for _ in x.shape]
     if x.rank > 1 and x.shape[-1] == x.shape[-2] and draw.chance(0.4):
         first[-1] = first[-2]
@@ -36,7 +36,7 @@ def _draw(draw: Draw, x: TensorType) -> Drawn:
     others = [
         x.with_shape([sizes[label] for label in (*(batch or ()), *term)]) for term in terms[1:]
     ]
-    dots = _DOTS * (batch is not None)
+    dots = "" if batch is None else _DOTS
     equation = draw.pick((",", ", ")).join(dots + "".join(term) for term in terms)
     if draw.chance(0.8):
         kept = draw.sample(free, draw.between(max(len(free) - 2, 0), len(free)))
@@ -44,25 +44,30 @@ def _draw(draw: Draw, x: TensorType) -> Drawn:
     return {"equation": equation}, [x, *others]
 
 
-def _labels(call: Call) -> tuple[list[list[str]], list[str]]:
-    """Of each operand's axes, and of the result's. Those under the dots are numbered."""
+class _Labels(NamedTuple):
+    operands: list[list[str]]
+    result: list[str]
+
+
+def _labels(call: Call) -> _Labels:
+    """Return the label of every axis. The axes under an ellipsis get numbers."""
     left, arrow, right = call["equation"].replace(" ", "").partition("->")
     terms = left.split(",")
     pairs = zip(call.inputs, terms, strict=True)
     hidden = max([t.rank - len(term) + len(_DOTS) for t, term in pairs if _DOTS in term], default=0)
 
-    def spelt(term: str) -> list[str]:
+    def expanded(term: str) -> list[str]:
         before, dots, after = term.partition(_DOTS)
-        return [*before, *map(str, range(hidden * bool(dots))), *after]
+        return [*before, *map(str, range(hidden if dots else 0)), *after]
 
     if not arrow:
         once = [label for label, count in Counter(left).items() if count == 1 and label.isalpha()]
-        right = _DOTS * (_DOTS in left) + "".join(sorted(once))
-    return [*map(spelt, terms)], spelt(right)
+        right = (_DOTS if _DOTS in left else "") + "".join(sorted(once))
+    return _Labels([*map(expanded, terms)], expanded(right))
 
 
 def _sizes(call: Call) -> dict[str, Dim]:
-    pairs = zip(_labels(call)[0], call.inputs, strict=True)
+    pairs = zip(_labels(call).operands, call.inputs, strict=True)
     return {name: dim for term, t in pairs for name, dim in zip(term, t.shape, strict=True)}
 
 
@@ -76,20 +81,20 @@ def _requires(call: Call) -> Conditions:
 
 
 def _terms(call: Call) -> Any:
-    result = _labels(call)[1]
+    result = _labels(call).result
     return prod([dim for name, dim in _sizes(call).items() if name not in result]) + len(
         call.inputs
     )
 
 
 def _traits(call: Call) -> list[str]:
-    terms, equation = _labels(call)[0], call["equation"]
+    terms, equation = _labels(call).operands, call["equation"]
     found = {
         "ellipsis": _DOTS in equation,
         "implicit output": "->" not in equation,
         "diagonal": any(len(set(term)) < len(term) for term in terms),
     }
-    return [f"{len(terms)} operands", *[name for name, holds in found.items() if holds]]
+    return [f"{len(terms)} operands", *present(found)]
 
 
 def _spelling(framework: str, **fields: Any) -> Lowering:
@@ -107,7 +112,7 @@ OPS = (
         attrs={"equation": None},
         draw=_draw,
         requires=_requires,
-        infer=lambda call: call.x.with_shape(map(_sizes(call).get, _labels(call)[1])),
+        infer=lambda call: call.x.with_shape(map(_sizes(call).get, _labels(call).result)),
         work=_terms,
         reference=lambda call, *arrays: np.einsum(call["equation"], *arrays),
         bounds=summing(_terms),

@@ -235,7 +235,7 @@ def _from_the_start(call: Call, indices: str) -> str:
 def _torch_scatter(call: Call, x: str, indices: str, updates: str) -> str:
     operands = f"{call['axis']}, {_from_the_start(call, indices)}, {updates}"
     if call["reduction"] in ("none", "add"):
-        return f"{x}.scatter{'_add' * (call['reduction'] == 'add')}({operands})"
+        return f"{x}.scatter{'_add' if call['reduction'] == 'add' else ''}({operands})"
     name = {"mul": "prod", "max": "amax", "min": "amin"}[call["reduction"]]
     return f"{x}.scatter_reduce({operands}, {name!r})"
 
@@ -370,7 +370,7 @@ OPS = (
         ),
         requires=_slices_require,
         infer=lambda call: call.x.with_shape(_slices_shape(call)),
-        traits=lambda call: ["batch_dims"] * bool(call["batch_dims"]),
+        traits=lambda call: ["batch_dims"] if call["batch_dims"] else [],
         torch=Lowering("{0}[{1}.unbind(-1)]", _several_slices),
         tf=lambda call, x, at: f"tf.gather_nd({x}, {_tf_indices(call, at)}, {call['batch_dims']})",
     ),

@@ -31,6 +31,7 @@ from neuri.ops._family import (
     define,
     index_dtype,
     normal_axes,
+    present,
     ranks_from,
     replaced,
     some_narrow,
@@ -188,8 +189,8 @@ def _gather_type(call: Call) -> TensorType:
 
 
 def _gather_bounds(call: Call, x: BoundedValue, indices: BoundedValue) -> BoundedValue:
-    low, high, *_ = _index_range(call)
-    if ((indices.lo < low) | (indices.hi > high) | (indices.lo != indices.hi)).any():
+    valid = _index_range(call)
+    if ((indices.lo < valid.low) | (indices.hi > valid.high) | (indices.lo != indices.hi)).any():
         raise Undefined("an index that may be out of range")
     return ordered(call, x, BoundedValue.exactly(indices.dtype, indices.ref))
 
@@ -345,7 +346,7 @@ _PAD = define(
     infer=_pad_type,
     reference=_pad,
     bounds=ordered,
-    traits=lambda call: ["axes"] * bool(call["axes"]) + ["crops"] * (min(call["pads"]) < 0),
+    traits=lambda call: present({"axes": call["axes"], "crops": min(call["pads"]) < 0}),
     torch=Lowering(_torch_pad, _torch_pad_requires),
     tf=Lowering(_tf_pad, _tf_pad_requires),
     weight=4,
@@ -375,7 +376,7 @@ OPS = (
         infer=_slice_type,
         reference=_slice,
         bounds=ordered,
-        traits=lambda call: ["negative step"] * (min(call["steps"] or (1,)) < 0),
+        traits=lambda call: ["negative step"] if min(call["steps"] or (1,)) < 0 else [],
         torch=Lowering(_sliced, lambda call: [min(call["steps"] or (1,)) > 0], view=True),
         tf=_sliced,
         reshape_like=True,

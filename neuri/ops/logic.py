@@ -124,7 +124,7 @@ def _is_inf(x: Any, detect_negative: int, detect_positive: int) -> Any:
 
 
 def _torch_is_inf(call: Call, x: str) -> str:
-    side = "neg" * (not call["detect_positive"]) + "pos" * (not call["detect_negative"])
+    side = ("" if call["detect_positive"] else "neg") + ("" if call["detect_negative"] else "pos")
     return f"torch.is{side}inf({x})"
 
 

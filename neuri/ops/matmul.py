@@ -113,7 +113,7 @@ def _scaled(factor: float, text: str) -> str:
 
 
 def _torch_gemm(call: Call, a: str, b: str, c: str | None = None) -> str:
-    a, b = a + ".T" * call["transA"], b + ".T" * call["transB"]
+    a, b = f"{a}.T" if call["transA"] else a, f"{b}.T" if call["transB"] else b
     if c is None:
         return _scaled(call["alpha"], f"torch.mm({a}, {b})")
     factors = [f", {name}={call[name]}" for name in ("alpha", "beta") if call[name] != 1]
@@ -139,7 +139,7 @@ MAT_MUL = define(
     empty=always,
     reference=lambda call, a, b: np.matmul(a, b),
     bounds=summing(_matmul_terms),
-    traits=lambda call: ["1-D right operand"] * (call.inputs[1].rank == 1),
+    traits=lambda call: ["1-D right operand"] if call.inputs[1].rank == 1 else [],
     weight=8,
     torch="torch.matmul({0}, {1})",
     tf=_tf_matmul,

@@ -16,6 +16,7 @@ from neuri.ops._family import (
     normal_axes,
     one_axis,
     partner_shape,
+    present,
     ranks_from,
     reduced,
     single,
@@ -245,8 +246,8 @@ OPS = (
         requires=_layer_requires,
         grad_scale=_steep(_layer_statistics),
         infer=_layer_types,
-        traits=lambda call: (
-            ["statistics"] * (call[RESULTS] > 1) + ["bias"] * (len(call.inputs) > 2)
+        traits=lambda call: present(
+            {"statistics": call[RESULTS] > 1, "bias": len(call.inputs) > 2}
         ),
         weight=3,
         torch=Lowering(_torch_layer, _plain_affine),
@@ -333,7 +334,7 @@ OPS = (
         draw=_draw_local,
         requires=lambda call: [call["size"] > 0, call["bias"] > 0, call["alpha"] >= 0],
         work=lambda call: call.x.shape[1],
-        traits=lambda call: ["even size"] * (call["size"] % 2 == 0),
+        traits=lambda call: ["even size"] if call["size"] % 2 == 0 else [],
         # PyTorch puts an even window's extra channel on the other side.
         torch=Lowering(
             "F.local_response_norm({0}, {size}, {alpha}, {beta}, {bias})",

@@ -175,7 +175,7 @@ def _tf_pool(call: Call, x: str) -> str:
     axes, is_max = sweeps(call), call.op.onnx == "MaxPool"
     # SAME leaves the padding out of an average.
     padding = "VALID" if call.attrs.get("count_include_pad") else tf_padding(call)
-    lowest = f", constant_values=tf.{call.x.dtype}.min" * is_max
+    lowest = f", constant_values=tf.{call.x.dtype}.min" if is_max else ""
     return channels_last(
         call,
         x,
@@ -209,14 +209,10 @@ def _pooling(onnx: str, name: str, choices: dict[str, tuple[int, ...]], **fields
     def spelt(count: int) -> dict[str, Any]:
         lacks = _TORCH_LACKS.get((onnx, count), ())
         torch = Lowering(_torch_pool, _torch_pool_requires, lacks)
-        tf = Lowering(_tf_pool, _tf_pool_requires, (F16, F64, I8, U8) * (count == 3))
-        return (
-            {"torch": torch, "tf": tf}
-            if onnx != "LpPool"
-            else {"torch": torch}
-            if count > 1
-            else {}
-        )
+        tf = Lowering(_tf_pool, _tf_pool_requires, (F16, F64, I8, U8) if count == 3 else ())
+        if onnx != "LpPool":
+            return {"torch": torch, "tf": tf}
+        return {"torch": torch} if count > 1 else {}
 
     return [
         define(
@@ -231,7 +227,9 @@ def _pooling(onnx: str, name: str, choices: dict[str, tuple[int, ...]], **fields
             infer=_pooled_types,
             work=_kernel_area,
             empty=only_the_batch,
-            traits=lambda call: window_traits(call) + ["indices"] * (len(call.outputs) > 1),
+            traits=lambda call: (
+                window_traits(call) + (["indices"] if len(call.outputs) > 1 else [])
+            ),
             **spelt(count),
             **fields,
         )

@@ -68,14 +68,15 @@ def _ends(call: Call, value: BoundedValue | None) -> list[Any]:
 
 def _traits(call: Call) -> list[str]:
     kind = "blocked" if call["block_size"] else "per axis" if call.inputs[1].rank else "per tensor"
-    return [kind, f"{call.outputs[0].dtype} result", *["no zero point"] * (len(call.inputs) < 3)]
+    traits = [kind, f"{call.outputs[0].dtype} result"]
+    return [*traits, "no zero point"] if len(call.inputs) < 3 else traits
 
 
 def _draw_quantize(draw: Draw, x: TensorType) -> Drawn:
     (attrs, shape), dtype = _draw_granularity(draw, x), draw.pick((*_NARROW * 3, I16))
     attrs |= some_of(draw, {"saturate": (1,), "precision": (x.dtype,)}, 0.05)
     attrs |= some_of(draw, {"output_dtype": (dtype,)}, 0.15)
-    zero = [TensorType(dtype, shape)] * draw.chance(0.85)
+    zero = [TensorType(dtype, shape)] if draw.chance(0.85) else []
     return attrs, [x, x.with_shape(shape), *zero]
 
 
@@ -108,7 +109,8 @@ def _quantize(
 def _draw_dequantize(draw: Draw, x: TensorType) -> Drawn:
     (attrs, shape), dtype = _draw_granularity(draw, x), draw.dtype((F16, F32))
     attrs |= some_of(draw, {"output_dtype": (dtype,)}, 0.15)
-    return attrs, [x, TensorType(dtype, shape), *[x.with_shape(shape)] * draw.chance(0.8)]
+    zero = [x.with_shape(shape)] if draw.chance(0.8) else []
+    return attrs, [x, TensorType(dtype, shape), *zero]
 
 
 def _dequantize(

@@ -143,7 +143,7 @@ def _torch(text: str | Callable[[Call], str], **fields: Any) -> Lowering:
 
     def emit(call: Call, x: str) -> str:
         # PyTorch widens the sum or product of integers unless it is told not to.
-        dtype = f", dtype=torch.{call.x.dtype}" * call.x.dtype.is_integer
+        dtype = f", dtype=torch.{call.x.dtype}" if call.x.dtype.is_integer else ""
         template = text(call) if callable(text) else text
         return template.format(x=x, axes=list(_axes(call)), keep=_keep(call), dtype=dtype)
 

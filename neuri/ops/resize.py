@@ -193,11 +193,12 @@ def _mix(x: Array, axis: int, indices: Array, weights: Array) -> Array:
 def _outside(call: Call, samplings: list[_Sampling], margin: float = 0.0) -> Array:
     """The output elements that a region of interest puts beyond the input."""
     mask = np.zeros(call.outputs[0].shape, bool)
-    for axis, size, positions, blur, *_ in samplings:
-        beyond = (positions < -margin * blur) | (positions > size - 1 + margin * blur)
+    for sampling in samplings:
+        positions, last, slack = sampling.positions, sampling.size - 1, margin * sampling.blur
+        beyond = (positions < -slack) | (positions > last + slack)
         # The first position is the region's start, with no rounding.
-        beyond[0] = not 0 <= positions[0] <= size - 1
-        mask |= beyond.reshape((-1,) + (1,) * (mask.ndim - 1 - axis))
+        beyond[0] = not 0 <= positions[0] <= last
+        mask |= beyond.reshape((-1,) + (1,) * (mask.ndim - 1 - sampling.axis))
     return mask
 
 
@@ -253,14 +254,14 @@ def _traits(call: Call) -> list[str]:
     moved = {axis for axis, scale in scales if scale != 1}
     pairs = enumerate(zip(call.x.shape, call.outputs[0].shape, strict=True))
     moved |= {axis for axis, (before, after) in pairs if before != after}
-    traits = ["scales" if call["scales"] else "sizes"] + ["axes"] * bool(call["axes"])
-    traits += [name for name in ("antialias", "exclude_outside") if call[name]]
+    traits = ["scales" if call["scales"] else "sizes"]
+    traits += [name for name in ("axes", "antialias", "exclude_outside") if call[name]]
     traits += [f"resizes axis {axis}" for axis in (0, 1) if axis in moved]
-    return traits + ["resizes axis 1 and the last"] * ({1, call.x.rank - 1} <= moved)
+    return [*traits, "resizes axis 1 and the last"] if {1, call.x.rank - 1} <= moved else traits
 
 
 def _convention(call: Call) -> tuple[str, ...]:
-    rounding = (call["nearest_mode"],) * (call["mode"] == "nearest")
+    rounding = (call["nearest_mode"],) if call["mode"] == "nearest" else ()
     return (call["mode"], call[_TRANSFORM], *rounding)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from neuri.abstract.draw import Draw
-from neuri.abstract.dtypes import ALL, F32, FLOATS, I16, I32, I64
+from neuri.abstract.dtypes import ALL, F16, F32, FLOATS, I16, I32, I64
 from neuri.abstract.graph import Scalar
 from neuri.abstract.intervals import BoundedValue, widened
 from neuri.abstract.op import PARAM_DTYPE, Attrs, Call, Drawn, Lowering, Op, StaticOperand
@@ -158,7 +158,7 @@ OPS = (
         weight=1,
         tf=Lowering(
             lambda call: f"tf.range({_RANGE_ENDS.format(**call.attrs)}, tf.{call.x.dtype})",
-            lacks=(FLOATS[0], I16),
+            lacks=(F16, I16),
         ),
     ),
 )

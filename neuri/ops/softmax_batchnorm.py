@@ -138,7 +138,7 @@ def _batch_norm_bounds(
 
 
 def _tf_batch_norm(call: Call, x: str, scale: str, bias: str, mean: str, variance: str) -> str:
-    spread = f"[:{', None' * (call.x.rank - 2)}]" * (call.x.rank > 2)
+    spread = f"[:{', None' * (call.x.rank - 2)}]" if call.x.rank > 2 else ""
     vectors = ", ".join(name + spread for name in (mean, variance, bias, scale))
     return f"tf.nn.batch_normalization({x}, {vectors}, {call['epsilon']})"
 
@@ -179,7 +179,7 @@ OPS = (
             _training_bounds if call["training_mode"] else _batch_norm_bounds
         )(call, *values),
         infer=lambda call: [call.x, *call.inputs[3:]] if call["training_mode"] else call.x,
-        traits=lambda call: ["training"] * call["training_mode"],
+        traits=lambda call: ["training"] if call["training_mode"] else [],
         # PyTorch refuses statistics that need a gradient.
         torch=Lowering(
             "F.batch_norm({0}, {3}.detach(), {4}.detach(), {1}, {2}, eps={epsilon})", one_result

@@ -35,7 +35,7 @@ def test_spelling_agrees_with_the_reference(op, framework):
     dtypes = set()
     for case, _, call, _ in some(op, None, 3, framework):
         in_place = replace(case.graph, idioms={case.graph.outputs[0]: Idiom.IN_PLACE})
-        for graph in (case.graph, in_place)[: 1 + bool(op.lowerings[framework].in_place)]:
+        for graph in [case.graph, in_place] if op.lowerings[framework].in_place else [case.graph]:
             outcome = examined(Case(graph, case.inputs), EAGER[framework])
             assert outcome.verdict is Verdict.PASS, (call.inputs, call.attrs, outcome.message)
         dtypes.add(call.x.dtype)
