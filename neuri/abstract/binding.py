@@ -1,4 +1,4 @@
-"""Between a Node, where StaticOperands are operands, and a Call, where they are attributes."""
+"""Converting between a Node, where StaticOperands are inputs, and a Call, where they are attrs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from neuri.abstract.usage import Usage
 
 
 def bind(op: Op, node: Node, graph: Graph, known: Mapping[str, Array]) -> tuple[Call, list[Any]]:
-    """Return the node's Call and its data operands' names. `known` holds the StaticOperands' values."""
+    """Return the node's Call and data operand names. `known` holds the StaticOperands' values."""
     if strange := [name for name in node.attrs if name not in op.attrs]:
         raise InvalidGraph(f"{op.name} has no attribute {strange[0]!r}")
     slots = op.slots(graph.opset)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 
 class Statement(NamedTuple):
-    """As a Node, but it names only data operands, and its StaticOperands are among its attributes."""
+    """A node in a Body. It names only data operands, and holds StaticOperands as attributes."""
 
     op: str
     operands: tuple[str | None, ...]
@@ -14,10 +14,10 @@ class Statement(NamedTuple):
 
 
 class Body(NamedTuple):
-    """It has no types of its own: they follow from its node's operands, whatever their sizes."""
+    """A subgraph without types. They are inferred from its node's operands, at any sizes."""
 
     inputs: tuple[str, ...]
-    # Its names for the last operands of its node, which ONNX reads from the enclosing graph.
+    # The body's names for its node's last operands, which ONNX reads from the enclosing graph.
     captured: tuple[str, ...]
     statements: tuple[Statement, ...]
     outputs: tuple[str, ...]

@@ -45,7 +45,7 @@ class Draw:
         self.dtypes = tuple(dtypes)
         self.max_size = max_size
         self.opset = opset
-        # A test's policy may change these.
+        # A test's SwarmConfig may change these.
         self.dims: Sequence[int] = SMALL_DIMS
         self.large_share = _LARGE_SHARE
 
@@ -66,26 +66,26 @@ class Draw:
         return self._source.sample(options, count)
 
     def dtype(self, among: tuple[DType, ...]) -> DType:
-        """One of `among`, and one that the user allows if there is any."""
+        """Pick one of `among`, one that the user allows if possible."""
         return self.pick(_weighted_dtypes(among, self.dtypes))
 
     def rank(self, low: int, high: int) -> int:
-        """A rank in the range, and one that the user allows if there is any."""
+        """Pick a rank in the range, one that the user allows if possible."""
         return self.pick(_weighted_ranks(low, high, self.ranks))
 
     def dim(self) -> int:
         return min(self.pick(self.dims), self.max_size)
 
-    def spell_axis(self, axis: int, rank: int) -> int:
-        """Sometimes count the axis from the end."""
+    def maybe_negative(self, axis: int, rank: int) -> int:
+        """Return the axis, sometimes counted from the end."""
         return axis - rank if self.random() < 0.3 else axis
 
     def axis(self, rank: int) -> int:
-        return self.spell_axis(int(self.random() * rank), rank)
+        return self.maybe_negative(int(self.random() * rank), rank)
 
     def axes(self, rank: int, count: int) -> tuple[int, ...]:
         """Distinct axes in any order."""
-        return tuple([self.spell_axis(axis, rank) for axis in self.sample(range(rank), count)])
+        return tuple([self.maybe_negative(axis, rank) for axis in self.sample(range(rank), count)])
 
     def shape(self, rank: int) -> Shape:
         """The shape of a graph's first input, which sets the scale of the rest."""

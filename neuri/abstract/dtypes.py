@@ -56,7 +56,7 @@ class DType(StrEnum):
     @classmethod
     def parse(cls, name: str) -> "DType":
         """Accept `float32` or `f32`."""
-        names = {lowering: dtype for dtype in cls for lowering in (dtype.short, dtype.value)}
+        names = {alias: dtype for dtype in cls for alias in (dtype.short, dtype.value)}
         if name.lower() not in names:
             raise unknown("dtype", name, names)
         return names[name.lower()]

@@ -19,7 +19,7 @@ class InvalidGraph(Exception):
 
 
 class Idiom(StrEnum):
-    """A way of writing a tensor that real PyTorch programs have."""
+    """A way in which real PyTorch programs produce or store a tensor."""
 
     # A result overwrites its node's first operand.
     IN_PLACE = "in place"
@@ -77,7 +77,7 @@ class Graph:
 
     @property
     def is_dynamic(self) -> bool:
-        """A branch has no inputs, and is as dynamic as what it captures."""
+        """Whether an input, or what a branch captures, has a dynamic dimension."""
         return bool(self.dynamic) and (
             not self.inputs or not self.dynamic.keys().isdisjoint(self.inputs)
         )
@@ -136,7 +136,7 @@ class Case(NamedTuple):
         return Case(graph, {name: self.inputs[name] for name in graph.inputs})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Every test is pickled in case it crashes, and plain data takes a third of the time."""
+        """Pickle as plain data, three times as fast. Each test is pickled in case it crashes."""
         graph = self.graph
         fields = vars(graph) | {
             "nodes": [tuple(node) for node in graph.nodes],

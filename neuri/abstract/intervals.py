@@ -7,7 +7,7 @@ import numpy as np
 from neuri.abstract.dtypes import F32, F64, DType
 from neuri.abstract.tensor import Array
 
-# For answers that come without intervals: relative, and absolute as a share of the tensor's scale.
+# (relative, absolute) tolerances for results without intervals. The latter scales with the tensor.
 TOLERANCES = {"float16": (2e-2, 1e-2), "float32": (1e-3, 1e-4), "float64": (1e-6, 1e-7)}
 
 
@@ -16,8 +16,9 @@ class Undefined(Exception):
 
 
 class BoundedValue:
-    """`lo <= ref <= hi` for each element: floats in float64, other types in their own.
+    """A reference value and its bounds, with `lo <= ref <= hi` for each element.
 
+    Floats are held in float64, and other types in their own.
     An undetermined element has NaN bounds if it is a float, and its type's whole range otherwise.
     When `lo` and `hi` are one object, the whole tensor is exact. `special` marks the floats, if
     there are any, that have NaN bounds and yet must be the infinity or the NaN that `ref` holds.
@@ -71,7 +72,7 @@ class BoundedValue:
         return self.determined() if self.special is None else self.determined() | self.special
 
     def only_where(self, known: Any) -> "BoundedValue":
-        """Mark every other element as undetermined."""
+        """Mark the elements outside the mask `known` as undetermined."""
         if known.all():
             return self
         dtype = self.dtype
@@ -80,7 +81,7 @@ class BoundedValue:
         return BoundedValue(dtype, self.ref, lo, hi)
 
     def as_stored(self) -> "BoundedValue":
-        """To compare with data from a file, which holds bfloat16 as float32."""
+        """Return the value as a file holds it: bfloat16 as float32."""
         return BoundedValue(DType(self.dtype.numpy.name), self.ref, self.lo, self.hi, self.special)
 
     def stored(self) -> Array:
@@ -90,7 +91,7 @@ class BoundedValue:
 
 
 def largest(data: Any) -> Any:
-    """As `data.max()`, NaN included, at a third of its cost on a small tensor."""
+    """Return `data.max()`, NaN included, at a third of its cost on a small tensor."""
     return data.item(data.argmax()) if data.size else 0
 
 
@@ -99,9 +100,9 @@ def smallest(data: Any) -> Any:
 
 
 def widened(dtype: DType, ref: Any, lo: Any, hi: Any, error: Any, peak: Any) -> BoundedValue:
-    """Add `error` on both sides. Give up where `peak`, the largest number met, overflows."""
+    """Add `error` on both sides. Where `peak`, the largest intermediate, overflows, give NaN."""
     error = error + dtype.tiny
-    # The gap below the true limit is for a rounding that tips a sum over it.
+    # Stay below the true limit, since rounding may push a sum over it.
     limit = dtype.highest * 0.98
     if not largest(peak) <= limit:
         error = np.where(peak <= limit, error, np.nan)

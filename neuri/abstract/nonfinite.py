@@ -1,6 +1,6 @@
-"""Judging what an operator makes of infinities and NaN, where all implementations agree on it.
+"""Results on infinities and NaN, where all implementations agree on them.
 
-The interval rules leave every element that depends on one undetermined. This settles some again.
+The interval rules leave each element that depends on one undetermined. This module determines some.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ _ULPS = 4
 
 
 class NonFiniteSupport(IntEnum):
-    """The values on which an operator's result is settled."""
+    """The values on which an operator's result is defined."""
 
     FINITE = 0
     INFINITE = 1
@@ -46,20 +46,20 @@ def _end(value: BoundedValue | None, upper: bool) -> Any:
     if value is None or not value.dtype.is_float:
         return value and (value.hi if upper else value.lo)
     end = value.hi if upper else value.lo
-    # Nothing may hang on the sign of a zero.
+    # No result may depend on the sign of a zero.
     end = np.where(end == 0, 0.0 if upper else -0.0, end)
     return end if value.special is None else np.where(value.special, value.ref, end)
 
 
 def _whole(value: BoundedValue | None, step: int) -> Any:
-    """The first or second whole number in each interval, where Pow jumps; or else its end."""
+    """Return each interval's first or second whole number, where Pow jumps, or else its end."""
     if value is None or value.exact or not value.dtype.is_float:
         return _end(value, False)
     low, high = _end(value, False), _end(value, True)
     return np.minimum(np.ceil(low) + step, high)
 
 
-def _settled(result: BoundedValue, sure: Any, rounds: bool) -> BoundedValue:
+def _resolved(result: BoundedValue, sure: Any, rounds: bool) -> BoundedValue:
     ref, dtype = result.ref, result.dtype
     if not dtype.is_float:
         return BoundedValue(
@@ -80,7 +80,7 @@ def resolve_nonfinite(
     elementwise: bool,
     implementation_defined: Any,
 ) -> list[BoundedValue]:
-    """An element is settled if it is the same across the finite operands' intervals.
+    """Determine the result elements that are the same across the finite operands' intervals.
 
     An operator that is not `elementwise` must only select among its operands' elements.
     """
@@ -97,10 +97,10 @@ def resolve_nonfinite(
     low, high = (end if isinstance(end, list) else [end] for end in (apply(*lows), apply(*highs)))
     if not (elementwise or _all_same(low, high)):
         return results
-    # A position hangs on how the elements lie to each other, which moving them all does not show.
+    # An index result depends on the elements' order, which moving them all together does not test.
     is_ordered = elementwise or _all_same(lows, highs)
     return [
-        _settled(result, touched & same(a, result.ref) & same(b, result.ref), elementwise)
+        _resolved(result, touched & same(a, result.ref) & same(b, result.ref), elementwise)
         if is_ordered or result.dtype.is_float
         else result
         for result, a, b in zip(results, low, high, strict=True)

@@ -25,7 +25,7 @@ class Schema(NamedTuple):
     # The dtypes of each input and output. The last of each repeats if it is variadic.
     inputs: tuple[frozenset[DType], ...]
     outputs: tuple[frozenset[DType], ...]
-    # The type variable of each input, and how many there may be.
+    # The type variable of each input, and the greatest number of inputs.
     variables: tuple[str, ...]
     most: int
 
@@ -50,5 +50,5 @@ def schema(onnx_type: str, opset: int) -> Schema | None:
 
 @cache
 def ir_version(opset: int) -> int:
-    """The lowest that has the opset, and no lower than every ONNX Runtime from 1.19 on takes."""
+    """Return the opset's IR version, but at least 10, which ONNX Runtime 1.19 and later accept."""
     return max(helper.find_min_ir_version_for([helper.make_opsetid("", opset)], True), 10)

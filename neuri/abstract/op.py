@@ -22,7 +22,7 @@ Attrs: TypeAlias = dict[str, Any]
 Drawn: TypeAlias = tuple[Attrs, list[Any]]
 # Bools on ints, Terms while z3 is choosing.
 Conditions: TypeAlias = Iterable[Any]
-# (call, *operand BoundedValues) -> the BoundedValue of the output, or a list for several.
+# A function of (call, *operand BoundedValues).
 Rule: TypeAlias = Callable[..., Any]
 
 # What a record raises when a file gives it operands or attributes of the wrong kind.
@@ -33,8 +33,8 @@ _COMMON = tuple(dtype for dtype in ALL if dtype is not BF16)
 FORMAT_DTYPES = {"onnx": _COMMON, "torch": ALL, "tensorflow": _COMMON}
 
 
-# Attributes of a Call that its node shows in another way: as the number of its outputs, and as the
-# dtype of its flexible StaticOperands.
+# Attributes that only a Call has: the number of its node's outputs, and the dtype of its flexible
+# StaticOperands.
 RESULTS, PARAM_DTYPE = "results", "param_dtype"
 
 
@@ -45,7 +45,7 @@ class Domain(NamedTuple):
     high: float
     nonzero: bool = False
     whole: bool = False
-    # Makes valid indices of any within the range, and leaves valid ones as they are.
+    # Turns any indices within the range into valid ones, and leaves valid ones as they are.
     fit: Callable[[Array], Array] | None = None
 
 
@@ -88,11 +88,11 @@ class Lowering(NamedTuple):
     promotes: bool = False
 
 
-def _alone(draw: Draw, x: TensorType) -> Drawn:
+def _draw_unary(draw: Draw, x: TensorType) -> Drawn:
     return {}, [x]
 
 
-def _like_first(call: "Call") -> TensorType:
+def _like_primary_input(call: "Call") -> TensorType:
     return call.x
 
 
@@ -105,7 +105,7 @@ class Op:
     onnx: str
     # The first opset with these semantics.
     since: int = 7
-    # The dtypes and ranks of operand number `primary_input`, or of the result if there is no data operand.
+    # The dtypes and ranks of operand `primary_input`, or of the result if there is no data operand.
     dtypes: tuple[DType, ...]
     ranks: range = range(MAX_RANK + 1)
     primary_input: int = 0
@@ -119,12 +119,12 @@ class Op:
     # Further names that a patch can read from `self`.
     aliases: Mapping[str, Callable[["Call"], Any]] = field(default_factory=dict)
 
-    # Propose a use of the existing tensor `x`, on plain ints. The returned types hold the very
-    # object `x` where it is to be connected. None gives up.
-    draw: Callable[[Draw, TensorType], Drawn | None] = _alone
+    # Proposes a call on the existing tensor `x`, with plain ints as sizes, or returns None. The
+    # operand types hold the object `x` itself wherever it is to be connected.
+    draw: Callable[[Draw, TensorType], Drawn | None] = _draw_unary
     # `requires`, `infer` and `work` must hold for Terms as well as ints.
     requires: Callable[["Call"], Conditions] = lambda call: ()
-    infer: Callable[["Call"], TensorType | list[TensorType]] = _like_first
+    infer: Callable[["Call"], TensorType | list[TensorType]] = _like_primary_input
     # Arithmetic steps per output element.
     work: Callable[["Call"], Dim] | None = None
     # `requires` is complete for operands of any rank, so they need not have the drawn shape.
@@ -132,18 +132,18 @@ class Op:
 
     # (call, *operand arrays) -> array, or a list for several outputs.
     reference: Callable[..., Any]
+    # Returns a BoundedValue, or a list for several outputs.
     bounds: Rule
     elementwise: bool = False
     takes: NonFiniteSupport = NonFiniteSupport.FINITE
-    # (call, *operand BoundedValues) -> a mask of the results on those that implementations differ on.
+    # Returns a mask of the results that implementations differ on, given infinities or NaN.
     implementation_defined: Rule = lambda call, *values: False
     # Whether a call with an empty tensor has a defined result. None if no such call has.
     empty: Callable[["Call"], bool] | None = None
-    # (call, *operand BoundedValues) -> masks of the operands' elements that have no single derivative.
+    # Returns a mask for each operand, of the elements at which there is no single derivative.
     nondifferentiable: Rule = lambda call, *values: ()
-
-    # (call, *operand BoundedValues) -> how much larger than the gradient that arrives the terms of its
-    # backward formula may be, where those cancel.
+    # Returns the factor by which terms that cancel in the backward formula may exceed the
+    # incoming gradient.
     grad_scale: Rule = lambda call, *values: 1.0
     # Kinds of use that a compiler may lack, besides dtype, rank and string attributes.
     traits: Callable[["Call"], Iterable[str]] = lambda call: ()
@@ -160,7 +160,7 @@ class Op:
 
     @property
     def kind(self) -> str:
-        """The ONNX type, else the name."""
+        """The ONNX type, or else the name."""
         return self.onnx or self.name
 
     def role(self, attr: str) -> Role | None:
@@ -204,22 +204,22 @@ class Op:
         return {}
 
     def schema(self, opset: int) -> Schema | None:
-        """ONNX's, with the StaticOperands among the attributes and only the data operands as inputs."""
+        """Return ONNX's schema, with the StaticOperands moved from the inputs to the attributes."""
         if opset not in self._schemas:
             found = schema(self.onnx, opset) if self.onnx and self.since <= opset else None
             if found:
                 slots = list(enumerate(self.slots(opset)[: len(found.inputs)]))
-                params = [slot.name for _, slot in slots if isinstance(slot, StaticOperand)]
+                static = [slot.name for _, slot in slots if isinstance(slot, StaticOperand)]
                 data = [at for at, slot in slots if isinstance(slot, Operand)]
-                # What a body captures is no input to ONNX, and may be anything.
+                # ONNX does not list what a body captures as inputs, and allows any dtype there.
                 captures = len(data) <= self.primary_input and not self.is_source
-                inputs = [found.inputs[at] for at in data]
-                variables = [found.variables[at] for at in data]
+                inputs = tuple(found.inputs[at] for at in data)
+                variables = tuple(found.variables[at] for at in data)
                 found = found._replace(
-                    attrs=found.attrs | {*params, RESULTS, PARAM_DTYPE},
-                    inputs=(*inputs, frozenset(_COMMON)) if captures else tuple(inputs),
-                    variables=(*variables, "") if captures else tuple(variables),
-                    most=sys.maxsize if captures else found.most - len(params),
+                    attrs=found.attrs | {*static, RESULTS, PARAM_DTYPE},
+                    inputs=(*inputs, frozenset(_COMMON)) if captures else inputs,
+                    variables=(*variables, "") if captures else variables,
+                    most=sys.maxsize if captures else found.most - len(static),
                 )
             self._schemas[opset] = found
         return self._schemas[opset]
@@ -246,7 +246,7 @@ class Op:
 
 
 class Call:
-    """An operator with its attributes and StaticOperands (`call["axis"]`) and its data operands' types."""
+    """An operator with its attributes and StaticOperands (`call["axis"]`), and its input types."""
 
     __slots__ = ("_outputs", "attrs", "inputs", "op", "opset")
 
@@ -262,7 +262,7 @@ class Call:
 
     @property
     def x(self) -> TensorType:
-        """The type of the leading operand."""
+        """The type of the primary input, or else of the result."""
         return self.inputs[self.op.primary_input] if self.inputs else self.outputs[0]
 
     @property
@@ -273,9 +273,9 @@ class Call:
         return self._outputs
 
     def is_valid(self) -> bool:
-        """For a call that the record did not draw itself."""
+        """Check a call that the record did not draw itself."""
         op = self.op
-        # Its type would be inferred from itself. Opaque nodes have no fixed lead, and know theirs.
+        # With no input, `x` would be inferred from itself. An opaque node stores its result types.
         if not self.inputs and not op.is_source and op.primary_input >= 0:
             return False
         try:
@@ -292,7 +292,7 @@ class Call:
             return False
 
     def _operands_agree(self) -> bool:
-        """There are not too many, and those of one type variable have one dtype."""
+        """Check the number of operands, and that those of one type variable share a dtype."""
         found, dtypes = self.op.schema(self.opset), dict[str, DType]()
         for index, tensor in enumerate(self.inputs if found else ()):
             variable = found and found.variables[min(index, len(found.variables) - 1)]
@@ -332,7 +332,7 @@ class Call:
         return results
 
     def _check_traps(self, values: Sequence[BoundedValue | None]) -> None:
-        """A compiler may check a divisor or an index that no element then needs."""
+        """Raise Undefined for a bad divisor or index, which may trap even if no element uses it."""
         for index, value in enumerate(values):
             operand = self.op.operand(index)
             domain = operand.domain(self) if operand.traps and operand.domain else None
@@ -342,11 +342,11 @@ class Call:
                     raise Undefined(f"a {operand.name} out of range")
 
     def takes(self, values: Sequence[BoundedValue | None]) -> bool:
-        """Whether what it makes of their infinities and NaN is settled."""
+        """Whether the operator's result is defined on the infinities and NaN in `values`."""
         return all(needed(value) <= self.op.takes for value in values if value is not None)
 
     def conforms(self) -> bool:
-        """Whether ONNX has its attributes and dtypes at its opset."""
+        """Whether ONNX allows the call's attributes and dtypes at its opset."""
         found = self.op.schema(self.opset)
         if found is None or not found.attrs.issuperset(self.attrs):
             return False

@@ -1,4 +1,4 @@
-"""How attributes refer to a tensor's axes, so that the reducer can edit them for any operator."""
+"""How attributes refer to axes, so that the reducer can edit them."""
 
 from enum import Enum, auto
 

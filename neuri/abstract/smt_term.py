@@ -11,7 +11,7 @@ from typing import Any
 
 
 def smt(item: Any) -> str:
-    """Spell a term or a Python number in SMT-LIB."""
+    """Write a term or a Python number in SMT-LIB."""
     if isinstance(item, Term):
         return item.text
     if isinstance(item, bool):

@@ -1,4 +1,4 @@
-"""A model as Python source. A compiler's own environment imports this, so it needs nothing."""
+"""A model as Python source. It has no dependencies, as a compiler's own Python imports it."""
 
 import sys
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Source:
-    """The text defines `Model(weights)`, and `arguments(inputs)`, which makes its tensors."""
+    """Source text that defines `Model(weights)`, and `arguments(inputs)` to make its tensors."""
 
     text: str
     weights: Mapping[str, Any]
@@ -17,7 +17,7 @@ class Source:
     example: Mapping[str, Any]
 
     def module(self) -> Any:
-        """Run the text."""
+        """Run the text as a module."""
         module = sys.modules["neuri_model"] = ModuleType("neuri_model")
         exec(compile(self.text, "model.py", "exec"), vars(module))
         return module

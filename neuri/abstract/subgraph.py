@@ -8,7 +8,7 @@ from neuri.abstract.intervals import BoundedValue
 
 
 def part(case: Case, nodes: Sequence[Node], values: Mapping[str, BoundedValue]) -> Case:
-    """These nodes alone. What they read from the others becomes an input with its real value.
+    """Return a case of these nodes. What they read from others becomes an input, with its value.
 
     The outputs are the graph's own among their results, and the last result of each chain.
     """
@@ -27,7 +27,7 @@ def part(case: Case, nodes: Sequence[Node], values: Mapping[str, BoundedValue]) 
 
 
 def surroundings(graph: Graph, node: Node) -> Iterator[list[Node]]:
-    """The node, then with ever more of those before it. Most faults lie within a step or two."""
+    """Yield the node with ever more of its ancestors. Most faults lie within a step or two."""
     near, count = [node], 0
     for depth in range(1, 18):
         if depth in (1, 2, 3, 5, 9, 17) and len(near) > count:

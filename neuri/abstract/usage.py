@@ -1,4 +1,4 @@
-"""Kinds of use of an operator: the terms in which a compiler's gaps are stated."""
+"""How a node uses its operator. What a compiler does not support is stated in these terms."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -10,7 +10,7 @@ RUN_TIME, EMPTY = "run-time ", "empty"
 
 
 class Usage(NamedTuple):
-    """How a node uses its operator. As a pattern, None and absent traits match anything."""
+    """One kind of use of an operator. As a pattern, None and absent traits match anything."""
 
     op: str
     dtype: DType | None = None
@@ -21,7 +21,7 @@ class Usage(NamedTuple):
 
     @classmethod
     def of(cls, call: Call, run_time: Iterable[str]) -> "Usage":
-        """`run_time` names the StaticOperands and usually constant operands that are not constants."""
+        """`run_time` names the static or usually constant operands that are not constants."""
         op = call.op
         traits = [f"{name}={call[name]}" for name, usual in op.attrs.items() if type(usual) is str]
         traits += op.traits(call)

@@ -94,7 +94,7 @@ def select(names: Iterable[str]) -> list[Op]:
 
 @cache
 def fingerprint() -> str:
-    """Changes whenever a record does, so that nothing learnt about the old ones is trusted."""
+    """Return a hash of the records' source, to invalidate what was learnt about older ones."""
     digest = hashlib.sha256()
     for path in sorted(Path(__file__).parent.glob("*.py")):
         digest.update(path.read_bytes())

@@ -23,17 +23,17 @@ from neuri.abstract.op import (
 from neuri.abstract.smt_term import choose
 from neuri.abstract.tensor import MAX_RANK, Shape, TensorType
 
-Spelt = Lowering | str | Callable[..., str] | None
+LoweringLike = Lowering | str | Callable[..., str] | None
 
 
 def define(
-    onnx: str, *, name: str = "", torch: Spelt = None, tf: Spelt = None, **fields: Any
+    onnx: str, *, name: str = "", torch: LoweringLike = None, tf: LoweringLike = None, **fields: Any
 ) -> Op:
-    """A record named `core.<name>`, or after its ONNX type."""
+    """Make a record named `core.<name>`, or after its ONNX type."""
     lowerings = {
-        framework: spelt if isinstance(spelt, Lowering) else Lowering(spelt)
-        for framework, spelt in (("torch", torch), ("tensorflow", tf))
-        if spelt is not None
+        framework: given if isinstance(given, Lowering) else Lowering(given)
+        for framework, given in (("torch", torch), ("tensorflow", tf))
+        if given is not None
     }
     return Op(name=f"core.{name or onnx}", onnx=onnx, lowerings=lowerings, **fields)
 
@@ -47,7 +47,7 @@ def ranks_from(low: int) -> range:
 
 
 def single(*numbers: float) -> tuple[float, ...]:
-    """ONNX stores float attributes in float32."""
+    """Round to float32, in which ONNX stores float attributes."""
     return tuple(np.float32(number).item() for number in numbers)
 
 
@@ -95,10 +95,10 @@ def broadcast(*shapes: Shape) -> Shape:
     for shape in shapes[1:]:
         if len(shape) > len(result):
             result, shape = shape, result
-        lead = len(result) - len(shape)
-        pairs = zip(result[lead:], shape, strict=True)
+        extra = len(result) - len(shape)
+        pairs = zip(result[extra:], shape, strict=True)
         result = (
-            *result[:lead],
+            *result[:extra],
             *[a if a is b else choose(a == 1, b, a) for a, b in pairs],
         )
     return result
@@ -113,14 +113,14 @@ def broadcastable(*shapes: Shape) -> Conditions:
 
 
 def stretches_to(shape: Shape, target: Shape) -> Conditions:
-    """ONNX's unidirectional broadcasting."""
+    """Require ONNX's unidirectional broadcasting."""
     yield len(shape) <= len(target)
     for a, b in zip(reversed(shape), reversed(target), strict=False):
         yield (a == b) | (a == 1)
 
 
 def partner_shape(draw: Draw, shape: Shape, enlarge: bool = True) -> Shape:
-    """A shape that broadcasts with `shape`."""
+    """Draw a shape that broadcasts with `shape`."""
     if draw.chance(0.35):
         return shape
     rank = len(shape)
@@ -137,7 +137,7 @@ def partner_shape(draw: Draw, shape: Shape, enlarge: bool = True) -> Shape:
 
 
 def draw_operands(draw: Draw, x: TensorType, count: int = 2) -> Drawn:
-    """`x` in any position among operands that broadcast with it."""
+    """Draw operands that broadcast with `x`, and put `x` at any position among them."""
     others = [
         x if draw.chance(0.04) else x.with_shape(partner_shape(draw, x.shape))
         for _ in range(count - 1)
@@ -180,7 +180,7 @@ def valid_axes(axes: Sequence[int], rank: int) -> bool:
 
 
 def present(conditions: Mapping[str, Any]) -> list[str]:
-    """Return the traits whose condition holds."""
+    """Return the traits that hold."""
     return [trait for trait, holds in conditions.items() if holds]
 
 
@@ -189,7 +189,7 @@ def index_dtype(draw: Draw) -> DType:
 
 
 def some_narrow(draw: Draw) -> Attrs:
-    """Now and then, int32 for an operator's flexible StaticOperands."""
+    """Sometimes choose int32 for an operator's flexible StaticOperands."""
     return {PARAM_DTYPE: I32} if draw.chance(0.12) else {}
 
 

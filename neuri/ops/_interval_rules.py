@@ -1,6 +1,6 @@
 """Interval rules: how rounding, and the operands' own intervals, reach an operator's result.
 
-A rule takes the call and its operands' Values, and calls the record's reference as it needs.
+A rule takes the call and its operands' BoundedValues, and calls the record's reference as needed.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,7 +23,7 @@ def _all_exact(values: Sequence[BoundedValue | None]) -> bool:
 
 
 def ordered(call: Call, *values: BoundedValue | None) -> Any:
-    """No rounding, and no result falls when an operand rises: data movement, Max, Floor."""
+    """Bound an exact operator that is non-decreasing in each operand: data movement, Max, Floor."""
     dtype = call.outputs[0].dtype
     ref = lo = hi = call.apply(*_part(values, "ref"))
     if not _all_exact(values):
@@ -57,7 +57,7 @@ def corners(call: Call, a: BoundedValue, b: BoundedValue) -> tuple[Any, Any, Any
 
 
 def coarse(dtype: DType) -> float:
-    """The factor on errors when constants come from float32 attributes, even in float64."""
+    """Return the factor by which errors grow when constants are float32, even in float64."""
     return max(F32.eps / dtype.eps, 1.0)
 
 
@@ -69,7 +69,7 @@ def smooth(
     float32_constants: bool = False,
     defined: Callable[[BoundedValue], Any] | None = None,
 ) -> Rule:
-    """A function of one float, computed within `ulps` epsilons of the result plus `absolute` ones.
+    """Bound a function of one float by `ulps` epsilons relative, plus `absolute` epsilons.
 
     The absolute part is for formulas that cancel, such as exp(x) - 1, and for polynomial fits.
     """
@@ -84,7 +84,7 @@ def smooth(
 
 
 def bitwise(call: Call, *values: BoundedValue) -> BoundedValue:
-    """Elementwise on integers or bools: exact where the operands are, else undetermined."""
+    """Bound an elementwise integer or bool result: exact where the operands are, else unknown."""
     result = BoundedValue.exactly(call.outputs[0].dtype, call.apply(*_part(values, "ref")))
     for value in values:
         if not value.exact:
@@ -93,7 +93,7 @@ def bitwise(call: Call, *values: BoundedValue) -> BoundedValue:
 
 
 def integer_arithmetic(call: Call, *values: BoundedValue) -> BoundedValue:
-    """As `bitwise`, and undetermined on signed overflow, which ONNX and C++ leave open."""
+    """Like `bitwise`, but undetermined on signed overflow, which ONNX and C++ leave undefined."""
     result = bitwise(call, *values)
     dtype = result.dtype
     if dtype.lowest == 0:
@@ -113,7 +113,7 @@ def integer_magnitude(value: BoundedValue) -> Any:
 
 
 def growth(steps: Any, dtype: DType) -> Any:
-    """The worst relative error after so many roundings, in whatever order they happen."""
+    """Return the worst relative error after `steps` roundings, in any order."""
     return np.expm1(np.minimum((steps + 2) * dtype.eps * 0.5, 50.0))
 
 
@@ -123,7 +123,7 @@ def summing(
     mean: bool = False,
     absolute: Callable[..., Any] | None = None,
 ) -> Rule:
-    """A sum of `terms` products of the operands, in any order, in the type or a wider one.
+    """Bound a sum of `terms` products of the operands, in any order, in the type or a wider one.
 
     The error scales with the same sum over absolute values, so cancellation is allowed for.
     `absolute` computes that sum where the reference has negative coefficients of its own.
@@ -153,7 +153,7 @@ def summing(
 
 
 def multiplying(call: Call, count: int, *values: BoundedValue) -> BoundedValue:
-    """A product of up to `count` elements, in any order."""
+    """Bound a product of up to `count` elements, in any order."""
     dtype, ref = call.x.dtype, call.apply(*_part(values, "ref"))
     sizes = [np.abs(x.ref) + x.radius() if dtype.is_float else integer_magnitude(x) for x in values]
     # Some order multiplies all the large factors first, or scales up what has underflowed.
@@ -166,7 +166,7 @@ def multiplying(call: Call, count: int, *values: BoundedValue) -> BoundedValue:
 
 
 def reference_of(bounds: Rule) -> Callable[..., Any]:
-    """For a rule that computes the reference value itself."""
+    """Derive the reference function from a rule that computes the reference value itself."""
 
     def reference(call: Call, *arrays: Any) -> Any:
         pairs = zip(call.inputs, arrays, strict=True)

@@ -19,7 +19,7 @@ def torch_operator(symbol: str, method: str = "", **fields: Any) -> Lowering:
 
 
 def folded(template: str, alone: str) -> Callable[..., str]:
-    """A function of two operands, over any number of them."""
+    """Fold the two-operand `template` over the operands. `alone` is the text for just one."""
     return lambda call, *names: (
         reduce(template.format, names) if len(names) > 1 else alone.format(*names)
     )
@@ -46,7 +46,7 @@ def output_shape(call: Call) -> list[int]:
 
 
 def channels_last(call: Call, x: str, operation: Callable[[str], str]) -> str:
-    """TensorFlow's CPU kernels want the channels last."""
+    """Wrap `operation` in transposes, since TensorFlow's CPU kernels want the channels last."""
     rank = call.x.rank
     inner = operation(f"tf.transpose({x}, {[0, *range(2, rank), 1]})")
     return f"tf.transpose({inner}, {[0, rank - 1, *range(1, rank - 1)]})"

@@ -12,7 +12,7 @@ from neuri.ops._interval_rules import coarse, growth
 
 class Standardised(NamedTuple):
     result: BoundedValue
-    # How large a term may be on the way, before the mean cancels.
+    # How large an intermediate term may be, before the mean cancels.
     reach: Any
     mean: BoundedValue
     variance: BoundedValue
@@ -35,8 +35,9 @@ def standardised(
     centred: bool = True,
     outside: float = 0.0,
 ) -> Standardised:
-    """It allows for E[x²] - E[x]², which cancels, and for statistics that are kept in float32.
+    """Bound (x - mean) / sqrt(variance + epsilon) over `axes`.
 
+    The bounds allow for E[x²] - E[x]², which cancels, and for statistics that are kept in float32.
     `outside` may be added to the standard deviation, as `epsilon` is to the variance.
     """
 

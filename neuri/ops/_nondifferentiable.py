@@ -1,6 +1,6 @@
 """Where an operator has no single derivative, so that any choice of gradient is right.
 
-A rule takes the call and its operands' Values, and returns a mask for each operand that has kinks.
+A rule takes the call and its operands' BoundedValues, and returns a mask for each operand.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,8 +21,8 @@ def _ends(value: BoundedValue) -> tuple[Any, Any]:
     return value.ref - reach, value.ref + reach
 
 
-def at(points: Sequence[float] | Callable[[Call], Sequence[float]]) -> Rule:
-    """At these values of the first operand."""
+def at_points(points: Sequence[float] | Callable[[Call], Sequence[float]]) -> Rule:
+    """Mark the first operand where it may equal one of `points`."""
 
     def rule(call: Call, x: BoundedValue, *others: BoundedValue) -> list[Array]:
         lo, hi = _ends(x)
@@ -32,8 +32,11 @@ def at(points: Sequence[float] | Callable[[Call], Sequence[float]]) -> Rule:
     return rule
 
 
+AT_ZERO = at_points([0.0])
+
+
 def ties(call: Call, x: BoundedValue) -> list[Array]:
-    """At each element that may equal another one, wherever in the tensor that is."""
+    """Mark each element that may equal another one, wherever in the tensor that is."""
     lo, hi = (np.ravel(end) for end in _ends(x))
     overlapping = np.searchsorted(np.sort(lo), hi, "right") - np.searchsorted(np.sort(hi), lo)
     return [(overlapping > 1).reshape(x.ref.shape)]
@@ -47,7 +50,7 @@ def any_tie(*values: BoundedValue) -> bool:
 
 
 def crossings(call: Call, *values: BoundedValue | None) -> list[Array | None]:
-    """Where one operand may equal another that it is broadcast with."""
+    """Mark where one operand may equal another that it is broadcast with."""
     ends = [_ends(value) for value in values if value is not None]
     meet = np.zeros(call.outputs[0].shape, bool)
     for index, (lo, hi) in enumerate(ends):

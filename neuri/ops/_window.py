@@ -137,7 +137,7 @@ def window_aliases(count: int) -> dict[str, Callable[[Call], Any]]:
 
 
 def only_the_batch(call: Call) -> bool:
-    """Whether nothing else is empty."""
+    """Whether no dimension other than the batch is empty."""
     others = [dim for tensor in call.inputs[1:] for dim in tensor.shape]
     return all((*call.x.shape[1:], *others, *call.outputs[0].shape[1:]))
 
@@ -153,7 +153,7 @@ def windowed_type(call: Call) -> TensorType:
 
 
 def tf_padded(call: Call, x: str, value: str = "") -> str:
-    """`x` has its channels last."""
+    """Write the call's padding of `x`, which has its channels last."""
     pads = [[0, 0], *[[axis.before, axis.after] for axis in sweeps(call)], [0, 0]]
     return f"tf.pad({x}, {pads}{value})" if any(map(any, pads)) else x
 

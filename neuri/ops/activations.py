@@ -11,7 +11,6 @@ from neuri.abstract.intervals import BoundedValue, Undefined, correctly_rounded,
 from neuri.abstract.nonfinite import NonFiniteSupport
 from neuri.abstract.op import RESULTS, Call, Conditions, Domain, Drawn, Lowering, Operand, Rule
 from neuri.abstract.tensor import TensorType
-from neuri.ops import _nondifferentiable
 from neuri.ops._family import (
     always,
     define,
@@ -24,6 +23,7 @@ from neuri.ops._family import (
 )
 from neuri.ops._interval_rules import by_kind, coarse, corners, extremes, ordered, smooth
 from neuri.ops._lowering import torch_function
+from neuri.ops._nondifferentiable import AT_ZERO, at_points, crossings
 from neuri.ops.unary import LIBRARY_ULPS, erf
 
 
@@ -46,7 +46,7 @@ def _gelu(x: Any, approximate: str) -> Any:
 
 
 def _gated(lowest_at: float) -> Rule:
-    """x times a gate between 0 and 1: the gate's absolute error is scaled by x."""
+    """Bound x times a gate between 0 and 1. The gate's absolute error is scaled by x."""
 
     def rule(call: Call, x: BoundedValue) -> BoundedValue:
         # ONNX defines these by function bodies whose constants are float32.
@@ -96,8 +96,8 @@ def _draw_prelu(draw: Draw, x: TensorType) -> Drawn:
 def _prelu_bounds(call: Call, x: BoundedValue, slope: BoundedValue) -> BoundedValue:
     ref, lo, hi = corners(call, x, slope)
     if not x.exact:
-        at_kink = (x.lo < 0) & (x.hi > 0)
-        lo = np.where(at_kink, np.minimum(lo, 0.0), lo)
+        spans_zero = (x.lo < 0) & (x.hi > 0)
+        lo = np.where(spans_zero, np.minimum(lo, 0.0), lo)
     # An implementation may multiply first and select afterwards.
     known = np.broadcast_to(slope.determined(), x.ref.shape)
     return correctly_rounded(x.dtype, ref, lo, hi).only_where(known)
@@ -141,7 +141,6 @@ def _plain_dropout(call: Call) -> Conditions:
     return [len(call.inputs) == call[RESULTS] == 1]
 
 
-_AT_ZERO = _nondifferentiable.at([0.0])
 _SELU = single(1.67326319, 1.05070102)
 # exp(x) - 1 cancels near zero, and the attributes scale what is left by up to six.
 _exponential_unit = smooth(LIBRARY_ULPS, absolute=8, turns=(0.0,), float32_constants=True)
@@ -154,7 +153,7 @@ OPS = (
         FLOATS + SIGNED,
         name="ReLU",
         weight=4,
-        nondifferentiable=_AT_ZERO,
+        nondifferentiable=AT_ZERO,
         torch=torch_function("relu"),
         tf="tf.nn.relu({0})",
     ),
@@ -164,7 +163,7 @@ OPS = (
         smooth(2, turns=(0.0,), float32_constants=True),
         name="LeakyReLU",
         choices={"alpha": single(0.01, 0.0, 0.1, 0.2, 1.0, 2.0, -0.5)},
-        nondifferentiable=_AT_ZERO,
+        nondifferentiable=AT_ZERO,
         torch=Lowering("F.leaky_relu({0}, {alpha})", in_place="F.leaky_relu_({0}, {alpha})"),
         tf="tf.nn.leaky_relu({0}, {alpha})",
     ),
@@ -177,7 +176,7 @@ OPS = (
         since=10,
         requires=lambda call: [call["alpha"] >= 0],
         takes=NonFiniteSupport.FINITE,
-        nondifferentiable=_nondifferentiable.at(lambda call: [call["alpha"]]),
+        nondifferentiable=at_points(lambda call: [call["alpha"]]),
         torch=Lowering("F.threshold({0}, {alpha}, 0)", in_place="F.threshold_({0}, {alpha}, 0)"),
         tf="tf.where({0} > {alpha}, {0}, tf.zeros_like({0}))",
     ),
@@ -194,7 +193,7 @@ OPS = (
         _hard_sigmoid,
         smooth(2, absolute=2, float32_constants=True),
         choices={"alpha": single(0.2, 1 / 6, 0.5, 1.0, -0.25), "beta": single(0.5, 0.0, 0.6, 1.0)},
-        nondifferentiable=_nondifferentiable.at(
+        nondifferentiable=at_points(
             lambda call: [(end - call["beta"]) / call["alpha"] for end in (0, 1)]
         ),
         torch=_torch_hard_sigmoid,
@@ -205,7 +204,7 @@ OPS = (
         lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5),
         _gated(-1.5),
         since=14,
-        nondifferentiable=_nondifferentiable.at([-3.0, 3.0]),
+        nondifferentiable=at_points([-3.0, 3.0]),
         torch="F.hardswish({0})",
         tf="{0} * (tf.nn.relu6({0} + 3) / 6)",
     ),
@@ -230,7 +229,7 @@ OPS = (
         _elu,
         _exponential_unit,
         choices={"alpha": single(1.0, 0.1, 0.5, 2.0)},
-        nondifferentiable=_AT_ZERO,
+        nondifferentiable=AT_ZERO,
         torch=Lowering("F.elu({0}, {alpha})", in_place="F.elu_({0}, {alpha})"),
         tf=lambda call, x: _tf_elu(x, call["alpha"]),
     ),
@@ -239,7 +238,7 @@ OPS = (
         lambda x, alpha, gamma: gamma * _elu(x, alpha),
         _exponential_unit,
         choices={"alpha": (_SELU[0], 1.0, 2.0), "gamma": (_SELU[1], 0.5, 3.0)},
-        nondifferentiable=_AT_ZERO,
+        nondifferentiable=AT_ZERO,
         torch=lambda call, x: (
             f"F.selu({x})"
             if (call["alpha"], call["gamma"]) == _SELU
@@ -298,7 +297,7 @@ OPS = (
         since=9,
         weight=1,
         takes=NonFiniteSupport.FINITE,
-        nondifferentiable=_nondifferentiable.at(lambda call: [-call["lambd"], call["lambd"]]),
+        nondifferentiable=at_points(lambda call: [-call["lambd"], call["lambd"]]),
         torch=lambda call, x: (
             f"F.softshrink({x}, {call['lambd']})"
             if call["bias"] == call["lambd"]
@@ -340,7 +339,7 @@ OPS = (
         reference=lambda call, x, slope: np.where(x < 0, x * slope, x),
         bounds=by_kind(_prelu_bounds),
         traits=lambda call: [f"slope of rank {call.inputs[1].rank}"],
-        nondifferentiable=_AT_ZERO,
+        nondifferentiable=AT_ZERO,
         torch=_torch_prelu,
         tf="tf.where({0} < 0, {0} * {1}, {0})",
         empty=always,
@@ -360,7 +359,7 @@ OPS = (
         reference=_clip,
         bounds=ordered,
         traits=lambda call: ["with a limit"] if any(call.inputs[1:]) else [],
-        nondifferentiable=_nondifferentiable.crossings,
+        nondifferentiable=crossings,
         torch=Lowering(
             lambda call, x, *limits: f"torch.clamp({x}, {', '.join(map(str, limits))})",
             lambda call: [any(call.inputs[1:])],

@@ -10,8 +10,8 @@ from neuri.abstract.intervals import BoundedValue
 from neuri.abstract.nonfinite import NonFiniteSupport
 from neuri.abstract.op import Call, Conditions, Drawn, Lowering, Op, Operand, StaticOperand
 from neuri.abstract.tensor import TensorType
-from neuri.ops import _nondifferentiable
 from neuri.ops._family import define, one_axis, present, ranks_from, reduced, replaced, some_of
+from neuri.ops._nondifferentiable import ties
 
 _FLAG = (0, 1)
 
@@ -36,7 +36,7 @@ def _arg_extreme(onnx: str, largest: bool, **fields: Any) -> Op:
         return position(call, _oriented(call, x, largest).argmax(call["axis"], keepdims=True))
 
     def bounds(call: Call, x: BoundedValue) -> BoundedValue:
-        """Any element that rounding could make the winner is a right answer."""
+        """Accept the index of any element that rounding could make the extreme."""
         ref, axis = call.apply(x.ref), call["axis"]
         if x.exact:
             return BoundedValue.exactly(I64, ref)
@@ -107,7 +107,7 @@ def _one_hot_maximum(call: Call, x: Any) -> Any:
 
 
 def _count(call: Call) -> Any:
-    """K is a tensor of one element, and before opset 10 a number."""
+    """Return K, which is a tensor of one element, and before opset 10 a number."""
     return call["k"][0] if isinstance(call["k"], tuple) else call["k"]
 
 
@@ -115,7 +115,7 @@ def _draw_top(draw: Draw, x: TensorType) -> Drawn:
     attrs = some_of(draw, {"axis": (draw.axis(x.rank),), "largest": _FLAG})
     size = x.shape[attrs.get("axis", -1)]
     count = size if draw.chance(0.2) else draw.between(1, size)
-    # Unsorted, the order of several results is open.
+    # ONNX does not define the order of several unsorted results.
     attrs |= some_of(draw, {"sorted": (1,) if count > 1 else _FLAG}, 0.4)
     return attrs | {"k": (count,)}, [x]
 
@@ -132,7 +132,7 @@ def _top_types(call: Call) -> list[TensorType]:
 
 
 def _order(call: Call, x: Any) -> Any:
-    """Of equal elements, the earlier comes first."""
+    """Return the indices that sort `x`. Of equal elements, the earlier comes first."""
     return np.argsort(_negated(x) if call["largest"] else x, call["axis"], kind="stable")
 
 
@@ -146,7 +146,7 @@ def _top_bounds(call: Call, x: BoundedValue) -> list[BoundedValue]:
     if x.exact:
         return [BoundedValue.exactly(x.dtype, values), BoundedValue.exactly(I64, indices)]
     known = np.broadcast_to(x.determined().all(axis, keepdims=True), values.shape)
-    # A place is sure if rounding can move no element across the gap on either side of it.
+    # An index is certain if rounding can move no element across the gap on either side of it.
     ends = (_negated(x.hi), _negated(x.lo)) if call["largest"] else (x.lo, x.hi)
     lo, hi = (np.take_along_axis(end, _order(call, x.ref), axis).swapaxes(axis, 0) for end in ends)
     gaps = np.maximum.accumulate(hi)[:-1] < np.minimum.accumulate(lo[::-1])[::-1][1:]
@@ -162,7 +162,7 @@ def _top_bounds(call: Call, x: BoundedValue) -> list[BoundedValue]:
 
 def _torch_top(call: Call, x: str) -> str:
     axis, count, largest = call["axis"], _count(call), bool(call["largest"])
-    # topk leaves the order of equal elements open.
+    # topk does not define the order of equal elements.
     order = f"{x}.argsort(dim={axis}, descending={largest}, stable=True)"
     return f"{x}.topk({count}, {axis}, {largest}).values, {order}.narrow({axis}, 0, {count})"
 
@@ -200,7 +200,7 @@ OPS = (
         reference=_top,
         bounds=_top_bounds,
         takes=NonFiniteSupport.INFINITE,
-        nondifferentiable=_nondifferentiable.ties,
+        nondifferentiable=ties,
         traits=lambda call: present(
             {"smallest": not call["largest"], "unsorted": not call["sorted"]}
         ),

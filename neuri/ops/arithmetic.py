@@ -12,10 +12,10 @@ from neuri.abstract.dtypes import F32, F64, FLOATS, I32, I64, NUMBERS, WIDE_NUMB
 from neuri.abstract.intervals import BoundedValue, Undefined, correctly_rounded, rounded
 from neuri.abstract.op import Call, Conditions, Domain, Drawn, Lowering, Op, Operand
 from neuri.abstract.tensor import TensorType
-from neuri.ops import _nondifferentiable
 from neuri.ops._family import broadcastable, broadcasting, draw_operands, partner_shape, within
 from neuri.ops._interval_rules import bitwise, by_kind, corners, hull, ordered, summing
 from neuri.ops._lowering import folded, torch_operator
+from neuri.ops._nondifferentiable import crossings
 from neuri.ops.unary import LIBRARY_ULPS
 
 _FLOORED_FLOATS_SINCE = 28
@@ -74,7 +74,7 @@ def _mod_requires(call: Call) -> Conditions:
 
 
 def _remainder(call: Call, a: BoundedValue, b: BoundedValue) -> BoundedValue:
-    """a - q * b, which jumps wherever the quotient may be a whole number."""
+    """Bound a - q * b, which jumps wherever the quotient may be a whole number."""
     ref, whole_part = call.apply(a.ref, b.ref), np.trunc if call["fmod"] else np.floor
     low, high = hull([top / bottom for top in (a.lo, a.hi) for bottom in (b.lo, b.hi)])
     quotient = rounded(a.dtype, low, low, high, ulps=2)
@@ -158,7 +158,7 @@ def _extremum(onnx: str, function: np.ufunc) -> Op:
         _fold(function),
         ordered,
         NUMBERS,
-        nondifferentiable=_nondifferentiable.crossings,
+        nondifferentiable=crossings,
         torch=folded(f"torch.{function.__name__}({{}}, {{}})", "{}.clone()"),
         tf=folded(f"tf.{function.__name__}({{}}, {{}})", "tf.identity({})"),
         **_VARIADIC,

@@ -25,13 +25,14 @@ from neuri.ops._family import define, partner_shape
 from neuri.ops._interval_rules import reference_of
 
 _MOST_TRIPS = 64
+_CONTIGUOUS = ".clone(memory_format=torch.contiguous_format)"
 _BRANCHES = ("then_branch", "else_branch")
 # What a drawn body is made of. Each keeps its operand's type, and is defined for every value.
 _ON_FLOATS = ("Add", "Sub", "Mul", "Max", "Neg", "Abs", "ReLU", "Tanh", "Sigmoid", "Floor")
 _ON_INTEGERS = ("Add", "Sub", "Max", "Min", "Abs")
 _ON_BOOLS = ("And", "Or", "Xor", "Not")
 _BINARY = {"Add", "Sub", "Mul", "Max", "Min", "And", "Or", "Xor"}
-# A counter that steps by these reaches its limit.
+# Positive, so that a loop counter that steps by one of them reaches its limit.
 _POSITIVE = Operand("values", lambda call: Domain(1, 4))
 
 
@@ -52,7 +53,7 @@ class TypedBody(NamedTuple):
 
 
 def calls_in(body: Body, types: Sequence[TensorType], opset: int) -> TypedBody:
-    """Infer a body's types from those of its inputs and captured values."""
+    """Infer a body's types from those of its operands."""
     calls = []
 
     def step(statement: Statement, inputs: list[Any]) -> Sequence[Any]:
@@ -83,7 +84,7 @@ def bodies(call: Call) -> Iterator[tuple[str, Body]]:
 
 
 def body_types(call: Call) -> list[TensorType]:
-    """Those of its bodies' inputs, and of what they capture."""
+    """Return the types of the bodies' inputs, and of what they capture."""
     counters = [TensorType(I64, ()), TensorType(BOOL, ())] if call.op.onnx == "Loop" else []
     return [*counters, *call.inputs[1:]]
 
@@ -111,7 +112,7 @@ def _bodies_require(call: Call) -> Conditions:
         yield from inner.op.requires(inner)
 
 
-def _spellable(framework: str) -> Callable[[Call], Conditions]:
+def _lowerable(framework: str) -> Callable[[Call], Conditions]:
     def requires(call: Call) -> Conditions:
         for inner in _inner_calls(call):
             yield len(inner.outputs) == 1 and all(inner.expressible(framework))
@@ -121,10 +122,10 @@ def _spellable(framework: str) -> Callable[[Call], Conditions]:
 
 
 def _chain(draw: Draw, x: TensorType, start: str, others: Sequence[str]) -> list[Statement]:
-    menu = _ON_FLOATS if x.dtype.is_float else _ON_BOOLS if x.dtype is BOOL else _ON_INTEGERS
+    choices = _ON_FLOATS if x.dtype.is_float else _ON_BOOLS if x.dtype is BOOL else _ON_INTEGERS
     statements = []
     for index in range(draw.between(1, 3)):
-        name = draw.pick(menu)
+        name = draw.pick(choices)
         operands = (start, draw.pick(others)) if name in _BINARY else (start,)
         statements.append(Statement(f"core.{name}", operands, (start := f"t{index}",), {}))
     return statements
@@ -160,7 +161,7 @@ def _if(call: Call, condition: BoundedValue, *values: BoundedValue) -> list[Boun
 def _torch_if(call: Call, condition: str, *operands: str) -> str:
     names = [f"a{index}" for index in range(len(operands))]
     # The branches must return new tensors, and with the same strides.
-    fresh = ".clone(memory_format=torch.contiguous_format), "
+    fresh = f"{_CONTIGUOUS}, "
     branches = (fresh.join([*_expressions(call, name, names, "torch"), ""]) for name in _BRANCHES)
     then, otherwise = (f"lambda {', '.join(names)}: ({results})" for results in branches)
     copies = "".join(f"{operand}.clone(), " for operand in operands)
@@ -182,7 +183,7 @@ def _scanned(call: Call) -> int:
 
 
 def _draw_loop(draw: Draw, x: TensorType) -> Drawn:
-    """A fixed number of trips, or a counter that steps up to a limit."""
+    """Draw a loop with a fixed number of trips, or with a counter that steps up to a limit."""
     statements, condition = _chain(draw, x, "a", ("b",)), TensorType(BOOL, ())
     result, attrs = statements[-1].results[0], Attrs(trips=draw.pick((0, 1, 1, 2, 3, 5)))
     if draw.chance(0.6):
@@ -246,24 +247,20 @@ def _loop(call: Call, condition: BoundedValue | None, *values: BoundedValue) -> 
 
 
 def _loop_parts(call: Call, operands: Sequence[str], framework: str) -> tuple[str, str, str]:
-    """The state's names, its next value, and the test of its trip count."""
+    """Return the text of the loop's variables, of their next values, and of its condition."""
     state = ["i", "go", *[f"a{index}" for index in range(_carried(call))]]
     results = _expressions(call, "body", [*state, *operands[_carried(call) :]], framework)
     if framework == "torch":
-        results = [f"{text}.clone(memory_format=torch.contiguous_format)" for text in results]
+        results = [text + _CONTIGUOUS for text in results]
     test = "go" if call["trips"] is None else f"go & (i < {call['trips']})"
     return ", ".join(state), ", ".join(["i + 1", *results]), test
 
 
 def _torch_loop(call: Call, condition: str | None, *operands: str) -> str:
-    (state, step, test), place = (
-        _loop_parts(call, operands, "torch"),
-        f"device={operands[0]}.device",
-    )
+    state, step, test = _loop_parts(call, operands, "torch")
+    place = f"device={operands[0]}.device"
     first = [f"torch.tensor(0, {place})", f"{condition or f'torch.tensor(True, {place})'}.clone()"]
-    first += [
-        f"{x}.clone(memory_format=torch.contiguous_format)" for x in operands[: _carried(call)]
-    ]
+    first += [x + _CONTIGUOUS for x in operands[: _carried(call)]]
     loop = f"lambda {state}: ({test}).clone(), lambda {state}: ({step}), ({', '.join(first)})"
     return f"torch.while_loop({loop})[2:]"
 
@@ -280,7 +277,7 @@ def _tf_loop(call: Call, condition: str | None, *operands: str) -> str:
 
 
 def _everywhere(call: Call, *values: BoundedValue | None) -> list[Any]:
-    """The rounding inside a body is not followed into gradients, so none is judged through it."""
+    """Mark every element, since rounding inside a body is not followed into gradients."""
     return [value and np.ones(value.ref.shape, bool) for value in values]
 
 
@@ -302,8 +299,8 @@ OPS = (
         infer=lambda call: _outputs(call, "then_branch"),
         reference=reference_of(_if),
         bounds=_if,
-        torch=Lowering(_torch_if, _spellable("torch")),
-        tf=Lowering(_tf_if, _spellable("tensorflow")),
+        torch=Lowering(_torch_if, _lowerable("torch")),
+        tf=Lowering(_tf_if, _lowerable("tensorflow")),
         **_CONTROL,
     ),
     define(
@@ -318,8 +315,8 @@ OPS = (
         reference=reference_of(_loop),
         bounds=_loop,
         traits=lambda call: ["scan output"] if _scanned(call) else [],
-        torch=Lowering(_torch_loop, _spellable("torch")),
-        tf=Lowering(_tf_loop, _spellable("tensorflow")),
+        torch=Lowering(_torch_loop, _lowerable("torch")),
+        tf=Lowering(_tf_loop, _lowerable("tensorflow")),
         **_CONTROL,
     ),
 )

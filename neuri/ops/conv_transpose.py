@@ -17,7 +17,7 @@ from neuri.ops._window import WINDOW_ATTRS, WINDOW_SIZES, one_padding, window_tr
 
 
 class _Spread(NamedTuple):
-    """Along one spatial axis: the whole result is `full` long, and is then cropped."""
+    """The geometry along one spatial axis. The result is `full` long before it is cropped."""
 
     kernel: Dim
     stride: Dim
@@ -81,7 +81,7 @@ def _requires(call: Call) -> Conditions:
     yield from one_padding(call)
     # ONNX does not say what a negative padding means, nor VALID beside an output shape.
     yield not (call["output_shape"] and call["auto_pad"] == "VALID")
-    # On these, ONNX's shape inference departs from its text.
+    # In the next two cases, ONNX's shape inference departs from its text.
     yield not (call["auto_pad"].startswith("SAME") and call["output_padding"])
     yield from (a >= b for a, b in zip(call["output_shape"] or (), x.shape[2:], strict=False))
     for axis in _spreads(call):

@@ -97,7 +97,7 @@ def _traits(call: Call) -> list[str]:
     return [f"{len(terms)} operands", *present(found)]
 
 
-def _spelling(framework: str, **fields: Any) -> Lowering:
+def _lowering(framework: str, **fields: Any) -> Lowering:
     return Lowering(
         lambda call, *names: f"{framework}.einsum({call['equation']!r}, {', '.join(names)})",
         **fields,
@@ -118,7 +118,7 @@ OPS = (
         bounds=summing(_terms),
         traits=_traits,
         # PyTorch widens a sum of integers.
-        torch=_spelling("torch", lacks=INTEGERS, view=None),
-        tf=_spelling("tf"),
+        torch=_lowering("torch", lacks=INTEGERS, view=None),
+        tf=_lowering("tf"),
     ),
 )

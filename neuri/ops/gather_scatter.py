@@ -21,11 +21,11 @@ from neuri.abstract.op import (
     StaticOperand,
 )
 from neuri.abstract.tensor import MAX_RANK, Array, Shape, TensorType
-from neuri.ops import _nondifferentiable
 from neuri.ops._family import define, index_dtype, one_axis, ranks_from, replaced, some_of, within
 from neuri.ops._interval_rules import multiplying, ordered, summing
+from neuri.ops._nondifferentiable import any_tie
 
-# For a call and its indices: the places in the flattened data, in the shape of what is moved.
+# (call, indices) -> offsets into the flattened data, in the shape of what is read or written.
 Places = Callable[[Call, Array], Array]
 _COMBINING = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
@@ -145,7 +145,7 @@ def _scattering(onnx: str, places: Places, domain: Callable[[Call], Domain], **f
         def combine(call: Call, x: Any, updates: Any) -> Any:
             return reference(whole, x, indices.ref, updates)
 
-        # The rules take every operand for a number that is combined, so the indices are bound.
+        # The interval rules treat every operand as a number to combine, so hide the indices.
         whole = call
         call = Call(define("", dtypes=ALL, reference=combine, bounds=ordered), {}, [call.x], 0)
         if whole["reduction"] == "mul":
@@ -156,7 +156,7 @@ def _scattering(onnx: str, places: Places, domain: Callable[[Call], Domain], **f
     def nondifferentiable(
         call: Call, x: BoundedValue, indices: BoundedValue, updates: BoundedValue
     ) -> list[Any]:
-        is_tied = call["reduction"] in ("max", "min") and _nondifferentiable.any_tie(x, updates)
+        is_tied = call["reduction"] in ("max", "min") and any_tie(x, updates)
         return [np.full(value.ref.shape, is_tied) for value in (x, indices, updates)]
 
     return define(
@@ -213,7 +213,7 @@ def _draw_slices(draw: Draw, x: TensorType, attrs: Attrs) -> Drawn:
 def _slices_require(call: Call) -> Conditions:
     indices, batch = call.inputs[1], _batch_rank(call)
     yield 0 <= batch < min(indices.rank, call.x.rank)
-    # It decides the result's rank, so z3 must leave it.
+    # This size decides the result's rank, so z3 must not change it.
     yield indices.shape[-1] == int(indices.shape[-1])
     yield int(indices.shape[-1]) <= call.x.rank - batch
     yield from (a == b for a, b in zip(indices.shape[:batch], call.x.shape, strict=False))
@@ -241,7 +241,7 @@ def _torch_scatter(call: Call, x: str, indices: str, updates: str) -> str:
 
 
 def _several_slices(call: Call) -> Conditions:
-    """PyTorch would turn a rank-0 index into a Python number."""
+    """Require no batch, and no rank-0 index, which PyTorch would turn into a Python number."""
     return [call.inputs[1].rank > 1, not _batch_rank(call)]
 
 

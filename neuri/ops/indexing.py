@@ -31,6 +31,7 @@ from neuri.ops._family import (
     define,
     index_dtype,
     normal_axes,
+    one_axis,
     present,
     ranks_from,
     replaced,
@@ -61,8 +62,8 @@ def _draw_slice(draw: Draw, x: TensorType) -> Drawn:
         elif end == -1:
             end = draw.pick((-size - 1, widest.lowest))
         else:
-            end = draw.spell_axis(end, size)
-        starts.append(draw.spell_axis(start, size))
+            end = draw.maybe_negative(end, size)
+        starts.append(draw.maybe_negative(start, size))
         ends.append(end)
         steps.append(step)
     attrs |= {"starts": tuple(starts), "ends": tuple(ends)}
@@ -121,7 +122,7 @@ def _draw_concat(draw: Draw, x: TensorType) -> Drawn:
 
 
 def _concat_requires(call: Call) -> Conditions:
-    yield valid_axes([call["axis"]], call.x.rank)
+    yield from one_axis(call)
     for other in call.inputs[1:]:
         yield other.rank == call.x.rank
         for axis, (dim, first) in enumerate(zip(other.shape, call.x.shape, strict=True)):
@@ -156,7 +157,7 @@ def _split_sizes(call: Call) -> list[Dim]:
 
 
 def _split_requires(call: Call) -> Conditions:
-    yield valid_axes([call["axis"]], call.x.rank)
+    yield from one_axis(call)
     if call.opset >= 18:
         yield call["num_outputs"] == (None if call["split"] else call[RESULTS])
     elif not call["split"]:
@@ -168,8 +169,8 @@ def _split_requires(call: Call) -> Conditions:
 
 def _split(call: Call, x: Any) -> list[Any]:
     cuts = list(accumulate(_split_sizes(call), initial=0))
-    lead = (slice(None),) * (call["axis"] % x.ndim)
-    return [x[(*lead, slice(start, end))] for start, end in pairwise(cuts)]
+    before = (slice(None),) * (call["axis"] % x.ndim)
+    return [x[(*before, slice(start, end))] for start, end in pairwise(cuts)]
 
 
 def _draw_gather(draw: Draw, x: TensorType) -> Drawn:
@@ -196,11 +197,11 @@ def _gather_bounds(call: Call, x: BoundedValue, indices: BoundedValue) -> Bounde
 
 
 def _torch_gather(call: Call, x: str, indices: str) -> str:
-    lead = [":"] * (call["axis"] % call.x.rank)
+    before = [":"] * (call["axis"] % call.x.rank)
     if call.inputs[1].rank:
-        return subscript(x, [*lead, indices])
+        return subscript(x, [*before, indices])
     # PyTorch would turn a rank-0 index into a Python number, which no graph can hold.
-    return f"{subscript(x, [*lead, f'{indices}[None]'])}.squeeze({len(lead)})"
+    return f"{subscript(x, [*before, f'{indices}[None]'])}.squeeze({len(before)})"
 
 
 _PAD_MODES = ("constant", "reflect", "edge", "wrap")
@@ -311,7 +312,7 @@ def _draw_center(draw: Draw, x: TensorType) -> Drawn:
 
 
 def _as_pad(call: Call) -> Call:
-    """An odd element is added or taken at the end."""
+    """Express CenterCropPad as a Pad. An odd element is added or removed at the end."""
     axes = call["axes"] or tuple(range(call.x.rank))
     changes = [size - call.x.shape[axis] for axis, size in zip(axes, call["shape"], strict=True)]
     before = [choose(change < 0, -(-change // 2), change // 2) for change in changes]
@@ -428,7 +429,7 @@ OPS = (
         operands=(Operand("x"), Operand("indices", _index_range, traps=True)),
         attrs={"axis": 0},
         draw=_draw_gather,
-        requires=lambda call: [valid_axes([call["axis"]], call.x.rank)],
+        requires=one_axis,
         infer=_gather_type,
         reference=lambda call, x, indices: x.take(indices, call["axis"]),
         bounds=_gather_bounds,

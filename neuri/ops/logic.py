@@ -14,12 +14,12 @@ from neuri.ops._family import always, broadcasting, define, partner_shape, some_
 from neuri.ops._interval_rules import bitwise, hull, ordered
 from neuri.ops._lowering import torch_function, torch_operator
 
-# These say how to cast to float8, so they are stated only with their defaults.
+# These matter only in a cast to float8, so they are drawn only with their defaults.
 _FLOAT8_ONLY: dict[str, tuple[Any, ...]] = {"saturate": (1,), "round_mode": ("up",)}
 
 
 def _comparison(onnx: str, symbol: str, holds: np.ufunc, fails: np.ufunc, **fields: Any) -> Op:
-    """`holds` and `fails` are opposites, except that NaN, an unknown, satisfies neither."""
+    """Define a comparison. `fails` negates `holds`, but NaN (undetermined) satisfies neither."""
 
     def bounds(call: Call, a: BoundedValue, b: BoundedValue) -> BoundedValue:
         ref = holds(a.ref, b.ref)
@@ -29,8 +29,8 @@ def _comparison(onnx: str, symbol: str, holds: np.ufunc, fails: np.ufunc, **fiel
         never = fails(a.lo, b.hi) & fails(a.hi, b.lo)
         return BoundedValue(BOOL, ref, always, ~never)
 
-    spelt = {"torch": torch_operator(symbol), "tf": f"{{0}} {symbol} {{1}}"}
-    return broadcasting(onnx, holds, bounds, NUMBERS, result=BOOL, **(spelt | fields))
+    lowerings = {"torch": torch_operator(symbol), "tf": f"{{0}} {symbol} {{1}}"}
+    return broadcasting(onnx, holds, bounds, NUMBERS, result=BOOL, **(lowerings | fields))
 
 
 def _connective(onnx: str, function: np.ufunc, bounds: Rule) -> Op:
@@ -110,8 +110,8 @@ def _cast_bounds(call: Call, x: BoundedValue, like: BoundedValue | None = None) 
     return correctly_rounded(target, value.ref, value.lo, value.hi).only_where(x.determined())
 
 
-def _test(onnx: str, function: Callable[..., Any], **fields: Any) -> Op:
-    """One that no finite number passes."""
+def _predicate(onnx: str, function: Callable[..., Any], **fields: Any) -> Op:
+    """Define a predicate that is false for every finite number."""
 
     def bounds(call: Call, x: BoundedValue) -> BoundedValue:
         return BoundedValue.exactly(BOOL, call.apply(x.ref)).only_where(x.determined())
@@ -134,7 +134,7 @@ def _draw_shift(draw: Draw, x: TensorType) -> Drawn:
 
 
 def _shift_bounds(call: Call, x: BoundedValue, y: BoundedValue) -> BoundedValue:
-    """ONNX settles a shift by the type's width or more only from opset 28 on, and C++ never."""
+    """Leave a shift by the type's width or more undetermined, as C++ and opsets below 28 do."""
     value, bits = bitwise(call, x, y), 8 * x.dtype.numpy.itemsize
     return value.only_where(np.broadcast_to((y.lo >= 0) & (y.hi < bits), value.ref.shape))
 
@@ -220,8 +220,8 @@ OPS = (
         torch=Lowering("{0}.type_as({1})", view=None),
         tf="tf.cast({0}, {1}.dtype)",
     ),
-    _test("IsNaN", np.isnan, since=9, torch="torch.isnan({0})", tf="tf.math.is_nan({0})"),
-    _test(
+    _predicate("IsNaN", np.isnan, since=9, torch="torch.isnan({0})", tf="tf.math.is_nan({0})"),
+    _predicate(
         "IsInf",
         _is_inf,
         since=10,

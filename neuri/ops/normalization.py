@@ -10,7 +10,6 @@ from neuri.abstract.dtypes import F32, FLOATS
 from neuri.abstract.intervals import BoundedValue, rounded
 from neuri.abstract.op import RESULTS, Call, Conditions, Drawn, Lowering, Op, Operand, Rule
 from neuri.abstract.tensor import TensorType
-from neuri.ops import _nondifferentiable
 from neuri.ops._family import (
     define,
     normal_axes,
@@ -27,6 +26,7 @@ from neuri.ops._family import (
 from neuri.ops._interval_rules import coarse, growth, hull, reference_of
 from neuri.ops._lowering import channels_last, output_shape
 from neuri.ops._moments import Standardised, affine, reshaped, standardised
+from neuri.ops._nondifferentiable import AT_ZERO
 from neuri.ops.unary import LIBRARY_ULPS
 
 _EPSILONS = single(1e-5, 1e-3, 0.1)
@@ -42,7 +42,7 @@ def _normalization(onnx: str, bounds: Rule, **fields: Any) -> Op:
     return define(onnx, dtypes=FLOATS, reference=reference_of(bounds), bounds=bounds, **fields)
 
 
-def _steep(statistics: Callable[[Call, BoundedValue], Standardised]) -> Rule:
+def _grad_scale(statistics: Callable[[Call, BoundedValue], Standardised]) -> Rule:
     def grad_scale(
         call: Call, x: BoundedValue, scale: BoundedValue | None = None, *bias: BoundedValue
     ) -> float:
@@ -99,7 +99,7 @@ def _root_mean_square(call: Call, x: BoundedValue, scale: BoundedValue) -> Bound
 
 
 def _plain_affine(call: Call) -> Conditions:
-    """The frameworks' scale and bias have the shape of the normalised axes."""
+    """Require one result, and a scale and a bias in the shape of the normalised axes."""
     yield len(call.outputs) == 1
     shape = call.x.shape[call["axis"] :]
     for other in call.inputs[1:]:
@@ -164,7 +164,7 @@ def _tf_grouped(call: Call, x: str, scale: str, bias: str) -> str:
 
 
 def _several_each(call: Call) -> Conditions:
-    """PyTorch refuses to normalise a single element."""
+    """Require groups of several elements: PyTorch refuses to normalise one."""
     return [call.x.size > call.x.shape[0] * _groups(call)]
 
 
@@ -180,7 +180,7 @@ def _mean_variance_requires(call: Call) -> Conditions:
 
 
 def _mean_variance(call: Call, x: BoundedValue) -> BoundedValue:
-    """ONNX adds its epsilon to the standard deviation, and ONNX Runtime to the variance."""
+    """Accept epsilon added to the standard deviation (ONNX) or the variance (ONNX Runtime)."""
     axes = normal_axes(call["axes"], call.x.rank)
     one = standardised(x, axes, 0.0, outside=call["epsilon"]).result
     other = standardised(x, axes, call["epsilon"]).result
@@ -244,7 +244,7 @@ OPS = (
         attrs=_STASHED | {"axis": -1, RESULTS: 1},
         draw=_draw_layer,
         requires=_layer_requires,
-        grad_scale=_steep(_layer_statistics),
+        grad_scale=_grad_scale(_layer_statistics),
         infer=_layer_types,
         traits=lambda call: present(
             {"statistics": call[RESULTS] > 1, "bias": len(call.inputs) > 2}
@@ -265,7 +265,7 @@ OPS = (
         attrs=_STASHED | {"axis": -1},
         draw=lambda draw, x: _draw_layer(draw, x, centred=False),
         requires=_layer_requires,
-        grad_scale=_steep(_layer_statistics),
+        grad_scale=_grad_scale(_layer_statistics),
         torch=Lowering(_torch_layer, _plain_affine),
         tf=lambda call, x, scale: (
             f"{x} * tf.math.rsqrt(tf.reduce_mean(tf.square({x}), {list(_trailing(call))}, True)"
@@ -280,7 +280,7 @@ OPS = (
         attrs={"epsilon": _EPSILONS[0]},
         draw=lambda draw, x: (some_of(draw, {"epsilon": _EPSILONS}), _with_vectors(x)),
         requires=_grouped_requires,
-        grad_scale=_steep(_group_statistics),
+        grad_scale=_grad_scale(_group_statistics),
         torch=Lowering("F.instance_norm({0}, weight={1}, bias={2}, eps={epsilon})", _several_each),
         tf=_tf_grouped,
     ),
@@ -294,7 +294,7 @@ OPS = (
         sizes={"num_groups": 1},
         draw=_draw_grouped,
         requires=_grouped_requires,
-        grad_scale=_steep(_group_statistics),
+        grad_scale=_grad_scale(_group_statistics),
         torch=Lowering("F.group_norm({0}, {num_groups}, {1}, {2}, {epsilon})", _several_each),
         tf=_tf_grouped,
     ),
@@ -306,7 +306,7 @@ OPS = (
         attrs={"axes": (0, 2, 3), "epsilon": single(1e-9)[0]},
         draw=_draw_mean_variance,
         requires=_mean_variance_requires,
-        grad_scale=_steep(
+        grad_scale=_grad_scale(
             lambda call, x: standardised(x, normal_axes(call["axes"], call.x.rank), 0)
         ),
         weight=1,
@@ -320,7 +320,7 @@ OPS = (
         attrs={"axis": -1, "p": 2},
         draw=lambda draw, x: (some_of(draw, {"axis": (draw.axis(x.rank),), "p": (1, 2)}), [x]),
         requires=lambda call: [*one_axis(call), call["p"] in (1, 2)],
-        nondifferentiable=_nondifferentiable.at([0.0]),
+        nondifferentiable=AT_ZERO,
         grad_scale=lambda call, x: 1 + 1 / _norm(call, x.ref).min(),
         weight=1,
         torch="F.normalize({0}, {p}, {axis}, eps=0)",

@@ -21,7 +21,7 @@ class Observed(NamedTuple):
     model: bytes
     # The names under which its subgraphs read its last operands.
     captured: tuple[str, ...]
-    # A few numbers for each operand, to tell that the results still belong to them.
+    # A checksum of each operand, to check that the results still belong to them.
     operands: tuple[tuple[float, ...], ...]
     results: tuple[Array, ...]
     is_random: bool

@@ -11,10 +11,10 @@ from neuri.abstract.dtypes import BF16, F16, F64, FLOATS, I8, I64, U8
 from neuri.abstract.intervals import BoundedValue, rounded
 from neuri.abstract.op import RESULTS, Call, Conditions, Drawn, Lowering, Op, Rule
 from neuri.abstract.tensor import Dim, TensorType
-from neuri.ops import _nondifferentiable
 from neuri.ops._family import define, ranks_from, some_of
 from neuri.ops._interval_rules import coarse, growth, hull, ordered, reference_of, summing
 from neuri.ops._lowering import channels_last, one_result
+from neuri.ops._nondifferentiable import AT_ZERO, ties
 from neuri.ops._window import (
     WINDOW_ATTRS,
     WINDOW_SIZES,
@@ -33,7 +33,7 @@ from neuri.ops.unary import LIBRARY_ULPS
 
 
 def _pool_requires(call: Call) -> Conditions:
-    """ONNX gives no value to a window that holds nothing but padding."""
+    """Forbid a window that holds only padding, for which ONNX defines no value."""
     axes = sweeps(call)
     yield from window_requires(call, axes)
     for axis in axes:
@@ -73,7 +73,7 @@ def _winners(call: Call, lo: Any, hi: Any) -> tuple[Any, Any]:
 
 
 def _max_pool_bounds(call: Call, x: BoundedValue) -> Any:
-    """ONNX does not say which of equal elements an index is for."""
+    """Accept the index of any of equal maxima, since ONNX does not say which."""
     ref = _maxima(call, x.ref)
     maxima = BoundedValue(
         x.dtype, ref, *([ref, ref] if x.exact else [_maxima(call, e) for e in (x.lo, x.hi)])
@@ -89,7 +89,7 @@ def _pooled_types(call: Call) -> Any:
 
 
 def _lp(total: Callable[[Call, Any], Any], count: Callable[[Call], Any]) -> Rule:
-    """The p-th root of a `total` of powers."""
+    """Bound the p-th root of a `total` of powers."""
 
     def bounds(call: Call, x: BoundedValue) -> BoundedValue:
         dtype, power, terms = x.dtype, call["p"], count(call)
@@ -127,9 +127,9 @@ _window_mean = summing(_kernel_area, mean=True)
 
 
 def _average_pool_bounds(call: Call, x: BoundedValue) -> BoundedValue:
-    """Whether `count_include_pad` counts what a last window covers beyond the padding is open.
+    """Let `count_include_pad` count, or not, what a last window covers beyond the padding.
 
-    ONNX's own test counts it. ONNX Runtime, TVM and the reference here do not. Either is right.
+    ONNX's own test counts it. ONNX Runtime, TVM and the reference here do not.
     """
     value = _window_mean(call, x)
     if not (call["ceil_mode"] and call["count_include_pad"]):
@@ -161,7 +161,7 @@ def _torch_pool(call: Call, x: str) -> str:
 def _torch_pool_requires(call: Call) -> Conditions:
     yield from one_result(call)
     if call.op.onnx == "LpPool":
-        # It scales an average, which is a sum only where the window is whole.
+        # PyTorch scales an average, which is a sum only where the window is whole.
         yield not call["ceil_mode"] and call.x.rank > 3
         yield from ((a.before + a.after == 0) & (a.dilation == 1) for a in sweeps(call))
     for axis in sweeps(call):
@@ -198,7 +198,7 @@ def _tf_pool_requires(call: Call) -> Conditions:
 
 
 def _pooling(onnx: str, name: str, choices: dict[str, tuple[int, ...]], **fields: Any) -> list[Op]:
-    """An attribute's first choice is its default."""
+    """Define a record for 1, 2 and 3 spatial axes. An attribute's first choice is its default."""
 
     def draw_pool(draw: Draw, x: TensorType) -> Drawn:
         attrs = draw_window(draw, x.shape[2:], pad_beyond_kernel=False)
@@ -206,7 +206,7 @@ def _pooling(onnx: str, name: str, choices: dict[str, tuple[int, ...]], **fields
             attrs |= some_of(draw, {"ceil_mode": (0, 1)}, 0.5)
         return attrs | some_of(draw, choices, 0.5), [x]
 
-    def spelt(count: int) -> dict[str, Any]:
+    def lowerings(count: int) -> dict[str, Any]:
         lacks = _TORCH_LACKS.get((onnx, count), ())
         torch = Lowering(_torch_pool, _torch_pool_requires, lacks)
         tf = Lowering(_tf_pool, _tf_pool_requires, (F16, F64, I8, U8) if count == 3 else ())
@@ -230,7 +230,7 @@ def _pooling(onnx: str, name: str, choices: dict[str, tuple[int, ...]], **fields
             traits=lambda call: (
                 window_traits(call) + (["indices"] if len(call.outputs) > 1 else [])
             ),
-            **spelt(count),
+            **lowerings(count),
             **fields,
         )
         for count in (1, 2, 3)
@@ -267,7 +267,7 @@ OPS = (
         reference=_max_pool,
         bounds=_max_pool_bounds,
         reshape_like=True,
-        nondifferentiable=_nondifferentiable.ties,
+        nondifferentiable=ties,
         weight=6,
     ),
     *_pooling(
@@ -287,9 +287,9 @@ OPS = (
         dtypes=FLOATS,
         reference=reference_of(_window_norm),
         bounds=_window_norm,
-        nondifferentiable=_nondifferentiable.at([0.0]),
+        nondifferentiable=AT_ZERO,
     ),
-    _global_pooling("GlobalMaxPool", np.max, ordered, nondifferentiable=_nondifferentiable.ties),
+    _global_pooling("GlobalMaxPool", np.max, ordered, nondifferentiable=ties),
     _global_pooling("GlobalAveragePool", np.mean, summing(_spatial_size, mean=True)),
     define(
         "GlobalLpPool",
@@ -300,7 +300,7 @@ OPS = (
         infer=_pooled_wholly,
         reference=reference_of(_global_norm),
         bounds=_global_norm,
-        nondifferentiable=_nondifferentiable.at([0.0]),
+        nondifferentiable=AT_ZERO,
         weight=1,
         torch=lambda call, x: (
             f"torch.linalg.vector_norm({x}, {call['p']}, {list(range(2, call.x.rank))}, True)"

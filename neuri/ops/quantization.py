@@ -20,7 +20,7 @@ _SCALE = Operand("scale", lambda call: Domain(1 / 32, 0.5), usually_constant=Tru
 
 def _zero_point(name: str = "zero_point") -> Operand:
     def domain(call: Call) -> Domain:
-        """ONNX requires that of int32 to be zero."""
+        """Allow any zero point, except for int32, where ONNX requires zero."""
         is_wide = call.op.onnx == "DequantizeLinear" and call.x.dtype is I32
         return Domain(0, 0) if is_wide else Domain(-math.inf, math.inf)
 
@@ -52,7 +52,7 @@ def _granularity_requires(call: Call) -> Conditions:
 
 
 def _spread(call: Call, data: Any) -> Any:
-    """A scale or a zero point, so that it broadcasts with the tensor."""
+    """Reshape a scale or a zero point so that it broadcasts with the tensor."""
     if not data.ndim:
         return data
     axis = call["axis"] % call.x.rank
@@ -118,7 +118,7 @@ def _dequantize(
 ) -> BoundedValue:
     (step, *steps), (shift, low, high) = _ends(call, scale), _ends(call, zero)
     lo, hi = hull([end * factor for end in (x.lo - high, x.hi - low) for factor in steps])
-    # It may scale the two terms apart.
+    # An implementation may scale the two terms separately.
     peak = (np.abs(x.ref.astype(np.float64)) + np.abs(shift)) * np.abs(step)
     dtype = call.outputs[0].dtype
     value = rounded(dtype, (x.ref - shift) * step, lo, hi, 2, peak * dtype.eps)
@@ -152,7 +152,7 @@ def _dynamic_quantize(call: Call, x: BoundedValue) -> list[BoundedValue]:
 
 
 def _integer_product(onnx: str, like: Op, **fields: Any) -> Op:
-    """`like`, on two operands less their zero points, in int32."""
+    """Define `like` in int32, on two operands minus their zero points."""
 
     def plain(call: Call) -> Call:
         return Call(like, call.attrs, [t._replace(dtype=I32) for t in call.inputs[:2]], call.opset)

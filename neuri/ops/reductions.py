@@ -12,7 +12,6 @@ from neuri.abstract.intervals import BoundedValue, rounded
 from neuri.abstract.nonfinite import NonFiniteSupport
 from neuri.abstract.op import Call, Drawn, Lowering, Op, Operand, Rule, StaticOperand
 from neuri.abstract.tensor import TensorType
-from neuri.ops import _nondifferentiable
 from neuri.ops._family import define, normal_axes, reduced, some_of, valid_axes
 from neuri.ops._interval_rules import (
     by_kind,
@@ -23,6 +22,7 @@ from neuri.ops._interval_rules import (
     ordered,
     summing,
 )
+from neuri.ops._nondifferentiable import AT_ZERO, ties
 from neuri.ops.unary import LIBRARY_ULPS
 
 
@@ -51,10 +51,10 @@ def _reduction(
     has_identity: bool = False,
     **fields: Any,
 ) -> Op:
-    """`plain` says that reducing over no axis is the identity.
+    """Define a Reduce operator. With `has_identity`, it may reduce an empty axis.
 
-    For the others, such as ReduceL1, ONNX releases disagree on whether it still takes |x|.
-    With `has_identity`, it may reduce an axis of no elements.
+    `plain` says that reducing over no axis returns the operand. For the others, such as ReduceL1,
+    ONNX releases disagree on whether it still takes |x|.
     """
 
     def draw_axes(draw: Draw, x: TensorType) -> Drawn:
@@ -98,7 +98,7 @@ def _mean(call: Call, x: Any) -> Any:
 
 
 def _integer_mean(call: Call, x: BoundedValue) -> BoundedValue:
-    """ONNX does not say which way a mean of integers rounds."""
+    """Accept either rounding of a mean of integers, since ONNX does not say which."""
     total, count = _sum(call, x.ref), _count(call)
     value = BoundedValue(x.dtype, _mean(call, x.ref), total // count, -(-total // count))
     return value.only_where(_sum(call, integer_magnitude(x)) < x.dtype.highest)
@@ -139,7 +139,7 @@ def _log_sum_exp_bounds(call: Call, x: BoundedValue) -> BoundedValue:
 
 
 def _torch(text: str | Callable[[Call], str], **fields: Any) -> Lowering:
-    """`text` has the fields {x}, {axes}, {keep} and {dtype}, the last only for integers."""
+    """Lower to `text`, which has the fields {x}, {axes}, {keep} and, for integers, {dtype}."""
 
     def emit(call: Call, x: str) -> str:
         # PyTorch widens the sum or product of integers unless it is told not to.
@@ -173,7 +173,7 @@ def _extremum(onnx: str, function: np.ufunc, name: str, for_bool: str) -> Op:
         lambda call, x: _over(function, call, x),
         ordered,
         (*WIDE_NUMBERS, I8, U8, BOOL),
-        nondifferentiable=_nondifferentiable.ties,
+        nondifferentiable=ties,
         takes=NonFiniteSupport.INFINITE,
         torch=_torch(f"{{x}}.a{name}({{axes}}, {{keep}})"),
         tf=_tf(f"reduce_{name}", for_bool=for_bool),
@@ -236,7 +236,7 @@ OPS = (
         summing(_count),
         plain=False,
         has_identity=True,
-        nondifferentiable=_nondifferentiable.at([0.0]),
+        nondifferentiable=AT_ZERO,
         torch=_torch("{x}.abs().sum({axes}, {keep}{dtype})"),
         tf=_tf("reduce_sum", "tf.abs({})"),
     ),
@@ -247,7 +247,7 @@ OPS = (
         FLOATS,
         has_identity=True,
         plain=False,
-        nondifferentiable=_nondifferentiable.at([0.0]),
+        nondifferentiable=AT_ZERO,
         torch=_torch("torch.linalg.vector_norm({x}, 2, {axes}, {keep})"),
         tf=_tf("math.reduce_euclidean_norm"),
     ),

@@ -1,4 +1,4 @@
-"""The simple operators that the reducer tries in place of a node, to see if its own matters."""
+"""The simple operators that the reducer tries in place of a node's own."""
 
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ def idempotent(dtype: DType) -> Op:
 
 
 def binary(replaced: Op) -> Op:
-    """Return an arithmetic operator on two numeric tensors, of another type than `replaced`."""
+    """Return an operator on two numbers, of another type than `replaced`."""
     return get_op("core.Sub" if replaced.onnx == "Add" else "core.Add")
 
 

@@ -85,7 +85,7 @@ def _draw_squeeze(draw: Draw, x: TensorType) -> Drawn | None:
     if draw.chance(0.2):
         return {}, [x]
     axes = draw.sample(ones, draw.between(1, len(ones)))
-    return {"axes": tuple([draw.spell_axis(axis, x.rank) for axis in axes])}, [x]
+    return {"axes": tuple([draw.maybe_negative(axis, x.rank) for axis in axes])}, [x]
 
 
 def _squeezed_axes(call: Call) -> tuple[int, ...]:

@@ -43,9 +43,9 @@ class _Sampling(NamedTuple):
     size: int
     positions: Array
     # How far computing the positions in float32, as scales are given, may move them.
-    blur: float
+    position_error: float
     # False where ONNX's text and its test cases differ on a fractional output length.
-    settled: bool
+    is_defined: bool
     # The factor by which an antialiasing filter is wider than the plain one.
     stretch: float
 
@@ -71,7 +71,7 @@ def _draw(draw: Draw, x: TensorType) -> Drawn:
     axes: Any = range(x.rank)
     if is_recent and draw.chance(0.25):
         axes = changed
-        attrs["axes"] = tuple([draw.spell_axis(axis, x.rank) for axis in axes])
+        attrs["axes"] = tuple([draw.maybe_negative(axis, x.rank) for axis in axes])
     scales = [draw.pick(_SCALES) if axis in changed else 1.0 for axis in axes]
     if draw.chance(0.5):
         attrs["scales"] = tuple(scales)
@@ -145,24 +145,27 @@ def _samplings(call: Call) -> Iterator[_Sampling]:
             continue
         length, stretch = size * top / bottom, max(1 / scale, 1.0) if call["antialias"] else 1.0
         # Where a policy rounds the length, ONNX does not say whether the scale follows.
-        steps, settled = np.arange(count, dtype=np.float64), bool(call["scales"]) or length == count
+        steps, is_defined = (
+            np.arange(count, dtype=np.float64),
+            bool(call["scales"]) or length == count,
+        )
         if transform == _CROP:
             shares = steps / (count - 1) if count > 1 else steps + 0.5
             positions, scale = (start + shares * (end - start)) * (size - 1), 3.0
         elif transform == "align_corners":
             scale = (length - 1) / (size - 1) if size > 1 and length > 1 else math.inf
-            positions, settled = steps / scale, length == count or count == 1 or size == 1
+            positions, is_defined = steps / scale, length == count or count == 1 or size == 1
         elif transform == "asymmetric":
             positions = steps / scale
         elif transform == "pytorch_half_pixel" and count == 1:
-            positions, settled = steps, length == count or size == 1
+            positions, is_defined = steps, length == count or size == 1
         else:
             positions = (steps + 0.5) / scale - 0.5
             if transform == "half_pixel_symmetric":
                 positions += size / 2 * (1 - count / length)
         exact = math.frexp(scale)[0] in (0.5, math.inf) and length == count
-        blur = 0.0 if exact else 4 * size * F32.eps
-        yield _Sampling(axis, size, positions, blur, settled, stretch)
+        position_error = 0.0 if exact else 4 * size * F32.eps
+        yield _Sampling(axis, size, positions, position_error, is_defined, stretch)
 
 
 def _nearest(call: Call, x: Array, sampling: _Sampling, shift: float = 0.0) -> Array:
@@ -194,7 +197,11 @@ def _outside(call: Call, samplings: list[_Sampling], margin: float = 0.0) -> Arr
     """The output elements that a region of interest puts beyond the input."""
     mask = np.zeros(call.outputs[0].shape, bool)
     for sampling in samplings:
-        positions, last, slack = sampling.positions, sampling.size - 1, margin * sampling.blur
+        positions, last, slack = (
+            sampling.positions,
+            sampling.size - 1,
+            margin * sampling.position_error,
+        )
         beyond = (positions < -slack) | (positions > last + slack)
         # The first position is the region's start, with no rounding.
         beyond[0] = not 0 <= positions[0] <= last
@@ -226,14 +233,14 @@ def _bounds(call: Call, x: BoundedValue) -> BoundedValue:
 
 def _sampled(call: Call, x: BoundedValue, samplings: list[_Sampling]) -> BoundedValue:
     ref = call.apply(x.ref)
-    settled = np.full(ref.shape, all(sampling.settled for sampling in samplings))
+    is_defined = np.full(ref.shape, all(sampling.is_defined for sampling in samplings))
     if call["mode"] == "nearest":
         # A position within rounding of a tie may go to either neighbour.
         lo, hi = x.lo, x.hi
         for sampling in samplings:
-            shifts = (-sampling.blur, sampling.blur)
+            shifts = (-sampling.position_error, sampling.position_error)
             lo, hi = hull([_nearest(call, end, sampling, by) for end in (lo, hi) for by in shifts])
-        return BoundedValue(x.dtype, ref, lo, hi).only_where(settled)
+        return BoundedValue(x.dtype, ref, lo, hi).only_where(is_defined)
     # Weights are computed in float32 or in the tensor's type, whichever is coarser.
     weight_error = (4 if call["mode"] == "linear" else 16) * x.dtype.eps * coarse(x.dtype)
     peak = x.magnitude()
@@ -244,12 +251,12 @@ def _sampled(call: Call, x: BoundedValue, samplings: list[_Sampling]) -> Bounded
         reach = np.concatenate([indices[:1] - 1, indices, indices[-1:] + 1])
         peak = peak.take(reach, sampling.axis, mode="clip").max(sampling.axis) * 1.5
         error = _mix(error, sampling.axis, indices, np.abs(weights))
-        error = error + peak * (weight_error * sampling.stretch + 2 * sampling.blur)
-    return widened(x.dtype, ref, ref, ref, error, peak).only_where(settled)
+        error = error + peak * (weight_error * sampling.stretch + 2 * sampling.position_error)
+    return widened(x.dtype, ref, ref, ref, error, peak).only_where(is_defined)
 
 
 def _traits(call: Call) -> list[str]:
-    """Compilers tend to resize only the spatial axes of the layouts they know."""
+    """Name the resized axes too: compilers tend to resize only known layouts' spatial axes."""
     scales = zip(_axes(call), call["scales"] or (), strict=False)
     moved = {axis for axis, scale in scales if scale != 1}
     pairs = enumerate(zip(call.x.shape, call.outputs[0].shape, strict=True))
@@ -266,7 +273,7 @@ def _convention(call: Call) -> tuple[str, ...]:
 
 
 def _by_size(call: Call) -> Conditions:
-    """The frameworks resize the spatial axes, to a size from which they derive the scale."""
+    """Require what the frameworks do: resize spatial axes, with the scale taken from the size."""
     yield not call["antialias"] and call[_POLICY] == "stretch"
     scales = dict(zip(_axes(call), call["scales"] or (), strict=False))
     for axis, (before, after) in enumerate(zip(call.x.shape, call.outputs[0].shape, strict=True)):
@@ -321,7 +328,7 @@ def _tf(call: Call, x: str) -> str:
 
 def _tf_requires(call: Call) -> Conditions:
     yield call.x.rank == 4 and _convention(call) in _TF_FLAGS
-    # Its interpolation gives float32, whatever it is given.
+    # TensorFlow's interpolation returns float32 for any input.
     yield call["mode"] == "nearest" or call.x.dtype is F32
     yield from _by_size(call)
 

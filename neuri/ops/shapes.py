@@ -17,7 +17,7 @@ from neuri.ops._lowering import output_shape
 
 
 def _of_types(onnx: str, reference: Any, **fields: Any) -> Op:
-    """Its result depends on no operand's values."""
+    """Define an operator whose result depends on no operand's values."""
 
     def bounds(call: Call, *values: BoundedValue) -> BoundedValue:
         dtype = call.outputs[0].dtype
@@ -80,7 +80,7 @@ def _range(call: Call) -> Any:
 
 
 def _range_bounds(call: Call) -> BoundedValue:
-    """It may add the step up, element after element."""
+    """Allow for adding the step repeatedly, with a rounding each time."""
     dtype, ref = call.x.dtype, _range(call)
     if not dtype.is_float or (dtype.cast(ref) == ref).all():
         return BoundedValue.exactly(dtype, ref)

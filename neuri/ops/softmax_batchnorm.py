@@ -23,7 +23,7 @@ def _log_softmax(call: Call, x: Any) -> Any:
 
 
 def _log_error(call: Call, x: BoundedValue, logarithm: Any) -> Any:
-    """How far the logarithm of a softmax can move."""
+    """Return the greatest error in the logarithm of a softmax."""
     axis, dtype = call["axis"], x.dtype
     error = growth(x.ref.shape[axis], dtype) + (2 * LIBRARY_ULPS - logarithm) * dtype.eps
     return error if x.exact else error + 2 * x.radius().max(axis, keepdims=True)
@@ -43,7 +43,7 @@ def _log_softmax_bounds(call: Call, x: BoundedValue) -> BoundedValue:
 
 
 def _along_one_axis(call: Call) -> Conditions:
-    """Before opset 13 it takes all the axes from `axis` on."""
+    """Require that one axis is normalised. Before opset 13, all from `axis` on are."""
     yield from one_axis(call)
     if call.opset < 13:
         yield (
@@ -95,7 +95,7 @@ def _batch_norm(call: Call, x: Any, scale: Any, bias: Any, mean: Any, variance: 
 def _training_bounds(
     call: Call, x: BoundedValue, scale: BoundedValue, bias: BoundedValue, *running: BoundedValue
 ) -> Any:
-    """It uses the batch's own statistics, and moves the running ones towards them."""
+    """Bound training mode, which uses the batch's statistics and updates the running ones."""
     dtype, momentum, spread = x.dtype, call["momentum"], (-1,) + (1,) * (call.x.rank - 2)
     found = standardised(x, (0, *range(2, call.x.rank)), call["epsilon"])
     results = [affine(found, reshaped(scale, spread), reshaped(bias, spread))]
@@ -116,12 +116,12 @@ def _batch_norm_bounds(
     mean: BoundedValue,
     variance: BoundedValue,
 ) -> BoundedValue:
-    """Covers the folded form too, x * gain + (bias - mean * gain), which cancels more."""
+    """Bound inference, also in the form x * gain + (bias - mean * gain), which cancels more."""
     dtype, epsilon = x.dtype, call["epsilon"]
     ref = call.apply(x.ref, scale.ref, bias.ref, mean.ref, variance.ref)
     # Epsilon itself may be rounded to the tensor's type, or be the default in double precision.
-    blur = epsilon * dtype.eps * coarse(dtype) + dtype.tiny
-    roots = np.sqrt(variance.lo + (epsilon - blur)), np.sqrt(variance.hi + (epsilon + blur))
+    slack = epsilon * dtype.eps * coarse(dtype) + dtype.tiny
+    roots = np.sqrt(variance.lo + (epsilon - slack)), np.sqrt(variance.hi + (epsilon + slack))
     low, high = hull([end / root for end in (scale.lo, scale.hi) for root in roots])
     gain = _per_channel(call, np.maximum(-low, high))
     reach = x.magnitude() + _per_channel(call, mean.magnitude())

@@ -33,7 +33,7 @@ def _draw_update(draw: Draw, x: TensorType) -> Drawn:
 
 
 def _view_shape(shape: Shape, attrs: Attrs) -> Shape:
-    """With no end, the view selects one index and drops the axis."""
+    """With no end, it selects one index and drops the axis."""
     axis = attrs["axis"]
     if "end" not in attrs:
         return shape[:axis] + shape[axis + 1 :]
@@ -113,7 +113,7 @@ OPS = (
         draw=lambda draw, x: ({"value": draw.pick((0, 1, 2, 7))}, [x]),
         reference=_fill,
         bounds=lambda call, x: BoundedValue.exactly(x.dtype, call.apply(x.ref)),
-        # Most of its draws are turned down for giving one value throughout.
+        # High, since most draws are rejected for their constant result.
         weight=12,
         torch=Lowering("torch.full_like({0}, {value})", in_place="{0}.fill_({value})"),
     ),

@@ -10,12 +10,12 @@ from neuri.abstract.dtypes import ALL, NUMBERS, U8, DType
 from neuri.abstract.intervals import BoundedValue, rounded, widened
 from neuri.abstract.nonfinite import NonFiniteSupport
 from neuri.abstract.op import Call, Lowering, Op, Rule
-from neuri.ops import _nondifferentiable
 from neuri.ops._family import unary, within
 from neuri.ops._interval_rules import by_kind, extremes, ordered, smooth
 from neuri.ops._lowering import torch_function
+from neuri.ops._nondifferentiable import AT_ZERO, at_points
 
-# ONNX states no accuracy. Vectorised maths libraries promise about so many ulps.
+# ONNX states no accuracy. Vectorised maths libraries promise about this many ulps.
 LIBRARY_ULPS = 4
 
 
@@ -25,7 +25,7 @@ def erf(x: Any) -> Any:
 
 
 def exp_fits(x: BoundedValue) -> Any:
-    """Where a formula that goes through exp(|x|) cannot overflow on the way."""
+    """Mark where exp(|x|), as a step in a formula, cannot overflow."""
     return x.magnitude() < math.log(x.dtype.highest)
 
 
@@ -34,7 +34,7 @@ def _sign_change(call: Call, x: BoundedValue) -> BoundedValue:
 
 
 def _argument_error(x: BoundedValue) -> Any:
-    """Reducing the argument modulo pi costs about one rounding of the argument itself."""
+    """Return the error in an angle. Reducing it modulo pi costs about one more rounding."""
     return x.radius() + np.abs(x.ref) * x.dtype.eps
 
 
@@ -65,21 +65,21 @@ _POSITIVE = within(0, math.inf, nonzero=True)
 def _function(
     onnx: str, function: Callable[..., Any], bounds: Rule, *dtypes: tuple[DType, ...], **fields: Any
 ) -> Op:
-    """One that both frameworks have under its ONNX name in lower case."""
+    """Define an operator that both frameworks have under its ONNX name in lower case."""
     name, lacks = onnx.lower(), fields.pop("tf_lacks", ())
-    spelt: dict[str, Any] = {
+    lowerings: dict[str, Any] = {
         "torch": torch_function(name),
         "tf": Lowering(f"tf.math.{name}({{0}})", lacks=lacks),
     }
-    return unary(onnx, function, bounds, *dtypes, **(spelt | fields))
+    return unary(onnx, function, bounds, *dtypes, **(lowerings | fields))
 
 
-_AT_ZERO, _AT_ONE = _nondifferentiable.at([0.0]), _nondifferentiable.at([-1.0, 1.0])
+_AT_ONE = at_points([-1.0, 1.0])
 
 OPS = (
     unary("Identity", lambda x: x, ordered, ALL, torch="{0}.clone()", tf="tf.identity({0})"),
     _function(
-        "Abs", np.abs, by_kind(_sign_change), NUMBERS, nondifferentiable=_AT_ZERO, tf_lacks=(U8,)
+        "Abs", np.abs, by_kind(_sign_change), NUMBERS, nondifferentiable=AT_ZERO, tf_lacks=(U8,)
     ),
     _function(
         "Neg",
@@ -102,7 +102,7 @@ OPS = (
         weight=3,
     ),
     _function(
-        "Sqrt", np.sqrt, smooth(2), domain=within(0, math.inf), nondifferentiable=_AT_ZERO, weight=6
+        "Sqrt", np.sqrt, smooth(2), domain=within(0, math.inf), nondifferentiable=AT_ZERO, weight=6
     ),
     _function("Exp", np.exp, _exponential),
     _function("Log", np.log, _fitted, domain=_POSITIVE, weight=6),

@@ -1,4 +1,4 @@
-"""A case that is easy to edit: its types follow from its leaves, and StaticOperands are attributes."""
+"""A case that is easy to edit: types follow from the leaves, and StaticOperands are attributes."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -72,7 +72,7 @@ class EditableGraph:
         return draft.pruned()
 
     def pruned(self) -> "EditableGraph":
-        """Without what no output needs."""
+        """Return the graph without the steps and leaves that no output needs."""
         needed, steps = set(self.outputs), []
         for step in reversed(self.steps):
             if not needed.isdisjoint(step.results):
@@ -90,7 +90,7 @@ class EditableGraph:
         return replace(self, leaves={**self.leaves, **leaves})
 
     def calls(self) -> Iterator[tuple[Step, Call]]:
-        """Raises InvalidGraph at the first step that breaks a rule."""
+        """Yield each step with its Call. Raises InvalidGraph at the first that breaks a rule."""
         types = {name: leaf.type for name, leaf in self.leaves.items()}
         for step in self.steps:
             call = step.call(types, self.opset)
@@ -101,13 +101,13 @@ class EditableGraph:
             yield step, call
 
     def built(self) -> Case:
-        """The case, with its tensors numbered afresh. Raises InvalidGraph."""
+        """Return the case, with its tensors renumbered. Raises InvalidGraph."""
         return _Assembly(self.pruned()).case()
 
 
 class _Assembly:
-    def __init__(self, draft: EditableGraph) -> None:
-        self._draft = draft
+    def __init__(self, graph: EditableGraph) -> None:
+        self._graph = graph
         self._names: dict[str, str] = {}
         self._types: dict[str, TensorType] = {}
         self._stores: dict[str, dict[str, Any]] = {"x": {}, "c": {}, "v": {}}
@@ -120,9 +120,9 @@ class _Assembly:
 
     def _operand(self, call: Call, index: int, name: str) -> str:
         if name not in self._names:
-            dtype, data, is_input = self._draft.leaves[name]
+            dtype, data, is_input = self._graph.leaves[name]
             operand = call.op.operand(index)
-            # An index must follow the axis that it points into as that shrinks.
+            # Keep indices in range, since the axis that they point into may have shrunk.
             if operand.traps and dtype.is_integer and operand.domain:
                 domain = operand.domain(call)
                 if domain and domain.high < dtype.highest:
@@ -132,10 +132,10 @@ class _Assembly:
         return self._names[name]
 
     def _dynamic(self) -> dict[str, tuple[str | None, ...]]:
-        """Dimensions that have come to differ get different names."""
+        """Name the dynamic dimensions. Those of one name that now differ in size get two names."""
         labels: dict[tuple[str, int], str] = {}
         found = {}
-        for old, stated in self._draft.dynamic.items():
+        for old, stated in self._graph.dynamic.items():
             if old in self._names and (shape := self._types[self._names[old]].shape):
                 # A tensor that has lost an axis keeps its last ones.
                 padded = (*[stated[0]] * len(shape), *stated)[-len(shape) :]
@@ -146,7 +146,7 @@ class _Assembly:
         return {name: stated for name, stated in found.items() if any(stated)}
 
     def case(self) -> Case:
-        draft, nodes = self._draft, []
+        draft, nodes = self._graph, []
         for step, call in draft.calls():
 
             def define(

@@ -1,4 +1,4 @@
-"""Single edits that make a draft simpler. Each function proposes; none knows what is valid."""
+"""Reduction passes. Each yields graphs that are one edit simpler, and may be invalid."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -16,42 +16,42 @@ from neuri.ops.replacements import binary, idempotent, reshape, self_inverse, to
 from neuri.reduction.editable_graph import EditableGraph, Leaf
 
 
-def _rewired(draft: EditableGraph, old: str, new: str) -> EditableGraph:
+def _rewired(graph: EditableGraph, old: str, new: str) -> EditableGraph:
     def renamed(names: tuple[Any, ...]) -> tuple[Any, ...]:
         return tuple(new if name == old else name for name in names)
 
-    steps = tuple(step._replace(operands=renamed(step.operands)) for step in draft.steps)
-    outputs = tuple(name for name in renamed(draft.outputs) if name not in draft.leaves)
-    return replace(draft, steps=steps, outputs=outputs)
+    steps = tuple(step._replace(operands=renamed(step.operands)) for step in graph.steps)
+    outputs = tuple(name for name in renamed(graph.outputs) if name not in graph.leaves)
+    return replace(graph, steps=steps, outputs=outputs)
 
 
-def fewer_outputs(draft: EditableGraph) -> Iterator[EditableGraph]:
-    for dropped in draft.outputs if len(draft.outputs) > 1 else ():
-        yield replace(draft, outputs=tuple(name for name in draft.outputs if name != dropped))
+def fewer_outputs(graph: EditableGraph) -> Iterator[EditableGraph]:
+    for dropped in graph.outputs if len(graph.outputs) > 1 else ():
+        yield replace(graph, outputs=tuple(name for name in graph.outputs if name != dropped))
 
 
-def bypasses(draft: EditableGraph) -> Iterator[EditableGraph]:
-    """A node's readers read one of its operands instead."""
-    types = {name: leaf.type for name, leaf in draft.leaves.items()}
-    for step, call in draft.calls() if len(draft.steps) > 1 else ():
+def bypasses(graph: EditableGraph) -> Iterator[EditableGraph]:
+    """Bypass a node: its consumers read one of its operands instead."""
+    types = {name: leaf.type for name, leaf in graph.leaves.items()}
+    for step, call in graph.calls() if len(graph.steps) > 1 else ():
         types.update(zip(step.results, call.outputs, strict=True))
         for result in step.results:
             for name in dict.fromkeys(filter(None, step.operands)):
-                # With a leaf, it is as if the node had become an input.
-                if name not in draft.leaves and types[name].dtype is types[result].dtype:
-                    yield _rewired(draft, result, name)
+                # Bypassing to a leaf would only repeat turning the node into an input.
+                if name not in graph.leaves and types[name].dtype is types[result].dtype:
+                    yield _rewired(graph, result, name)
 
 
-def folds(draft: EditableGraph, values: Mapping[str, BoundedValue]) -> Iterator[EditableGraph]:
-    """A node on constants alone becomes a constant."""
-    for index, step in enumerate(draft.steps):
-        leaves = [draft.leaves.get(name) for name in step.operands if name]
-        is_inner = step.results.keys().isdisjoint(draft.outputs)
-        is_inner &= step.results.keys().isdisjoint(draft.wired.values())
+def folds(graph: EditableGraph, values: Mapping[str, BoundedValue]) -> Iterator[EditableGraph]:
+    """Replace a node whose operands are all constants by its value."""
+    for index, step in enumerate(graph.steps):
+        leaves = [graph.leaves.get(name) for name in step.operands if name]
+        is_inner = step.results.keys().isdisjoint(graph.outputs)
+        is_inner &= step.results.keys().isdisjoint(graph.wired.values())
         if is_inner and all(leaf and not leaf.is_input for leaf in leaves):
             folded = {n: Leaf(values[n].dtype, values[n].stored(), False) for n in step.results}
-            steps = (*draft.steps[:index], *draft.steps[index + 1 :])
-            yield replace(draft.with_leaves(folded), steps=steps)
+            steps = (*graph.steps[:index], *graph.steps[index + 1 :])
+            yield replace(graph.with_leaves(folded), steps=steps)
 
 
 def to_transposes(
@@ -73,50 +73,50 @@ def to_transposes(
 
 
 def replacements(
-    draft: EditableGraph, index: int, values: Mapping[str, BoundedValue]
+    graph: EditableGraph, index: int, values: Mapping[str, BoundedValue]
 ) -> Iterator[EditableGraph]:
-    """Drafts with a plain operator for this node, or with another one if it is plain already."""
-    step, others = draft.steps[index], (*draft.steps[:index], *draft.steps[index + 1 :])
+    """Replace this node's operator by a simple one, or by another if it is that one already."""
+    step, others = graph.steps[index], (*graph.steps[:index], *graph.steps[index + 1 :])
     read = {name for other in others for name in other.operands}
-    used = [name for name in step.results if name in read or name in draft.outputs]
-    if step.op.is_source or len(used) != 1 or used[0] in draft.wired.values():
+    used = [name for name in step.results if name in read or name in graph.outputs]
+    if step.op.is_source or len(used) != 1 or used[0] in graph.wired.values():
         return
-    computed = [name for name in step.operands if name and name not in draft.leaves]
-    shared = [name for name in step.operands if name and name in draft.leaves and name in read]
-    result, undone = used[0], f"{used[0]} undone"
-    for source in [*(computed[:1] or [undone]), *shared[:1]]:
-        value = values[result if source is undone else source]
-        op, changed = self_inverse(value.dtype), draft
+    computed = [name for name in step.operands if name and name not in graph.leaves]
+    shared = [name for name in step.operands if name and name in graph.leaves and name in read]
+    result, inverted = used[0], f"{used[0]} undone"
+    for source in [*(computed[:1] or [inverted]), *shared[:1]]:
+        value = values[result if source is inverted else source]
+        op, changed = self_inverse(value.dtype), graph
         if step.op is op:
-            yield draft.with_step(index, op=idempotent(value.dtype), operands=step.operands * 2)
+            yield graph.with_step(index, op=idempotent(value.dtype), operands=step.operands * 2)
             return
-        if source is undone:
-            call = Call(op, {}, [TensorType(value.dtype, value.ref.shape)], draft.opset)
+        if source is inverted:
+            call = Call(op, {}, [TensorType(value.dtype, value.ref.shape)], graph.opset)
             data = call.apply(value.stored())
-            changed = draft.with_leaves({source: Leaf(value.dtype, np.asarray(data), True)})
+            changed = graph.with_leaves({source: Leaf(value.dtype, np.asarray(data), True)})
         results = {result: value.ref.ndim}
         yield changed.with_step(index, op=op, attrs={}, operands=(source,), results=results)
     if computed:
-        yield from _of_its_family(draft, index, result, computed[0], shared, values)
+        yield from _similar_operators(graph, index, result, computed[0], shared, values)
 
 
-def _of_its_family(
-    draft: EditableGraph,
+def _similar_operators(
+    graph: EditableGraph,
     index: int,
     result: str,
     source: str,
     shared: list[str],
     values: Mapping[str, BoundedValue],
 ) -> Iterator[EditableGraph]:
-    """A fault may need any reader of two tensors, or any node that only moves data."""
-    step, ref = draft.steps[index], values[source].ref
+    """Try a binary operator or a Reshape: a fault may need any two-input or data-moving node."""
+    step, ref = graph.steps[index], values[source].ref
     if shared and values[source].dtype is not BOOL:
         op = binary(step.op)
-        results = {result: max(ref.ndim, draft.leaves[shared[0]].data.ndim)}
-        yield draft.with_step(index, op=op, attrs={}, operands=(source, shared[0]), results=results)
+        results = {result: max(ref.ndim, graph.leaves[shared[0]].data.ndim)}
+        yield graph.with_step(index, op=op, attrs={}, operands=(source, shared[0]), results=results)
     if step.op.reshape_like:
         op, attrs, rank = reshape(step.op, ref.shape)
-        yield draft.with_step(index, op=op, attrs=attrs, operands=(source,), results={result: rank})
+        yield graph.with_step(index, op=op, attrs=attrs, operands=(source,), results={result: rank})
 
 
 def without_entries(items: tuple[Any, ...], position: int, period: int) -> tuple[Any, ...]:
@@ -151,22 +151,22 @@ def _plainer_attributes(call: Call) -> Iterator[Attrs]:
         yield attrs | {shape: result.shape}
 
 
-def fewer_conditions(draft: EditableGraph) -> Iterator[EditableGraph]:
-    """Static shapes, constant StaticOperands, finite values and no empty tensor."""
-    if draft.dynamic:
-        yield replace(draft, dynamic={})
-    for key in draft.wired:
-        yield replace(draft, wired={k: name for k, name in draft.wired.items() if k != key})
-    odd = {n: leaf for n, leaf in draft.leaves.items() if not np.isfinite(leaf.data).all()}
+def fewer_conditions(graph: EditableGraph) -> Iterator[EditableGraph]:
+    """Remove dynamic shapes, computed StaticOperands, non-finite values or empty tensors."""
+    if graph.dynamic:
+        yield replace(graph, dynamic={})
+    for key in graph.wired:
+        yield replace(graph, wired={k: name for k, name in graph.wired.items() if k != key})
+    odd = {n: leaf for n, leaf in graph.leaves.items() if not np.isfinite(leaf.data).all()}
     if odd:
-        yield draft.with_leaves(
+        yield graph.with_leaves(
             {
                 n: leaf.holding(np.nan_to_num(leaf.data, nan=1, posinf=9, neginf=-9))
                 for n, leaf in odd.items()
             }
         )
-    if empty := {n: leaf for n, leaf in draft.leaves.items() if not leaf.data.size}:
-        yield draft.with_leaves(
+    if empty := {n: leaf for n, leaf in graph.leaves.items() if not leaf.data.size}:
+        yield graph.with_leaves(
             {
                 n: leaf.holding(np.ones([dim or 2 for dim in leaf.data.shape]))
                 for n, leaf in empty.items()
@@ -174,52 +174,52 @@ def fewer_conditions(draft: EditableGraph) -> Iterator[EditableGraph]:
         )
 
 
-def usual_opset(draft: EditableGraph) -> Iterator[EditableGraph]:
-    if draft.opset != DEFAULT_OPSET and not any(step.op.is_opaque for step in draft.steps):
-        yield replace(draft, opset=DEFAULT_OPSET)
+def usual_opset(graph: EditableGraph) -> Iterator[EditableGraph]:
+    if graph.opset != DEFAULT_OPSET and not any(step.op.is_opaque for step in graph.steps):
+        yield replace(graph, opset=DEFAULT_OPSET)
 
 
-def fewer_idioms(draft: EditableGraph) -> Iterator[EditableGraph]:
-    if draft.idioms:
-        yield replace(draft, idioms={})
-    for name in draft.idioms:
-        yield replace(draft, idioms={n: idiom for n, idiom in draft.idioms.items() if n != name})
+def fewer_idioms(graph: EditableGraph) -> Iterator[EditableGraph]:
+    if graph.idioms:
+        yield replace(graph, idioms={})
+    for name in graph.idioms:
+        yield replace(graph, idioms={n: idiom for n, idiom in graph.idioms.items() if n != name})
 
 
-def plainer_nodes(draft: EditableGraph) -> Iterator[EditableGraph]:
-    """Attributes at their defaults, fewer operands, and constants where they are usual."""
-    yield from fewer_idioms(draft)
-    for param in sorted(draft.run_time):
-        yield replace(draft, run_time=draft.run_time - {param})
-    for index, (step, call) in enumerate(draft.calls()):
+def plainer_nodes(graph: EditableGraph) -> Iterator[EditableGraph]:
+    """Simplify an attribute, drop an operand, or make a usually constant input a constant."""
+    yield from fewer_idioms(graph)
+    for key in sorted(graph.run_time):
+        yield replace(graph, run_time=graph.run_time - {key})
+    for index, (step, call) in enumerate(graph.calls()):
         for attrs in _plainer_attributes(call):
-            yield draft.with_step(index, attrs=attrs)
+            yield graph.with_step(index, attrs=attrs)
         operands = step.operands
         is_variadic = len(operands) > len(call.op.operands)
         for at in reversed(range(len(operands) if len(operands) > 1 else 0)):
             fewer = (*operands[:at], *operands[at + 1 :])
             if call.op.operand(at) is call.op.operand(at + 1) or is_variadic:
-                yield draft.with_step(index, operands=fewer)
+                yield graph.with_step(index, operands=fewer)
             elif at and operands[at]:
-                yield draft.with_step(index, operands=(*fewer[:at], None, *fewer[at:]))
+                yield graph.with_step(index, operands=(*fewer[:at], None, *fewer[at:]))
         for at, operand in enumerate(operands):
-            leaf = draft.leaves.get(operand or "")
+            leaf = graph.leaves.get(operand or "")
             if operand and leaf and leaf.is_input and call.op.operand(at).usually_constant:
-                yield draft.with_leaves({operand: leaf._replace(is_input=False)})
+                yield graph.with_leaves({operand: leaf._replace(is_input=False)})
 
 
-def commoner_dtypes(draft: EditableGraph) -> Iterator[EditableGraph]:
-    for dtype in sorted({leaf.dtype for leaf in draft.leaves.values()} - {F32}):
+def commoner_dtypes(graph: EditableGraph) -> Iterator[EditableGraph]:
+    for dtype in sorted({leaf.dtype for leaf in graph.leaves.values()} - {F32}):
         leaves = {
             name: leaf._replace(dtype=F32).holding(leaf.data)
-            for name, leaf in draft.leaves.items()
+            for name, leaf in graph.leaves.items()
             if leaf.dtype is dtype
         }
-        yield draft.with_leaves(leaves)
+        yield graph.with_leaves(leaves)
 
 
 def _plain_values(leaf: Leaf) -> Iterator[Leaf]:
-    """From the plainest on."""
+    """Yield the leaf with simpler values, the simplest first."""
     data = leaf.data
     counting = np.arange(data.size).reshape(data.shape)
     yield leaf.holding(counting % 2 == 0 if leaf.dtype is BOOL else counting % 9 + 1)
@@ -228,14 +228,14 @@ def _plain_values(leaf: Leaf) -> Iterator[Leaf]:
             yield leaf.holding(np.rint(data.astype(np.float64) * step) / step + 0.0)
 
 
-def plainer_values(draft: EditableGraph) -> Iterator[EditableGraph]:
-    options = {name: list(_plain_values(leaf)) for name, leaf in draft.leaves.items()}
+def plainer_values(graph: EditableGraph) -> Iterator[EditableGraph]:
+    options = {name: list(_plain_values(leaf)) for name, leaf in graph.leaves.items()}
     plainer: dict[str, list[Leaf]] = {}
     for name, leaves in options.items():
-        same = [np.array_equal(leaf.data, draft.leaves[name].data, True) for leaf in leaves]
+        same = [np.array_equal(leaf.data, graph.leaves[name].data, True) for leaf in leaves]
         plainer[name] = leaves[: [*same, True].index(True)]
     for rank in range(max(map(len, plainer.values()), default=0)):
         together = {name: leaves[rank] for name, leaves in plainer.items() if leaves[rank:]}
-        yield draft.with_leaves(together)
+        yield graph.with_leaves(together)
         for name in together if len(together) > 1 else ():
-            yield draft.with_leaves({name: together[name]})
+            yield graph.with_leaves({name: together[name]})

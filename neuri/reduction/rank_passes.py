@@ -1,4 +1,4 @@
-"""Taking an axis out of a draft's tensors, and out of the attributes that count axes."""
+"""The pass that removes an axis from tensors and their nodes' attributes."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -35,33 +35,33 @@ def _attributes(op: Op, attrs: Attrs, axis: int, rank: int) -> Attrs:
 
 
 def _for_rank(op: Op, rank: int) -> Op:
-    """Conv2d for Conv3d, say."""
+    """Return the record of the same type that takes this rank, such as Conv2d for Conv3d."""
     siblings = (other for other in CATALOGUE.values() if other.kind == op.kind)
     return op if rank in op.ranks else next((o for o in siblings if rank in o.ranks), op)
 
 
-def _without_axis(draft: EditableGraph, axis: int, least_rank: int) -> EditableGraph:
-    """In every tensor of at least that rank. The axis counts from the end if it is negative."""
+def _without_axis(graph: EditableGraph, axis: int, least_rank: int) -> EditableGraph:
+    """Remove `axis`, which may be negative, from every tensor of at least `least_rank`."""
     leaves = {
         name: leaf.holding(leaf.data.take(0, axis))
-        for name, leaf in draft.leaves.items()
+        for name, leaf in graph.leaves.items()
         if leaf.data.ndim >= least_rank
     }
     steps = []
-    for step, call in draft.calls():
+    for step, call in graph.calls():
         rank = call.x.rank
         if rank >= least_rank:
             attrs = _attributes(step.op, step.attrs, axis % rank, rank)
             step = step._replace(op=_for_rank(step.op, rank - 1), attrs=attrs)
         steps.append(step)
-    return replace(draft.with_leaves(leaves), steps=tuple(steps))
+    return replace(graph.with_leaves(leaves), steps=tuple(steps))
 
 
-def lower_ranks(draft: EditableGraph) -> Iterator[EditableGraph]:
-    top = max((leaf.data.ndim for leaf in draft.leaves.values()), default=0)
+def lower_ranks(graph: EditableGraph) -> Iterator[EditableGraph]:
+    top = max((leaf.data.ndim for leaf in graph.leaves.values()), default=0)
     for axis in range(-top, 0):
-        yield _without_axis(draft, axis, -axis)
-        yield _without_axis(draft, axis, top)
-    for name, leaf in draft.leaves.items():
-        if leaf.data.ndim and len(draft.leaves) > 1:
-            yield draft.with_leaves({name: leaf.holding(leaf.data[0])})
+        yield _without_axis(graph, axis, -axis)
+        yield _without_axis(graph, axis, top)
+    for name, leaf in graph.leaves.items():
+        if leaf.data.ndim and len(graph.leaves) > 1:
+            yield graph.with_leaves({name: leaf.holding(leaf.data[0])})

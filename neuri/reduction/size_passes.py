@@ -1,4 +1,4 @@
-"""Smaller dimensions for a draft, with z3 keeping them consistent."""
+"""The pass that shrinks dimensions, with z3 keeping them consistent."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -23,13 +23,13 @@ def _resized(leaf: Leaf, shape: tuple[int, ...]) -> Leaf:
     return leaf.holding(data)
 
 
-def _sketch(draft: EditableGraph) -> ShapeGraph:
-    return ShapeGraph({name: leaf.type for name, leaf in draft.leaves.items()}, draft.steps)
+def _shape_graph(graph: EditableGraph) -> ShapeGraph:
+    return ShapeGraph({name: leaf.type for name, leaf in graph.leaves.items()}, graph.steps)
 
 
-def _following(draft: EditableGraph, sketch: ShapeGraph) -> EditableGraph:
-    leaves = {n: _resized(draft.leaves[n], tensor.shape) for n, tensor in sketch.leaves.items()}
-    return replace(draft, leaves=leaves, steps=sketch.steps)
+def _with_shapes(graph: EditableGraph, shapes: ShapeGraph) -> EditableGraph:
+    leaves = {n: _resized(graph.leaves[n], tensor.shape) for n, tensor in shapes.leaves.items()}
+    return replace(graph, leaves=leaves, steps=shapes.steps)
 
 
 class Sizes:
@@ -39,31 +39,31 @@ class Sizes:
         )
         space = Space(settings)
         self._draw = space.new_draw(0)
-        self._kept = Solver(space, self._draw)
+        self._shared_solver = Solver(space, self._draw)
 
-    def _solver(self, draft: EditableGraph) -> Solver:
-        self._draw.opset = draft.opset
-        return self._kept
+    def _solver(self, graph: EditableGraph) -> Solver:
+        self._draw.opset = graph.opset
+        return self._shared_solver
 
-    def refitted(self, draft: EditableGraph) -> EditableGraph | None:
-        """After an edit that changed a shape, the leaves further on may need other sizes."""
-        draft = draft.pruned()
-        sketch = self._solver(draft).repair(_sketch(draft))
-        return sketch and _following(draft, sketch)
+    def refitted(self, graph: EditableGraph) -> EditableGraph | None:
+        """Resize the leaves so that the graph is valid again after an edit changed a shape."""
+        graph = graph.pruned()
+        shapes = self._solver(graph).repair(_shape_graph(graph))
+        return shapes and _with_shapes(graph, shapes)
 
-    def smaller(self, draft: EditableGraph) -> Iterator[EditableGraph]:
-        """All sizes at once, then each alone. Two is as small as keeps most faults visible."""
-        sketch, solver = _sketch(draft), self._solver(draft)
-        sizes = solver.sizes(sketch)
-        wishes: list[tuple[list[int], int | None]] = [
+    def smaller(self, graph: EditableGraph) -> Iterator[EditableGraph]:
+        """Shrink all sizes at once, then each alone. Most faults still show at 2, but no lower."""
+        shapes, solver = _shape_graph(graph), self._solver(graph)
+        sizes = solver.sizes(shapes)
+        targets: list[tuple[list[int], int | None]] = [
             ([min(size, most) for size in sizes], None) for most in (2, 3, 8)
         ]
         for at in sorted(range(len(sizes)), key=lambda at: -sizes[at]):
             size = sizes[at]
             # A fault in vector code needs a whole vector, and perhaps a tail.
             lower = {1, 2, 17, 33, 65, size // 2} if size > 2 else {size - 1}
-            for wish in sorted(wish for wish in lower if 0 <= wish < size):
-                wishes.append(([*sizes[:at], wish, *sizes[at + 1 :]], at))
-        for wished, firm in wishes:
-            if wished != sizes and (shrunk := solver.shrink(sketch, wished, firm)):
-                yield _following(draft, shrunk)
+            for target in sorted(target for target in lower if 0 <= target < size):
+                targets.append(([*sizes[:at], target, *sizes[at + 1 :]], at))
+        for wanted, firm in targets:
+            if wanted != sizes and (shrunk := solver.shrink(shapes, wanted, firm)):
+                yield _with_shapes(graph, shrunk)

@@ -14,24 +14,24 @@ from neuri.oracles.verdict import Verdict
 from tests.helpers import examined
 from tests.ops.test_records import samples
 
-SPELT = [(op, framework) for op in CATALOGUE.values() for framework in op.lowerings]
-IN_TORCH = [op for op, framework in SPELT if framework == "torch"]
+LOWERED = [(op, framework) for op in CATALOGUE.values() for framework in op.lowerings]
+IN_TORCH = [op for op, framework in LOWERED if framework == "torch"]
 
 
 def some(op, dtypes, each, framework):
-    """PyTorch traces each branch and loop body, even in eager mode, which takes a second."""
+    """Return samples, but few of If and Loop: even eager PyTorch takes a second to trace each."""
     found = samples(op, dtypes, each, framework)
     is_slow = framework == "torch" and op.onnx in ("If", "Loop")
     return islice(found, 0, None, 7 * each) if is_slow else found
 
 
 @pytest.mark.parametrize(("framework", "share"), [("torch", 0.9), ("tensorflow", 0.8)])
-def test_most_of_the_catalogue_is_spelt(framework, share):
-    assert sum(name == framework for _, name in SPELT) >= share * len(CATALOGUE)
+def test_most_of_the_catalogue_has_a_lowering(framework, share):
+    assert sum(name == framework for _, name in LOWERED) >= share * len(CATALOGUE)
 
 
-@pytest.mark.parametrize(("op", "framework"), SPELT, ids=[f"{op.name}-{f}" for op, f in SPELT])
-def test_spelling_agrees_with_the_reference(op, framework):
+@pytest.mark.parametrize(("op", "framework"), LOWERED, ids=[f"{op.name}-{f}" for op, f in LOWERED])
+def test_lowering_agrees_with_the_reference(op, framework):
     dtypes = set()
     for case, _, call, _ in some(op, None, 3, framework):
         in_place = replace(case.graph, idioms={case.graph.outputs[0]: Idiom.IN_PLACE})

@@ -62,12 +62,12 @@ def test_three_implementations_agree(op):
         ("y = Max(a, b)", [np.nan, np.inf, 2], Verdict.PASS),
         ("y = Max(a, b)", [1, np.inf, 2], Verdict.MISMATCH),
         ("t = Neg(a) y = Add(t, b)", [np.nan, np.inf, -2], Verdict.MISMATCH),
-        # The sign of a zero is open, and so is that of an infinity divided by it.
+        # The sign of a zero is undetermined, and so is that of an infinity divided by it.
         ("z = Sub(b, b) y = Div(a, z)", [np.nan, -np.inf, 7], Verdict.PASS),
         ("y = CumSum(a, zero)", [0, 0, 0], Verdict.PASS),
     ],
 )
-def test_what_is_settled_is_judged(node, answer, verdict):
+def test_defined_result_is_judged(node, answer, verdict):
     text = f"(float[3] a, float[3] b) => (float[3] y) <int64 zero = {{0}}> {{ {node} }}"
     case = case_of(text, a=[np.nan, np.inf, 2], b=[1, 1, 0])
     assert judge({"y": np.float32(answer)}, case.graph, evaluate(case)).verdict is verdict
@@ -86,7 +86,7 @@ def test_what_is_settled_is_judged(node, answer, verdict):
         ("s = Sigmoid(a) y = Pow(s, b)", 1, np.nan, True),
     ],
 )
-def test_power_is_judged_only_where_nothing_tips_it(nodes, base, exponent, is_judged):
+def test_power_is_judged_only_where_rounding_cannot_make_it_jump(nodes, base, exponent, is_judged):
     text = f"(float[8] a, float b) => (float[8] y) {{ {nodes} }}"
     values = evaluate(case := case_of(text, a=[base] * 8, b=exponent))
     assert values["y"].judged().all() == is_judged

@@ -82,21 +82,21 @@ def test_models_are_valid_and_onnxruntime_stays_inside_the_intervals(op):
 def test_interval_holds_the_result_for_any_operands_within_theirs(op, unknown_share):
     rng, checked = np.random.default_rng(0), 0
     for _, values, call, names in samples(op, [F32], format_name="onnx" if op.onnx else "torch"):
-        blurred, moved = [], []
+        widened, moved = [], []
         for value in [name and values[name] for name in names]:
             if value is None or not value.dtype.is_float:
-                blurred.append(value), moved.append(value)
+                widened.append(value), moved.append(value)
                 continue
             radius = rng.choice([1e-4, 1e-2, 0.2]) * rng.random(value.ref.shape)
             known = rng.random(value.ref.shape) >= unknown_share
             bound = BoundedValue(value.dtype, value.ref, value.ref - radius, value.ref + radius)
-            blurred.append(bound.only_where(np.asarray(known)))
+            widened.append(bound.only_where(np.asarray(known)))
             radius = np.where(known, radius, 5)
             step = rng.choice([-1, -0.4, 0.3, 1], value.ref.shape)
             moved.append(BoundedValue.exactly(value.dtype, value.ref + radius * step))
         try:
             with np.errstate(all="ignore"):
-                pairs = zip(call.evaluate(blurred), call.evaluate(moved), strict=True)
+                pairs = zip(call.evaluate(widened), call.evaluate(moved), strict=True)
         except Undefined:
             continue
         for bound, result in pairs:

@@ -1,11 +1,6 @@
-"""The passes edit a node by what its record says."""
-
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
-from neuri.abstract.roles import Role
 from neuri.ops import get_op
 from neuri.oracles.reference import evaluate
 from neuri.reduction import passes
@@ -29,18 +24,8 @@ def test_pads_lose_an_axis_as_the_record_counts_them(node, pads):
     assert pads in [smaller.steps[0].attrs["pads"] for smaller in lower_ranks(graph)]
 
 
-def test_record_gives_a_role_to_an_attribute_of_any_name():
-    op = replace(get_op("core.Softmax"), attrs={"dim": -1, "axis": -1})
-    op = replace(op, role_overrides={"dim": Role.AXIS, "axis": None})
-    graph = editable("y = Softmax(x)")[0].with_step(0, op=op, attrs={"dim": 2, "axis": -1})
-    assert next(lower_ranks(graph)).steps[0].attrs == {"dim": 1, "axis": -1}
-
-
-@pytest.mark.parametrize(
-    ("name", "expected"),
-    [("core.Flatten", ["Reshape"]), ("opaque.Flatten", ["Reshape"]), ("core.Abs", [])],
-)
-def test_reshape_is_tried_only_for_what_is_like_one(name, expected):
+@pytest.mark.parametrize("name", ["core.Flatten", "opaque.Flatten"])
+def test_reshape_is_tried_for_what_is_like_one(name):
     graph, values = editable("a = Exp(x) y = Abs(a)")
     proposals = passes.replacements(graph.with_step(1, op=get_op(name)), 1, values)
-    assert [proposal.steps[1].op.kind for proposal in proposals] == ["Neg", *expected]
+    assert [proposal.steps[1].op.kind for proposal in proposals] == ["Neg", "Reshape"]

@@ -55,7 +55,7 @@ def test_nodes_in_between_are_bypassed():
     assert kinds(reduced(CHAIN, has_fault)[0]) == ("Exp", "Sin")
 
 
-def test_node_of_any_kind_is_a_bystander():
+def test_node_of_any_kind_is_a_wildcard():
     small, wildcards = reduced(CHAIN, lambda graph: feeds(graph, "Tanh", ""))
     assert (kinds(small), wildcards) == (("Tanh", "Neg"), {1})
 
@@ -75,7 +75,7 @@ def test_indices_follow_the_axis_that_shrinks():
     assert small.inputs["x0"].size == 1
 
 
-def test_any_view_of_a_later_write_is_a_bystander():
+def test_any_view_of_a_later_write_is_a_wildcard():
     text = "(float[2,3] x) => (float[3,2] y) { a = Neg(x) b = Transpose(a) y = Exp(b) }"
     graph, inputs = case_of(text, x=np.ones((2, 3)))
     case = Case(replace(graph, idioms={"a": Idiom.IN_PLACE, "b": Idiom.EARLY}), inputs)
