@@ -71,13 +71,13 @@ class Editor:
         """An ONNX file, a Graph's JSON or YAML, or a folder of neuri's."""
         keys = InputKeys("auto", None, seed, {})
         try:
-            subject = load_model(open_model(Path(path)), keys, _no_compiler, _no_compiler)
+            model = load_model(open_model(Path(path)), keys, _no_compiler, _no_compiler)
         except UsageError as error:
             raise EditError(str(error)) from error
-        if subject.case is None or subject.values is None:
-            raise EditError(f"{path} cannot be edited, since {subject.obstacle}")
+        if model.case is None or model.values is None:
+            raise EditError(f"{path} cannot be edited, since {model.obstacle}")
         editor = cls()
-        editor._case, editor._values = subject.case, subject.values
+        editor._case, editor._values = model.case, model.values
         return editor
 
     @property

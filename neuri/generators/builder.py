@@ -48,9 +48,9 @@ class Builder:
     """Use it with NumPy's warnings off."""
 
     def __init__(
-        self, space: Space, draw: Draw, rng: np.random.Generator, policy: SwarmConfig
+        self, space: Space, draw: Draw, rng: np.random.Generator, swarm: SwarmConfig
     ) -> None:
-        self.policy = policy
+        self.policy = swarm
         self.space = space
         self.draw = draw
         self.rng = rng
@@ -62,7 +62,7 @@ class Builder:
         self._pinned: Arrays = {}
         self._results: list[str] = []
         # Results that no node consumes yet.
-        self.loose: list[str] = []
+        self.unconsumed: list[str] = []
         self._spent = 0
         # Results that must be outputs, though a node reads them.
         self.exposed: list[str] = []
@@ -78,23 +78,23 @@ class Builder:
         call: Call,
         operands: Sequence[str | None],
         as_input: int | None = None,
-        picky: bool = True,
+        strict: bool = True,
         given: Given = _FREE,
     ) -> str | None:
         """Add an allowed call as a node, or leave the graph as it is and say why not.
 
         An operand with a type and no name becomes a new input or constant, and an input for
-        certain at position `as_input`. Unless `picky`, dull or loose results are accepted.
+        certain at position `as_input`. Unless `strict`, dull or unconsumed results are accepted.
         """
         op, draw, space = call.op, self.draw, self.space
         cost = extra_cost(call)
         if self._spent + cost > space.budget:
             return "the graph's cost budget, which grows with mgen.max_elem_per_tensor"
         if (
-            picky
+            strict
             and operands
-            and (primary_input := operands[op.primary_input])
-            and not self._in_domain(call, primary_input)
+            and (primary := operands[op.primary_input])
+            and not self._in_domain(call, primary)
         ):
             return _OUT_OF_DOMAIN
 
@@ -123,11 +123,11 @@ class Builder:
         except Undefined:
             return _OUT_OF_DOMAIN
         # A motif needs its node, and at a type's limits most results are alike.
-        dull_refused = 0.95 if given is _FREE and self.policy.values is Values.PLAIN else 0.0
-        for result in results if picky else ():
+        constant_refused = 0.95 if given is _FREE and self.policy.values is Values.PLAIN else 0.0
+        for result in results if strict else ():
             if reason := reject_reason(result):
                 is_main = result is results[0] and not op.is_source
-                if reason is not CONSTANT or draw.chance(dull_refused * is_main):
+                if reason is not CONSTANT or draw.chance(constant_refused * is_main):
                     return reason
 
         names = list(operands)
@@ -180,7 +180,7 @@ class Builder:
             and param.since <= call.opset
             and not space.frameworks
             and draw.chance(self.policy.param_share)
-            and space.may_be_input(_param_type(param, call.attrs[param.name]))
+            and space.may_be_input(_static_type(param, call.attrs[param.name]))
         ] + list(given.wired)
         is_input = {}
         for index, (tensor, name) in enumerate(zip(call.inputs, operands, strict=True)):
@@ -218,7 +218,7 @@ class Builder:
         def define(param: StaticOperand, value: Any) -> str:
             data = np.array(value, param.dtype.numpy)
             name = wired.get(param.name) or self._leaf(
-                _param_type(param, value), data, param.name in run_time
+                _static_type(param, value), data, param.name in run_time
             )
             if param.name in run_time and name not in self.constants:
                 self._pinned[name] = data
@@ -230,11 +230,11 @@ class Builder:
         self.nodes.append(node := unbind(call, names, outputs, define))
         self._results += outputs
         read = node.inputs
-        self.loose = [name for name in self.loose if name not in read]
-        self.loose += outputs
+        self.unconsumed = [name for name in self.unconsumed if name not in read]
+        self.unconsumed += outputs
 
     def finish(self) -> Generated:
-        needed, share = {*self.loose, *self.exposed}, self.policy.exposed_share
+        needed, share = {*self.unconsumed, *self.exposed}, self.policy.exposed_share
         outputs = [name for name in self._results if name in needed or self.draw.chance(share)]
         graph = Graph(
             inputs=tuple(self._inputs),
@@ -248,5 +248,5 @@ class Builder:
         return Generated(Case(graph, self._inputs), self.values)
 
 
-def _param_type(param: StaticOperand, value: Any) -> TensorType:
+def _static_type(param: StaticOperand, value: Any) -> TensorType:
     return TensorType(param.dtype, (len(value),) if isinstance(value, tuple) else ())

@@ -6,12 +6,12 @@ from neuri.abstract.dtypes import DType
 from neuri.abstract.op import Call, Op
 from neuri.generators.builder import Builder, Generated
 from neuri.generators.context import GenContext
-from neuri.generators.motifs.interpreter import splice_motif
+from neuri.generators.motifs.interpreter import instantiate_motif
 from neuri.generators.space import ChoiceTable
 
 _TRIES_PER_NODE = 120
 # After so many failures a dull result is better than no node.
-_PICKY_TRIES = 90
+_STRICT_TRIES = 90
 _SHARED_SHARE = 0.45
 # Looking further back would make a node's cost grow with the graph.
 _RECENT = 12
@@ -20,19 +20,21 @@ _MOTIF_SHARE = 0.3
 
 
 class _Growth:
-    def __init__(self, search: GenContext) -> None:
-        self.search = search
-        self.builder: Builder = search.new_builder()
+    def __init__(self, context: GenContext) -> None:
+        self.context = context
+        self.builder: Builder = context.new_builder()
         # A patched operator that the tensors at hand could not satisfy.
         self.stranded: Op | None = None
         self._tensors: list[str] = []
         self._by_dtype: dict[DType, list[str]] = {}
         self.motifs: list[tuple[str, str]] = []
 
-    def splice(self) -> bool:
-        """Add a motif on the newest loose result, or begin the graph with one."""
-        search, before = self.search, self.builder
-        found = splice_motif(search, before, search.space.settings.max_nodes - len(before.nodes))
+    def add_motif(self) -> bool:
+        """Add a motif on the newest unconsumed result, or begin the graph with one."""
+        context, before = self.context, self.builder
+        found = instantiate_motif(
+            context, before, context.space.settings.max_nodes - len(before.nodes)
+        )
         if found:
             self.builder, label = found
             self.motifs.append(label)
@@ -44,17 +46,17 @@ class _Growth:
             self._tensors.append(name)
             self._by_dtype.setdefault(self.builder.types[name].dtype, []).append(name)
 
-    def _operator(self, menu: ChoiceTable, fits: Callable[[Op], bool]) -> Op:
-        draw, favourites = self.search.draw, self.search.policy.favourites
+    def _operator(self, table: ChoiceTable, fits: Callable[[Op], bool]) -> Op:
+        draw, favourites = self.context.draw, self.context.policy.favourites
         if favourites and draw.chance(0.5) and fits(op := draw.pick(favourites)):
             return op
-        return menu.pick(draw)
+        return table.pick(draw)
 
     def start(self, first: Op | None) -> bool:
-        search = self.search
+        context = self.context
         for attempt in range(_TRIES_PER_NODE):
-            op = first if first and attempt < 10 else self._operator(search.space.menu, bool)
-            if proposal := search.propose_first(op):
+            op = first if first and attempt < 10 else self._operator(context.space.menu, bool)
+            if proposal := context.propose_first(op):
                 call, positions = proposal
                 if self._place(
                     call, [None] * len(call.inputs), min(positions, default=None), attempt
@@ -63,33 +65,33 @@ class _Growth:
         return False
 
     def extend(self) -> bool:
-        search, types = self.search, self.builder.types
+        context, types = self.context, self.builder.types
         for attempt in range(_TRIES_PER_NODE):
             anchor = self._anchor(attempt)
-            menu = search.space.menu_for(types[anchor], search.draw.opset)
-            if not menu.ops:
+            table = context.space.menu_for(types[anchor], context.draw.opset)
+            if not table.ops:
                 continue
-            op = self._operator(menu, menu.ops.__contains__)
-            if proposal := search.propose(op, types[anchor]):
+            op = self._operator(table, table.ops.__contains__)
+            if proposal := context.propose(op, types[anchor]):
                 call, operands = self._wire(*proposal, anchor)
                 if self._place(call, operands, None, attempt):
                     return True
-            elif op.name in search.space.patches:
+            elif op.name in context.space.patches:
                 self.stranded = op
         return False
 
     def _anchor(self, attempt: int) -> str:
         """Mostly a result that nothing uses yet, since optimisers work on chains."""
-        draw, builder = self.search.draw, self.builder
+        draw, builder = self.context.draw, self.builder
         if draw.chance(0.8 if attempt < 8 else 0.3):
-            return builder.loose[-1] if draw.chance(0.7) else draw.pick(builder.loose)
+            return builder.unconsumed[-1] if draw.chance(0.7) else draw.pick(builder.unconsumed)
         name = draw.pick(self._tensors)
         # A few nodes on constants alone exercise constant folding.
         return draw.pick(self._tensors) if name in builder.constants else name
 
     def _wire(self, call: Call, positions: list[int], anchor: str) -> tuple[Call, list[str | None]]:
         """Connect the anchor, and some of the other operands to tensors that exist."""
-        draw, types, op = self.search.draw, self.builder.types, call.op
+        draw, types, op = self.context.draw, self.builder.types, call.op
         operands: list[str | None] = []
         for index, tensor in enumerate(call.inputs):
             name = anchor if index in positions else None
@@ -117,7 +119,7 @@ class _Growth:
         changed = Call(call.op, call.attrs, inputs, call.opset)
         return (
             None
-            if self.search.space.rejection_reason(changed, self.search.policy.has_empty)
+            if self.context.space.rejection_reason(changed, self.context.policy.has_empty)
             else changed
         )
 
@@ -125,23 +127,25 @@ class _Growth:
         self, call: Call, operands: list[str | None], as_input: int | None, attempt: int
     ) -> bool:
         builder = self.builder
-        if refusal := builder.place(call, operands, as_input, picky=attempt < _PICKY_TRIES):
-            self.search.refusals[refusal] += 1
+        if refusal := builder.place(call, operands, as_input, strict=attempt < _STRICT_TRIES):
+            self.context.refusals[refusal] += 1
             return False
         names = dict.fromkeys((*builder.nodes[-1].inputs, *builder.nodes[-1].outputs))
         self._register([n for n in names if n and n not in operands and n in builder.values])
         return True
 
 
-def grow(search: GenContext, first: Op | None = None) -> Generated | None:
-    growth, draw = _Growth(search), search.draw
-    share = _MOTIF_SHARE * search.policy.has_motifs
-    opens = share and not first and draw.chance(0.9 if search.space.settings.model_motifs else 0.5)
-    if not ((opens and growth.splice()) or growth.start(first)):
+def grow(context: GenContext, first: Op | None = None) -> Generated | None:
+    growth, draw = _Growth(context), context.draw
+    share = _MOTIF_SHARE * context.policy.has_motifs
+    opens = share and not first and draw.chance(0.9 if context.space.settings.model_motifs else 0.5)
+    if not ((opens and growth.add_motif()) or growth.start(first)):
         return None
-    while room := search.space.settings.max_nodes - len(growth.builder.nodes):
+    while room := context.space.settings.max_nodes - len(growth.builder.nodes):
         # The last place would always go to the few motifs of one node.
-        if not ((share and room > 1 and draw.chance(share) and growth.splice()) or growth.extend()):
+        if not (
+            (share and room > 1 and draw.chance(share) and growth.add_motif()) or growth.extend()
+        ):
             return None
     stranded = growth.stranded
     if (
@@ -150,5 +154,5 @@ def grow(search: GenContext, first: Op | None = None) -> Generated | None:
         and all(node.op != stranded.name for node in growth.builder.nodes)
     ):
         # As the first node it can have its input's shape chosen to suit the patch.
-        return grow(search, stranded)
+        return grow(context, stranded)
     return growth.builder.finish()._replace(motifs=tuple(growth.motifs))

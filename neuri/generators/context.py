@@ -98,10 +98,8 @@ class GenContext:
         leaves = {name: tensor for name, tensor in zip(names, call.inputs, strict=True) if name}
         results = {f"result{index}": tensor.rank for index, tensor in enumerate(call.outputs)}
         step = Step(call.op, call.attrs, tuple(names), results)
-        sketch = self.solver.repair(
-            ShapeGraph(leaves, (step,), frozenset(() if resize else ("x",)))
-        )
-        return sketch and (sketch.steps[0].call(sketch.leaves, call.opset), positions)
+        graph = self.solver.repair(ShapeGraph(leaves, (step,), frozenset(() if resize else ("x",))))
+        return graph and (graph.steps[0].call(graph.leaves, call.opset), positions)
 
     def propose_first(self, op: Op) -> tuple[Call, list[int]] | None:
         return self.propose(op, self.space.first_operand(op, self.draw), resize=True)

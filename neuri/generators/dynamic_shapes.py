@@ -19,7 +19,7 @@ from neuri.oracles.reference import at_sizes_of
 _OTHER_SIZES, _TRIES = 2, 5
 
 
-def _sketch(graph: Graph) -> ShapeGraph:
+def _shape_graph(graph: Graph) -> ShapeGraph:
     """Only the inputs' dimensions are free, and the StaticOperands that are computed from them."""
     steps, known = [], graph.constants | graph.pinned
     for node in graph.nodes:
@@ -33,53 +33,53 @@ def _sketch(graph: Graph) -> ShapeGraph:
     return ShapeGraph(leaves, tuple(steps), frozenset(known))
 
 
-def _moved_together(sketch: ShapeGraph, old: int, new: int) -> ShapeGraph:
+def _moved_together(shapes: ShapeGraph, old: int, new: int) -> ShapeGraph:
     """The usual answer: every open dimension of that size follows."""
 
     def moved(tensor: TensorType) -> TensorType:
         return tensor.with_shape([new if dim == old else dim for dim in tensor.shape])
 
-    return sketch._replace(
-        leaves={name: t if name in sketch.fixed else moved(t) for name, t in sketch.leaves.items()}
+    return shapes._replace(
+        leaves={name: t if name in shapes.fixed else moved(t) for name, t in shapes.leaves.items()}
     )
 
 
-def _resized(search: GenContext, graph: Graph) -> Iterator[ShapeGraph]:
-    sketch, draw = _sketch(graph), search.draw
+def _resized(context: GenContext, graph: Graph) -> Iterator[ShapeGraph]:
+    shapes, draw = _shape_graph(graph), context.draw
     axes = [
-        (n, a) for n, t in sketch.leaves.items() if n not in sketch.fixed for a in range(t.rank)
+        (n, a) for n, t in shapes.leaves.items() if n not in shapes.fixed for a in range(t.rank)
     ]
     # z3 costs as much as several tests on a quick compiler, so a campaign asks it for only some.
-    may_solve = draw.chance(4 * search.space.settings.dynamic_share)
+    may_solve = draw.chance(4 * context.space.settings.dynamic_share)
     for _ in range(_TRIES if axes else 0):
         name, axis = draw.pick(axes)
-        old = sketch.leaves[name].shape[axis]
+        old = shapes.leaves[name].shape[axis]
         if (new := draw.pick((1, draw.dim(), draw.dim(), old + 1, 2 * old))) == old:
             continue
-        match_offline = _moved_together(sketch, old, new)
-        if not isinstance(match_offline.check(search.space, graph.opset), str):
-            yield match_offline
-        elif may_solve and (solved := search.solver.move(sketch, name, axis, new)):
+        moved = _moved_together(shapes, old, new)
+        if not isinstance(moved.check(context.space, graph.opset), str):
+            yield moved
+        elif may_solve and (solved := context.solver.move(shapes, name, axis, new)):
             yield solved
         else:
             # A graph that z3 cannot move once is mostly held by its constants.
             may_solve = False
 
 
-def _filled(search: GenContext, case: Case, sketch: ShapeGraph) -> Generated | None:
+def _filled(context: GenContext, case: Case, shapes: ShapeGraph) -> Generated | None:
     graph, inputs = case.graph, dict(case.inputs)
-    types = sketch.check(search.space, graph.opset)
+    types = shapes.check(context.space, graph.opset)
     assert not isinstance(types, str)
     try:
         domains = domains_of(replace(graph, types={**graph.types, **types}))
     except InvalidGraph:
         # A computed StaticOperand is known only once the graph is evaluated.
         domains = domains_of(graph)
-    for name in [n for n in inputs if n in sketch.leaves and n not in sketch.fixed]:
-        inputs[name] = random_array(types[name], domains.get(name), search.draw, search.rng)
+    for name in [n for n in inputs if n in shapes.leaves and n not in shapes.fixed]:
+        inputs[name] = random_array(types[name], domains.get(name), context.draw, context.rng)
     try:
-        # The sketch has not seen what the computed StaticOperands now ask for.
-        resized, values = at_sizes_of(graph, inputs, search.space.max_size)
+        # The shapes has not seen what the computed StaticOperands now ask for.
+        resized, values = at_sizes_of(graph, inputs, context.space.max_size)
     except (InvalidGraph, Undefined):
         return None
     same_ranks = all(
@@ -91,21 +91,21 @@ def _filled(search: GenContext, case: Case, sketch: ShapeGraph) -> Generated | N
     return Generated(resized, values) if same_ranks and is_judged else None
 
 
-def with_open_dimensions(search: GenContext, generated: Generated) -> Generated:
+def with_open_dimensions(context: GenContext, generated: Generated) -> Generated:
     """Dimensions that change alike share a name. If none can change, it stays as it is."""
     tests = [generated]
-    for sketch in _resized(search, generated.case.graph):
-        tests += filter(None, [_filled(search, generated.case, sketch)])
+    for shapes in _resized(context, generated.case.graph):
+        tests += filter(None, [_filled(context, generated.case, shapes)])
         if len(tests) > _OTHER_SIZES:
             break
     labels: dict[tuple[int, ...], str] = {}
     dynamic = {}
     for name in generated.case.graph.types:
-        courses = list(zip(*[test.case.graph.types[name].shape for test in tests], strict=True))
-        if any(len(set(sizes)) > 1 for sizes in courses):
+        axes = list(zip(*[test.case.graph.types[name].shape for test in tests], strict=True))
+        if any(len(set(sizes)) > 1 for sizes in axes):
             dynamic[name] = tuple(
                 labels.setdefault(sizes, f"N{len(labels)}") if len(set(sizes)) > 1 else None
-                for sizes in courses
+                for sizes in axes
             )
     first, *others = (
         Generated(Case(replace(case.graph, dynamic=dynamic), case.inputs), values)

@@ -21,9 +21,9 @@ def node_features(node: Node, graph: Graph) -> frozenset[str]:
         if op.attrs.get(name) is None or value != op.attrs[name]
     }
     defaults = {f"{name}={value}" for name, value in op.attrs.items()}
-    marks = (usage_of(op, node, graph).traits - defaults) | changed
+    found = (usage_of(op, node, graph).traits - defaults) | changed
     is_open = graph.is_dynamic and not graph.dynamic.keys().isdisjoint(node.inputs)
-    return marks | {"dynamic"} if is_open else marks
+    return found | {"dynamic"} if is_open else found
 
 
 def features(generated: Generated) -> tuple[str, ...]:

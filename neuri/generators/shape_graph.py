@@ -38,8 +38,8 @@ class ShapeGraph(NamedTuple):
         types = dict(self.leaves)
         for step in self.steps:
             call = step.call(types, opset)
-            if rejection_reason := space.rejection_reason(call, self.has_empty):
-                return rejection_reason
+            if reason := space.rejection_reason(call, self.has_empty):
+                return reason
             if not step.keeps_ranks(call):
                 return OWN_RULES
             types.update(zip(step.results, call.outputs, strict=True))

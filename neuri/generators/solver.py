@@ -1,4 +1,4 @@
-"""Having z3 change a sketch's sizes, as few as it can, until every constraint holds."""
+"""Having z3 change a graph's sizes, as few as it can, until every constraint holds."""
 
 from functools import cached_property
 from typing import Any
@@ -18,7 +18,7 @@ _ROUNDS = 40
 
 
 class _Problem:
-    """A sketch with a variable for each size, and its constraints as SMT-LIB text."""
+    """A graph with a variable for each size, and its constraints as SMT-LIB text."""
 
     def __init__(self, space: Space, opset: int) -> None:
         self._space = space
@@ -72,13 +72,13 @@ class _Problem:
         patches = self._space.patches.get(call.op.name, ())
         return all(self._require(item) for patch in patches for item in patch.conditions(call))
 
-    def lift(self, sketch: ShapeGraph) -> ShapeGraph | None:
+    def lift(self, graph: ShapeGraph) -> ShapeGraph | None:
         leaves = {
-            name: tensor if name in sketch.fixed else tensor.with_shape(self._free(tensor.shape, 1))
-            for name, tensor in sketch.leaves.items()
+            name: tensor if name in graph.fixed else tensor.with_shape(self._free(tensor.shape, 1))
+            for name, tensor in graph.leaves.items()
         }
-        types, steps, least = dict(leaves), [], int(not sketch.has_empty)
-        for step in sketch.steps:
+        types, steps, least = dict(leaves), [], int(not graph.has_empty)
+        for step in graph.steps:
             steps.append(step._replace(attrs=self._attrs(step)))
             call = steps[-1].call(types, self._opset)
             if not (self._constrain(call) and step.keeps_ranks(call)):
@@ -88,12 +88,12 @@ class _Problem:
         sizes = {smt(tensor.size): tensor.size for tensor in types.values()}
         if not all(self._require(size <= self._space.max_size) for size in sizes.values()):
             return None
-        return ShapeGraph(leaves, tuple(steps), sketch.fixed)
+        return ShapeGraph(leaves, tuple(steps), graph.fixed)
 
 
-def _settled(item: Any, answer: dict[str, int]) -> Any:
+def _substituted(item: Any, answer: dict[str, int]) -> Any:
     if type(item) is tuple:
-        return tuple([_settled(part, answer) for part in item])
+        return tuple([_substituted(part, answer) for part in item])
     return answer[item.text] if isinstance(item, Term) else item
 
 
@@ -108,31 +108,31 @@ class Solver:
     def _context(self) -> Any:
         return z3.Context()
 
-    def repair(self, sketch: ShapeGraph) -> ShapeGraph | None:
-        """Return the sketch with sizes that pass its check, or None if z3 finds none."""
+    def repair(self, graph: ShapeGraph) -> ShapeGraph | None:
+        """Return the graph with sizes that pass its check, or None if z3 finds none."""
         problem = _Problem(self._space, self._draw.opset)
-        lifted = problem.lift(sketch)
+        lifted = problem.lift(graph)
         return lifted and self._solved(problem, lifted)
 
-    def sizes(self, sketch: ShapeGraph) -> list[int]:
+    def sizes(self, graph: ShapeGraph) -> list[int]:
         """The dimensions and attributes that z3 may change."""
         problem = _Problem(self._space, self._draw.opset)
-        problem.lift(sketch)
+        problem.lift(graph)
         return list(problem.drawn.values())
 
-    def shrink(self, sketch: ShapeGraph, wishes: list[int], firm: int | None) -> ShapeGraph | None:
+    def shrink(self, graph: ShapeGraph, wishes: list[int], firm: int | None) -> ShapeGraph | None:
         """Move its `sizes` towards the wishes, none upwards, and number `firm` all the way."""
         problem = _Problem(self._space, self._draw.opset)
-        lifted = problem.lift(sketch)
+        lifted = problem.lift(graph)
         for at, (name, size) in enumerate(problem.drawn.items()):
             problem.lines.append(f"(assert (<= {name} {wishes[at] if at == firm else size}))")
         problem.drawn = dict(zip(problem.drawn, wishes, strict=True))
         return lifted and self._solved(problem, lifted)
 
-    def move(self, sketch: ShapeGraph, name: str, axis: int, size: int) -> ShapeGraph | None:
+    def move(self, graph: ShapeGraph, name: str, axis: int, size: int) -> ShapeGraph | None:
         """Give one dimension of a leaf another size, and as few others as must follow."""
         problem = _Problem(self._space, self._draw.opset)
-        if (lifted := problem.lift(sketch)) is None:
+        if (lifted := problem.lift(graph)) is None:
             return None
         dim = lifted.leaves[name].shape[axis]
         problem.lines.append(f"(assert (= {smt(dim)} {size}))")
@@ -143,11 +143,13 @@ class Solver:
         if (answer := self._solve(problem)) is None:
             return None
         leaves = {
-            name: TensorType(tensor.dtype, _settled(tensor.shape, answer))
+            name: TensorType(tensor.dtype, _substituted(tensor.shape, answer))
             for name, tensor in lifted.leaves.items()
         }
         steps = [
-            step._replace(attrs={key: _settled(item, answer) for key, item in step.attrs.items()})
+            step._replace(
+                attrs={key: _substituted(item, answer) for key, item in step.attrs.items()}
+            )
             for step in lifted.steps
         ]
         repaired = ShapeGraph(leaves, tuple(steps), lifted.fixed)

@@ -50,7 +50,7 @@ def _dims(draw: Draw, has_empty: bool) -> tuple[int, ...]:
 
 def draw_policy(space: Space, draw: Draw) -> SwarmConfig:
     """It sets the draw's opset and sizes too."""
-    settings, menu = space.settings, space.menu
+    settings = space.settings
     # The frameworks treat empty tensors and NaN in their own ways, and not in ONNX's.
     has_edges = settings.method == "concolic" and not space.frameworks
     has_empty = has_edges and draw.chance(0.03)
@@ -66,7 +66,7 @@ def draw_policy(space: Space, draw: Draw) -> SwarmConfig:
         unusual_share,
         param_share,
         draw.pick((0.0, 0.08, 0.2)),
-        tuple([menu.pick(draw) for _ in range(count)]),
+        tuple([space.menu.pick(draw) for _ in range(count)]),
         has_motifs=bool(settings.model_motifs) or (settings.motifs and draw.chance(0.5)),
         has_empty=has_empty,
     )

@@ -20,39 +20,39 @@ _SHARED_SHARE = 0.45
 
 
 class _Growth:
-    def __init__(self, search: GenContext, concrete_start: bool) -> None:
-        self._search = search
+    def __init__(self, context: GenContext, concrete_start: bool) -> None:
+        self._context = context
         self._concrete_start = concrete_start
         self._numbers = count()
-        self.sketch = ShapeGraph({}, ())
+        self.graph = ShapeGraph({}, ())
         self.types: dict[str, TensorType] = {}
         # Operands that must hold chosen values, so that nothing else may use or produce them.
         self._private: set[str] = set()
 
     def extend(self) -> bool:
-        search = self._search
+        context = self._context
         for _ in range(_TRIES_PER_NODE):
-            if not self.sketch.steps:
-                sketch = self._first()
+            if not self.graph.steps:
+                graph = self._first()
             else:
-                sketch = (
-                    self._backward() if search.draw.chance(_BACKWARD_SHARE) else self._forward()
+                graph = (
+                    self._backward() if context.draw.chance(_BACKWARD_SHARE) else self._forward()
                 )
-            if sketch is not None and self._adopt(sketch):
+            if graph is not None and self._adopt(graph):
                 return True
         return False
 
-    def _adopt(self, sketch: ShapeGraph) -> bool:
-        search = self._search
-        types = sketch.check(search.space, search.draw.opset)
+    def _adopt(self, graph: ShapeGraph) -> bool:
+        context = self._context
+        types = graph.check(context.space, context.draw.opset)
         if isinstance(types, str):
-            search.refusals[types] += 1
-            repaired = search.solver.repair(sketch)
+            context.refusals[types] += 1
+            repaired = context.solver.repair(graph)
             if repaired is None:
                 return False
-            sketch, types = repaired, repaired.check(search.space, search.draw.opset)
+            graph, types = repaired, repaired.check(context.space, context.draw.opset)
         assert not isinstance(types, str)
-        self.sketch, self.types = sketch, types
+        self.graph, self.types = graph, types
         return True
 
     def _step(
@@ -61,11 +61,11 @@ class _Growth:
         """Wire a call to the anchor, to tensors of the right rank in the pool, or to new leaves."""
         if proposal is None:
             return None
-        (call, positions), search = proposal, self._search
-        if search.space.lacks(Usage.of(call, ())):
-            search.refusals[NO_SUPPORT] += 1
+        (call, positions), context = proposal, self._context
+        if context.space.lacks(Usage.of(call, ())):
+            context.refusals[NO_SUPPORT] += 1
             return None
-        leaves = dict(self.sketch.leaves)
+        leaves = dict(self.graph.leaves)
         operands: list[str | None] = []
         for index, tensor in enumerate(call.inputs):
             name = anchor if index in positions else None
@@ -76,27 +76,27 @@ class _Growth:
                 share = (
                     0 if operand.domain else _SHARED_SHARE / (4 if operand.usually_constant else 1)
                 )
-                alike = [
+                matching = [
                     other
                     for other in pool
                     if self.types[other].dtype is tensor.dtype
                     and self.types[other].rank == tensor.rank
                     and other != anchor
                 ]
-                if alike and search.draw.chance(share):
-                    name = search.draw.pick(alike)
+                if matching and context.draw.chance(share):
+                    name = context.draw.pick(matching)
                 else:
                     name = f"t{next(self._numbers)}"
                     leaves[name] = tensor
-                    if operand.domain or not search.space.may_be_input(tensor):
+                    if operand.domain or not context.space.may_be_input(tensor):
                         self._private.add(name)
             operands.append(name)
         results = {f"t{next(self._numbers)}": tensor.rank for tensor in call.outputs}
         return Step(call.op, call.attrs, tuple(operands), results), leaves
 
     def _first(self) -> ShapeGraph | None:
-        search = self._search
-        proposal = search.propose_first(search.space.menu.pick(search.draw))
+        context = self._context
+        proposal = context.propose_first(context.space.menu.pick(context.draw))
         wired = self._step(proposal, None, [])
         if proposal is None or wired is None or not proposal[1]:
             return None
@@ -107,34 +107,34 @@ class _Growth:
         return ShapeGraph(leaves, (step,), frozenset([start] if self._concrete_start else []))
 
     def _forward(self) -> ShapeGraph | None:
-        search, sketch = self._search, self.sketch
+        context, graph = self._context, self.graph
         pool = [name for name in self.types if name not in self._private]
-        used = {name for step in sketch.steps for name in step.operands}
-        loose = [name for name in pool if name not in used]
-        anchor = search.draw.pick(loose if search.draw.chance(0.75) else pool)
-        menu = search.space.menu_for(self.types[anchor], search.draw.opset)
-        if not menu.ops:
+        used = {name for step in graph.steps for name in step.operands}
+        unconsumed = [name for name in pool if name not in used]
+        anchor = context.draw.pick(unconsumed if context.draw.chance(0.75) else pool)
+        table = context.space.menu_for(self.types[anchor], context.draw.opset)
+        if not table.ops:
             return None
-        proposal = search.propose(menu.pick(search.draw), self.types[anchor], resize=True)
+        proposal = context.propose(table.pick(context.draw), self.types[anchor], resize=True)
         wired = self._step(proposal, anchor, pool)
         if proposal is None or wired is None:
             return None
-        return ShapeGraph(wired[1], (*sketch.steps, wired[0]), sketch.fixed)
+        return ShapeGraph(wired[1], (*graph.steps, wired[0]), graph.fixed)
 
     def _backward(self) -> ShapeGraph | None:
         """Turn a leaf into the result of a new first step."""
-        search, sketch = self._search, self.sketch
-        pool = [name for name in sketch.leaves if name not in self._private]
-        targets = [name for name in pool if name not in sketch.fixed]
+        context, graph = self._context, self.graph
+        pool = [name for name in graph.leaves if name not in self._private]
+        targets = [name for name in pool if name not in graph.fixed]
         if not targets:
             return None
-        target = search.draw.pick(targets)
-        wanted, op = self.types[target], search.space.menu.pick(search.draw)
-        x = search.space.first_operand(op, search.draw)
-        fits = wanted.dtype in search.space.dtypes_of[op] and wanted.rank in op.ranks
-        if fits and search.draw.chance(0.7):
+        target = context.draw.pick(targets)
+        wanted, op = self.types[target], context.space.menu.pick(context.draw)
+        x = context.space.first_operand(op, context.draw)
+        fits = wanted.dtype in context.space.dtypes_of[op] and wanted.rank in op.ranks
+        if fits and context.draw.chance(0.7):
             x = TensorType(*wanted)
-        proposal = search.propose(op, x, resize=True)
+        proposal = context.propose(op, x, resize=True)
         if proposal is None:
             return None
         made = proposal[0].outputs[0]
@@ -146,38 +146,38 @@ class _Growth:
         step, leaves = wired
         del leaves[target]
         results = {target: made.rank} | dict(list(step.results.items())[1:])
-        return ShapeGraph(leaves, (step._replace(results=results), *sketch.steps), sketch.fixed)
+        return ShapeGraph(leaves, (step._replace(results=results), *graph.steps), graph.fixed)
 
 
-def _stand_in(search: GenContext, call: Call) -> Call:
+def _replacement(context: GenContext, call: Call) -> Call:
     """Another one-operand call with the same result type, for one that its values do not suit."""
     for _ in range(10 if len(call.inputs) == 1 else 0):
-        op = search.space.menu_for(call.x, call.opset).pick(search.draw)
-        proposal = None if op.name in search.space.patches else search.propose(op, call.x)
+        op = context.space.menu_for(call.x, call.opset).pick(context.draw)
+        proposal = None if op.name in context.space.patches else context.propose(op, call.x)
         if proposal and len(proposal[0].inputs) == 1 and proposal[0].outputs == call.outputs:
             return proposal[0]
     return call
 
 
-def _fill(search: GenContext, growth: _Growth, picky: bool) -> Builder | None:
+def _fill(context: GenContext, growth: _Growth, strict: bool) -> Builder | None:
     """Give the leaves values, node by node."""
-    builder, sketch = search.new_builder(), growth.sketch
+    builder, graph = context.new_builder(), growth.graph
     names: dict[str | None, str | None] = {}
-    for step in sketch.steps:
-        call = step.call(growth.types, search.draw.opset)
+    for step in graph.steps:
+        call = step.call(growth.types, context.draw.opset)
         operands = [names.get(name) for name in step.operands]
-        starts = [index for index, name in enumerate(step.operands) if name in sketch.fixed]
+        starts = [index for index, name in enumerate(step.operands) if name in graph.fixed]
         if not starts and not builder.nodes:
-            starts = [i for i, t in enumerate(call.inputs) if t and search.space.may_be_input(t)]
+            starts = [i for i, t in enumerate(call.inputs) if t and context.space.may_be_input(t)]
         for attempt in range(12):
-            search.check_time()
-            tried = _stand_in(search, call) if 3 <= attempt < 9 else call
+            context.check_time()
+            tried = _replacement(context, call) if 3 <= attempt < 9 else call
             refusal = builder.place(
-                tried, operands, min(starts, default=None), picky or attempt < 9
+                tried, operands, min(starts, default=None), strict or attempt < 9
             )
             if refusal is None:
                 break
-            search.refusals[refusal] += 1
+            context.refusals[refusal] += 1
         else:
             return None
         node = builder.nodes[-1]
@@ -187,12 +187,12 @@ def _fill(search: GenContext, growth: _Growth, picky: bool) -> Builder | None:
     return builder
 
 
-def grow(search: GenContext, concrete_start: bool) -> Generated | None:
-    growth = _Growth(search, concrete_start)
-    while len(growth.sketch.steps) < search.space.settings.max_nodes:
+def grow(context: GenContext, concrete_start: bool) -> Generated | None:
+    growth = _Growth(context, concrete_start)
+    while len(growth.graph.steps) < context.space.settings.max_nodes:
         if not growth.extend():
             return None
-    for picky in (True, True, True, False):
-        if builder := _fill(search, growth, picky):
+    for strict in (True, True, True, False):
+        if builder := _fill(context, growth, strict):
             return builder.finish()
     return None

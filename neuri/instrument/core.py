@@ -122,7 +122,7 @@ def _through(hooks: list[Hook], tensors: list[Any], native: Native, name: str) -
     return tensors
 
 
-def carry_out(
+def run_with_hooks(
     context: Context, operands: list[Any], native: Native, done: list[Any] | None = None
 ) -> list[Any]:
     """Run the call with its functions. `done` are its results, if it has run already."""

@@ -15,7 +15,7 @@ from neuri.backends.registry import create
 from neuri.formats.onnx.extract import node_model, operands_of
 from neuri.formats.onnx.node_reader import constant_of
 from neuri.formats.onnx.reader import declared_inputs, load_onnx
-from neuri.instrument.core import Context, Tensor, announce, carry_out
+from neuri.instrument.core import Context, Tensor, announce, run_with_hooks
 
 _REARRANGING = ("Identity", "Transpose", "Reshape", "Cast", "Squeeze", "Unsqueeze")
 
@@ -93,7 +93,7 @@ def run_nodes(model: onnx.ModelProto, inputs: Mapping[str, Any]) -> tuple[Arrays
             {item.name: helper.get_attribute_value(item) for item in proto.attribute},
         )
         announce(context)
-        results = carry_out(context, call.operands, call)
+        results = run_with_hooks(context, call.operands, call)
         tensors.update(zip(filter(None, proto.output), results, strict=True))
         for name, old, new in zip(call.names, call.operands, call.given, strict=True):
             changed |= {name: new} if new is not old and name in stored else {}

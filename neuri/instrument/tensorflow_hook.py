@@ -16,7 +16,7 @@ from tensorflow.python.eager import execute, record
 from tensorflow.python.framework import op_callbacks, op_def_registry
 
 from neuri.formats.inventory.operator_names import onnx_type
-from neuri.instrument.core import Context, Tensor, announce, carry_out
+from neuri.instrument.core import Context, Tensor, announce, run_with_hooks
 
 _REARRANGING = ("Identity", "Transpose", "Reshape", "Cast", "Squeeze", "ExpandDims")
 # Its operands are the result's sizes, the filter and the image.
@@ -96,7 +96,7 @@ class _Callback:
             channels_last=not str(named.get("data_format")).startswith("NC"),
         )
         if announce(context):
-            results = carry_out(context, call.operands, call, list(outputs))
+            results = run_with_hooks(context, call.operands, call, list(outputs))
             for index, (old, new) in enumerate(zip(outputs, results, strict=True)):
                 outputs[index] = old if new is old else _in_place_of(old, new)
                 self._weights.update([new._id] * (old._id in self._weights))

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from neuri.formats.inventory.operator_names import onnx_type
-from neuri.instrument.core import Context, Tensor, announce, carry_out
+from neuri.instrument.core import Context, Tensor, announce, run_with_hooks
 
 # These have their bias first.
 _BIAS_FIRST = ("aten::addmm", "aten::baddbmm")
@@ -94,4 +94,4 @@ class Dispatch(TorchDispatchMode):
         )
         if not announce(context):
             return function(*arguments, **(options or {}))
-        return call.packed(carry_out(context, call.operands, call))
+        return call.packed(run_with_hooks(context, call.operands, call))

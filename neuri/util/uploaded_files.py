@@ -4,7 +4,7 @@ import hashlib
 import os
 from collections.abc import Mapping
 
-_VARIABLE = "NEURI_CARRIED"
+_VARIABLE = "NEURI_UPLOADED"
 
 
 def _place(folder: str, name: str) -> str:

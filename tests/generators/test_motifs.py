@@ -12,7 +12,7 @@ from neuri.fuzzer.case_sources import RandomSource
 from neuri.generators.context import GenContext
 from neuri.generators.features import PassCounts, features
 from neuri.generators.motifs import near_misses
-from neuri.generators.motifs.interpreter import DoesNotFit, Splice, _start
+from neuri.generators.motifs.interpreter import DoesNotFit, Instantiator, _start
 from neuri.generators.motifs.library import MOTIFS
 from neuri.generators.settings import Settings
 from neuri.generators.space import Space
@@ -23,23 +23,23 @@ SPACE = Space(Settings(max_nodes=14, opsets=(21,)))
 BY_NAME = {motif.name: motif for motif in MOTIFS}
 
 
-def spliced(motif, mutation="", seeds=range(60), after=0):
+def instances(motif, mutation="", seeds=range(60), after=0):
     for seed in seeds:
-        search = GenContext(SPACE, seed)
-        splice = Splice(search, search.new_builder(), 14, mutation, after)
+        context = GenContext(SPACE, seed)
+        instantiator = Instantiator(context, context.new_builder(), 14, mutation, after)
         try:
-            splice.write(motif, _start(search, motif, False))
+            instantiator.write(motif, _start(context, motif, False))
         except DoesNotFit:
             continue
-        yield splice.builder.finish().case
+        yield instantiator.builder.finish().case
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("motif", MOTIFS, ids=lambda motif: motif.name)
 def test_motif_and_its_near_misses_are_valid(motif):
-    assert next(spliced(motif))
+    assert next(instances(motif))
     for number, kind in enumerate(near_misses.KINDS):
-        for case in spliced(motif, kind, range(4), after=number % 3):
+        for case in instances(motif, kind, range(4), after=number % 3):
             onnx.checker.check_model(to_onnx(case.graph), full_check=True)
 
 
@@ -70,7 +70,7 @@ def test_motif_fires_the_pass_that_it_is_named_after(name):
     backend = create(BackendSpec("onnxruntime"))
     cases = (
         c
-        for c in spliced(BY_NAME[name])
+        for c in instances(BY_NAME[name])
         if all(t.dtype != "float64" for t in c.graph.types.values())
     )
     models = (to_onnx(case.graph).SerializeToString() for case in cases)
@@ -81,8 +81,8 @@ def test_motif_fires_the_pass_that_it_is_named_after(name):
 def test_each_mutation_changes_one_thing():
     def differing(kind, describe):
         motif = BY_NAME["SimplifiedLayerNormFusion"]
-        plain = {describe(case) for case in spliced(motif, "", range(30))}
-        return any(describe(case) not in plain for case in spliced(motif, kind, range(30)))
+        plain = {describe(case) for case in instances(motif, "", range(30))}
+        return any(describe(case) not in plain for case in instances(motif, kind, range(30)))
 
     def constants(case):
         return [
@@ -128,5 +128,5 @@ def test_motif_that_alone_fires_a_pass_is_favoured():
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_computed_bound_has_the_dtype_of_the_others():
-    for case in spliced(BY_NAME["ShapeToSlice"], "attribute", range(400), after=3):
+    for case in instances(BY_NAME["ShapeToSlice"], "attribute", range(400), after=3):
         onnx.checker.check_model(to_onnx(case.graph), full_check=True)

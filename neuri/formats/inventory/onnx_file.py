@@ -84,12 +84,12 @@ class _Walk:
 
     def _usage(self, proto: NodeProto) -> str:
         ports = [self._port(name) for name in (*proto.input, *proto.output)]
-        marks = [(p.dtype, p.shape and len(p.shape), p.name in self._known) for p in ports]
+        types = [(p.dtype, p.shape and len(p.shape), p.name in self._known) for p in ports]
         versions = [(item.domain, item.version) for item in self._model.opset_import]
         own = [
             f for f in self._model.functions if (f.domain, f.name) == (proto.domain, proto.op_type)
         ]
-        parts = [repr((proto.domain, proto.op_type, marks, versions)).encode()]
+        parts = [repr((proto.domain, proto.op_type, types, versions)).encode()]
         parts += [part.SerializeToString() for part in (*proto.attribute, *own)]
         return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
 

@@ -5,10 +5,10 @@ import pickle
 from collections import OrderedDict
 from typing import Any
 
-from neuri.formats.storage.pickle_limits import vet
+from neuri.formats.storage.pickle_limits import validate
 
 
-class Inert:
+class Stub:
     """In the place of any object. `origin` is the name of its class or function."""
 
     origin = ""
@@ -29,12 +29,12 @@ class _Unpickler(pickle.Unpickler):
         if module == "torch.jit._pickle":
             # These only tag a list or a dict with its type.
             return lambda value, *_: value
-        return type("Inert", (Inert,), {"origin": f"{module}.{name}"})
+        return type("Stub", (Stub,), {"origin": f"{module}.{name}"})
 
     def persistent_load(self, identity: Any) -> Any:
         return identity
 
 
-def load_inert(data: bytes) -> Any:
-    vet(data)
+def load_stubs(data: bytes) -> Any:
+    validate(data)
     return _Unpickler(io.BytesIO(data)).load()

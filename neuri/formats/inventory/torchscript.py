@@ -10,7 +10,7 @@ from typing import Any
 
 from neuri.formats.inventory.aten import role_of
 from neuri.formats.inventory.entries import Entry, Inventory, Port
-from neuri.formats.inventory.stub_unpickler import Inert, load_inert
+from neuri.formats.inventory.stub_unpickler import Stub, load_stubs
 from neuri.util import limits
 from neuri.util.safe_read import read_member
 
@@ -37,7 +37,7 @@ def _stored(name: str, tensor: Any) -> Port:
 
 
 def _is_tensor(value: Any) -> bool:
-    return isinstance(value, Inert) and value.origin.startswith("torch._utils._rebuild_tensor")
+    return isinstance(value, Stub) and value.origin.startswith("torch._utils._rebuild_tensor")
 
 
 def _ports(value: Any) -> list[Port]:
@@ -47,7 +47,7 @@ def _ports(value: Any) -> list[Port]:
 
 
 class _Module:
-    def __init__(self, data: Inert, path: str) -> None:
+    def __init__(self, data: Stub, path: str) -> None:
         self.data, self.path = data, path
 
     def attribute(self, name: str) -> Any:
@@ -55,7 +55,7 @@ class _Module:
         value = state.get(name) if isinstance(state, dict) else None
         if _is_tensor(value):
             return _stored(path, value)
-        return _Module(value, path) if isinstance(value, Inert) else value
+        return _Module(value, path) if isinstance(value, Stub) else value
 
 
 class _Reader:
@@ -181,9 +181,9 @@ def read(path: Path, expand: bool) -> Inventory:
             for name in files
             if name.startswith("code/") and name.endswith(".py")
         }
-        root = _Module(load_inert(read_member(archive, files["data.pkl"])), "")
+        root = _Module(load_stubs(read_member(archive, files["data.pkl"])), "")
         traced = files.get("traced_inputs.pkl")
-        examples = load_inert(read_member(archive, traced)).get("forward", []) if traced else []
+        examples = load_stubs(read_member(archive, traced)).get("forward", []) if traced else []
     reader = _Reader(sources, expand)
     if (forward := reader.method(root, "forward")) is None:
         raise ValueError("it has no forward method")

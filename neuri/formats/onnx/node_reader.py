@@ -76,7 +76,7 @@ def plain_attributes(proto: NodeProto) -> dict[str, Any]:
     return {a.name: _attribute(a) for a in plain if a.name not in _NAME_A_DTYPE or a.i in _DTYPES}
 
 
-def _record(proto: NodeProto, types: Mapping[str, TensorType], opset: int) -> Op:
+def _find_op(proto: NodeProto, types: Mapping[str, TensorType], opset: int) -> Op:
     for op in CATALOGUE.values():
         if op.onnx == proto.op_type and proto.domain in STANDARD and op.since <= opset:
             is_any = op.is_source or any(subgraphs(proto))
@@ -100,7 +100,7 @@ class NodeReader:
 
     def read(self, proto: NodeProto, types: Mapping[str, TensorType] | None = None) -> Node:
         """Raises InvalidGraph if no record has it. Its operands may still not suit the record."""
-        op, outputs = _record(proto, types or self._types, self._opset), trimmed(proto.output)
+        op, outputs = _find_op(proto, types or self._types, self._opset), trimmed(proto.output)
         inputs = [name or None for name in trimmed(proto.input)]
         if not all(outputs) or (types and any(subgraphs(proto))):
             raise InvalidGraph(f"this form of {op.onnx} is not in the catalogue")

@@ -13,7 +13,7 @@ from onnx import helper
 from neuri.abstract.tensor import Arrays
 from neuri.errors import UsageError
 from neuri.formats.inventory.entries import Port
-from neuri.formats.onnx.validate import vet_text, vetted_tensors
+from neuri.formats.onnx.validate import validate_text, vetted_tensors
 from neuri.formats.onnx.writer import PINNED_KEY
 from neuri.util import limits
 from neuri.util.safe_read import check_file
@@ -26,7 +26,7 @@ def _parsed(path: Path) -> onnx.ModelProto:
     check_file(path, limits.MODEL_BYTES)
     try:
         if path.suffix.lower() in (".onnxtxt", ".onnxtext"):
-            vet_text(text := path.read_text("utf-8-sig"), path)
+            validate_text(text := path.read_text("utf-8-sig"), path)
             model = onnx.parser.parse_model(text)
         else:
             model = onnx.load(path, load_external_data=False)

@@ -19,7 +19,7 @@ _TOKENS = re.compile(r'"(?:[^"\\]|\\.)*"|#[^\n]*|([{(])|([})])', re.S)
 _MOST_EXTERNAL_BYTES = 1 << 62
 
 
-def vet_text(text: str, source: Path) -> None:
+def validate_text(text: str, source: Path) -> None:
     """ONNX's parser recurses in C++."""
     steps = (bool(opening) - bool(closing) for opening, closing in _TOKENS.findall(text))
     limits.check(

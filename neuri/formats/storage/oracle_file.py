@@ -12,7 +12,7 @@ import numpy as np
 
 from neuri.abstract.tensor import Array, Arrays
 from neuri.errors import UsageError
-from neuri.formats.storage.pickle_limits import vet
+from neuri.formats.storage.pickle_limits import validate
 from neuri.util import limits
 from neuri.util.safe_read import read_bytes
 
@@ -91,7 +91,7 @@ def _read(path: Path) -> Any:
     content = read_bytes(path, limits.MODEL_BYTES)
     try:
         if not content.startswith(b"PK"):
-            vet(content)
+            validate(content)
             return _Unpickler(io.BytesIO(content)).load()
         with np.load(io.BytesIO(content), allow_pickle=False) as archive:
             size = sum(member.file_size for member in archive.zip.infolist())

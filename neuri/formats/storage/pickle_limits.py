@@ -7,7 +7,7 @@ import pickletools
 _HEAVIEST_TUPLE = 10_000
 
 
-def vet(data: bytes) -> None:
+def validate(data: bytes) -> None:
     """Follow the stack, with the weight of each object in its place. Raises UnpicklingError."""
     stack, marks, memo = list[int](), list[int](), dict[int, int]()
     try:

@@ -38,18 +38,18 @@ _DRAWN_ANEW = ("Reshape", "Expand", "Slice", "Split", "Gather", "Tile", "Resize"
 _SKIPPED = ("Shape", "Size", "ConstantOfShape", "Range", "If", "Loop")
 
 
-class _Step(NamedTuple):
+class _ModelNode(NamedTuple):
     kind: str
     operands: list[Port]
     result: str
     attrs: Mapping[str, Any]
     # Its other operands are as ONNX has them, and need not be drawn.
-    is_whole: bool
+    keeps_operands: bool
 
 
-def _steps(entries: Sequence[Entry], is_onnx: bool) -> list[_Step]:
+def _nodes(entries: Sequence[Entry], is_onnx: bool) -> list[_ModelNode]:
     aliases: dict[str, str] = {}
-    steps = []
+    nodes = []
     for entry in (entry for entry in entries if entry.inputs and entry.outputs):
         ports = [port._replace(name=aliases.get(port.name, port.name)) for port in entry.inputs]
         kind = onnx_type(entry.operator)
@@ -58,31 +58,33 @@ def _steps(entries: Sequence[Entry], is_onnx: bool) -> list[_Step]:
             aliases[entry.outputs[0].name] = ports[0].name
         elif ops and kind not in _SKIPPED and not all(port.value is not None for port in ports):
             attrs = {k: v for k, v in entry.attrs.items() if k in ops[0].attrs and k not in _SIZED}
-            is_whole = kind not in _DRAWN_ANEW and (is_onnx or ops[0].elementwise)
-            is_whole &= entry.attrs.get("group", 1) == 1 and (is_onnx or len(ports) > 1)
-            if "Conv" in kind and not is_whole:
+            keeps_operands = kind not in _DRAWN_ANEW and (is_onnx or ops[0].elementwise)
+            keeps_operands &= entry.attrs.get("group", 1) == 1 and (is_onnx or len(ports) > 1)
+            if "Conv" in kind and not keeps_operands:
                 attrs.pop("kernel_shape", None)
             operands = ports
             if is_onnx and ops[0].params:
                 slots = list(zip(ops[0].operands, ports, strict=False))
-                params = {s.name: port.value for s, port in slots if isinstance(s, StaticOperand)}
-                operands = [port for slot, port in slots if slot.name not in params]
-                is_whole &= not (params.keys() & _SIZED or None in params.values())
+                static = {s.name: port.value for s, port in slots if isinstance(s, StaticOperand)}
+                operands = [port for slot, port in slots if slot.name not in static]
+                keeps_operands &= not (static.keys() & _SIZED or None in static.values())
                 attrs |= {
-                    k: tuple(v) if isinstance(v, list) else v for k, v in params.items() if is_whole
+                    k: tuple(v) if isinstance(v, list) else v
+                    for k, v in static.items()
+                    if keeps_operands
                 }
-            steps.append(_Step(kind, operands, entry.outputs[0].name, attrs, is_whole))
-    return steps
+            nodes.append(_ModelNode(kind, operands, entry.outputs[0].name, attrs, keeps_operands))
+    return nodes
 
 
-def _windows(steps: Sequence[_Step]) -> Iterator[list[_Step]]:
+def _windows(nodes: Sequence[_ModelNode]) -> Iterator[list[_ModelNode]]:
     """For each node, ever more of those that follow from it or read the same tensor."""
-    for start, first in enumerate(steps):
-        window, reached = list[_Step](), {first.operands[0].name}
-        for step in steps[start : start + 4 * _LARGEST]:
-            if len(window) < _LARGEST and any(port.name in reached for port in step.operands):
-                window.append(step)
-                reached.add(step.result)
+    for start, first in enumerate(nodes):
+        window, reached = list[_ModelNode](), {first.operands[0].name}
+        for node in nodes[start : start + 4 * _LARGEST]:
+            if len(window) < _LARGEST and any(port.name in reached for port in node.operands):
+                window.append(node)
+                reached.add(node.result)
                 read = {port.name for each in window for port in each.operands}
                 # A piece with loose ends is no pattern that an optimiser knows.
                 if sum(each.result not in read for each in window) == 1:
@@ -105,7 +107,7 @@ class _Writer:
             self._lines.append(f"{self._sizes[dim]} = {small}")
         return self._sizes[dim]
 
-    def _operand(self, port: Port, step: _Step) -> str:
+    def _operand(self, port: Port, node: _ModelNode) -> str:
         if port.name in self._names:
             return self._names[port.name]
         if port.value is not None and port.shape == () and abs(port.value) < float("inf"):
@@ -113,27 +115,27 @@ class _Writer:
         word = "input" if port.name in self._computed else "const"
         if port.shape is None:
             return f"{word}(x.shape)"
-        is_filter = "Conv" in step.kind and word == "const"
+        is_filter = "Conv" in node.kind and word == "const"
         dims = [self._size(dim, is_filter and at > 1) for at, dim in enumerate(port.shape)]
         shape = f"({''.join(f'{dim}, ' for dim in dims)})"
         is_other = port.dtype != self._x.dtype and port.dtype in list(DType)
-        positive = step.kind == "BatchNormalization" and port is step.operands[-1]
+        positive = node.kind == "BatchNormalization" and port is node.operands[-1]
         more = f", None, None, {port.dtype}" if is_other else ", 0.1, 2" * positive
         return f"{word}({shape}{more})"
 
-    def text(self, window: Sequence[_Step]) -> str:
-        for index, step in enumerate(window):
-            known = [self._names[port.name] for port in step.operands if port.name in self._names]
+    def text(self, window: Sequence[_ModelNode]) -> str:
+        for index, node in enumerate(window):
+            known = [self._names[port.name] for port in node.operands if port.name in self._names]
             words = (
-                [self._operand(p, step) for p in step.operands]
-                if step.is_whole
+                [self._operand(p, node) for p in node.operands]
+                if node.keeps_operands
                 else [known[0], "..."]
             )
             words += [
-                f"{k}={v if isinstance(v, DType) else ascii(v)}" for k, v in step.attrs.items()
+                f"{k}={v if isinstance(v, DType) else ascii(v)}" for k, v in node.attrs.items()
             ]
-            self._lines.append(f"t{index} = {step.kind}({', '.join(words)})")
-            self._names[step.result] = f"t{index}"
+            self._lines.append(f"t{index} = {node.kind}({', '.join(words)})")
+            self._names[node.result] = f"t{index}"
         return "\n".join(self._lines)
 
 
@@ -143,18 +145,18 @@ def model_motifs(path: Path, sizes: Mapping[str, Any]) -> tuple[Motif, ...]:
         # At size 1 an open dimension would pass for one that is broadcast.
         labels = {d for port in inventory.inputs for d in port.shape or () if isinstance(d, str)}
         inventory = read_inventory(path, sizes=dict(zip(sorted(labels), count(5, 2))))
-    steps = _steps(inventory.entries, inventory.file_format == "ONNX")
-    computed = {port.name for port in inventory.inputs} | {step.result for step in steps}
+    nodes = _nodes(inventory.entries, inventory.file_format == "ONNX")
+    computed = {port.name for port in inventory.inputs} | {node.result for node in nodes}
     computed |= {e.outputs[0].name for e in inventory.entries if e.operator == "Placeholder"}
     found: dict[str, Motif] = {}
-    for window in _windows(steps):
+    for window in _windows(nodes):
         x = window[0].operands[0]
         if x.name in computed and len(x.shape or ()) <= MAX_RANK and x.dtype in ("", *DType):
             text, ranks = (
                 _Writer(x, computed).text(window),
                 (2, 3, 4) if x.shape is None else (len(x.shape),),
             )
-            name = "+".join(step.kind for step in window)
+            name = "+".join(node.kind for node in window)
             motif = found.get(text, Motif(name, text, ranks, (DType(x.dtype or F32),), 0))
             # What the model repeats counts for more, and so does a piece that needs only `x`.
             found[text] = motif._replace(weight=motif.weight + (1 if "input(" in text else 4))

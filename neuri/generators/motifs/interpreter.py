@@ -17,7 +17,7 @@ from neuri.generators.builder import Builder, Given
 from neuri.generators.context import GenContext
 from neuri.generators.motifs import near_misses
 from neuri.generators.motifs.library import MACROS, MOTIFS, Motif
-from neuri.generators.motifs.near_misses import Operand, Planned
+from neuri.generators.motifs.near_misses import MotifTensor, Planned
 from neuri.generators.values.arrays import random_array
 
 # So often a node is drawn, and so often a motif that begins a graph gets another input.
@@ -62,81 +62,83 @@ def size_of(text: str) -> int:
     return sum(map(count, parsed(text)))
 
 
-class _Words:
+class _Functions:
     """The functions that a motif may call."""
 
-    def __init__(self, search: GenContext, x: Operand) -> None:
-        self._draw, self._rng, self._x = search.draw, search.rng, x
+    def __init__(self, context: GenContext, x: MotifTensor) -> None:
+        self._draw, self._rng, self._x = context.draw, context.rng, x
 
-    def const(self, shape: Any, low: Any = None, high: Any = None, dtype: Any = None) -> Operand:
+    def const(
+        self, shape: Any, low: Any = None, high: Any = None, dtype: Any = None
+    ) -> MotifTensor:
         tensor = TensorType(dtype or self._x.dtype, tuple(shape))
         if low is None:
-            return Operand(tensor, is_input=False)
-        return Operand(
+            return MotifTensor(tensor, is_input=False)
+        return MotifTensor(
             tensor, None, random_array(tensor, Domain(low, high), self._draw, self._rng), False
         )
 
-    def input(self, *arguments: Any) -> Operand:
+    def input(self, *arguments: Any) -> MotifTensor:
         return self.const(*arguments)._replace(is_input=True)
 
-    def like(self, t: Operand, shape: Any) -> Operand:
-        return Operand(t.type.with_shape(shape))
+    def like(self, t: MotifTensor, shape: Any) -> MotifTensor:
+        return MotifTensor(t.type.with_shape(shape))
 
-    def channels(self, t: Operand) -> Operand:
+    def channels(self, t: MotifTensor) -> MotifTensor:
         return self.const((t.shape[1], *[1] * (t.rank - 2)))
 
-    def weights(self, t: Operand) -> Operand:
+    def weights(self, t: MotifTensor) -> MotifTensor:
         return self.const((t.shape[-1], self._draw.dim()))
 
-    def ints(self, rank: int, *numbers: int) -> Operand:
+    def ints(self, rank: int, *numbers: int) -> MotifTensor:
         data = np.array(numbers if rank else numbers[0], np.int64)
-        return Operand(TensorType(I64, data.shape), None, data, False)
+        return MotifTensor(TensorType(I64, data.shape), None, data, False)
 
-    def fill(self, t: Operand) -> Scalar:
+    def fill(self, t: MotifTensor) -> Scalar:
         return Scalar(t.dtype, self._draw.pick((0, 1, 2)))
 
-    def spatial(self, t: Operand) -> tuple[int, ...]:
+    def spatial(self, t: MotifTensor) -> tuple[int, ...]:
         return tuple([self._draw.between(0, 2) * (at % t.rank > 1) for at in range(2 * t.rank)])
 
-    def swapped(self, t: Operand) -> tuple[int, ...]:
+    def swapped(self, t: MotifTensor) -> tuple[int, ...]:
         return (*range(t.rank - 2), t.rank - 1, t.rank - 2)
 
-    def any_order(self, t: Operand) -> tuple[int, ...]:
+    def any_order(self, t: MotifTensor) -> tuple[int, ...]:
         return tuple(self._draw.sample(range(t.rank), t.rank))
 
-    def product_order(self, t: Operand) -> tuple[int, ...]:
+    def product_order(self, t: MotifTensor) -> tuple[int, ...]:
         return self.swapped(t) if self._draw.chance(0.5) else self.any_order(t)
 
     def inverse(self, order: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(np.argsort(order).tolist())
 
-    def any_axis(self, t: Operand) -> int:
+    def any_axis(self, t: MotifTensor) -> int:
         return self._draw.axis(t.rank)
 
     def any_dtype(self) -> DType:
         return self._draw.pick(self._draw.dtypes)
 
-    def identity(self, t: Operand) -> tuple[int, ...]:
+    def identity(self, t: MotifTensor) -> tuple[int, ...]:
         return tuple(range(t.rank))
 
 
-class Splice:
+class Instantiator:
     """`mutation` is made at the first node that it suits, from number `after` on."""
 
     def __init__(
-        self, search: GenContext, builder: Builder, room: int, mutation: str, after: int
+        self, context: GenContext, builder: Builder, room: int, mutation: str, after: int
     ) -> None:
-        self._search, self._draw = search, search.draw
+        self._search, self._draw = context, context.draw
         self.builder = builder.copy()
         self._start, self._limit = len(builder.nodes), len(builder.nodes) + room
         self._mutation, self._after = mutation, self._start + after
         # The tensor that each operand to be made has become, so that it is made once.
-        self._made: dict[int, tuple[Operand, str]] = {}
+        self._made: dict[int, tuple[MotifTensor, str]] = {}
         self._placed: dict[str, Planned] = {}
 
-    def write(self, motif: Motif, x: Operand) -> None:
+    def write(self, motif: Motif, x: MotifTensor) -> None:
         """Raises DoesNotFit, and then the builder is of no use."""
-        self._words = _Words(self._search, x)
+        self._functions = _Functions(self._search, x)
         try:
             self._run(motif.text, {"x": x})
         except (IndexError, ValueError) as error:
@@ -183,7 +185,7 @@ class Splice:
             return self._value(self._draw.pick(call.args), names)
         arguments = [self._value(argument, names) for argument in call.args]
         if name[0].islower():
-            return getattr(self._words, name)(*arguments)
+            return getattr(self._functions, name)(*arguments)
         if name in MACROS:
             return self._run(MACROS[name], names | {"x": arguments[0]})
         stated = {str(word.arg): self._value(word.value, names) for word in call.keywords}
@@ -192,14 +194,14 @@ class Splice:
                 return result
         raise DoesNotFit
 
-    def _tensor(self, name: str) -> Operand:
-        return Operand(self.builder.types[name], name)
+    def _tensor(self, name: str) -> MotifTensor:
+        return MotifTensor(self.builder.types[name], name)
 
     def _operator(self, choices: list[str], tensor: TensorType | None) -> Op | None:
         space, opset = self._search.space, self._draw.opset
         if choices == ["Any"] and tensor:
-            menu = space.menu_for(tensor, opset)
-            return menu.pick(self._draw) if menu.ops else None
+            table = space.menu_for(tensor, opset)
+            return table.pick(self._draw) if table.ops else None
         ops = [op for name in choices for op in space.by_type.get(name, ()) if op.since <= opset]
         if tensor:
             ops = [op for op in ops if tensor.rank in op.ranks and (tensor.size or op.empty)]
@@ -208,47 +210,42 @@ class Splice:
 
     def _planned(self, choices: list[str], arguments: list[Any], stated: Any) -> Planned | None:
         given = [item for item in arguments if item is not ...]
-        tensors = [item for item in given if isinstance(item, Operand)]
+        tensors = [item for item in given if isinstance(item, MotifTensor)]
         if choices == ["Again"]:
             twin = self._placed[str(tensors[0].name)]
             return twin._replace(operands=[self._resolved(item) for item in twin.operands])
-        primary_input = (
-            next((t for t in tensors if t.dtype is not BOOL), tensors[0]) if tensors else None
-        )
-        if (op := self._operator(choices, primary_input and primary_input.type)) is None:
+        primary = next((t for t in tensors if t.dtype is not BOOL), tensors[0]) if tensors else None
+        if (op := self._operator(choices, primary and primary.type)) is None:
             return None
         operands = [
-            item if isinstance(item, Operand) else _scalar(item, primary_input) for item in given
+            item if isinstance(item, MotifTensor) else _scalar(item, primary) for item in given
         ]
-        if primary_input is None or (len(given) == len(arguments) and choices != ["Any"]):
+        if primary is None or (len(given) == len(arguments) and choices != ["Any"]):
             return Planned(op, dict(stated), list(operands))
-        if (drawn := op.draw(self._draw, primary_input.type)) is None:
+        if (drawn := op.draw(self._draw, primary.type)) is None:
             return None
         attrs, types = drawn
-        rest = [operand for operand in operands if operand is not primary_input]
-        filled: list[Operand | None] = []
+        rest = [operand for operand in operands if operand is not primary]
+        filled: list[MotifTensor | None] = []
         for tensor in types:
             takes_given = (
-                tensor
-                and rest
-                and tensor is not primary_input.type
-                and tensor.dtype is rest[0].dtype
+                tensor and rest and tensor is not primary.type and tensor.dtype is rest[0].dtype
             )
             filled.append(
-                primary_input
-                if tensor is primary_input.type
+                primary
+                if tensor is primary.type
                 else rest.pop(0)
                 if takes_given
-                else tensor and Operand(tensor)
+                else tensor and MotifTensor(tensor)
             )
         return None if rest else Planned(op, attrs | stated, filled)
 
-    def _resolved(self, operand: Operand | None) -> Operand | None:
+    def _resolved(self, operand: MotifTensor | None) -> MotifTensor | None:
         return operand and (
             self._tensor(self._made[id(operand)][1]) if id(operand) in self._made else operand
         )
 
-    def _add(self, planned: Planned) -> Operand | None:
+    def _add(self, planned: Planned) -> MotifTensor | None:
         builder, draw = self.builder, self._draw
         node = planned._replace(operands=[self._resolved(item) for item in planned.operands])
         kind = self._mutation if len(builder.nodes) >= self._after else ""
@@ -275,7 +272,9 @@ class Splice:
         builder, (op, attrs, operands) = self.builder, node
         if len(builder.nodes) >= self._limit:
             raise DoesNotFit
-        wired = {key: str(value.name) for key, value in attrs.items() if isinstance(value, Operand)}
+        wired = {
+            key: str(value.name) for key, value in attrs.items() if isinstance(value, MotifTensor)
+        }
         if wired and (
             self._search.space.frameworks
             or not all(map(builder.follows_from_shapes, wired.values()))
@@ -313,46 +312,46 @@ class Splice:
         return True
 
 
-def _scalar(number: float, beside: Operand | None) -> Operand:
+def _scalar(number: float, beside: MotifTensor | None) -> MotifTensor:
     """Through float32, in which an optimiser would keep it."""
     assert beside is not None
     dtype = beside.dtype
     rounded = F32.cast(np.array(number)) if dtype.is_float else np.ceil(number)
-    return Operand(TensorType(dtype, ()), None, dtype.cast(np.asarray(rounded)), False)
+    return MotifTensor(TensorType(dtype, ()), None, dtype.cast(np.asarray(rounded)), False)
 
 
-def _start(search: GenContext, motif: Motif, anyhow: bool) -> Operand:
-    draw, space = search.draw, search.space
+def _start(context: GenContext, motif: Motif, anyhow: bool) -> MotifTensor:
+    draw, space = context.draw, context.space
     ranks = [rank for rank in motif.ranks if rank in space.ranks and not anyhow] or space.ranks
     # With no weights, since the usual draw is mostly float32 already.
     dtype = draw.pick(space.dtypes) if anyhow else draw.dtype(motif.dtypes)
-    return Operand(TensorType(dtype, draw.shape(draw.pick(ranks))), is_input=True)
+    return MotifTensor(TensorType(dtype, draw.shape(draw.pick(ranks))), is_input=True)
 
 
-def splice_motif(
-    search: GenContext, builder: Builder, room: int
+def instantiate_motif(
+    context: GenContext, builder: Builder, room: int
 ) -> tuple[Builder, tuple[str, str]] | None:
     """Return a builder that has a motif more, with its name and mutation."""
-    draw, weights = search.draw, search.space.motif_weights
-    name = builder.loose[-1] if builder.loose else None
-    x = Operand(builder.types[name], name) if name else None
+    draw, weights = context.draw, context.space.motif_weights
+    name = builder.unconsumed[-1] if builder.unconsumed else None
+    x = MotifTensor(builder.types[name], name) if name else None
     mutation = draw.pick(near_misses.KINDS) if draw.chance(_MUTATED_SHARE) else ""
-    settings = search.space.settings
-    is_borrowed = bool(settings.model_motifs) and not (settings.motifs and draw.chance(0.25))
+    settings = context.space.settings
+    from_model = bool(settings.model_motifs) and not (settings.motifs and draw.chance(0.25))
     start = None if x is None or mutation == near_misses.START else (x.dtype, x.rank)
-    fitting = (
-        _fitting(settings.model_motifs, room, start) if is_borrowed else _built_in(room, start)
-    )
+    fitting = _fitting(settings.model_motifs, room, start) if from_model else _built_in(room, start)
     if not fitting:
         return None
     # A larger one has more near misses, and fits less often.
     shares = [m.weight * size_of(m.text) * weights.get(m.name, 1.0) for m in fitting]
     motif = draw.weighted(fitting, shares)
     for _ in range(1 if x else _STARTS):
-        splice = Splice(search, builder, room, mutation, draw.between(0, size_of(motif.text) - 1))
+        instantiator = Instantiator(
+            context, builder, room, mutation, draw.between(0, size_of(motif.text) - 1)
+        )
         with contextlib.suppress(DoesNotFit):
-            splice.write(motif, x or _start(search, motif, mutation == near_misses.START))
-            return splice.builder, (motif.name, mutation)
+            instantiator.write(motif, x or _start(context, motif, mutation == near_misses.START))
+            return instantiator.builder, (motif.name, mutation)
     return None
 
 

@@ -14,7 +14,7 @@ from neuri.abstract.tensor import MAX_RANK, Array, TensorType
 from neuri.ops._family import partner_shape
 
 
-class Operand(NamedTuple):
+class MotifTensor(NamedTuple):
     """A tensor of the graph if it has a name, and otherwise one to be made."""
 
     type: TensorType
@@ -38,13 +38,13 @@ class Operand(NamedTuple):
 class Planned(NamedTuple):
     op: Op
     attrs: Attrs
-    operands: list[Operand | None]
+    operands: list[MotifTensor | None]
 
 
 Mutation = Callable[[Planned, Draw], Planned | None]
 
 
-def _of_a_leaf(change: Callable[[Operand, Planned, Draw], Operand | None]) -> Mutation:
+def _of_a_leaf(change: Callable[[MotifTensor, Planned, Draw], MotifTensor | None]) -> Mutation:
     def mutation(node: Planned, draw: Draw) -> Planned | None:
         operands = list(node.operands)
         leaves = [(at, leaf) for at, leaf in enumerate(operands) if leaf and not leaf.name]
@@ -57,12 +57,12 @@ def _of_a_leaf(change: Callable[[Operand, Planned, Draw], Operand | None]) -> Mu
     return mutation
 
 
-def _with_shape(leaf: Operand, shape: tuple[int, ...]) -> Operand:
+def _with_shape(leaf: MotifTensor, shape: tuple[int, ...]) -> MotifTensor:
     data = None if leaf.data is None else np.resize(leaf.data, shape)
     return leaf._replace(type=leaf.type.with_shape(shape), data=data)
 
 
-def _other_constant(leaf: Operand, node: Planned, draw: Draw) -> Operand | None:
+def _other_constant(leaf: MotifTensor, node: Planned, draw: Draw) -> MotifTensor | None:
     if leaf.data is None:
         return leaf._replace(data=np.full(leaf.shape, draw.pick((0, 1)), leaf.dtype.numpy))
     data = leaf.data.astype(np.float64)
@@ -70,14 +70,14 @@ def _other_constant(leaf: Operand, node: Planned, draw: Draw) -> Operand | None:
     return leaf._replace(data=leaf.dtype.cast(np.asarray(np.maximum(changed, leaf.dtype.lowest))))
 
 
-def _other_rank(leaf: Operand, node: Planned, draw: Draw) -> Operand | None:
+def _other_rank(leaf: MotifTensor, node: Planned, draw: Draw) -> MotifTensor | None:
     if leaf.shape[:1] == (1,) and draw.chance(0.5):
         return _with_shape(leaf, leaf.shape[1:])
     ones = (1,) * draw.between(1, MAX_RANK - leaf.rank) if leaf.rank < MAX_RANK else ()
     return _with_shape(leaf, ones + leaf.shape if draw.chance(0.75) else leaf.shape + ones[:1])
 
 
-def _other_broadcast(leaf: Operand, node: Planned, draw: Draw) -> Operand | None:
+def _other_broadcast(leaf: MotifTensor, node: Planned, draw: Draw) -> MotifTensor | None:
     widest = max((operand.shape for operand in node.operands if operand), key=len)
     shape = partner_shape(draw, widest)
     if draw.chance(0.4):
@@ -86,7 +86,7 @@ def _other_broadcast(leaf: Operand, node: Planned, draw: Draw) -> Operand | None
     return changed if draw.chance(0.5) else changed._replace(data=None)
 
 
-def _other_dtype(leaf: Operand, node: Planned, draw: Draw) -> Operand | None:
+def _other_dtype(leaf: MotifTensor, node: Planned, draw: Draw) -> MotifTensor | None:
     if node.op.onnx != "Pow" or leaf is node.operands[0]:
         return None
     dtype = draw.dtype(node.op.dtypes)
@@ -96,9 +96,9 @@ def _other_dtype(leaf: Operand, node: Planned, draw: Draw) -> Operand | None:
 
 def _other_attribute(node: Planned, draw: Draw) -> Planned | None:
     """Towards what the operator would have drawn by itself."""
-    primary_input = node.operands[node.op.primary_input] if node.operands else None
+    primary = node.operands[node.op.primary_input] if node.operands else None
     for _ in range(4):
-        drawn = primary_input and node.op.draw(draw, primary_input.type)
+        drawn = primary and node.op.draw(draw, primary.type)
         attrs = drawn[0] if drawn else {}
         differing = [name for name in node.attrs | attrs if attrs.get(name) != node.attrs.get(name)]
         if differing:

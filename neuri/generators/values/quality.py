@@ -8,7 +8,7 @@ from neuri.abstract.intervals import BoundedValue, largest, smallest
 CONSTANT = "results that are all one value"
 UNJUDGED = "results that could not be judged"
 _HUGE = "results near overflow"
-_LOOSE_SHARE = 0.03
+_UNCERTAIN_SHARE = 0.03
 # An interval wider than this share of the tensor's scale says little.
 _WIDTH = 0.2
 
@@ -28,12 +28,12 @@ def reject_reason(value: BoundedValue) -> str | None:
         if value.lo is not value.hi and not largest(width := value.hi - value.lo) <= _WIDTH * scale:
             tight = np.count_nonzero(width <= _WIDTH * scale)
             tight += 0 if value.special is None else np.count_nonzero(value.special)
-            if tight < (1 - _LOOSE_SHARE) * ref.size:
+            if tight < (1 - _UNCERTAIN_SHARE) * ref.size:
                 return UNJUDGED
     elif value.lo is not value.hi:
-        loose = np.count_nonzero(value.lo != value.hi)
+        uncertain = np.count_nonzero(value.lo != value.hi)
         # An undetermined integer has overflowed, and a compiler may assume that none does.
-        if loose > _LOOSE_SHARE * ref.size or (
+        if uncertain > _UNCERTAIN_SHARE * ref.size or (
             value.dtype.is_integer and not value.determined().all()
         ):
             return UNJUDGED
