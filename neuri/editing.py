@@ -86,7 +86,8 @@ class Editor:
 
     @property
     def nodes(self) -> list[NodeView]:
-        return [NodeView(get_op(node.op).kind, *node[1:]) for node in self._graph.nodes]
+        nodes = self._graph.nodes
+        return [NodeView(get_op(n.op).kind, n.inputs, n.outputs, n.attrs) for n in nodes]
 
     @property
     def inputs(self) -> tuple[str, ...]:

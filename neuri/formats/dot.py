@@ -39,7 +39,8 @@ def node_lines(node: Node) -> list[str]:
 def leaf_lines(graph: Graph, name: str) -> list[str]:
     shape = declared_shape(graph, name) if name in graph.inputs else graph.types[name].shape
     lines = [f"{name}: {graph.types[name]}"]
-    lines += [f"declared as [{', '.join(map(str, shape))}]"] * (shape != graph.types[name].shape)
+    if shape != graph.types[name].shape:
+        lines.append(f"declared as [{', '.join(map(str, shape))}]")
     data = graph.constants.get(name, graph.pinned.get(name))
     if data is not None and 0 < data.size <= (4 if data.dtype.kind == "f" else 10):
         numbers = data.ravel().tolist()
@@ -61,7 +62,7 @@ def draw(graph: Graph, file_format: str, marked: Node | None = None) -> tuple[st
         identifier = f"n{index}"
         picture.node(
             identifier,
-            _label(*node_lines(node), *["first to diverge"] * (node is marked)),
+            _label(*node_lines(node), *(["first to diverge"] if node is marked else [])),
             shape="box",
             style="filled,rounded",
             fillcolor="#ff9999" if node is marked else "#dae8fc",

@@ -20,6 +20,8 @@ from neuri.generators.values.quality import CONSTANT, reject_reason
 
 _OUT_OF_DOMAIN = "operands outside the operator's domain"
 _UNSETTLED = "infinities or NaN, on which the operator has no settled result"
+# By NonFiniteSupport.
+_NONFINITE = ((), (-np.inf, np.inf), (-np.inf, np.inf, np.nan))
 
 
 class Generated(NamedTuple):
@@ -103,17 +105,14 @@ class Builder:
             return NO_SUPPORT
 
         has_nonfinite = self.policy.values is Values.NONFINITE
+        bounded = BoundedValue.given if has_nonfinite else BoundedValue.finite
         leaves: dict[int, Array] = {}
         values: list[BoundedValue | None] = []
         for index, (tensor, name) in enumerate(zip(call.inputs, operands, strict=True)):
             if index in is_input:
                 data = given.data.get(index)
                 leaves[index] = data = self._drawn(call, index) if data is None else data
-                values.append(
-                    (BoundedValue.given if has_nonfinite else BoundedValue.finite)(
-                        tensor.dtype, data
-                    )
-                )
+                values.append(bounded(tensor.dtype, data))
             else:
                 values.append(None if name is None else self.values[name])
         if has_nonfinite and not call.takes(values):
@@ -127,7 +126,7 @@ class Builder:
         for result in results if strict else ():
             if reason := reject_reason(result):
                 is_main = result is results[0] and not op.is_source
-                if reason is not CONSTANT or draw.chance(constant_refused * is_main):
+                if reason is not CONSTANT or draw.chance(constant_refused if is_main else 0.0):
                     return reason
 
         names = list(operands)
@@ -155,10 +154,10 @@ class Builder:
         if self.policy.values is Values.LIMITS:
             edges: Sequence[Any] = () if dtype is BF16 else (dtype.lowest, dtype.highest)
         else:
-            edges = (-np.inf, np.inf, np.nan)[: (0, 2, 3)[call.op.takes] * dtype.is_float]
-        return (
-            with_edges(data, dtype, edges, draw, self.rng) if edges and draw.chance(0.6) else data
-        )
+            edges = _NONFINITE[call.op.takes] if dtype.is_float else ()
+        if edges and draw.chance(0.6):
+            return with_edges(data, dtype, edges, draw, self.rng)
+        return data
 
     def _in_domain(self, call: Call, name: str) -> bool:
         """A cheap look that saves evaluating, say, the logarithm of negative numbers."""

@@ -117,11 +117,8 @@ class _Growth:
             return None
         inputs = [*call.inputs[:index], tensor, *call.inputs[index + 1 :]]
         changed = Call(call.op, call.attrs, inputs, call.opset)
-        return (
-            None
-            if self.context.space.rejection_reason(changed, self.context.policy.has_empty)
-            else changed
-        )
+        reason = self.context.space.rejection_reason(changed, self.context.policy.has_empty)
+        return None if reason else changed
 
     def _place(
         self, call: Call, operands: list[str | None], as_input: int | None, attempt: int
@@ -136,16 +133,15 @@ class _Growth:
 
 
 def grow(context: GenContext, first: Op | None = None) -> Generated | None:
-    growth, draw = _Growth(context), context.draw
-    share = _MOTIF_SHARE * context.policy.has_motifs
-    opens = share and not first and draw.chance(0.9 if context.space.settings.model_motifs else 0.5)
+    growth, draw, settings = _Growth(context), context.draw, context.space.settings
+    share = _MOTIF_SHARE if context.policy.has_motifs else 0.0
+    opens = share and not first and draw.chance(0.9 if settings.model_motifs else 0.5)
     if not ((opens and growth.add_motif()) or growth.start(first)):
         return None
-    while room := context.space.settings.max_nodes - len(growth.builder.nodes):
+    while room := settings.max_nodes - len(growth.builder.nodes):
         # The last place would always go to the few motifs of one node.
-        if not (
-            (share and room > 1 and draw.chance(share) and growth.add_motif()) or growth.extend()
-        ):
+        wants_motif = share and room > 1 and draw.chance(share)
+        if not ((wants_motif and growth.add_motif()) or growth.extend()):
             return None
     stranded = growth.stranded
     if (

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.random.bit_generator import ISeedSequence
@@ -24,6 +24,12 @@ _DRAWS_FOR_A_FRAMEWORK = 16
 
 class GaveUp(UsageError):
     """The limits allowed no graph, or none in time."""
+
+
+class Proposal(NamedTuple):
+    call: Call
+    # The operands that the given tensor fills.
+    positions: list[int]
 
 
 class _Seeds(ISeedSequence):
@@ -63,7 +69,7 @@ class GenContext:
         causes = [cause for cause, _ in self.refusals.most_common() if cause != OWN_RULES]
         return causes[0] if causes else f"{OWN_RULES}, which no drawn size met"
 
-    def propose(self, op: Op, x: TensorType, resize: bool = False) -> tuple[Call, list[int]] | None:
+    def propose(self, op: Op, x: TensorType, resize: bool = False) -> Proposal | None:
         """Find an allowed call on `x`, and the operand positions that `x` takes.
 
         z3 steps in for a patch that draws do not meet, and with `resize` it may change `x` too.
@@ -82,15 +88,13 @@ class GenContext:
             positions = [index for index, tensor in enumerate(call.inputs) if tensor is x]
             rejection_reason = space.rejection_reason(call, self.policy.has_empty)
             if rejection_reason is None:
-                return call, positions
+                return Proposal(call, positions)
             self.refusals[rejection_reason] += 1
             if patched and rejection_reason not in (OWN_RULES, INEXPRESSIBLE):
                 unmet = call, positions
         return unmet and self._repair(*unmet, resize)
 
-    def _repair(
-        self, call: Call, positions: list[int], resize: bool
-    ) -> tuple[Call, list[int]] | None:
+    def _repair(self, call: Call, positions: list[int], resize: bool) -> Proposal | None:
         names = [
             None if tensor is None else "x" if index in positions else f"operand{index}"
             for index, tensor in enumerate(call.inputs)
@@ -99,7 +103,7 @@ class GenContext:
         results = {f"result{index}": tensor.rank for index, tensor in enumerate(call.outputs)}
         step = Step(call.op, call.attrs, tuple(names), results)
         graph = self.solver.repair(ShapeGraph(leaves, (step,), frozenset(() if resize else ("x",))))
-        return graph and (graph.steps[0].call(graph.leaves, call.opset), positions)
+        return graph and Proposal(graph.steps[0].call(graph.leaves, call.opset), positions)
 
-    def propose_first(self, op: Op) -> tuple[Call, list[int]] | None:
+    def propose_first(self, op: Op) -> Proposal | None:
         return self.propose(op, self.space.first_operand(op, self.draw), resize=True)

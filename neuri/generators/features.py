@@ -38,7 +38,8 @@ def features(generated: Generated) -> tuple[str, ...]:
             for part in (tensor.dtype, tensor.rank, *sorted(node_features(node, graph)))
         ]
         values = [generated.values.get(name or "") for name in node.inputs]
-        found += [f"{kind} on NaN or infinity"] * any(v and v.special is not None for v in values)
+        if any(v and v.special is not None for v in values):
+            found.append(f"{kind} on NaN or infinity")
         found += [f"{makers[name]} > {kind}" for name in node.inputs if name in makers]
         makers.update(dict.fromkeys(node.outputs, kind))
     return tuple(dict.fromkeys(found))

@@ -10,7 +10,7 @@ from neuri.abstract.op import Call
 from neuri.abstract.tensor import TensorType
 from neuri.abstract.usage import Usage
 from neuri.generators.builder import Builder, Generated
-from neuri.generators.context import GenContext
+from neuri.generators.context import GenContext, Proposal
 from neuri.generators.shape_graph import ShapeGraph, Step
 from neuri.generators.space import NO_SUPPORT
 
@@ -56,7 +56,7 @@ class _Growth:
         return True
 
     def _step(
-        self, proposal: tuple[Call, list[int]] | None, anchor: str | None, pool: list[str]
+        self, proposal: Proposal | None, anchor: str | None, pool: list[str]
     ) -> tuple[Step, dict[str, TensorType]] | None:
         """Wire a call to the anchor, to tensors of the right rank in the pool, or to new leaves."""
         if proposal is None:
@@ -98,10 +98,10 @@ class _Growth:
         context = self._context
         proposal = context.propose_first(context.space.menu.pick(context.draw))
         wired = self._step(proposal, None, [])
-        if proposal is None or wired is None or not proposal[1]:
+        if proposal is None or wired is None or not proposal.positions:
             return None
         step, leaves = wired
-        start = step.operands[proposal[1][0]]
+        start = step.operands[proposal.positions[0]]
         assert start is not None
         self._private.discard(start)
         return ShapeGraph(leaves, (step,), frozenset([start] if self._concrete_start else []))
@@ -119,7 +119,8 @@ class _Growth:
         wired = self._step(proposal, anchor, pool)
         if proposal is None or wired is None:
             return None
-        return ShapeGraph(wired[1], (*graph.steps, wired[0]), graph.fixed)
+        step, leaves = wired
+        return ShapeGraph(leaves, (*graph.steps, step), graph.fixed)
 
     def _backward(self) -> ShapeGraph | None:
         """Turn a leaf into the result of a new first step."""
@@ -137,7 +138,7 @@ class _Growth:
         proposal = context.propose(op, x, resize=True)
         if proposal is None:
             return None
-        made = proposal[0].outputs[0]
+        made = proposal.call.outputs[0]
         if made.dtype is not wanted.dtype or made.rank != wanted.rank:
             return None
         wired = self._step(proposal, None, [name for name in pool if name != target])
@@ -154,8 +155,8 @@ def _replacement(context: GenContext, call: Call) -> Call:
     for _ in range(10 if len(call.inputs) == 1 else 0):
         op = context.space.menu_for(call.x, call.opset).pick(context.draw)
         proposal = None if op.name in context.space.patches else context.propose(op, call.x)
-        if proposal and len(proposal[0].inputs) == 1 and proposal[0].outputs == call.outputs:
-            return proposal[0]
+        if proposal and len(proposal.call.inputs) == 1 and proposal.call.outputs == call.outputs:
+            return proposal.call
     return call
 
 

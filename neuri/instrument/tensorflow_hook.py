@@ -99,7 +99,8 @@ class _Callback:
             results = run_with_hooks(context, call.operands, call, list(outputs))
             for index, (old, new) in enumerate(zip(outputs, results, strict=True)):
                 outputs[index] = old if new is old else _in_place_of(old, new)
-                self._weights.update([new._id] * (old._id in self._weights))
+                if old._id in self._weights:
+                    self._weights.add(new._id)
 
 
 @contextmanager

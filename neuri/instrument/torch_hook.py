@@ -56,7 +56,8 @@ class _Call:
             leaves[index] = tensor
         arguments, options = tree_unflatten(leaves, self._tree)
         self._returned = tree_flatten(self._function(*arguments, **options))
-        return [self._returned[0][index] for index in _places(self._returned[0])]
+        results, _ = self._returned
+        return [results[index] for index in _places(results)]
 
     def packed(self, results: list[Any]) -> Any:
         """As the operator returns them. One that works in place returns its own operand."""

@@ -16,7 +16,7 @@ def role_of(operator: str, is_training: Any) -> str:
         return NO_OP if is_training is False else TRAINING
     if name.endswith(("_backward", "_loss")):
         return TRAINING
-    return NO_OP * (name in _NO_OPS or name.startswith("_assert"))
+    return NO_OP if name in _NO_OPS or name.startswith("_assert") else ""
 
 
 def onnx_attributes(operator: str, arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -48,8 +48,8 @@ def _entries(graph: dict[str, Any], expand: bool, prefix: str = "") -> Iterator[
         name = outputs[0].name if outputs else f"{prefix}{words[1]}_{index}"
         attrs, role = onnx_attributes(operator, plain), role_of(operator, plain.get("train"))
         yield Entry(name, operator, inputs, outputs, role, attrs, is_inner=bool(prefix))
-        for body in [item["arg"].get("as_graph") for item in node["inputs"]] * expand:
-            if body:
+        for item in node["inputs"]:
+            if (body := item["arg"].get("as_graph")) and expand:
                 yield from _entries(body["graph"], expand, f"{name}/{body['name']}/")
 
 

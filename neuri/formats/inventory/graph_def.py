@@ -54,6 +54,12 @@ def _in_order(nodes: Sequence[Any], ends: Sequence[str] | None = None) -> list[A
     return [by_name[name] for name in sorter.static_order()]
 
 
+def _role(operator: str) -> str:
+    if _NO_OPS.fullmatch(operator):
+        return NO_OP
+    return TRAINING if _TRAINING.fullmatch(operator) else ""
+
+
 def _attributes(node: Any) -> dict[str, Any]:
     attr, found = node.attr, dict[str, Any]()
     is_first = "data_format" in attr and attr["data_format"].s.startswith(b"NC")
@@ -107,9 +113,7 @@ class _Reader:
             shapes = shapes or ([attr["shape"].shape] if "shape" in attr else ())
             self._ports[name] = result = Port(name, dtype, _shape(shapes[0]) if shapes else None)
             inputs = [self._ports.get(item, Port(item))._replace(dtype=dtype) for item in given]
-            role = NO_OP * bool(_NO_OPS.fullmatch(node.op)) or TRAINING * bool(
-                _TRAINING.fullmatch(node.op)
-            )
+            role = _role(node.op)
             shown = name.rpartition("//")[2] if not inner else name.replace("//", "/")
             yield Entry(shown, node.op, inputs, [result], role, _attributes(node), is_inner=inner)
             for key in sorted(attr) if self._expand else ():
@@ -140,7 +144,8 @@ def read_saved_model(path: Path, expand: bool) -> Inventory:
     nodes = _in_order(meta.graph_def.node, [_source(y.name) for y in signature.outputs.values()])
     entries = list(_Reader(meta.graph_def, expand).entries(nodes))
     ports = _signature_ports(signature.inputs), _signature_ports(signature.outputs)
-    return Inventory("SavedModel", *ports, entries, [f"the signature is {key}"] * (len(keys) > 1))
+    notes = [f"the signature is {key}"] if len(keys) > 1 else []
+    return Inventory("SavedModel", *ports, entries, notes)
 
 
 def read_graph_def(path: Path, expand: bool) -> Inventory:

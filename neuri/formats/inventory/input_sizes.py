@@ -47,10 +47,11 @@ def chosen_shapes(
             named |= dict(zip(by_name[name].shape or (), value, strict=False))
         else:
             named[name] = value
-    for name, _, dims, _ in inputs:
+    for port in inputs:
+        name, dims = port.name, port.shape
         if name not in shapes and dims is not None:
             given = [d if isinstance(d, int) else d and named.get(d) for d in dims]
             left += [d or f"axis {i} of {name}" for i, d in enumerate(dims) if given[i] is None]
             shapes[name] = tuple(size if isinstance(size, int) else _DEFAULT for size in given)
     note = f"{', '.join(map(str, dict.fromkeys(left)))}: size {_DEFAULT}, unless model.sizes says"
-    return shapes, [note] * bool(left)
+    return shapes, [note] if left else []

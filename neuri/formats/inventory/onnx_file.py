@@ -28,9 +28,8 @@ def _role(proto: NodeProto, known: Mapping[str, TensorProto]) -> str:
     if proto.op_type == "Dropout" and any(proto.input[2:]):
         mode = known.get(proto.input[2])
         return NO_OP if mode and not numpy_helper.to_array(mode) else TRAINING
-    return NO_OP * (
-        proto.domain in STANDARD and proto.op_type in ("Identity", "Dropout", "Constant")
-    )
+    is_no_op = proto.domain in STANDARD and proto.op_type in ("Identity", "Dropout", "Constant")
+    return NO_OP if is_no_op else ""
 
 
 def _type_of(tensor: TensorProto) -> TypeProto:

@@ -43,7 +43,7 @@ def _entries(model: Any, number: int) -> Iterator[Entry]:
         operator = (code.CustomCode() or b"").decode() or builtins.get(
             builtin, f"BUILTIN_{builtin}"
         )
-        inputs, outputs = _sides(graph.Operators(index), graph, f"{number}/" * bool(number))
+        inputs, outputs = _sides(graph.Operators(index), graph, f"{number}/" if number else "")
         name = outputs[0].name if outputs else f"{operator}_{index}"
         yield Entry(name, operator, inputs, outputs, is_inner=bool(number))
 

@@ -89,7 +89,8 @@ class _Reader:
         # The file has no type for a result, which mostly has that of a weight or an operand.
         floats = [port.dtype for port in inputs if "float" in port.dtype]
         dtype = next(iter(floats), inputs[0].dtype if inputs else "")
-        result = Port(f"{self._paths[-1]}/{name}".lstrip("/"), dtype * (operator != "aten::size"))
+        path = f"{self._paths[-1]}/{name}".lstrip("/")
+        result = Port(path, "" if operator == "aten::size" else dtype)
         role = role_of(operator, arguments[-1] if arguments else None)
         if self._expand or not self._inner:
             inner = bool(self._inner)

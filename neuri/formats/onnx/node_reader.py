@@ -109,8 +109,8 @@ class NodeReader:
             attrs.setdefault("axis", 1)
         bodies = {name: body for name, body in attrs.items() if isinstance(body, GraphProto)}
         if bodies:
-            inputs += [None] * (2 * (op.onnx == "Loop") - len(inputs))
-            formal = [TensorType(I64, ()), TensorType(BOOL, ())] * (op.onnx == "Loop")
+            formal = [TensorType(I64, ()), TensorType(BOOL, ())] if op.onnx == "Loop" else []
+            inputs += [None] * (len(formal) - len(inputs))
             formal += [self._types[str(name)] for name in inputs[2:]]
             read = {name: self._body(body, formal) for name, body in bodies.items()}
             outer = tuple(dict.fromkeys(name for body in read.values() for name in body.captured))

@@ -79,7 +79,7 @@ def load_onnx(path: Path, for_running: bool = True) -> onnx.ModelProto:
 def port_of(name: str, stated: onnx.TypeProto) -> Port:
     tensor, kind = stated.tensor_type, stated.WhichOneof("value")
     if kind != "tensor_type" or not tensor.elem_type:
-        return Port(name, (kind or "").removesuffix("_type") * (kind != "tensor_type"))
+        return Port(name, "" if kind == "tensor_type" else (kind or "").removesuffix("_type"))
     dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type).name.replace("object", "string")
     dims = [
         d.dim_value if d.HasField("dim_value") else d.dim_param or None for d in tensor.shape.dim
@@ -98,10 +98,8 @@ def declared_inputs(model: onnx.ModelProto) -> dict[str, Port]:
 
 def pinned_inputs(model: onnx.ModelProto) -> Arrays:
     """The values that a model from this project needs for the inputs that decide its shapes."""
-    declared, stored = (
-        declared_inputs(model),
-        {entry.key: entry.value for entry in model.metadata_props},
-    )
+    declared = declared_inputs(model)
+    stored = {entry.key: entry.value for entry in model.metadata_props}
     try:
         pinned = json.loads(stored.get(PINNED_KEY, "{}")).items()
         return {

@@ -53,10 +53,15 @@ def _tensors(holder: Any) -> Iterator[TensorProto]:
     yield from getattr(holder, "initializer", ())
     attributes = [attribute for node in holder.node for attribute in node.attribute]
     for attribute in (*attributes, *getattr(holder, "attribute_proto", ())):
-        yield from (*[attribute.t] * attribute.HasField("t"), *attribute.tensors)
-        sparse += [attribute.sparse_tensor] * attribute.HasField("sparse_tensor")
+        if attribute.HasField("t"):
+            yield attribute.t
+        yield from attribute.tensors
+        if attribute.HasField("sparse_tensor"):
+            sparse.append(attribute.sparse_tensor)
         sparse += attribute.sparse_tensors
-        for body in (*[attribute.g] * attribute.HasField("g"), *attribute.graphs):
+        if attribute.HasField("g"):
+            yield from _tensors(attribute.g)
+        for body in attribute.graphs:
             yield from _tensors(body)
     for tensor in sparse:
         limits.check_tensor(f"the sparse tensor {tensor.values.name}", tensor.dims)

@@ -92,7 +92,8 @@ def run_in(interpreter, arrays):
 def wrapper(path: Path, inventory: Inventory, types: list[tuple[str, tuple[int, ...]]]) -> str:
     """`types` are the dtypes and shapes of the inputs that it will get."""
     place = str(path.absolute().parent if path.name == "saved_model.pb" else path.absolute())
-    names, outputs = ([port.name for port in side] for side in inventory[1:3])
+    names = [port.name for port in inventory.inputs]
+    outputs = [port.name for port in inventory.outputs]
     if inventory.file_format == "TorchScript":
         load = f'torch.jit.load({place!a}, "cpu")'
         return _TORCH.format(load=load, call="self.program(*tensors)", names=names)
@@ -107,5 +108,5 @@ def wrapper(path: Path, inventory: Inventory, types: list[tuple[str, tuple[int, 
         text.format(path=place, names=names, outputs=outputs)
         for text in parts[inventory.file_format]
     )
-    more = _INTERPRETING.format(path=place) * (inventory.file_format == "TFLite")
+    more = _INTERPRETING.format(path=place) if inventory.file_format == "TFLite" else ""
     return _TENSORFLOW.format(types=types, more=more, load=load, call=call, names=names)

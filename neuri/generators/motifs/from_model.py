@@ -44,7 +44,7 @@ class _ModelNode(NamedTuple):
     result: str
     attrs: Mapping[str, Any]
     # Its other operands are as ONNX has them, and need not be drawn.
-    keeps_operands: bool
+    is_whole: bool
 
 
 def _nodes(entries: Sequence[Entry], is_onnx: bool) -> list[_ModelNode]:
@@ -58,22 +58,20 @@ def _nodes(entries: Sequence[Entry], is_onnx: bool) -> list[_ModelNode]:
             aliases[entry.outputs[0].name] = ports[0].name
         elif ops and kind not in _SKIPPED and not all(port.value is not None for port in ports):
             attrs = {k: v for k, v in entry.attrs.items() if k in ops[0].attrs and k not in _SIZED}
-            keeps_operands = kind not in _DRAWN_ANEW and (is_onnx or ops[0].elementwise)
-            keeps_operands &= entry.attrs.get("group", 1) == 1 and (is_onnx or len(ports) > 1)
-            if "Conv" in kind and not keeps_operands:
+            is_whole = kind not in _DRAWN_ANEW and (is_onnx or ops[0].elementwise)
+            is_whole &= entry.attrs.get("group", 1) == 1 and (is_onnx or len(ports) > 1)
+            if "Conv" in kind and not is_whole:
                 attrs.pop("kernel_shape", None)
             operands = ports
             if is_onnx and ops[0].params:
                 slots = list(zip(ops[0].operands, ports, strict=False))
                 static = {s.name: port.value for s, port in slots if isinstance(s, StaticOperand)}
                 operands = [port for slot, port in slots if slot.name not in static]
-                keeps_operands &= not (static.keys() & _SIZED or None in static.values())
+                is_whole &= not (static.keys() & _SIZED or None in static.values())
                 attrs |= {
-                    k: tuple(v) if isinstance(v, list) else v
-                    for k, v in static.items()
-                    if keeps_operands
+                    k: tuple(v) if isinstance(v, list) else v for k, v in static.items() if is_whole
                 }
-            nodes.append(_ModelNode(kind, operands, entry.outputs[0].name, attrs, keeps_operands))
+            nodes.append(_ModelNode(kind, operands, entry.outputs[0].name, attrs, is_whole))
     return nodes
 
 
@@ -120,7 +118,8 @@ class _Writer:
         shape = f"({''.join(f'{dim}, ' for dim in dims)})"
         is_other = port.dtype != self._x.dtype and port.dtype in list(DType)
         positive = node.kind == "BatchNormalization" and port is node.operands[-1]
-        more = f", None, None, {port.dtype}" if is_other else ", 0.1, 2" * positive
+        bounds = ", 0.1, 2" if positive else ""
+        more = f", None, None, {port.dtype}" if is_other else bounds
         return f"{word}({shape}{more})"
 
     def text(self, window: Sequence[_ModelNode]) -> str:
@@ -128,7 +127,7 @@ class _Writer:
             known = [self._names[port.name] for port in node.operands if port.name in self._names]
             words = (
                 [self._operand(p, node) for p in node.operands]
-                if node.keeps_operands
+                if node.is_whole
                 else [known[0], "..."]
             )
             words += [
@@ -152,10 +151,8 @@ def model_motifs(path: Path, sizes: Mapping[str, Any]) -> tuple[Motif, ...]:
     for window in _windows(nodes):
         x = window[0].operands[0]
         if x.name in computed and len(x.shape or ()) <= MAX_RANK and x.dtype in ("", *DType):
-            text, ranks = (
-                _Writer(x, computed).text(window),
-                (2, 3, 4) if x.shape is None else (len(x.shape),),
-            )
+            text = _Writer(x, computed).text(window)
+            ranks = (2, 3, 4) if x.shape is None else (len(x.shape),)
             name = "+".join(node.kind for node in window)
             motif = found.get(text, Motif(name, text, ranks, (DType(x.dtype or F32),), 0))
             # What the model repeats counts for more, and so does a piece that needs only `x`.

@@ -74,9 +74,8 @@ class _Functions:
         tensor = TensorType(dtype or self._x.dtype, tuple(shape))
         if low is None:
             return MotifTensor(tensor, is_input=False)
-        return MotifTensor(
-            tensor, None, random_array(tensor, Domain(low, high), self._draw, self._rng), False
-        )
+        data = random_array(tensor, Domain(low, high), self._draw, self._rng)
+        return MotifTensor(tensor, None, data, False)
 
     def input(self, *arguments: Any) -> MotifTensor:
         return self.const(*arguments)._replace(is_input=True)
@@ -228,16 +227,12 @@ class Instantiator:
         rest = [operand for operand in operands if operand is not primary]
         filled: list[MotifTensor | None] = []
         for tensor in types:
-            takes_given = (
-                tensor and rest and tensor is not primary.type and tensor.dtype is rest[0].dtype
-            )
-            filled.append(
-                primary
-                if tensor is primary.type
-                else rest.pop(0)
-                if takes_given
-                else tensor and MotifTensor(tensor)
-            )
+            if tensor is primary.type:
+                filled.append(primary)
+            elif tensor and rest and tensor.dtype is rest[0].dtype:
+                filled.append(rest.pop(0))
+            else:
+                filled.append(tensor and MotifTensor(tensor))
         return None if rest else Planned(op, attrs | stated, filled)
 
     def _resolved(self, operand: MotifTensor | None) -> MotifTensor | None:
@@ -297,9 +292,7 @@ class Instantiator:
             {at: leaf.is_input for at, leaf in leaves.items() if leaf.is_input is not None},
             wired,
         )
-        if builder.place(
-            call, [operand and operand.name for operand in operands], None, True, given
-        ):
+        if builder.place(call, [operand and operand.name for operand in operands], given=given):
             return False
         data = [
             name
@@ -346,9 +339,8 @@ def instantiate_motif(
     shares = [m.weight * size_of(m.text) * weights.get(m.name, 1.0) for m in fitting]
     motif = draw.weighted(fitting, shares)
     for _ in range(1 if x else _STARTS):
-        instantiator = Instantiator(
-            context, builder, room, mutation, draw.between(0, size_of(motif.text) - 1)
-        )
+        after = draw.between(0, size_of(motif.text) - 1)
+        instantiator = Instantiator(context, builder, room, mutation, after)
         with contextlib.suppress(DoesNotFit):
             instantiator.write(motif, x or _start(context, motif, mutation == near_misses.START))
             return instantiator.builder, (motif.name, mutation)

@@ -17,15 +17,15 @@ _INTEGER_REACHES = (2, 4, 4, 9, 9, 100)
 # Every so many floats one is rounded, which brings zeros, small integers and ties.
 _WHOLE_EVERY = 7
 # Optimisers look for these numbers. One of them is a scalar's value, or fills a tensor, so often.
-_EXACT, _EXACT_SHARES = (0, 1, 1, 1, -1, 2, 2, 3, 0.5), (0.4, 0.03)
+_EXACT, _SCALAR_SHARE, _TENSOR_SHARE = (0, 1, 1, 1, -1, 2, 2, 3, 0.5), 0.4, 0.03
 
 
 def random_array(
     tensor: TensorType, domain: Domain | None, draw: Draw, rng: np.random.Generator
 ) -> Array:
     dtype, domain = tensor.dtype, domain or _ANYTHING
-    if draw.chance(_EXACT_SHARES[tensor.size != 1]) and not domain.fit:
-        number = draw.pick(_EXACT[: None if dtype.is_float else -1])
+    if draw.chance(_SCALAR_SHARE if tensor.size == 1 else _TENSOR_SHARE) and not domain.fit:
+        number = draw.pick(_EXACT if dtype.is_float else _EXACT[:-1])
         is_inside = max(domain.low, dtype.lowest) <= number <= min(domain.high, dtype.highest)
         if is_inside and (number or not domain.nonzero):
             return np.full(tensor.shape, number, dtype.numpy)

@@ -53,15 +53,9 @@ def inputs_for_graph(graph: Graph, seed: int) -> Arrays:
     """Of several random draws, the one on which the most can be judged."""
     best, best_share = None, -1.0
     for case, values, *_ in _draws(graph, seed, _TRIES):
+        outputs = [values[name] for name in graph.outputs]
         share = float(
-            np.mean(
-                [
-                    values[name].judged().sum() / values[name].ref.size
-                    if values[name].ref.size
-                    else 1
-                    for name in graph.outputs
-                ]
-            )
+            np.mean([y.judged().sum() / y.ref.size if y.ref.size else 1 for y in outputs])
         )
         if share > best_share:
             best, best_share = case.inputs, share
