@@ -46,7 +46,7 @@ def _no_compiler(*_: Any) -> Arrays:
 
 
 def _in_order(nodes: Sequence[Node]) -> tuple[Node, ...]:
-    """As they are, but that each follows those that it reads."""
+    """Sort nodes topologically, keeping their order where possible."""
     makers = {name: index for index, node in enumerate(nodes) for name in node.outputs}
     sources = [[makers[name] for name in node.inputs if name in makers] for node in nodes]
     depths: dict[int, tuple[int, int]] = {}
@@ -68,7 +68,7 @@ class Editor:
 
     @classmethod
     def load(cls, path: _Path, seed: int = 0) -> "Editor":
-        """An ONNX file, a Graph's JSON or YAML, or a folder of neuri's."""
+        """Load an ONNX file, a Graph's JSON or YAML, or a folder that neuri wrote."""
         keys = InputKeys("auto", None, seed, {})
         try:
             model = load_model(open_model(Path(path)), keys, _no_compiler, _no_compiler)
@@ -207,16 +207,16 @@ class Editor:
         return replace(graph, nodes=tuple(nodes), outputs=outputs)
 
     def rewire(self, old: str, new: str, readers: Iterable[str] | None = None) -> None:
-        """Let these nodes read `new` for `old`.
+        """Make the `readers` read `new` instead of `old`.
 
-        With no readers: the outputs, and every node that `new` does not itself depend on.
+        By default, rewire the outputs and every node that `new` does not depend on.
         """
         self._check_names([old, new], self._graph.types)
         nodes = None if readers is None else list(map(self._node, readers))
         self._commit(self._rewired(self._graph, old, new, nodes))
 
     def remove(self, name: str) -> None:
-        """Take out the node with this result. What read that reads its first operand instead."""
+        """Remove the node with this result. Its readers get its first operand instead."""
         node, graph = self._node(name), self._graph
         if first := next(iter(node.inputs), None):
             graph = self._rewired(graph, name, first, None)
@@ -225,7 +225,7 @@ class Editor:
         )
 
     def save(self, folder: _Path) -> None:
-        """As `model_gen` does, and without what no output needs."""
+        """Save the test as `model_gen` does, leaving out what no output needs."""
         if not self.outputs:
             raise EditError("the graph has no outputs; set them first")
         try:

@@ -16,7 +16,7 @@ INSTALL_HINT = (
 
 
 def _label(*lines: str) -> str:
-    """Graphviz gives a meaning to backslashes and to HTML's entities."""
+    """Join lines, escaping the backslashes and HTML entities that Graphviz interprets."""
     escaped = (line.replace("\\", "\\\\").replace("&", "&amp;") for line in lines)
     return graphviz.nohtml("\\n".join(escaped))
 

@@ -26,20 +26,20 @@ _NONFINITE = ((), (-np.inf, np.inf), (-np.inf, np.inf, np.nan))
 
 class Generated(NamedTuple):
     case: Case
-    # The reference value of every tensor but the StaticOperands.
+    # The reference value of every tensor except static operands.
     values: dict[str, BoundedValue]
-    # A dynamic graph at other sizes.
+    # The same graph at other sizes, if it is dynamic.
     resized: "tuple[Generated, ...]" = ()
-    # The name of each motif in it, and what was changed about it.
+    # The name and mutation of each motif in the graph.
     motifs: tuple[tuple[str, str], ...] = ()
 
 
 class Given(NamedTuple):
-    """What a motif has decided about a node, by the operand's position or the StaticOperand's name."""
+    """What a motif fixes about a node's operands, by position or by static operand's name."""
 
     data: Mapping[int, Array] = {}
     is_input: Mapping[int, bool] = {}
-    # The results that hold StaticOperands.
+    # The result that supplies each computed static operand.
     wired: Mapping[str, str] = {}
 
 
@@ -47,7 +47,7 @@ _FREE = Given()
 
 
 class Builder:
-    """Use it with NumPy's warnings off."""
+    """Adds and evaluates nodes one by one. Use it with NumPy's warnings off."""
 
     def __init__(
         self, space: Space, draw: Draw, rng: np.random.Generator, swarm: SwarmConfig
@@ -83,10 +83,10 @@ class Builder:
         strict: bool = True,
         given: Given = _FREE,
     ) -> str | None:
-        """Add an allowed call as a node, or leave the graph as it is and say why not.
+        """Add an allowed call as a node. On failure, change nothing and return the reason.
 
-        An operand with a type and no name becomes a new input or constant, and an input for
-        certain at position `as_input`. Unless `strict`, dull or unconsumed results are accepted.
+        An unnamed operand becomes a new input or constant; the one at `as_input` is always an
+        input. `strict` rejects results that are constant, near overflow or too uncertain.
         """
         op, draw, space = call.op, self.draw, self.space
         cost = extra_cost(call)
@@ -121,7 +121,7 @@ class Builder:
             results = call.evaluate(values)
         except Undefined:
             return _OUT_OF_DOMAIN
-        # A motif needs its node, and at a type's limits most results are alike.
+        # Motifs need their nodes, and type limits mostly give constant results, so allow those.
         constant_refused = 0.95 if given is _FREE and self.policy.values is Values.PLAIN else 0.0
         for result in results if strict else ():
             if reason := reject_reason(result):
@@ -138,7 +138,7 @@ class Builder:
         return None
 
     def follows_from_shapes(self, name: str) -> bool:
-        """Whether it is exact, and stays so whatever values the inputs are given later."""
+        """Whether a tensor is exact, and independent of the values of unpinned inputs."""
         needed = {name}
         for node in reversed(self.nodes):
             if node.op not in ("core.Shape", "core.Size") and not needed.isdisjoint(node.outputs):
@@ -160,7 +160,7 @@ class Builder:
         return data
 
     def _in_domain(self, call: Call, name: str) -> bool:
-        """A cheap look that saves evaluating, say, the logarithm of negative numbers."""
+        """Check the domain cheaply, to avoid evaluating, say, the log of negative numbers."""
         domain_of = call.op.operand(call.op.primary_input).domain
         if domain_of is None or (domain := domain_of(call)) is None:
             return True
@@ -170,7 +170,10 @@ class Builder:
     def _choose_inputs(
         self, call: Call, operands: Sequence[str | None], as_input: int | None, given: Given
     ) -> tuple[list[str], dict[int, bool]]:
-        """Return what is unusually not a constant, and for each new leaf whether it is an input."""
+        """Decide which operands are given at run time.
+
+        Return those that are usually constants, and for each new leaf whether it is an input.
+        """
         op, draw, space = call.op, self.draw, self.space
         run_time = [
             param.name

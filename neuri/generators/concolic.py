@@ -10,12 +10,12 @@ from neuri.generators.motifs.interpreter import instantiate_motif
 from neuri.generators.space import ChoiceTable
 
 _TRIES_PER_NODE = 120
-# After so many failures a dull result is better than no node.
+# After this many failures, a poor result is better than no node.
 _STRICT_TRIES = 90
 _SHARED_SHARE = 0.45
 # Looking further back would make a node's cost grow with the graph.
 _RECENT = 12
-# In a test that has motifs, so many steps try to add one.
+# The share of steps that try to add a motif, in a test that has motifs.
 _MOTIF_SHARE = 0.3
 
 
@@ -81,7 +81,7 @@ class _Growth:
         return False
 
     def _anchor(self, attempt: int) -> str:
-        """Mostly a result that nothing uses yet, since optimisers work on chains."""
+        """Pick the tensor to build on: mostly an unconsumed one, as optimisers work on chains."""
         draw, builder = self.context.draw, self.builder
         if draw.chance(0.8 if attempt < 8 else 0.3):
             return builder.unconsumed[-1] if draw.chance(0.7) else draw.pick(builder.unconsumed)
@@ -139,7 +139,7 @@ def grow(context: GenContext, first: Op | None = None) -> Generated | None:
     if not ((opens and growth.add_motif()) or growth.start(first)):
         return None
     while room := settings.max_nodes - len(growth.builder.nodes):
-        # The last place would always go to the few motifs of one node.
+        # Skip the last node, which would always go to the few one-node motifs.
         wants_motif = share and room > 1 and draw.chance(share)
         if not ((wants_motif and growth.add_motif()) or growth.extend()):
             return None
@@ -149,6 +149,6 @@ def grow(context: GenContext, first: Op | None = None) -> Generated | None:
         and first is None
         and all(node.op != stranded.name for node in growth.builder.nodes)
     ):
-        # As the first node it can have its input's shape chosen to suit the patch.
+        # Restart with it as the first node, whose input shape can be chosen to suit the patch.
         return grow(context, stranded)
     return growth.builder.finish()._replace(motifs=tuple(growth.motifs))

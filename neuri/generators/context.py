@@ -1,4 +1,4 @@
-"""What the growth methods share while they search for one graph."""
+"""The state that the growth methods share while they generate one graph."""
 
 import time
 from collections import Counter
@@ -33,7 +33,7 @@ class Proposal(NamedTuple):
 
 
 class _Seeds(ISeedSequence):
-    """NumPy's own way to spread a seed costs as much as a quarter of a node."""
+    """Seeds NumPy from a Draw. NumPy's SeedSequence costs a quarter of a node."""
 
     def __init__(self, draw: Draw) -> None:
         self._draw = draw
@@ -72,7 +72,7 @@ class GenContext:
     def propose(self, op: Op, x: TensorType, resize: bool = False) -> Proposal | None:
         """Find an allowed call on `x`, and the operand positions that `x` takes.
 
-        z3 steps in for a patch that draws do not meet, and with `resize` it may change `x` too.
+        If no draw meets a patch, z3 repairs one; with `resize` it may change `x` too.
         """
         self.check_time()
         space, unmet = self.space, None

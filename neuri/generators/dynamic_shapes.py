@@ -20,7 +20,7 @@ _OTHER_SIZES, _TRIES = 2, 5
 
 
 def _shape_graph(graph: Graph) -> ShapeGraph:
-    """Only the inputs' dimensions are free, and the StaticOperands that are computed from them."""
+    """Convert a graph, leaving only input dimensions and computed static operands free."""
     steps, known = [], graph.constants | graph.pinned
     for node in graph.nodes:
         call, operands = bind(op := get_op(node.op), node, graph, known)
@@ -34,7 +34,7 @@ def _shape_graph(graph: Graph) -> ShapeGraph:
 
 
 def _moved_together(shapes: ShapeGraph, old: int, new: int) -> ShapeGraph:
-    """The usual answer: every open dimension of that size follows."""
+    """Change every free dimension of size `old` to `new`, which is usually valid."""
 
     def moved(tensor: TensorType) -> TensorType:
         return tensor.with_shape([new if dim == old else dim for dim in tensor.shape])
@@ -62,7 +62,7 @@ def _resized(context: GenContext, graph: Graph) -> Iterator[ShapeGraph]:
         elif may_solve and (solved := context.solver.move(shapes, name, axis, new)):
             yield solved
         else:
-            # A graph that z3 cannot move once is mostly held by its constants.
+            # If z3 fails once, the constants usually fix the sizes, so do not ask again.
             may_solve = False
 
 
@@ -73,12 +73,12 @@ def _filled(context: GenContext, case: Case, shapes: ShapeGraph) -> Generated | 
     try:
         domains = domains_of(replace(graph, types={**graph.types, **types}))
     except InvalidGraph:
-        # A computed StaticOperand is known only once the graph is evaluated.
+        # A computed static operand is known only once the graph is evaluated.
         domains = domains_of(graph)
     for name in [n for n in inputs if n in shapes.leaves and n not in shapes.fixed]:
         inputs[name] = random_array(types[name], domains.get(name), context.draw, context.rng)
     try:
-        # The shapes has not seen what the computed StaticOperands now ask for.
+        # The shape check did not see the new values of computed static operands.
         resized, values = at_sizes_of(graph, inputs, context.space.max_size)
     except (InvalidGraph, Undefined):
         return None
@@ -92,7 +92,10 @@ def _filled(context: GenContext, case: Case, shapes: ShapeGraph) -> Generated | 
 
 
 def with_open_dimensions(context: GenContext, generated: Generated) -> Generated:
-    """Dimensions that change alike share a name. If none can change, it stays as it is."""
+    """Return the test with open dimensions, or unchanged if no size can change.
+
+    Dimensions that change together share a name.
+    """
     tests = [generated]
     for shapes in _resized(context, generated.case.graph):
         tests += filter(None, [_filled(context, generated.case, shapes)])

@@ -8,7 +8,7 @@ from neuri.abstract.graph import Graph, Node
 from neuri.generators.builder import Generated
 from neuri.ops import get_op
 
-# The factors on the weight of a motif that fires nothing rare, and at most of one that does.
+# Bounds on a motif's weight factor. One that fires no rare pass gets the least.
 _LEAST, _MOST = 0.6, 3.0
 
 
@@ -27,7 +27,11 @@ def node_features(node: Node, graph: Graph) -> frozenset[str]:
 
 
 def features(generated: Generated) -> tuple[str, ...]:
-    """Each operator with its dtype, with each mark of its use, and with each operator before it."""
+    """Return what novelty is counted over.
+
+    That is each motif with its mutation, and each operator with its dtype, its rank, each of its
+    `node_features` and each operator that feeds it.
+    """
     graph, makers = generated.case.graph, dict[str | None, str]()
     found = [f"{name} ~ {change}" for name, change in generated.motifs]
     for node in graph.nodes:
@@ -46,7 +50,7 @@ def features(generated: Generated) -> tuple[str, ...]:
 
 
 def novelty(found: Iterable[str], seen: Mapping[str, int]) -> float:
-    """Pairs are so many that nearly all are new, so they count for less."""
+    """Score features by rarity. Operator pairs count for less, as nearly all are new."""
     return sum((0.2 if " > " in name else 1.0) / (1 + seen.get(name, 0)) for name in found)
 
 
@@ -65,7 +69,7 @@ class PassCounts:
         self._together.update((motif, name) for motif in motifs for name in passes)
 
     def motif_weights(self) -> dict[str, float]:
-        """A motif earns the share that it has of each pass's firings."""
+        """Weigh each motif by its share of each pass's firings."""
         earned = dict.fromkeys(self._tests, 0.0)
         for (motif, name), count in self._together.items():
             earned[motif] += count / self._fired[name] / self._tests[motif]

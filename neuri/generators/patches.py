@@ -1,4 +1,4 @@
-"""Loading the user's constraint patches, and asking them about a call."""
+"""Loading the user's constraint patches, and evaluating them on a call."""
 
 import runpy
 import traceback

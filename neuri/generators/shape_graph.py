@@ -13,7 +13,7 @@ class Step(NamedTuple):
     operands: tuple[str | None, ...]
     # Each result's name and rank. Sizes may change, but a rank is part of the wiring.
     results: dict[str, int]
-    # The attributes that z3 may change, if not all that the record allows.
+    # The attributes that z3 may change. None means all that the op def allows.
     free: frozenset[str] | None = None
 
     def call(self, types: dict[str, TensorType], opset: int) -> Call:

@@ -1,4 +1,4 @@
-"""Having z3 change a graph's sizes, as few as it can, until every constraint holds."""
+"""Using z3 to change as few of a shape graph's sizes as needed to meet every constraint."""
 
 from functools import cached_property
 from typing import Any
@@ -12,13 +12,13 @@ from neuri.abstract.tensor import TensorType
 from neuri.generators.shape_graph import ShapeGraph, Step
 from neuri.generators.space import Space
 
-# z3's own count of steps, not the clock, so that a seed gives one graph under any load.
+# The limit counts z3's steps, not time, so that a seed gives one graph under any load.
 _RLIMIT = 150_000
 _ROUNDS = 40
 
 
 class _Problem:
-    """A graph with a variable for each size, and its constraints as SMT-LIB text."""
+    """A shape graph with a variable for each size, and its constraints as SMT-LIB text."""
 
     def __init__(self, space: Space, opset: int) -> None:
         self._space = space
@@ -44,7 +44,7 @@ class _Problem:
         return term
 
     def _require(self, condition: Any) -> bool:
-        """Return False for a condition that no choice of sizes can meet."""
+        """Assert a condition. Return False if no choice of sizes can meet it."""
         if isinstance(condition, Term):
             self.lines.append(f"(assert {condition.text})")
             return True
@@ -98,7 +98,7 @@ def _substituted(item: Any, answer: dict[str, int]) -> Any:
 
 
 class Solver:
-    """One for each graph: z3's answers depend on what its context has seen before."""
+    """Solves for sizes. Use one per graph: z3's answers depend on what its context has seen."""
 
     def __init__(self, space: Space, draw: Draw) -> None:
         self._space = space
@@ -121,7 +121,7 @@ class Solver:
         return list(problem.drawn.values())
 
     def shrink(self, graph: ShapeGraph, wishes: list[int], firm: int | None) -> ShapeGraph | None:
-        """Move its `sizes` towards the wishes, none upwards, and number `firm` all the way."""
+        """Move the `sizes` towards `wishes`, raising none. The one at `firm` must get there."""
         problem = _Problem(self._space, self._draw.opset)
         lifted = problem.lift(graph)
         for at, (name, size) in enumerate(problem.drawn.items()):
@@ -130,7 +130,7 @@ class Solver:
         return lifted and self._solved(problem, lifted)
 
     def move(self, graph: ShapeGraph, name: str, axis: int, size: int) -> ShapeGraph | None:
-        """Give one dimension of a leaf another size, and as few others as must follow."""
+        """Resize one dimension of a leaf, and change as few others as possible."""
         problem = _Problem(self._space, self._draw.opset)
         if (lifted := problem.lift(graph)) is None:
             return None
@@ -153,11 +153,14 @@ class Solver:
             for step in lifted.steps
         ]
         repaired = ShapeGraph(leaves, tuple(steps), lifted.fixed)
-        # A branch in a record or a patch followed the drawn sizes, and may go the other way now.
+        # Check again: an `if` in an op def or a patch may go the other way at the new sizes.
         return None if isinstance(repaired.check(self._space, self._draw.opset), str) else repaired
 
     def _solve(self, problem: _Problem) -> dict[str, int] | None:
-        """Assume the drawn values. Loosen those in each unsat core to a range, then let them go."""
+        """Solve with the drawn values as assumptions.
+
+        A value in an unsat core is first relaxed to a range, and then left free.
+        """
         lines = list(problem.lines)
         for name, value in problem.drawn.items():
             lines.append(

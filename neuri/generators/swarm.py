@@ -1,4 +1,4 @@
-"""What one test concentrates on. Drawn anew for each, it makes rare things meet."""
+"""Swarm testing: each test draws what it concentrates on, so that rare features meet."""
 
 from enum import Enum, auto
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from neuri.abstract.graph import DEFAULT_OPSET
 from neuri.abstract.op import Op
 from neuri.generators.space import Space
 
-# A whole number of vectors, one element fewer, and one more.
+# Multiples of a vector width, and one less or more.
 _VECTOR_DIMS = (1, 1, 2, 2, 3, 4, 7, 8, 9, 15, 16, 17, 31, 32, 33, 64, 65)
 
 
@@ -21,7 +21,7 @@ class Values(Enum):
 
 class SwarmConfig(NamedTuple):
     values: Values = Values.PLAIN
-    # The shares of new operands, of usual constants and of StaticOperands that become inputs.
+    # The shares of new operands, usual constants and static operands that become inputs.
     input_share: float = 0.4
     unusual_share: float = 0.12
     param_share: float = 0.04
@@ -34,7 +34,7 @@ class SwarmConfig(NamedTuple):
 
 
 def _opset(space: Space, draw: Draw) -> int:
-    """Most of a compiler's rewrites are written for the older ones."""
+    """Draw an opset, favouring the older ones, which most compiler rewrites target."""
     opset = draw.pick(space.opsets)
     return draw.pick(space.opsets) if opset > DEFAULT_OPSET + 1 else opset
 
@@ -49,7 +49,7 @@ def _dims(draw: Draw, has_empty: bool) -> tuple[int, ...]:
 
 
 def draw_policy(space: Space, draw: Draw) -> SwarmConfig:
-    """It sets the draw's opset and sizes too."""
+    """Draw one test's swarm configuration, and set the opset and sizes of `draw`."""
     settings = space.settings
     # The frameworks treat empty tensors and NaN in their own ways, and not in ONNX's.
     has_edges = settings.method == "concolic" and not space.frameworks

@@ -151,7 +151,7 @@ class _Growth:
 
 
 def _replacement(context: GenContext, call: Call) -> Call:
-    """Another one-operand call with the same result type, for one that its values do not suit."""
+    """Draw another one-operand call with the same result type, or else return `call`."""
     for _ in range(10 if len(call.inputs) == 1 else 0):
         op = context.space.menu_for(call.x, call.opset).pick(context.draw)
         proposal = None if op.name in context.space.patches else context.propose(op, call.x)

@@ -9,7 +9,7 @@ from neuri.instrument.core import ACTIVE, Tool
 
 @contextmanager
 def apply(*tools: Tool) -> Iterator[None]:
-    """Within the block, the tools see `run_onnx` and the frameworks that are imported by now."""
+    """Apply the tools, within the block, to `run_onnx` and the frameworks already imported."""
     for tool in tools:
         if not isinstance(tool, Tool):
             raise TypeError(f"apply() takes instances of Tool, not {tool!r}")

@@ -1,4 +1,4 @@
-"""Tools, and what their callbacks see of one operator, in no framework's terms."""
+"""Tools, and the framework-neutral view of an operator that their callbacks get."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ C = TypeVar("C", bound=Callback)
 class Tensor(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
-    # A parameter, variable or initialiser, or one that has only been rearranged.
+    # It is a parameter, variable or initialiser, or a rearrangement of one.
     is_weight: bool
 
 
@@ -22,13 +22,13 @@ class Tensor(NamedTuple):
 class Context:
     """One call of an operator that is about to run.
 
-    The functions get read-only NumPy arrays, one argument each. They return None to change
-    nothing, or an array for each; one alone needs no tuple.
+    Hooks get read-only NumPy arrays, one argument each. They return None to change
+    nothing, or an array for each argument; a single array needs no tuple.
     """
 
-    # The ONNX type that does the same, or else `name`.
+    # The equivalent ONNX type, or else `name`.
     kind: str
-    # As the framework calls it.
+    # The framework's name for it.
     name: str
     framework: str
     # In ONNX's order, for convolutions and matrix products too.
@@ -41,15 +41,15 @@ class Context:
     _replacement: Hook | None = field(default=None, repr=False)
 
     def before(self, function: Hook) -> None:
-        """It gets the operands."""
+        """Add a hook on the operands."""
         self._before.append(function)
 
     def after(self, function: Hook) -> None:
-        """It gets the results. The last to be added runs first."""
+        """Add a hook on the results. The last one added runs first."""
         self._after.insert(0, function)
 
     def replace(self, function: Hook) -> None:
-        """It gets the operands, and returns the results in the operator's place."""
+        """Run `function` on the operands instead of the operator."""
         self._replacement = function
 
 
@@ -58,7 +58,7 @@ class Tool:
         self._callbacks: list[tuple[frozenset[str], bool | None, Callback]] = []
 
     def on(self, *kinds: str, backward: bool | None = False) -> Callable[[C], C]:
-        """Register a callback for these kinds or names, or with none for every operator.
+        """Register a callback for these kinds or names, or by default for every operator.
 
         `backward` chooses the forward pass, the backward pass, or with None both.
         """
@@ -78,7 +78,7 @@ class Native(Protocol):
     def to_numpy(self, tensor: Any) -> Any: ...
 
     def from_numpy(self, data: Any, like: Any) -> Any:
-        """`like` is the tensor that it takes the place of, or None."""
+        """Convert an array. `like` is the tensor that it replaces, or None."""
 
     def run(self, operands: list[Any]) -> list[Any]: ...
 
@@ -88,7 +88,7 @@ ACTIVE: list[Tool] = []
 
 
 def announce(context: Context) -> bool:
-    """Call the tools' callbacks. Return whether any has added a function."""
+    """Call the tools' callbacks. Return whether any added a hook."""
     for tool in ACTIVE:
         for kinds, backward, callback in tool._callbacks:
             is_named = not kinds or context.kind in kinds or context.name in kinds
@@ -125,7 +125,7 @@ def _through(hooks: list[Hook], tensors: list[Any], native: Native, name: str) -
 def run_with_hooks(
     context: Context, operands: list[Any], native: Native, done: list[Any] | None = None
 ) -> list[Any]:
-    """Run the call with its functions. `done` are its results, if it has run already."""
+    """Run the call with its hooks. `done` holds its results, if it has already run."""
     operands = _through(context._before, operands, native, context.name)
     if context._replacement:
         returned = _listed(context._replacement(*_arrays(operands, native)))

@@ -1,4 +1,4 @@
-"""An ONNX graph's operators. ONNX Runtime has no hook, so it is given one node at a time."""
+"""Instrumenting ONNX. ONNX Runtime has no hook, so it is given one node at a time."""
 
 import os
 from collections.abc import Mapping
@@ -24,14 +24,14 @@ class _Call:
     def __init__(self, model: onnx.ModelProto, proto: onnx.NodeProto, tensors: Arrays) -> None:
         self.names = [name for name in proto.input if name]
         self.operands = [tensors[name] for name in self.names]
-        # Operands that are one tensor may be changed apart.
+        # Name operands apart, so that a hook can change one use of a tensor.
         self._proto = onnx.NodeProto()
         self._proto.CopyFrom(proto)
         self._proto.input[:] = [name and f"{name}/{at}" for at, name in enumerate(proto.input)]
         self._own = [name for name in self._proto.input if name]
         self._captured = {n: tensors[n] for n in operands_of(self._proto) if n not in self._own}
         self._model = model
-        # Ahead of any function, which may be timing the run.
+        # Compile before any hook runs, as one may be timing the run.
         self._shapes, self._compiled = self._compile(self.operands)
         self.given = self.operands
 

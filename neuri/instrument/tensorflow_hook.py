@@ -1,7 +1,7 @@
-"""TensorFlow's operators, through its op callbacks.
+"""Instrumenting TensorFlow through its op callbacks.
 
-A callback comes after its operator. It changes the results in the list that is about to be
-returned, and runs the operator again if a function had to come before it.
+A callback runs after its operator. It changes the results in the list that is about to be
+returned, and runs the operator again if there is a `before` hook.
 """
 
 import sys
@@ -29,7 +29,7 @@ def _is_backward() -> bool:
 
 
 def _in_place_of(old: Any, new: Any) -> Any:
-    """A tape has recorded the old result, so gradients are led to it."""
+    """Return `new`, routing its gradient to `old`, which the tape has recorded."""
     if old.shape != new.shape or old.dtype != new.dtype:
         return new
     record.record_operation("Instrumented", [new], [old], lambda gradient: [gradient])
@@ -69,7 +69,7 @@ class _Callback:
         if name == "ReadVariableOp" or (name in _REARRANGING and inputs[0]._id in self._weights):
             self._weights.add(outputs[0]._id)
         definition = op_def_registry.get(name)
-        # What has a state cannot be run twice, and a handle is no array.
+        # A stateful operator cannot run twice, and a handle is not an array.
         is_plain = all(x.dtype.is_numpy_compatible for x in (*inputs, *outputs))
         if definition is None or definition.is_stateful or not is_plain:
             return
@@ -105,7 +105,7 @@ class _Callback:
 
 @contextmanager
 def op_callback() -> Iterator[None]:
-    """A `tf.function` runs eagerly meanwhile."""
+    """Install the callback, and run each `tf.function` eagerly meanwhile."""
     callback, was_eager = _Callback(), tf.config.functions_run_eagerly()
     tf.config.run_functions_eagerly(True)
     op_callbacks.add_op_callback(callback)

@@ -23,7 +23,7 @@ class Traced(NamedTuple):
 
 
 class Tracer(Tool):
-    """`calls` lists every operator that ran, with its shapes."""
+    """Lists in `calls` every operator that ran, with its shapes."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -39,7 +39,7 @@ class Tracer(Tool):
 
 
 class Timer(Tool):
-    """`seconds` and `calls` are by kind."""
+    """Sums `seconds` and `calls` by operator kind."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -59,7 +59,10 @@ class Timer(Tool):
 
 
 def _convolution(image: _Shape, weights: _Shape, channels_last: bool) -> int:
-    """Each place of the image with fewer of them meets each weight once."""
+    """Count multiplications. Each weight is used once at each position of `image`.
+
+    `image` is the result of a Conv, or the input of a ConvTranspose.
+    """
     return prod(image) // image[-1 if channels_last else 1] * prod(weights)
 
 
@@ -79,7 +82,7 @@ def _multiplications(op: Context, results: Sequence[_Shape]) -> int:
 
 
 class FlopCounter(Tool):
-    """Of convolutions and matrix products, at two for each multiply-add. `flops` is by kind."""
+    """Counts `flops` of convolutions and matrix products by kind, at two per multiply-add."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -137,7 +140,7 @@ class ErrorInjector(Tool):
 
 
 class Pruner(Tool):
-    """Convolutions and matrix products see the smallest share of each weight tensor as zeros.
+    """Zeroes the smallest share of each weight tensor in convolutions and matrix products.
 
     The model's own weights stay as they are. Biases are left alone.
     """
@@ -152,7 +155,7 @@ class Pruner(Tool):
     def _pruned(self, weights: Any) -> Any:
         if not (count := int(weights.size * self._sparsity)):
             return weights
-        # By a threshold, so that equal weights fare alike in any layout.
+        # Use a threshold, so that equal weights are treated alike in any layout.
         threshold = np.partition(np.abs(weights), count - 1, axis=None)[count - 1]
         return np.where(np.abs(weights) <= threshold, 0, weights)
 

@@ -1,4 +1,4 @@
-"""PyTorch's operators, through its dispatcher. That lies below autograd."""
+"""Instrumenting PyTorch through its dispatcher, which lies below autograd."""
 
 from typing import Any
 
@@ -60,7 +60,7 @@ class _Call:
         return [results[index] for index in _places(results)]
 
     def packed(self, results: list[Any]) -> Any:
-        """As the operator returns them. One that works in place returns its own operand."""
+        """Pack the results as the operator does. An in-place one returns its own operand."""
         returns = self._function._schema.returns
         if len(returns) == 1 and returns[0].alias_info and returns[0].alias_info.is_write:
             target = self.operands[0 if self.name.endswith("_") else -1]
@@ -78,7 +78,7 @@ class Dispatch(TorchDispatchMode):
     def __torch_dispatch__(
         self, function: Any, types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
-        # Inference mode hands over `linear` and its like whole, where other modes take them apart.
+        # Decompose operators such as `linear`, which only inference mode passes on whole.
         with self:
             parts = function.decompose(*arguments, **(options or {}))
         if parts is not NotImplemented:

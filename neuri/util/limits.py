@@ -1,4 +1,4 @@
-"""How much a file from someone else may ask for. Each limit is well above real use."""
+"""Limits on the size of untrusted files. Each is well above real use."""
 
 from collections.abc import Iterable, Sequence
 from itertools import islice
@@ -9,10 +9,10 @@ from neuri.errors import UsageError
 
 T = TypeVar("T")
 
-# A file with tensors, which is protobuf's own limit too; and any other.
+# For a file with tensors (protobuf's own limit too), and for any other file.
 MODEL_BYTES, DOCUMENT_BYTES = 2 << 30, 128 << 20
 NODES = 100_000
-# Subgraphs within subgraphs, in an ONNX file and in a Graph; and brackets in a text.
+# Nesting of subgraphs in an ONNX file, of bodies in a Graph, and of brackets in a text.
 SUBGRAPH_DEPTH, BODY_DEPTH, BRACKET_DEPTH = 24, 3, 100
 RANK = 64
 # Elements of one tensor, and of all that the reference computes for one model.
@@ -30,7 +30,7 @@ def check(what: object, amount: int, unit: str, limit: int) -> None:
 
 def check_tensor(what: str, shape: Sequence[int]) -> None:
     check(what, len(shape), "dimensions", RANK)
-    # An empty tensor may have a huge side too, along which a reduction then allocates.
+    # Skip zeros: a reduction of an empty tensor allocates along its other dimensions.
     check(what, prod(filter(None, shape)), "elements", ELEMENTS)
 
 

@@ -13,7 +13,7 @@ _START = "import sys; sys.path[:] = sys.argv[2:]; from {} import main; main(int(
 def spawn(
     module: str, output: IO[bytes], environment: Mapping[str, str], new_session: bool = False
 ) -> tuple[Connection, subprocess.Popen[bytes]]:
-    """Its `main` gets the descriptor of the other end, and it imports from where we do."""
+    """Start `module.main(fd)` with our `sys.path`. `fd` is the connection's other end."""
     ours, theirs = Pipe()
     arguments = str(theirs.fileno()), *map(os.path.abspath, sys.path)
     with theirs:

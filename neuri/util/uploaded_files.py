@@ -1,4 +1,4 @@
-"""The user's patches and plug-ins on a cluster's machine, which has only copies of them."""
+"""Copies of the user's patches and plug-ins, uploaded to a cluster's machine."""
 
 import hashlib
 import os
@@ -13,7 +13,7 @@ def _place(folder: str, name: str) -> str:
 
 
 def unpack(files: Mapping[str, bytes], folder: str) -> None:
-    """For this process and its children. Each file is under the name that the user gave."""
+    """Write the files, keyed by the user's paths, for `local_path` here and in child processes."""
     for name, content in files.items():
         with open(_place(folder, name), "wb") as file:
             file.write(content)

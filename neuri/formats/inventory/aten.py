@@ -1,4 +1,4 @@
-"""What both of PyTorch's formats need to know of its operators."""
+"""The roles and attributes of ATen operators, for both of PyTorch's formats."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,7 +20,7 @@ def role_of(operator: str, is_training: Any) -> str:
 
 
 def onnx_attributes(operator: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Of named arguments, those that mean the same as an attribute of ONNX's."""
+    """Convert the named arguments that have an equivalent ONNX attribute."""
     attrs = {new: arguments[old] for old, new in _SCALARS.items() if old in arguments}
     if "conv" in operator or "pool" in operator:
         attrs |= {new: tuple(arguments[old]) for old, new in _WINDOWS.items() if arguments.get(old)}

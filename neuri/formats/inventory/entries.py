@@ -10,9 +10,9 @@ class Port(NamedTuple):
     name: str
     # NumPy's name, or empty if the file does not say.
     dtype: str = ""
-    # An open dimension is a name or None. The whole is None if the file does not say.
+    # An open dimension is a name or None. The shape is None if the file does not say.
     shape: tuple[int | str | None, ...] | None = None
-    # That of a small constant, as a number or nested lists.
+    # A small constant's value, as a number or nested lists.
     value: Any = None
 
     def describe(self) -> str:
@@ -23,15 +23,15 @@ class Port(NamedTuple):
 
 class Entry(NamedTuple):
     name: str
-    # As the file calls it.
+    # The file's name for it.
     operator: str
     inputs: Sequence[Port]
     outputs: Sequence[Port]
     # NO_OP, TRAINING, or empty for a node that computes.
     role: str = ""
-    # Those that have a counterpart, under ONNX's names.
+    # The attributes that ONNX has too, under ONNX's names.
     attrs: Mapping[str, Any] = {}
-    # For ONNX: what sets this use apart from others, and a model with only this node.
+    # For ONNX: a hash of how the operator is used, and a maker of a one-node model.
     usage: str = ""
     model: Any = None
     # It is in a branch or a loop.
@@ -39,7 +39,7 @@ class Entry(NamedTuple):
 
     @property
     def subject(self) -> Port:
-        """The tensor whose dtype it works in. A condition or an index says less."""
+        """The tensor whose dtype it works in: the first typed one that is not a condition."""
         typed = [port for port in (*self.inputs, *self.outputs) if port.dtype]
         is_select = "where" in self.operator.lower() or "select" in self.operator.lower()
         return next(
@@ -51,6 +51,6 @@ class Inventory(NamedTuple):
     file_format: str
     inputs: Sequence[Port]
     outputs: Sequence[Port]
-    # Each comes after those whose results it reads.
+    # In topological order.
     entries: Sequence[Entry]
     notes: Sequence[str] = ()

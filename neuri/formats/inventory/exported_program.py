@@ -1,4 +1,4 @@
-"""What `torch.export.save` writes. The graph is JSON, and none of the pickles is opened."""
+"""Reading `torch.export.save` files. The graph is JSON, and no pickle is opened."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from neuri.formats.inventory.entries import Entry, Inventory, Port
 from neuri.util.limits import nodes_of
 from neuri.util.safe_read import read_member
 
-# By the numbers that the file has for them.
+# Dtypes by their codes in the file.
 _DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 12: "bool", 13: "bfloat16"}
 _DTYPES |= {6: "float16", 7: "float32", 8: "float64", 10: "complex64", 11: "complex128"}
 
@@ -25,7 +25,7 @@ def _dimension(size: dict[str, Any]) -> int | str:
 
 
 def _ports(argument: Any, graph: dict[str, Any]) -> Iterator[Port]:
-    """The tensors anywhere in it."""
+    """Yield the tensors nested in an argument."""
     if isinstance(argument, dict) and set(argument) == {"name"}:
         meta = graph["tensor_values"][argument["name"]]
         dtype = _DTYPES.get(meta["dtype"], "another type")

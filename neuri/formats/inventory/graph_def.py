@@ -1,4 +1,4 @@
-"""A SavedModel or a frozen GraphDef. TensorFlow lends its message types, and loads nothing."""
+"""Reading a SavedModel or a frozen GraphDef by TensorFlow's message types, without loading it."""
 
 import graphlib
 import os
@@ -41,7 +41,7 @@ def _source(reference: str) -> str:
 
 
 def _in_order(nodes: Sequence[Any], ends: Sequence[str] | None = None) -> list[Any]:
-    """Those that the ends need, or all. The back edge of a loop is left out."""
+    """Sort the nodes that `ends` need, or all, topologically. Loops' back edges are ignored."""
     by_name = {node.name: node for node in nodes}
     sorter, waiting = graphlib.TopologicalSorter[str](), list(by_name if ends is None else ends)
     seen = set(waiting)
@@ -130,7 +130,7 @@ def _signature_ports(infos: Mapping[str, Any]) -> list[Port]:
 
 
 def read_saved_model(path: Path, expand: bool) -> Inventory:
-    """What its serving signature computes, without the code that saves and restores."""
+    """Read what the serving signature computes, without the code that saves and restores."""
     _tensorflow()
     from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 

@@ -33,7 +33,7 @@ def fits(port: Port, shape: Sequence[int]) -> bool:
 def chosen_shapes(
     inputs: Sequence[Port], sizes: Mapping[str, Any]
 ) -> tuple[dict[str, tuple[int, ...]], list[str]]:
-    """Each input's shape where its rank is known, and a note on the defaults that were taken.
+    """Return the shape of each input of known rank, and a note on any default sizes.
 
     `sizes` maps the name of a dimension to a size, or that of an input to a shape.
     """

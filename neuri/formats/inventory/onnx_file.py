@@ -1,4 +1,4 @@
-"""An ONNX model's inventory, with a model for each node to try it by."""
+"""An ONNX model's inventory, with a one-node model to test each node."""
 
 import contextlib
 import hashlib
@@ -37,7 +37,7 @@ def _type_of(tensor: TensorProto) -> TypeProto:
 
 
 class _Walk:
-    """It follows types, and the small integers of shape arithmetic, from node to node."""
+    """Propagates types, and the small integers of shape arithmetic, from node to node."""
 
     def __init__(self, model: onnx.ModelProto, expand: bool) -> None:
         self._model, self._expand = model, expand
@@ -72,7 +72,7 @@ class _Walk:
     def _follow(self, proto: NodeProto) -> None:
         if (data := constant_of(proto)) is not None:
             return self._hold(proto.output[0], data)
-        # What cannot be followed keeps the type that the file declares, if any.
+        # If inference fails, a result keeps the type that the file declares, if any.
         with contextlib.suppress(Exception):
             alone = node_model(self._model, proto, self.types, self._known)
             for info in onnx.shape_inference.infer_shapes(alone).graph.output:

@@ -1,11 +1,11 @@
-"""The ONNX type that does what a framework's operator does."""
+"""Mapping a framework's operators to the equivalent ONNX types."""
 
 import re
 from functools import cache
 
 from neuri.ops import CATALOGUE
 
-# By the name in lower case, without underscores. Others are found by their own names.
+# Framework names, in lower case without underscores. Others match the ONNX type's name.
 _COUNTERPARTS = {
     "Add": "biasadd",
     "And": "logicaland",
@@ -59,7 +59,7 @@ def _by_name() -> dict[str, str]:
 
 @cache
 def onnx_type(name: str) -> str:
-    """Of `aten::conv2d`, `Conv2D` or `CONV_2D`. Empty if there is none."""
+    """Return the type for a name such as `aten::conv2d`, `Conv2D` or `CONV_2D`, or "" if none."""
     plain = name.removeprefix("aten::").replace("_", "").lower()
     found = _by_name().get(plain) or _by_name().get(_QUALIFIERS.sub("", plain), "")
     return _FALSE_FRIENDS.get(name, found)

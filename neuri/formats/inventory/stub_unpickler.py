@@ -9,7 +9,7 @@ from neuri.formats.storage.pickle_limits import validate
 
 
 class Stub:
-    """In the place of any object. `origin` is the name of its class or function."""
+    """Stands for any pickled object. `origin` names its class or function."""
 
     origin = ""
     arguments: tuple[Any, ...] = ()

@@ -1,4 +1,4 @@
-"""What `torch.jit.save` writes: source that is parsed here, and a tree of modules.
+"""Reading `torch.jit.save` files: source, which is parsed here, and a tree of modules.
 
 Calls of submodules and functions are followed, as `inlined_graph` does.
 """
@@ -86,7 +86,7 @@ class _Reader:
 
     def _add(self, operator: str, arguments: list[Any]) -> Port:
         inputs, name = _ports(arguments), f"{operator.rpartition(':')[2]}_{len(self.entries)}"
-        # The file has no type for a result, which mostly has that of a weight or an operand.
+        # The file has no result types, so take the dtype of a weight or an operand.
         floats = [port.dtype for port in inputs if "float" in port.dtype]
         dtype = next(iter(floats), inputs[0].dtype if inputs else "")
         path = f"{self._paths[-1]}/{name}".lstrip("/")

@@ -9,7 +9,7 @@ from neuri.formats.onnx.node_reader import captured
 
 
 def operands_of(proto: onnx.NodeProto) -> list[str]:
-    """Each once, with what its subgraphs read."""
+    """Return a node's distinct inputs, including what its subgraphs capture."""
     return list(dict.fromkeys(filter(None, (*proto.input, *captured(proto)))))
 
 
@@ -19,7 +19,10 @@ def node_model(
     types: Mapping[str, onnx.TypeProto],
     constants: Mapping[str, onnx.TensorProto],
 ) -> onnx.ModelProto:
-    """Each operand is one of the constants, or else an input. A result may have no type."""
+    """Build a model with only this node.
+
+    An operand that is not in `constants` becomes an input. A result may have no type.
+    """
     names, untyped = operands_of(proto), onnx.TypeProto()
     graph = helper.make_graph(
         [proto],

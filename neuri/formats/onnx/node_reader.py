@@ -1,4 +1,4 @@
-"""Reading one node of an ONNX model: as a use of a record if it is one, and else as opaque."""
+"""Reading one node of an ONNX model: as a catalogue operator if possible, or else as opaque."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -44,7 +44,7 @@ def subgraphs(proto: NodeProto) -> Iterator[GraphProto]:
 
 
 def captured(proto: NodeProto) -> list[str]:
-    """What its subgraphs read from outside."""
+    """Return the outer names that a node's subgraphs read."""
     found = []
     for body in subgraphs(proto):
         own = {item.name for item in (*body.input, *body.initializer)}
@@ -70,7 +70,7 @@ def _attribute(proto: AttributeProto) -> Any:
 
 
 def plain_attributes(proto: NodeProto) -> dict[str, Any]:
-    """Those that are a number, a word, a dtype or a list of integers."""
+    """Return the attributes that are numbers, strings, dtypes or lists of integers."""
     kinds = (AttributeProto.INT, AttributeProto.FLOAT, AttributeProto.STRING, AttributeProto.INTS)
     plain = [item for item in proto.attribute if item.type in kinds]
     return {a.name: _attribute(a) for a in plain if a.name not in _NAME_A_DTYPE or a.i in _DTYPES}
@@ -93,13 +93,13 @@ def trimmed(names: Sequence[str]) -> list[str]:
 
 
 class NodeReader:
-    """`types` and `constants` are the graph's so far. It adds the constants of bodies to them."""
+    """Reads nodes, given the graph's `types` and `constants`, and adds those of bodies to them."""
 
     def __init__(self, types: dict[str, TensorType], constants: Arrays, opset: int) -> None:
         self._types, self._constants, self._opset = types, constants, opset
 
     def read(self, proto: NodeProto, types: Mapping[str, TensorType] | None = None) -> Node:
-        """Raises InvalidGraph if no record has it. Its operands may still not suit the record."""
+        """Convert a node, or raise InvalidGraph if no op def has it. Operands are not checked."""
         op, outputs = _find_op(proto, types or self._types, self._opset), trimmed(proto.output)
         inputs = [name or None for name in trimmed(proto.input)]
         if not all(outputs) or (types and any(subgraphs(proto))):
@@ -152,7 +152,7 @@ def alone(proto: NodeProto, model: onnx.ModelProto) -> bytes:
 
 
 def restored(shell: bytes, node: Node, outer: Sequence[str]) -> onnx.ModelProto:
-    """The model from `alone`, with the names that the node has now."""
+    """Parse a model from `alone`, and give it the node's current tensor names."""
 
     def rename(proto: NodeProto) -> None:
         for inner in (each for body in subgraphs(proto) for each in body.node):

@@ -18,7 +18,7 @@ from neuri.formats.onnx.writer import PINNED_KEY
 from neuri.util import limits
 from neuri.util.safe_read import check_file
 
-# A constant of more elements decides no shape.
+# A constant with more elements than this never decides a shape.
 SMALL = 64
 
 
@@ -59,9 +59,9 @@ def _load_data(tensors: list[onnx.TensorProto], path: Path) -> None:
 
 
 def load_onnx(path: Path, for_running: bool = True) -> onnx.ModelProto:
-    """One to run must pass ONNX's checker, since an invalid model proves nothing.
+    """Load a model. `for_running` applies ONNX's checker, as an invalid model proves nothing.
 
-    Otherwise it need only be whole, and of its external data only the small tensors are read.
+    Otherwise the file need only be complete, and only small external tensors are read.
     """
     model = _parsed(path)
     try:
@@ -97,7 +97,7 @@ def declared_inputs(model: onnx.ModelProto) -> dict[str, Port]:
 
 
 def pinned_inputs(model: onnx.ModelProto) -> Arrays:
-    """The values that a model from this project needs for the inputs that decide its shapes."""
+    """Return the values that neuri stored in a model for the inputs that decide its shapes."""
     declared = declared_inputs(model)
     stored = {entry.key: entry.value for entry in model.metadata_props}
     try:

@@ -1,4 +1,4 @@
-"""A node's bodies as ONNX has them: graphs that read from the enclosing one by name."""
+"""Converting a node's bodies to ONNX subgraphs, which read outer tensors by name."""
 
 from typing import Any
 
@@ -49,7 +49,7 @@ def _subgraph(call: Call, body: Body, outer: list[str], prefix: str, is_dynamic:
 
 
 def with_subgraphs(node: Node, graph: Graph) -> Node:
-    """With a Graph for each Body, and without the operands that those capture."""
+    """Return the node with a Graph for each Body, and without the captured operands."""
     if node.op not in _NESTING:
         return node
     call, _ = bind(get_op(node.op), node, graph, graph.constants | graph.pinned)

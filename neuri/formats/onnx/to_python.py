@@ -43,7 +43,7 @@ def _value(value: Any) -> str:
 
 def _node(node: Node) -> str:
     op = get_op(node.op)
-    # Only the record's own names become code.
+    # Only the op def's own attribute names become code.
     attributes = [f", {name}={_value(node.attrs[name])}" for name in op.attrs if name in node.attrs]
     operands = f"{_listed(node.inputs)}, {_listed(node.outputs)}"
     return f"helper.make_node({quoted(op.onnx)}, {operands}{''.join(attributes)})"

@@ -1,4 +1,4 @@
-"""Holding an ONNX model to the limits, and to its own folder, before a library works on it."""
+"""Checking an ONNX model's size limits and data paths, before a library works on it."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -20,7 +20,7 @@ _MOST_EXTERNAL_BYTES = 1 << 62
 
 
 def validate_text(text: str, source: Path) -> None:
-    """ONNX's parser recurses in C++."""
+    """Limit the nesting of brackets, since ONNX's parser recurses in C++."""
     steps = (bool(opening) - bool(closing) for opening, closing in _TOKENS.findall(text))
     limits.check(
         source, max(accumulate(steps), default=0), "levels of nesting", limits.BRACKET_DEPTH
@@ -28,7 +28,7 @@ def validate_text(text: str, source: Path) -> None:
 
 
 def _check_nodes(model: onnx.ModelProto, source: object) -> None:
-    """With each call of a function counted as its body, which is how it is checked and run."""
+    """Limit nodes and nesting. A function call counts as its body, as when checked and run."""
     functions = {(each.domain, each.name, each.overload): each for each in model.functions}
     count = 0
 
@@ -48,7 +48,7 @@ def _check_nodes(model: onnx.ModelProto, source: object) -> None:
 
 
 def _tensors(holder: Any) -> Iterator[TensorProto]:
-    """All those of a graph or a function."""
+    """Yield every tensor of a graph or a function."""
     sparse = list(getattr(holder, "sparse_initializer", ()))
     yield from getattr(holder, "initializer", ())
     attributes = [attribute for node in holder.node for attribute in node.attribute]
@@ -71,7 +71,7 @@ def _tensors(holder: Any) -> Iterator[TensorProto]:
 def vetted_tensors(
     model: onnx.ModelProto, source: object, folder: Path | None
 ) -> list[TensorProto]:
-    """Check the model, and return the tensors whose data are in other files, all in the folder."""
+    """Check the model, and return its tensors with external data, which must be in `folder`."""
     _check_nodes(model, source)
     tensors = (tensor for holder in (model.graph, *model.functions) for tensor in _tensors(holder))
     external = [tensor for tensor in tensors if tensor.data_location == TensorProto.EXTERNAL]

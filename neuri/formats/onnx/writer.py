@@ -42,7 +42,7 @@ def _add_attribute(node: Any, name: str, value: Any) -> None:
 
 @cache
 def _dimension(size: int | str | None) -> bytes:
-    """Shapes that are joined as bytes have their dimensions joined."""
+    """Serialise a one-dimension shape. Joining such bytes joins the dimensions."""
     named: dict[str, Any] = (
         {} if size is None else {"dim_param" if isinstance(size, str) else "dim_value": size}
     )
@@ -50,7 +50,10 @@ def _dimension(size: int | str | None) -> bytes:
 
 
 def declared_shape(graph: Graph, name: str) -> Shape:
-    """With a name for an input's open dimension. Those of a dynamic model's outputs are None."""
+    """Return the shape to declare for an input or an output.
+
+    In a dynamic graph, an input's open dimensions are names, and all of an output's are None.
+    """
     shape = graph.types[name].shape
     if not graph.is_dynamic:
         return shape

@@ -1,4 +1,4 @@
-"""A framework's own saved model as a Source, which loads the file when a back end runs it."""
+"""Writing a Source that loads a framework's own saved model when a back end runs it."""
 
 from pathlib import Path
 
@@ -90,7 +90,7 @@ def run_in(interpreter, arrays):
 
 
 def wrapper(path: Path, inventory: Inventory, types: list[tuple[str, tuple[int, ...]]]) -> str:
-    """`types` are the dtypes and shapes of the inputs that it will get."""
+    """Return source that loads the model. `types` are the inputs' dtypes and shapes."""
     place = str(path.absolute().parent if path.name == "saved_model.pb" else path.absolute())
     names = [port.name for port in inventory.inputs]
     outputs = [port.name for port in inventory.outputs]

@@ -17,7 +17,7 @@ def unpack(dtype, shape, text):
 
 
 def _number(number: object) -> str:
-    """NumPy prints the fewest digits that read back the same."""
+    """Format a number. NumPy prints the fewest digits that read back the same."""
     text = str(number)
     return {"nan": "np.nan", "inf": "np.inf", "-inf": "-np.inf"}.get(text, text)
 
@@ -32,7 +32,7 @@ def _wrapped(text: str) -> str:
 
 
 def literal(data: Array) -> str:
-    """An expression that may call `unpack`."""
+    """Return an expression for the array. It may call `unpack`."""
     dtype, shape = "bool" if data.dtype == bool else f"np.{data.dtype.name}", list(data.shape)
     if not data.size:
         return f"np.zeros({shape}, {dtype})"
@@ -50,7 +50,7 @@ def literal(data: Array) -> str:
 
 
 def assigned(name: str, arrays: Arrays) -> str:
-    """`name = {...}`."""
+    """Return the statement `name = {...}`."""
     entries = "".join(f"    {quoted(key)}: {literal(data)},\n" for key, data in arrays.items())
     return f"{name} = {{\n{entries}}}\n" if arrays else f"{name} = {{}}\n"
 

@@ -34,7 +34,7 @@ class Oracle(NamedTuple):
 
 
 class _DType:
-    """NumPy's own would take flags from the file, which can turn numbers into pointers."""
+    """Replaces np.dtype, whose pickled flags can turn numbers into pointers."""
 
     def __init__(self, name: str, *_: Any) -> None:
         if not (isinstance(name, str) and re.fullmatch(r"[biufc]\d+", name)):
@@ -46,7 +46,7 @@ class _DType:
 
 
 class _Array:
-    """Until it has its state, as `_reconstruct` makes it."""
+    """Replaces a pickled array. `data` is None until its state is set."""
 
     def __init__(self, *_: Any) -> None:
         self.data: Array | None = None
@@ -131,7 +131,7 @@ def load_inputs(path: Path) -> Arrays:
 
 
 def npz_bytes(arrays: Mapping[str, Any]) -> bytes:
-    """As `np.savez`, which would take a tensor named `file` for its own argument."""
+    """Pack arrays like `np.savez`, which would mistake one named `file` for its argument."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, data in arrays.items():

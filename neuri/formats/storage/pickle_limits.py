@@ -3,12 +3,12 @@
 import pickle
 import pickletools
 
-# Tuples are hashed as keys by a recursion in C, which visits a shared part each time.
+# Hashing a tuple recurses in C, and visits a shared part once for each use.
 _HEAVIEST_TUPLE = 10_000
 
 
 def validate(data: bytes) -> None:
-    """Follow the stack, with the weight of each object in its place. Raises UnpicklingError."""
+    """Raise UnpicklingError for a costly pickle, by simulating its stack with object weights."""
     stack, marks, memo = list[int](), list[int](), dict[int, int]()
     try:
         for count, (code, argument, _) in enumerate(pickletools.genops(data)):
@@ -16,7 +16,7 @@ def validate(data: bytes) -> None:
             if name == "MARK":
                 marks.append(len(stack))
             elif name == "MEMOIZE" or name.endswith("PUT"):
-                # The unpickler makes room for every lower number.
+                # The unpickler allocates a slot for every lower key.
                 if (key := len(memo) if argument is None else int(argument)) > count:
                     raise ValueError("a number in its memo is out of range")
                 memo[key] = stack[-1]

@@ -19,7 +19,7 @@ from neuri.generators.motifs.library import Motif
 from neuri.ops import CATALOGUE
 
 _LARGEST, _MOST_MOTIFS = 12, 400
-# A dimension up to this is kept, as a kernel's must be.
+# A dimension up to this size is kept, as is any of a kernel's.
 _KEPT = 3
 # These follow from the sizes, so the operator draws them anew.
 _SIZED = {
@@ -43,7 +43,7 @@ class _ModelNode(NamedTuple):
     operands: list[Port]
     result: str
     attrs: Mapping[str, Any]
-    # Its other operands are as ONNX has them, and need not be drawn.
+    # The operands are all there, in ONNX's order, so none needs to be drawn.
     is_whole: bool
 
 
@@ -76,7 +76,7 @@ def _nodes(entries: Sequence[Entry], is_onnx: bool) -> list[_ModelNode]:
 
 
 def _windows(nodes: Sequence[_ModelNode]) -> Iterator[list[_ModelNode]]:
-    """For each node, ever more of those that follow from it or read the same tensor."""
+    """Yield growing subgraphs from each node, of what follows it or reads the same tensor."""
     for start, first in enumerate(nodes):
         window, reached = list[_ModelNode](), {first.operands[0].name}
         for node in nodes[start : start + 4 * _LARGEST]:
@@ -84,7 +84,7 @@ def _windows(nodes: Sequence[_ModelNode]) -> Iterator[list[_ModelNode]]:
                 window.append(node)
                 reached.add(node.result)
                 read = {port.name for each in window for port in each.operands}
-                # A piece with loose ends is no pattern that an optimiser knows.
+                # Optimisers know no pattern with several unconsumed results.
                 if sum(each.result not in read for each in window) == 1:
                     yield list(window)
 
@@ -141,7 +141,7 @@ class _Writer:
 def model_motifs(path: Path, sizes: Mapping[str, Any]) -> tuple[Motif, ...]:
     inventory = read_inventory(path, sizes=sizes)
     if inventory.file_format == "ONNX" and not sizes:
-        # At size 1 an open dimension would pass for one that is broadcast.
+        # At size 1, an open dimension would look like a broadcast one.
         labels = {d for port in inventory.inputs for d in port.shape or () if isinstance(d, str)}
         inventory = read_inventory(path, sizes=dict(zip(sorted(labels), count(5, 2))))
     nodes = _nodes(inventory.entries, inventory.file_format == "ONNX")
@@ -155,7 +155,7 @@ def model_motifs(path: Path, sizes: Mapping[str, Any]) -> tuple[Motif, ...]:
             ranks = (2, 3, 4) if x.shape is None else (len(x.shape),)
             name = "+".join(node.kind for node in window)
             motif = found.get(text, Motif(name, text, ranks, (DType(x.dtype or F32),), 0))
-            # What the model repeats counts for more, and so does a piece that needs only `x`.
+            # Favour subgraphs that the model repeats, and those with no input but `x`.
             found[text] = motif._replace(weight=motif.weight + (1 if "input(" in text else 4))
     if not found:
         raise UsageError(f"mgen.from_model: {path} has no operator that the catalogue has")

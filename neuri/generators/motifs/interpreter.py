@@ -1,4 +1,4 @@
-"""Writing a motif into a graph under construction, with one thing about it changed."""
+"""Instantiating a motif in a graph under construction, with at most one mutation."""
 
 import ast
 import contextlib
@@ -20,14 +20,14 @@ from neuri.generators.motifs.library import MACROS, MOTIFS, Motif
 from neuri.generators.motifs.near_misses import MotifTensor, Planned
 from neuri.generators.values.arrays import random_array
 
-# So often a node is drawn, and so often a motif that begins a graph gets another input.
+# The attempts at each node, and at the input of a motif that begins a graph.
 _TRIES, _STARTS = 4, 3
 _MUTATED_SHARE = 0.75
 _ARITHMETIC: dict[type, Callable[..., Any]] = {ast.Sub: operator.sub, ast.Pow: operator.pow}
 
 
 class DoesNotFit(Exception):
-    """The motif cannot be written on this tensor, with these draws."""
+    """The motif cannot be instantiated on this tensor, with these draws."""
 
 
 @cache
@@ -37,7 +37,7 @@ def parsed(text: str) -> list[ast.stmt]:
 
 @cache
 def _choices(call: ast.expr) -> tuple[list[str], ast.Call] | None:
-    """`A|B(x)` parses as `A | (B(x))`."""
+    """Split `A|B(x)`, which parses as `A | (B(x))`, into its names and its call."""
     names = []
     if isinstance(call, ast.BinOp) and isinstance(call.op, ast.BitOr):
         names = [node.id for node in ast.walk(call.left) if isinstance(node, ast.Name)]
@@ -49,7 +49,7 @@ def _choices(call: ast.expr) -> tuple[list[str], ast.Call] | None:
 
 @cache
 def size_of(text: str) -> int:
-    """The fewest nodes that it can have."""
+    """Return the fewest nodes that a motif's text can give."""
 
     def count(node: ast.AST) -> int:
         if not (isinstance(node, ast.expr) and (found := _choices(node))):
@@ -122,7 +122,10 @@ class _Functions:
 
 
 class Instantiator:
-    """`mutation` is made at the first node that it suits, from number `after` on."""
+    """Adds a motif to a copy of a builder.
+
+    `mutation` is applied to the first node that it suits, from the motif's node number `after` on.
+    """
 
     def __init__(
         self, context: GenContext, builder: Builder, room: int, mutation: str, after: int
@@ -131,12 +134,12 @@ class Instantiator:
         self.builder = builder.copy()
         self._start, self._limit = len(builder.nodes), len(builder.nodes) + room
         self._mutation, self._after = mutation, self._start + after
-        # The tensor that each operand to be made has become, so that it is made once.
+        # The tensor made for each new operand, by its id, so that it is made once.
         self._made: dict[int, tuple[MotifTensor, str]] = {}
         self._placed: dict[str, Planned] = {}
 
     def write(self, motif: Motif, x: MotifTensor) -> None:
-        """Raises DoesNotFit, and then the builder is of no use."""
+        """Instantiate the motif on `x`. After DoesNotFit, the builder is unusable."""
         self._functions = _Functions(self._search, x)
         try:
             self._run(motif.text, {"x": x})
@@ -279,7 +282,7 @@ class Instantiator:
             key: tuple(builder.values[name].ref.tolist()) for key, name in wired.items()
         }
         if wired:
-            # Shape arithmetic is in int64, and an operator's StaticOperands share one dtype.
+            # Shape arithmetic is in int64, and an operator's static operands share one dtype.
             attrs.pop(PARAM_DTYPE, None)
         call = Call(op, attrs, [operand and operand.type for operand in operands], self._draw.opset)
         if not call.is_valid() or self._search.space.rejection_reason(
@@ -306,7 +309,7 @@ class Instantiator:
 
 
 def _scalar(number: float, beside: MotifTensor | None) -> MotifTensor:
-    """Through float32, in which an optimiser would keep it."""
+    """Make a scalar of `beside`'s dtype. Floats pass through float32, as in an optimiser."""
     assert beside is not None
     dtype = beside.dtype
     rounded = F32.cast(np.array(number)) if dtype.is_float else np.ceil(number)
@@ -316,7 +319,7 @@ def _scalar(number: float, beside: MotifTensor | None) -> MotifTensor:
 def _start(context: GenContext, motif: Motif, anyhow: bool) -> MotifTensor:
     draw, space = context.draw, context.space
     ranks = [rank for rank in motif.ranks if rank in space.ranks and not anyhow] or space.ranks
-    # With no weights, since the usual draw is mostly float32 already.
+    # Draw any dtype uniformly, since the weighted draw is mostly float32 already.
     dtype = draw.pick(space.dtypes) if anyhow else draw.dtype(motif.dtypes)
     return MotifTensor(TensorType(dtype, draw.shape(draw.pick(ranks))), is_input=True)
 
@@ -324,7 +327,7 @@ def _start(context: GenContext, motif: Motif, anyhow: bool) -> MotifTensor:
 def instantiate_motif(
     context: GenContext, builder: Builder, room: int
 ) -> tuple[Builder, tuple[str, str]] | None:
-    """Return a builder that has a motif more, with its name and mutation."""
+    """Return a copy of the builder with a motif added, and the motif's name and mutation."""
     draw, weights = context.draw, context.space.motif_weights
     name = builder.unconsumed[-1] if builder.unconsumed else None
     x = MotifTensor(builder.types[name], name) if name else None
@@ -335,7 +338,7 @@ def instantiate_motif(
     fitting = _fitting(settings.model_motifs, room, start) if from_model else _built_in(room, start)
     if not fitting:
         return None
-    # A larger one has more near misses, and fits less often.
+    # Favour large motifs: they have more near misses, and fit less often.
     shares = [m.weight * size_of(m.text) * weights.get(m.name, 1.0) for m in fitting]
     motif = draw.weighted(fitting, shares)
     for _ in range(1 if x else _STARTS):

@@ -1,15 +1,15 @@
 """The patterns that optimisers look for, under the names of the passes that look for them.
 
-A motif is Python syntax, and is never run as Python. `x` is the tensor that it is spliced onto.
+A motif is Python syntax, but is never run as Python. `x` is the tensor that it starts from.
 
 | Written                  | Means                                                                 |
 | `Conv(x, ...)`           | The operator draws its other operands and attributes                  |
-| `Transpose(x, perm=...)` | An attribute or a StaticOperand. A result's name there makes a computed StaticOperand |
+| `Transpose(x, perm=...)` | An attribute or a static operand, which a result may supply           |
 | `Add|Mul(a, b)`          | One of these operators                                                |
 | `2`, `0.5`               | A constant scalar, in the dtype of the node's other operands          |
 | `Dq(x)`                  | A macro from MACROS, written out with its argument for `x`            |
 
-Functions in lower case are those of `splice.py`: new operands such as `const` and `channels`, and
+Lower-case functions are in `interpreter.py`: new operands such as `const` and `channels`, and
 values such as `one_of` and `swapped`. `t.rank` and `t.shape` work for any tensor.
 """
 

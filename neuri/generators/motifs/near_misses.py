@@ -1,6 +1,6 @@
-"""Near misses: the ways in which one thing about a motif's node is changed.
+"""Near misses: mutations that change one thing about a motif's node.
 
-Each takes the node as it was about to be placed, and returns it changed, or None if it cannot.
+Each takes a planned node, and returns it changed, or None if it does not apply.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from neuri.ops._family import partner_shape
 
 
 class MotifTensor(NamedTuple):
-    """A tensor of the graph if it has a name, and otherwise one to be made."""
+    """A tensor of the graph if it has a name, and otherwise a leaf to be made."""
 
     type: TensorType
     name: str | None = None
@@ -95,7 +95,7 @@ def _other_dtype(leaf: MotifTensor, node: Planned, draw: Draw) -> MotifTensor | 
 
 
 def _other_attribute(node: Planned, draw: Draw) -> Planned | None:
-    """Towards what the operator would have drawn by itself."""
+    """Change one attribute to what the operator itself would draw."""
     primary = node.operands[node.op.primary_input] if node.operands else None
     for _ in range(4):
         drawn = primary and node.op.draw(draw, primary.type)

@@ -14,9 +14,9 @@ from neuri.abstract.tensor import Array, TensorType
 _ANYTHING = Domain(-math.inf, math.inf)
 _FLOAT_REACHES = (1, 1, 1, 2, 2, 3, 5)
 _INTEGER_REACHES = (2, 4, 4, 9, 9, 100)
-# Every so many floats one is rounded, which brings zeros, small integers and ties.
+# One float in this many is rounded, which gives zeros, small integers and ties.
 _WHOLE_EVERY = 7
-# Optimisers look for these numbers. One of them is a scalar's value, or fills a tensor, so often.
+# Numbers that optimisers look for, and how often one fills a scalar or a larger tensor.
 _EXACT, _SCALAR_SHARE, _TENSOR_SHARE = (0, 1, 1, 1, -1, 2, 2, 3, 0.5), 0.4, 0.03
 
 
@@ -41,7 +41,7 @@ def random_array(
         everywhere = draw.chance(0.85 if domain.whole else 0.15)
         part = data if everywhere else data[draw.between(0, _WHOLE_EVERY - 1) :: _WHOLE_EVERY]
         np.rint(part, out=part)
-        # Adding zero turns -0.0 into 0.0, whose sign no specification follows through.
+        # Adding zero turns -0.0 into 0.0, as no specification tracks the sign of zero.
         part += 0.0
         if domain is not _ANYTHING:
             data = np.minimum(np.maximum(data, low), high)
@@ -56,7 +56,7 @@ def random_array(
 def with_edges(
     data: Array, dtype: DType, edges: Sequence[Any], draw: Draw, rng: np.random.Generator
 ) -> Array:
-    """Some elements or all of them become one or two of the edge values."""
+    """Replace some or all elements with one or two of the edge values."""
     for _ in range(draw.between(1, 2)):
         chosen = rng.random(data.shape) < draw.pick((0.15, 0.3, 0.6, 1.0))
         data = dtype.cast(np.where(chosen, np.array(draw.pick(edges), data.dtype), data))

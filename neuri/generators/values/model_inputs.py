@@ -1,4 +1,4 @@
-"""New inputs for a model that exists."""
+"""Drawing new inputs for an existing model."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -34,7 +34,7 @@ def domains_of(graph: Graph) -> dict[str, Domain | None]:
 
 
 def _draws(graph: Graph, seed: int, count: int) -> Iterator[Generated]:
-    """The draws that have a defined result."""
+    """Draw inputs `count` times, and yield the cases with a defined result."""
     draw, rng = Draw(seed, (), (), 0, graph.opset), np.random.default_rng(seed)
     domains = domains_of(graph)
     for _ in range(count):
@@ -50,7 +50,7 @@ def _draws(graph: Graph, seed: int, count: int) -> Iterator[Generated]:
 
 
 def inputs_for_graph(graph: Graph, seed: int) -> Arrays:
-    """Of several random draws, the one on which the most can be judged."""
+    """Return the random inputs, of several, on which most output elements can be judged."""
     best, best_share = None, -1.0
     for case, values, *_ in _draws(graph, seed, _TRIES):
         outputs = [values[name] for name in graph.outputs]
@@ -67,7 +67,7 @@ def inputs_for_graph(graph: Graph, seed: int) -> Arrays:
 
 
 def variations(case: Case, seed: int, count: int) -> Iterator[Generated]:
-    """The graph on other inputs, on which no float is undetermined and no integer overflows."""
+    """Yield the graph on other inputs, with no undetermined float and no integer overflow."""
     for varied in _draws(case.graph, seed, count):
         numbers = [value for value in varied.values.values() if value.dtype is not BOOL]
         if all(value.judged().all() for value in numbers):
@@ -77,7 +77,7 @@ def variations(case: Case, seed: int, count: int) -> Iterator[Generated]:
 def inputs_for_types(
     types: Mapping[str, tuple[str, tuple[int, ...]]], seed: int, ranges: Mapping[str, int]
 ) -> Arrays:
-    """For a model of which little else is known. `ranges` has the limits of indices.
+    """Draw inputs from dtypes and shapes alone. `ranges` has the upper bounds of indices.
 
     Any other integer is 1, which suits a mask, an index and a divisor alike.
     """

@@ -23,7 +23,7 @@ class Chart(NamedTuple):
 
 
 def _round_up(top: float) -> float:
-    """To a number whose half is round too."""
+    """Round up to a number whose half is round too."""
     scale = 10 ** math.floor(math.log10(top))
     return next(step * scale for step in (1, 2, 4, 6, 8, 10) if step * scale >= top)
 

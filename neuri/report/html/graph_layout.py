@@ -43,7 +43,7 @@ def _box(role: str, lines: list[str]) -> Box:
 
 
 def _wiring(graph: Graph) -> tuple[list[Box], list[list[int]]]:
-    """The boxes, each after those that it reads, and which those are."""
+    """Return the boxes in topological order, and the boxes that each one reads."""
     boxes: list[Box] = []
     reads: list[list[int]] = []
     source: dict[str, int] = {}
@@ -68,7 +68,7 @@ def _wiring(graph: Graph) -> tuple[list[Box], list[list[int]]]:
 
 
 def _rows(reads: list[list[int]]) -> list[list[int]]:
-    """A box goes under all that it reads, and a leaf just over its first reader."""
+    """Group boxes into rows: each below all that it reads, a leaf just over its first reader."""
     depths: list[int] = []
     for operands in reads:
         depths.append(max((depths[at] + 1 for at in operands), default=0))
@@ -82,7 +82,7 @@ def _rows(reads: list[list[int]]) -> list[list[int]]:
 
 
 def lay_out(graph: Graph) -> Picture | None:
-    """None for a graph that is too large to take in."""
+    """Lay out a graph, or return None if it is empty or too large to read."""
     if not 0 < len(graph.nodes) <= _MOST_NODES:
         return None
     boxes, reads = _wiring(graph)
