@@ -1,1 +1,1 @@
-"""The compilers under test, the processes that they run in, and what each is known to lack."""
+"""The compilers under test: a back end for each, and the registry that finds them."""
