@@ -10,7 +10,8 @@ from neuri.backends.base import Backend, Compiled, Script
 
 INSTALL = "pip install 'neuri-fuzz[torch]' (in a checkout: make install)"
 # How a reproducer makes the model.
-MODEL_LINES = ("torch.set_grad_enabled(False)", "model = Model(weights).eval()")
+_MODEL_LINE = "model = Model(weights).eval()"
+MODEL_LINES = ("torch.set_grad_enabled(False)", _MODEL_LINE)
 _PRECISE_CUDA_LINES = (
     "torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False",
     "torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False",
@@ -35,7 +36,7 @@ def instantiate(source: Source, device: str = "cpu") -> tuple[Any, Any]:
     if device == "cuda":
         if not torch.cuda.is_available():
             raise RuntimeError(f"PyTorch {torch.__version__} sees no CUDA device")
-        # These keep 10 bits of a float32, or sum float16 in float16.
+        # If allowed, these keep only 10 bits of a float32, or sum float16 in float16.
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
@@ -45,7 +46,7 @@ def instantiate(source: Source, device: str = "cpu") -> tuple[Any, Any]:
 
 
 def exported(source: Source) -> bytes:
-    """As an ONNX model. Only the older exporter takes TorchScript."""
+    """Export the model to ONNX. Only the older exporter takes TorchScript."""
     import torch
 
     module, model = instantiate(source)
@@ -95,20 +96,21 @@ class PyTorchBackend(Backend):
 
     def script(self, operators: Collection[str]) -> Script:
         on_gpu, gradients = self.spec.target == "cuda", self.spec.gradients
-        device = ', "cuda"' * on_gpu
+        device = ', "cuda"' if on_gpu else ""
+        extra = ", *gradients(model, args, outputs)" if gradients else ""
         lines = [
             "torch.set_num_threads(1)",
-            *MODEL_LINES[gradients:],
-            *_PRECISE_CUDA_LINES * on_gpu,
+            *([_MODEL_LINE] if gradients else MODEL_LINES),
+            *(_PRECISE_CUDA_LINES if on_gpu else ()),
             *self.transform_lines(f"arguments(example{device})"),
             f"args = arguments(inputs{device})",
             "outputs = compiled(*args)",
-            f"return [*outputs, *args{', *gradients(model, args, outputs)' * gradients}]",
+            f"return [*outputs, *args{extra}]",
         ]
         return Script("", "\n".join(lines))
 
     def has_operator(self, file_format: str, name: str) -> bool | None:
-        """What a compiler cannot lower, it leaves to the eager kernel."""
+        """Whether PyTorch has it, since the compilers fall back to eager kernels."""
         import torch
 
         space, _, operator = name.partition("::")

@@ -9,6 +9,12 @@ from neuri.abstract.source import Source
 from neuri.backends.base import Backend, Compiled, Script
 
 _NO_KERNEL = re.compile(r"Could not find device for node|No OpKernel was registered")
+# How a reproducer converts the model to the flatbuffer `content`.
+TFLITE_LINES = (
+    "model = Model(weights)",
+    "function = tf.function(model, SIGNATURE, autograph=False).get_concrete_function()",
+    "content = tf.lite.TFLiteConverter.from_concrete_functions([function], model).convert()",
+)
 
 
 def tflite_model(source: Source) -> tuple[bytes, bool]:
@@ -32,7 +38,7 @@ class TensorFlowBackend(Backend):
             TF_NUM_INTRAOP_THREADS="1",
             TF_NUM_INTEROP_THREADS="1",
             TF_CPP_MIN_LOG_LEVEL="2",
-            # Workers share a GPU, and each would otherwise take all of its memory.
+            # Processes share a GPU, and each would otherwise take all of its memory.
             TF_FORCE_GPU_ALLOW_GROWTH="true",
         )
         import tensorflow as tf
@@ -71,8 +77,8 @@ class TensorFlowBackend(Backend):
     def script(self, operators: Collection[str]) -> Script:
         on_gpu = self.spec.target == "cuda"
         inside = ["model = Model(weights)", *self.transform_lines()]
-        lines = [
-            *["tf.config.experimental.enable_tensor_float_32_execution(False)"] * on_gpu,
+        lines = ["tf.config.experimental.enable_tensor_float_32_execution(False)"] if on_gpu else []
+        lines += [
             f'with tf.device("/{"GPU" if on_gpu else "CPU"}:0"):',
             *[f"    {line}" for line in inside],
             "    return [y.numpy() for y in compiled(*arguments(inputs))]",
@@ -87,10 +93,10 @@ class TensorFlowBackend(Backend):
         return any(kernel.device_type in devices for kernel in found)
 
     def _devices(self) -> tuple[str, ...]:
-        return "DEFAULT", "CPU", *["GPU"] * (self.spec.target == "cuda")
+        return ("DEFAULT", "CPU", "GPU") if self.spec.target == "cuda" else ("DEFAULT", "CPU")
 
     def origin(self, stack: Sequence[str]) -> str:
-        """TensorFlow filters its tracebacks, and raises every error from one place."""
+        """Name no frame: TensorFlow filters tracebacks, and raises every error from one place."""
         return ""
 
     def unsupported(self, stage: str, error: Exception) -> bool:

@@ -1,5 +1,6 @@
 """ONNX Runtime."""
 
+import importlib
 import json
 import os
 import re
@@ -7,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
 from random import Random
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from neuri.backends._pytorch import MODEL_LINES, exported
 from neuri.backends.base import Backend, Compiled, Kernel, Script
@@ -20,7 +21,7 @@ _LEVELS = {
     "extended": "ORT_ENABLE_EXTENDED",
     "all": "ORT_ENABLE_ALL",
 }
-# The log names only the transformer that applies these, and not each of them.
+# By transformer. The log names only the transformer, and not the rules that it applies.
 _REWRITE_RULES = {
     "Level1_RuleBasedTransformer": (
         "EliminateIdentity EliminateSlice UnsqueezeElimination EliminateDropout ExpandElimination "
@@ -30,12 +31,12 @@ _REWRITE_RULES = {
     ),
     "Level2_RuleBasedTransformer": "ClipQuantRewrite ReluQuantRewrite",
 }
-# These round in new ways on purpose: one merges two quantisations into a third, and the other
+# These change rounding on purpose: one merges two quantisations into a third, and the other
 # quantises float weights. As with TF32, results can be judged only with them off.
 _LOSSY = ("DoubleQDQPairsRemover", "WeightBiasQuantization")
 # By default, a MatMul with dequantised weights has its other operand quantised to int8 too.
 _FLOAT_ACTIVATIONS = ("session.qdq_matmulnbits_accuracy_level", "1")
-# Each of these passes takes away graphs that later passes and plain kernels would otherwise see.
+# Passes are sometimes left out, since they hide graphs from later passes and from plain kernels.
 _VARIATIONS: list[dict[str, Any]] = [
     {},
     *[{"level": level} for level in ("none", "basic", "extended")],
@@ -70,11 +71,27 @@ _BOILERPLATE = re.compile(
     r"|\S+\.(cc|h):\d+ (.*onnxruntime::.*?\)( const)?( \[with .*?\])? |\w+ )"
 )
 # This error names whichever node comes after the one that gave a wrong shape.
-_BYSTANDER = re.compile(r"^\w+ node\. (?=Shape mismatch attempting to re-use buffer)")
+_UNRELATED_NODE = re.compile(r"^\w+ node\. (?=Shape mismatch attempting to re-use buffer)")
+
+
+class _Exporter(NamedTuple):
+    # The package that `load` imports for it.
+    package: str
+    export: Callable[[Any], bytes]
+    script_lines: tuple[str, ...]
+
+
+_TORCH_LINES = (
+    *MODEL_LINES,
+    "args, names = arguments(example), list(inputs)",
+    "model = torch.onnx.export(model, args, input_names=names).model_proto",
+)
+# By format. An ONNX model needs none.
+_EXPORTERS = {"torch": _Exporter("onnxscript", exported, _TORCH_LINES)}
 
 
 def _kernels(events: list[dict[str, Any]]) -> list[list[Kernel]]:
-    """An event is logged as it ends, so a run's comes after those of its kernels."""
+    """Group a profile's kernels by run. A run's event follows those of its kernels."""
     runs: list[list[Kernel]] = [[]]
     for event in events:
         name, details = event["name"].removesuffix("_kernel_time"), event.get("args", {})
@@ -131,7 +148,7 @@ def _transformers(level: str) -> list[str]:
 
 class OnnxRuntime(Backend):
     name = "onnxruntime"
-    formats = ("onnx", "torch")
+    formats = ("onnx", *_EXPORTERS)
     targets = ("cpu", "cuda")
     levels = tuple(_LEVELS)
     defaults: ClassVar[Mapping[str, Any]] = {"threads": 1, "disabled_optimizers": ()}
@@ -144,8 +161,8 @@ class OnnxRuntime(Backend):
     def load(self) -> str:
         import onnxruntime
 
-        if self.spec.format == "torch":
-            import onnxscript  # noqa: F401
+        if exporter := _EXPORTERS.get(self.spec.format):
+            importlib.import_module(exporter.package)
         return str(onnxruntime.__version__)
 
     def _providers(self) -> list[Any]:
@@ -160,16 +177,16 @@ class OnnxRuntime(Backend):
     def _session(self, model: Any, options: Any, enter: Callable[[str], None]) -> Any:
         import onnxruntime as ort
 
-        if self.spec.format == "torch":
+        if exporter := _EXPORTERS.get(self.spec.format):
             enter("export")
-            model = exported(model)
+            model = exporter.export(model)
             enter("compile")
         session = ort.InferenceSession(
             model,
             options,
             providers=self._providers(),
             disabled_optimizers=[*self.options["disabled_optimizers"], *_LOSSY],
-            # It would try again on the CPU.
+            # Otherwise it retries on the CPU.
             enable_fallback=0,
         )
         if self.spec.target == "cuda" and session.get_providers()[0] != _CUDA:
@@ -179,7 +196,7 @@ class OnnxRuntime(Backend):
     def compile(self, model: Any, level: str, enter: Callable[[str], None]) -> Compiled:
         options = _session_options(level, self.options["threads"], self.spec.target)
         session = self._session(model, options, enter)
-        if self.spec.format == "onnx":
+        if self.spec.format not in _EXPORTERS:
             return lambda inputs: session.run(None, inputs)
         # The exporter drops an input that no output depends on.
         names = [info.name for info in session.get_inputs()]
@@ -205,18 +222,14 @@ class OnnxRuntime(Backend):
         return random.choices(_VARIATIONS, _VARIATION_WEIGHTS)[0]
 
     def fired(self, model: Any) -> list[str]:
-        log = _transformer_log(model, self.level) if self.spec.format == "onnx" else []
+        log = [] if self.spec.format in _EXPORTERS else _transformer_log(model, self.level)
         return list(dict.fromkeys(name for name, changed in log if changed == "1"))
 
     def script(self, operators: Collection[str]) -> Script:
         lines, feed = [], "inputs"
-        if self.spec.format == "torch":
+        if exporter := _EXPORTERS.get(self.spec.format):
+            lines = list(exporter.script_lines)
             feed = "{x.name: inputs[x.name] for x in session.get_inputs()}"
-            lines = [
-                *MODEL_LINES,
-                "args, names = arguments(example), list(inputs)",
-                "model = torch.onnx.export(model, args, input_names=names).model_proto",
-            ]
         lines += [
             "options = ort.SessionOptions()",
             f"options.graph_optimization_level = ort.GraphOptimizationLevel.{_LEVELS[self.level]}",
@@ -225,29 +238,28 @@ class OnnxRuntime(Backend):
         if "DequantizeLinear" in operators and {"MatMul", "Gemm"} & {*operators}:
             lines.append(f"options.add_session_config_entry{_FLOAT_ACTIVATIONS}")
         providers = _CUDA_PROVIDERS if self.spec.target == "cuda" else ["CPUExecutionProvider"]
-        disabled = [
-            *self.options["disabled_optimizers"],
-            *_LOSSY * ("DequantizeLinear" in operators),
-        ]
-        more = f", disabled_optimizers={disabled}" * bool(disabled)
+        lossy = _LOSSY if "DequantizeLinear" in operators else ()
+        disabled = [*self.options["disabled_optimizers"], *lossy]
+        more = f", disabled_optimizers={disabled}" if disabled else ""
         lines += [
             f"providers = {providers}",
             f"session = ort.InferenceSession(model.SerializeToString(), options, providers{more})",
-            *[f"session.run(None, {feed})  # The second run goes wrong."] * self.runs_twice,
-            f"return session.run(None, {feed})",
         ]
+        if self.runs_twice:
+            lines.append(f"session.run(None, {feed})  # The second run goes wrong.")
+        lines.append(f"return session.run(None, {feed})")
         imports = 'os.environ["ORT_DISABLE_TELEMETRY"] = "1"\n\nimport onnxruntime as ort'
         return Script(imports, "\n".join(lines))
 
     def origin(self, stack: Sequence[str]) -> str:
-        """The Python frames only wrap one native call."""
+        """Name no frame, since the Python frames only wrap one native call."""
         return ""
 
     def unsupported(self, stage: str, error: Exception) -> bool:
         return type(error).__name__ == "NotImplemented" or bool(_STATED_LIMITS.search(str(error)))
 
     def gist(self, message: str) -> str:
-        return _BYSTANDER.sub("", super().gist(_BOILERPLATE.sub("", message)))
+        return _UNRELATED_NODE.sub("", super().gist(_BOILERPLATE.sub("", message)))
 
 
 BACKEND = OnnxRuntime

@@ -64,17 +64,17 @@ class Pt2(PyTorchBackend):
         return settings
 
     def passes(self, level: str) -> list[str]:
-        return [f"inductor: {name}" for name in _SWITCHES] * (level == "inductor")
+        return [f"inductor: {name}" for name in _SWITCHES] if level == "inductor" else []
 
     def transform_lines(self, example: str) -> list[str]:
         return [
             *[f"torch._inductor.config.{key} = {value}" for key, value in self._settings().items()],
             f'compiled = torch.compile(model, backend="{self.level}", fullgraph=True)',
-            *[f"compiled(*{example})"] * self.spec.other_example,
+            *([f"compiled(*{example})"] if self.spec.other_example else []),
         ]
 
     def script(self, operators: Collection[str]) -> Script:
-        imports = "import torch._inductor.config" * bool(self._settings())
+        imports = "import torch._inductor.config" if self._settings() else ""
         return super().script(operators)._replace(imports=imports)
 
     def transform(self, model: Any, example: Callable[[], Any], level: str) -> Any:
@@ -103,13 +103,13 @@ class Pt2(PyTorchBackend):
         _trim_cache()
         run = super().compile(model, level, enter)
         # Compiling happens in the first call, and for gradients in the first backward pass.
-        # No graph comes twice, and a replay must compile again.
+        # The graph cache is off: no graph comes twice, and a replay must compile again.
         with torch._inductor.config.patch({"fx_graph_cache": False, **self._settings()}):
             run(model.example)
         return run
 
     def origin(self, stack: Sequence[str]) -> str:
-        """A file that Inductor wrote is named by a hash of the model."""
+        """Give Inductor's generated files one name, since each is named by a model's hash."""
         return re.sub(r"^c[a-z2-7]{40,}\.py:.*", "generated code", super().origin(stack))
 
     def gist(self, message: str) -> str:
@@ -126,7 +126,7 @@ _KERNEL_FOLDERS = 200
 
 
 def _trim_cache() -> None:
-    """Each graph leaves 0.4 MB of kernels, in folders with two-letter names."""
+    """Empty Inductor's cache when it is large. Each graph adds 0.4 MB, in two-letter folders."""
     from torch._inductor.utils import clear_caches
 
     folder = os.environ["TORCHINDUCTOR_CACHE_DIR"]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any, ClassVar
 
-from neuri.backends._tensorflow import TensorFlowBackend, tflite_model
+from neuri.backends._tensorflow import TFLITE_LINES, TensorFlowBackend, tflite_model
 from neuri.backends.base import Compiled, Script
 
 _RESOLVERS = {
@@ -17,12 +17,9 @@ _STATED_LIMITS = re.compile(
     r"|only supports?|does not support",
     re.IGNORECASE,
 )
-
-
+# By file format. Built-in operators are named in capitals, unlike custom and Flex ones.
+_OPERATOR_CHECKS = {"TFLite": lambda name: name.isupper() and not name.startswith("STABLEHLO")}
 _SCRIPT = """\
-model = Model(weights)
-function = tf.function(model, SIGNATURE, autograph=False).get_concrete_function()
-content = tf.lite.TFLiteConverter.from_concrete_functions([function], model).convert()
 kernels = tf.lite.experimental.OpResolverType.{resolver}
 interpreter = tf.lite.Interpreter(
     model_content=content, num_threads=1, experimental_op_resolver_type=kernels
@@ -69,13 +66,12 @@ class TfLite(TensorFlowBackend):
         return run
 
     def has_operator(self, file_format: str, name: str) -> bool | None:
-        """Custom and Flex operators have their own names, and built-in ones are in capitals."""
-        return (
-            name.isupper() and not name.startswith("STABLEHLO") if file_format == "TFLite" else None
-        )
+        check = _OPERATOR_CHECKS.get(file_format)
+        return check(name) if check else None
 
     def script(self, operators: Collection[str]) -> Script:
-        return Script("", _SCRIPT.format(resolver=_RESOLVERS[self.level]))
+        run = _SCRIPT.format(resolver=_RESOLVERS[self.level])
+        return Script("", "\n".join([*TFLITE_LINES, run]))
 
     def unsupported(self, stage: str, error: Exception) -> bool:
         return bool(_STATED_LIMITS.search(self.gist(str(error))))

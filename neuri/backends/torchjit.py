@@ -50,7 +50,7 @@ class TorchJit(PyTorchBackend):
         ]
 
     def gist(self, message: str) -> str:
-        """The interpreter puts a traceback between its heading and the error."""
+        """Skip the heading and the traceback that the interpreter puts before an error."""
         is_wrapped = "failed in the TorchScript interpreter" in message
         return message.strip().splitlines()[-1] if is_wrapped else super().gist(message)
 

@@ -41,7 +41,7 @@ class Xla(TensorFlowBackend):
         return run
 
     def _devices(self) -> tuple[str, ...]:
-        """Their kernels are registered by the first compile."""
+        """Return XLA's device, after a first compile has registered its kernels."""
         import tensorflow as tf
 
         tf.function(tf.negative, jit_compile=True)(tf.zeros(1))
@@ -49,10 +49,10 @@ class Xla(TensorFlowBackend):
 
     def transform_lines(self) -> list[str]:
         lines = ["compiled = tf.function(model, SIGNATURE, autograph=False, jit_compile=True)"]
-        return lines + ["compiled(*arguments(example))"] * self.spec.other_example
+        return [*lines, "compiled(*arguments(example))"] if self.spec.other_example else lines
 
     def script(self, operators: Collection[str]) -> Script:
-        imports = f'os.environ["XLA_FLAGS"] = "{_LEAST}"' * (self.level == "none")
+        imports = f'os.environ["XLA_FLAGS"] = "{_LEAST}"' if self.level == "none" else ""
         return super().script(operators)._replace(imports=imports)
 
     def unsupported(self, stage: str, error: Exception) -> bool:

@@ -1,5 +1,6 @@
 """Apache TVM, through Relax's front ends."""
 
+import inspect
 import os
 import re
 import sys
@@ -12,14 +13,14 @@ import numpy as np
 from neuri.backends.base import Backend, Compiled, Kernel, Script
 from neuri.backends.tflite import TfLite
 from neuri.backends.tvm import instruments, schedules
-from neuri.backends.tvm.build_script import GRAPH_PASSES, LLVM, Recipe
-from neuri.backends.tvm.frontends import FRONT_ENDS, has_converter, import_lines
-from neuri.backends.tvm.validate_options import vet
+from neuri.backends.tvm.build_script import GRAPH_REWRITES, LLVM, BuildScript
+from neuri.backends.tvm.frontends import FRONT_ENDS
+from neuri.backends.tvm.validate_options import validate
 
-# Those of the pipelines' passes that a model can do without.
+# The pipelines' passes that can be switched off.
 _FUSING_PASSES = ("FoldConstant", "FuseOps")
 _LOOP_PASSES = ("tirx.StorageRewrite", "tirx.CommonSubexprElim", LLVM)
-# TVM raises the same classes for a missing feature and for a bug, so the words decide.
+# TVM raises the same classes for a missing feature and for a bug, so the message decides.
 _IMPORTER_LIMITS = re.compile(
     r"not (yet |currently )?supported|unsupported|only .*(supported|supports?)|unknown dtype"
     r"|requires the input tensor to have float dtype|is unknown at compile time"
@@ -87,11 +88,11 @@ class Tvm(Backend):
     install = "pip install 'neuri-fuzz[tvm]' (in a checkout: make install)"
 
     def unneeded(self) -> tuple[str, ...]:
-        """PyTorch would cost each process 2 s and 200 MB."""
-        return ("torch",) * (self.spec.format != "torch")
+        """Do without PyTorch where possible: it costs each process 2 s and 200 MB."""
+        return () if FRONT_ENDS[self.spec.format].needs_torch else ("torch",)
 
     def load(self) -> str:
-        # It reads this once, as the limit of its pool.
+        # TVM reads this once, as the limit of its thread pool.
         threads = max(self.options["threads"], int(os.environ.get("TVM_NUM_THREADS", "1")))
         os.environ["TVM_NUM_THREADS"] = str(threads)
         hide_torch = "torch" not in sys.modules and "torch" in self.unneeded()
@@ -105,12 +106,12 @@ class Tvm(Backend):
                 del sys.modules["torch"]
         return str(tvm.__version__)
 
-    def _recipe(self, level: str, **changes: Any) -> Recipe:
-        return Recipe(self.options | changes, level, self.spec.target)
+    def _build_script(self, level: str, **changes: Any) -> BuildScript:
+        return BuildScript(self.options | changes, level, self.spec.target)
 
     @property
     def runs(self) -> bool:
-        return self._recipe(self.level).runs
+        return self._build_script(self.level).runs
 
     def check_options(self) -> None:
         def traced() -> list[str]:
@@ -120,16 +121,16 @@ class Tvm(Backend):
             builder, passes = tvm.relax.BlockBuilder(), list[str]()
             with builder.function("main", [x]):
                 builder.emit_func_output(builder.emit(tvm.relax.op.add(x, x)))
-            plain = Recipe(self.defaults, self.levels[-1], self.spec.target)
+            plain = BuildScript(self.defaults, self.levels[-1], self.spec.target)
             self._execute(plain, {"module": builder.get()}, instruments.pass_trace(passes, {}))
             return passes
 
-        vet(self._recipe(self.level), self.spec.target, traced)
+        validate(self._build_script(self.level), self.spec.target, traced)
 
     def vary(self, random: Random) -> dict[str, Any]:
-        """The first level takes a third of the time, and shows every fault of the importer."""
         if self.spec.target != "cpu":
             return {}
+        # The first level takes a third of the time, and shows every fault of the importer.
         if random.random() < 0.45:
             return {"level": self.levels[0]}
         options: dict[str, Any] = {
@@ -142,38 +143,36 @@ class Tvm(Backend):
         return {name: value for name, value in options.items() if random.random() < 0.15}
 
     def passes(self, level: str) -> list[str]:
-        added = {"default": _LOOP_PASSES, "fused": _FUSING_PASSES, "all": GRAPH_PASSES[1:]}
+        added = {"default": _LOOP_PASSES, "fused": _FUSING_PASSES, "all": GRAPH_REWRITES}
         return list(added.get(level, ()))
 
-    def _execute(self, recipe: Recipe, names: dict[str, Any], trace: Any = None) -> None:
+    def _execute(self, build: BuildScript, names: dict[str, Any], trace: Any = None) -> None:
         import tvm
         from tvm import relax
 
         names |= vars(schedules) | {"tvm": tvm, "relax": relax, "trace": trace}
-        lines = [*recipe.target_lines(), *recipe.build_lines("[trace]" * (trace is not None))]
+        lines = [*build.target_lines(), *build.build_lines("" if trace is None else "[trace]")]
         exec("\n".join(lines), names)
 
     def _built(self, model: Any, level: str, enter: Callable[[str], None]) -> tuple[Any, Compiled]:
-        """The virtual machine, unless it cannot run here, and the function that runs it."""
+        """Return the virtual machine (None if it cannot run here) and a function to run it."""
         import tvm
 
         if self.spec.target == "cuda" and not tvm.cuda().exist:
             raise RuntimeError("TVM sees no CUDA device, or was built without CUDA")
-        module, inputs, order = FRONT_ENDS[self.spec.format](model, enter)
+        module, inputs, order = FRONT_ENDS[self.spec.format].import_model(model, enter)
         enter("compile")
-        recipe, names, folder = self._recipe(level), {"module": module}, self.options["dump"]
+        build, names, folder = self._build_script(level), {"module": module}, self.options["dump"]
         passes, modules = list[str](), {"relax": module}
         try:
-            self._execute(
-                recipe, names, instruments.pass_trace(passes, modules) if folder else None
-            )
+            self._execute(build, names, instruments.pass_trace(passes, modules) if folder else None)
         finally:
             if folder and "target" in names:
                 instruments.dump(folder, passes, modules, names)
-        if recipe.runs:
-            exec("\n".join(recipe.load_lines()), names)
+        if build.runs:
+            exec("\n".join(build.load_lines()), names)
         else:
-            # Nothing has asked LLVM for machine code yet.
+            # Make LLVM generate machine code, which nothing has asked for yet.
             instruments.sources(names["executable"].mod, "asm")
         machine: Any = names.get("machine")
         device = names["device"]
@@ -196,23 +195,26 @@ class Tvm(Backend):
         return instruments.timed_kernels(machine, lambda: run(inputs), runs)
 
     def has_operator(self, file_format: str, name: str) -> bool | None:
-        return has_converter(file_format, name)
+        for front_end in FRONT_ENDS.values():
+            if check := front_end.operator_checks.get(file_format):
+                return check(name)
+        return None
 
     def script(self, operators: Collection[str]) -> Script:
-        recipe, is_tflite = (
-            self._recipe(self.level, tune_trials=0),
-            self.spec.format == "tensorflow",
+        build, front_end = (
+            self._build_script(self.level, tune_trials=0),
+            FRONT_ENDS[self.spec.format],
         )
-        imported, lines = import_lines(self.spec.format)
-        lines = [*recipe.helper_lines(), *lines, *recipe.target_lines(), *recipe.build_lines()]
-        arrays = "map(inputs.get, names)" if is_tflite else "inputs.values()"
+        lines = [*build.helper_lines(), *map(inspect.getsource, front_end.helpers)]
+        lines += [*front_end.lines, *build.target_lines(), *build.build_lines()]
+        arrays = "map(inputs.get, names)" if front_end.reorders else "inputs.values()"
         call = f'machine["main"](*[tvm.runtime.tensor(x, device) for x in {arrays}])'
         running = [
-            *recipe.load_lines(),
-            *[call] * self.runs_twice,
+            *build.load_lines(),
+            *([call] if self.runs_twice else []),
             f"result = {call}",
             "results = result if isinstance(result, tvm.ir.Array) else [result]",
-            *["results = [results[at] for at in order]"] * is_tflite,
+            *(["results = [results[at] for at in order]"] if front_end.reorders else []),
             'return [y.numpy() if hasattr(y, "numpy") else np.array(y) for y in results]',
         ]
         compiling = [
@@ -221,12 +223,12 @@ class Tvm(Backend):
             "sys.exit()",
         ]
         threads = self.options["threads"]
-        imports = f'os.environ["TVM_NUM_THREADS"] = "{threads}"\n\n' * (threads > 1)
-        imports += f"import tvm\nfrom tvm import relax\n{imported}"
-        return Script(imports, "\n".join(lines + (running if recipe.runs else compiling)))
+        imports = f'os.environ["TVM_NUM_THREADS"] = "{threads}"\n\n' if threads > 1 else ""
+        imports += f"import tvm\nfrom tvm import relax\n{front_end.import_line}"
+        return Script(imports, "\n".join(lines + (running if build.runs else compiling)))
 
     def origin(self, stack: Sequence[str]) -> str:
-        """An importer's fault lies in its converter, whatever that then called."""
+        """Prefer the frame of an ONNX converter to those of the functions that it called."""
         converters = [frame for frame in stack if _CONVERTER.match(frame)]
         return super().origin(converters or stack)
 

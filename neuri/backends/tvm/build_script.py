@@ -1,4 +1,4 @@
-"""TVM's options as source. The lines that build a model are those of its reproducer."""
+"""Turning TVM's options into Python source, which both `compile` and a reproducer run."""
 
 import inspect
 import platform
@@ -8,8 +8,9 @@ from typing import Any
 
 from neuri.backends.tvm import schedules
 
-GRAPH_PASSES = (
-    "DecomposeOpsForInference",
+# It runs at every level, since BatchNorm has no kernel until it is decomposed.
+_DECOMPOSE = "DecomposeOpsForInference"
+GRAPH_REWRITES = (
     "CanonicalizeBindings",
     "EliminateCommonSubexpr",
     "FoldConstant",
@@ -21,13 +22,14 @@ GRAPH_PASSES = (
     "CombineParallelMatmul",
     "DeadCodeElimination",
 )
+GRAPH_PASSES = (_DECOMPOSE, *GRAPH_REWRITES)
 # Among the disabled passes, this stands for LLVM's own.
 LLVM = "LLVM"
 _SAME_MACHINE = {"arm64": "aarch64", "amd64": "x86_64"}
 
 
 def _flat(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """A key with dots comes as nested ones. The settings of a TIR pass stay one dict."""
+    """Join nested keys with dots. The settings of a TIR pass stay one dict."""
     for key, value in config.items():
         if isinstance(value, dict) and not re.fullmatch(r"(tirx|s_tir)\.[A-Z]\w+", prefix + key):
             yield from _flat(value, f"{prefix}{key}.")
@@ -35,7 +37,7 @@ def _flat(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield f"{prefix}{key}", value
 
 
-class Recipe:
+class BuildScript:
     def __init__(self, options: Mapping[str, Any], level: str, device: str) -> None:
         self.options, self._level, self._device = options, level, device
         self._disabled = list(options["disabled_passes"])
@@ -60,22 +62,23 @@ class Recipe:
         return host | ({"num-cores": options["threads"]} if options["threads"] > 1 else {})
 
     def target_lines(self) -> list[str]:
-        """They set `device` and `target`."""
+        """Lines that set `device` and `target`."""
         texts = {key: ascii(value) for key, value in self.host.items()}
         if self.host.get("mcpu") == "host":
             texts["mcpu"] = "tvm.target.codegen.llvm_get_system_cpu()"
         host = "{" + ", ".join(f"{key!a}: {text}" for key, text in texts.items()) + "}"
         lines = [f"device, target = tvm.{self._device}(), tvm.target.Target({host})"]
         gpu = "target = tvm.target.Target(tvm.target.Target.from_device(device), target)"
-        return lines + [gpu] * (self._device == "cuda")
+        return [*lines, gpu] if self._device == "cuda" else lines
 
     def _context(self, instruments: str) -> str:
         level = self.options["opt_level"]
-        context: dict[str, Any] = {"opt_level": 3 * (self._level != "none") if level < 0 else level}
+        default = 0 if self._level == "none" else 3
+        context: dict[str, Any] = {"opt_level": default if level < 0 else level}
         context |= {"disabled_pass": self._disabled} if self._disabled else {}
         context |= {"config": self.pass_config} if self.pass_config else {}
         words = [f"{key}={value!a}" for key, value in context.items()]
-        return ", ".join(words + [f"instruments={instruments}"] * bool(instruments))
+        return ", ".join([*words, f"instruments={instruments}"] if instruments else words)
 
     def _scheduling(self) -> Iterator[str]:
         options = self.options
@@ -92,22 +95,20 @@ class Recipe:
             yield f"module = scheduled(module, {seed}, {max(threads, 2)})"
 
     def _build(self) -> str:
-        # Only the target's pipeline binds loops to a GPU's threads. C has none.
+        # Only the target's pipeline binds loops to a GPU's threads. The C target has no pipeline.
         fuses = self._level in ("fused", "all") or self._device == "cuda"
         if self.options["kind"] == "c":
             arguments = 'relax.get_pipeline("zero")(module), target' if fuses else "module, target"
         else:
-            arguments = (
-                "module, target" + ", relax_pipeline=relax.get_default_pipeline(target)" * fuses
-            )
+            pipeline = ", relax_pipeline=relax.get_default_pipeline(target)" if fuses else ""
+            arguments = f"module, target{pipeline}"
         if (mode := self.options["exec_mode"]) == "bytecode":
             return f"tvm.compile({arguments})"
         return f"relax.build({arguments}, exec_mode={mode!a})"
 
     def build_lines(self, instruments: str = "") -> list[str]:
-        """From `module` to `executable`."""
-        # BatchNorm has no kernel until it is decomposed.
-        names = GRAPH_PASSES if self._level == "all" else GRAPH_PASSES[:1]
+        """Lines that build `executable` from `module`."""
+        names = GRAPH_PASSES if self._level == "all" else (_DECOMPOSE,)
         steps = [
             f"module = relax.transform.{n}()(module)" for n in names if n not in self._disabled
         ]
@@ -119,7 +120,7 @@ class Recipe:
         return [context, *[f"    {step}" for step in steps]]
 
     def load_lines(self) -> list[str]:
-        """From `executable` to `machine`."""
+        """Lines that load `executable` into `machine`."""
         if self.options["kind"] != "c":
             return ["machine = relax.VirtualMachine(executable, device)"]
         return [
@@ -131,8 +132,8 @@ class Recipe:
         ]
 
     def helper_lines(self) -> list[str]:
-        """The functions that `build_lines` calls."""
+        """The source of the functions that `build_lines` calls."""
         seed, folder = self.options["schedule_seed"], self.options["database"]
-        needed: list[Any] = [schedules.meta_schedule] * bool(seed or folder)
-        needed += [schedules.sampled, schedules.scheduled] * bool(seed)
+        needed: list[Any] = [schedules.meta_schedule] if seed or folder else []
+        needed += [schedules.sampled, schedules.scheduled] if seed else []
         return list(map(inspect.getsource, needed))

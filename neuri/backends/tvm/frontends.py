@@ -1,13 +1,12 @@
-"""From each model type to a Relax module, and the same as lines of a reproducer."""
+"""TVM's front ends: how each format becomes a Relax module, here and in a reproducer."""
 
-import inspect
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from neuri.abstract.source import Source
 from neuri.backends._pytorch import MODEL_LINES, instantiate
-from neuri.backends._tensorflow import tflite_model
+from neuri.backends._tensorflow import TFLITE_LINES, tflite_model
 
 
 class Imported(NamedTuple):
@@ -39,7 +38,7 @@ def _from_onnx(model: bytes, enter: Callable[[str], None]) -> Imported:
     except Exception as error:
         if isinstance(error, NotImplementedError) or not _met_unknown_shape(error):
             raise
-        # Each converter then fails in words of its own, and they are to be one finding.
+        # Each converter words this failure differently, but it should be one finding.
         original = f"{type(error).__name__}: {error}"
         raise ValueError(f"a converter fails on a tensor of unknown shape\n{original}") from error
 
@@ -83,41 +82,57 @@ def _from_tflite(source: Source, enter: Callable[[str], None]) -> Imported:
     return Imported(from_tflite(flat), names, order)
 
 
-FRONT_ENDS: dict[str, Callable[[Any, Callable[[str], None]], Imported]] = {
-    "onnx": _from_onnx,
-    "torch": _from_torch,
-    "tensorflow": _from_tflite,
-}
+def _converts_tflite(name: str) -> bool:
+    from tvm.relax.frontend.tflite.tflite_frontend import OperatorConverter
+
+    return name in OperatorConverter(None, None, None, None).convert_map
 
 
-def import_lines(model_type: str) -> tuple[str, list[str]]:
-    """The import, and lines that set `module`, and for TFLite `names` and `order`."""
-    if model_type == "onnx":
-        return "from tvm.relax.frontend.onnx import from_onnx", ["module = from_onnx(model)"]
-    if model_type == "torch":
-        exported = "torch.export.export(model, arguments(example))"
-        lines = [*MODEL_LINES, f"module = from_exported_program({exported})"]
-        return "from tvm.relax.frontend.torch import from_exported_program", lines
-    return "from tvm.relax.frontend.tflite import from_tflite", [
-        inspect.getsource(flatbuffer_ports),
-        "model = Model(weights)",
-        "function = tf.function(model, SIGNATURE, autograph=False).get_concrete_function()",
-        "content = tf.lite.TFLiteConverter.from_concrete_functions([function], model).convert()",
-        "flat, names, order = flatbuffer_ports(content)",
-        "module = from_tflite(flat)",
-    ]
-
-
-def has_converter(file_format: str, name: str) -> bool | None:
-    """Whether the front end takes a file's operator. None if that cannot be told from its name."""
-    if file_format == "TFLite":
-        from tvm.relax.frontend.tflite.tflite_frontend import OperatorConverter
-
-        return name in OperatorConverter(None, None, None, None).convert_map
-    if file_format not in ("ExportedProgram", "TorchScript"):
-        return None
+def _converts_aten(name: str) -> bool | None:
     from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 
     known = {key.partition(".")[0] for key in ExportedProgramImporter().convert_map}
     # Any other may yet be decomposed into these.
     return name.rpartition("::")[2] in known or None
+
+
+class FrontEnd(NamedTuple):
+    import_model: Callable[[Any, Callable[[str], None]], Imported]
+    # For a reproducer: an import, lines that set `module`, and functions that those call.
+    import_line: str
+    lines: Sequence[str]
+    helpers: Sequence[Callable[..., Any]] = ()
+    # Whether it reorders inputs and outputs. If so, `lines` also set `names` and `order`.
+    reorders: bool = False
+    needs_torch: bool = False
+    # By file format: whether it takes an operator, or None if the name does not tell.
+    operator_checks: Mapping[str, Callable[[str], bool | None]] = {}
+
+
+FRONT_ENDS = {
+    "onnx": FrontEnd(
+        _from_onnx, "from tvm.relax.frontend.onnx import from_onnx", ["module = from_onnx(model)"]
+    ),
+    "torch": FrontEnd(
+        _from_torch,
+        "from tvm.relax.frontend.torch import from_exported_program",
+        [
+            *MODEL_LINES,
+            "module = from_exported_program(torch.export.export(model, arguments(example)))",
+        ],
+        needs_torch=True,
+        operator_checks={"ExportedProgram": _converts_aten, "TorchScript": _converts_aten},
+    ),
+    "tensorflow": FrontEnd(
+        _from_tflite,
+        "from tvm.relax.frontend.tflite import from_tflite",
+        [
+            *TFLITE_LINES,
+            "flat, names, order = flatbuffer_ports(content)",
+            "module = from_tflite(flat)",
+        ],
+        helpers=[flatbuffer_ports],
+        reorders=True,
+        operator_checks={"TFLite": _converts_tflite},
+    ),
+}

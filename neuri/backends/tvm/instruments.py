@@ -1,4 +1,4 @@
-"""Seeing into TVM: the passes that run, the code that they make, and each kernel's time."""
+"""Observing TVM: the passes that run, the code that they make, and each kernel's time."""
 
 import time
 from collections.abc import Callable
@@ -32,7 +32,7 @@ def sources(module: Any, file_format: str) -> list[str]:
 
 
 def dump(folder: str, passes: list[str], modules: dict[str, Any], built: dict[str, Any]) -> None:
-    """As far as the build has got."""
+    """Write what the build has produced so far to `folder`."""
     import tvm
 
     texts = {f"{name}.py": module.script() for name, module in modules.items()}
@@ -49,7 +49,7 @@ def dump(folder: str, passes: list[str], modules: dict[str, Any], built: dict[st
 
 
 def timed_kernels(machine: Any, run: Callable[[], object], runs: int) -> list[list[Kernel]]:
-    """The virtual machine calls its instrument before and after each kernel."""
+    """Time each run's kernels. The virtual machine calls `instrument` before and after each."""
     found: list[list[Kernel]] = []
     began = 0.0
 

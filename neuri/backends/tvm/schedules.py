@@ -42,7 +42,7 @@ def scheduled(module: "Any", seed: int, threads: int) -> "Any":
 
 
 def tune(module: Any, target: Any, folder: str, trials: int, threads: int) -> None:
-    """Measure so many schedules of each kernel that the database lacks, and record them."""
+    """Measure `trials` schedules of each kernel that the database lacks, and record them."""
     import numpy as np
     import tvm
 

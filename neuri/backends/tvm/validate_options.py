@@ -1,11 +1,11 @@
-"""Refusing the options that TVM would ignore, or crash on, without a word."""
+"""Refusing the options that TVM would silently ignore, or crash on."""
 
 import os
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from neuri.backends.tvm.build_script import GRAPH_PASSES, LLVM, Recipe
+from neuri.backends.tvm.build_script import GRAPH_PASSES, LLVM, BuildScript
 from neuri.errors import UsageError, unknown
 
 _CHOICES = {"kind": ("llvm", "c"), "exec_mode": ("bytecode", "compiled")}
@@ -29,7 +29,7 @@ def _require(kind: str, name: Any, known: Iterable[Any]) -> None:
         raise unknown(kind, str(name), map(str, names))
 
 
-def _vet_plain(options: Any, device: str) -> None:
+def _validate_values(options: Any, device: str) -> None:
     for key, choices in _CHOICES.items():
         _require(f"{key} of tvm", options[key], choices)
     for key, least in (("threads", 1), ("tune_trials", 0), ("schedule_seed", 0)):
@@ -53,10 +53,10 @@ def _vet_plain(options: Any, device: str) -> None:
         raise UsageError(f"{folder} holds no MetaSchedule database; tune_trials makes one")
 
 
-def _vet_target(recipe: Recipe) -> None:
+def _validate_target(build: BuildScript) -> None:
     from tvm.target import Target, codegen
 
-    options = recipe.options
+    options = build.options
     triple = options["mtriple"] or codegen.llvm_get_system_triple()
     arch = triple.partition("-")[0]
     arch = next((to for old, to in _ARCH_SPELLINGS.items() if re.fullmatch(old, arch)), arch)
@@ -77,9 +77,9 @@ def _vet_target(recipe: Recipe) -> None:
     if options["mabi"]:
         abis = next((abis for start, abis in _ABIS.items() if arch.startswith(start)), ())
         _require(f"mabi for {arch}", options["mabi"], abis)
-    if not recipe.runs and options["tune_trials"]:
+    if not build.runs and options["tune_trials"]:
         raise UsageError("option tune_trials of tvm needs code that this machine can run")
-    if recipe.runs:
+    if build.runs:
         wanted = features(mattr=list(options["mattr"]), **({"mcpu": cpu} if cpu else {}))
         if lacking := sorted(filter(_INSTRUCTIONS.match, wanted - features(mcpu=host))):
             raise UsageError(
@@ -88,18 +88,18 @@ def _vet_target(recipe: Recipe) -> None:
             )
 
 
-def vet(recipe: Recipe, device: str, traced: Callable[[], Iterable[str]]) -> None:
-    """`traced` builds a model with every optimisation, and returns the passes that ran."""
+def validate(build: BuildScript, device: str, traced: Callable[[], Iterable[str]]) -> None:
+    """Raise UsageError for a bad option. `traced` lists the passes of a fully optimised build."""
     import tvm
 
-    options = recipe.options
-    _vet_plain(options, device)
+    options = build.options
+    _validate_values(options, device)
     if options["kind"] == "llvm":
-        _vet_target(recipe)
-    for key in recipe.pass_config:
+        _validate_target(build)
+    for key in build.pass_config:
         _require("key of pass_config", key, map(str, tvm.transform.PassContext.list_configs()))
     try:
-        tvm.transform.PassContext(config=recipe.pass_config)
+        tvm.transform.PassContext(config=build.pass_config)
     except Exception as error:
         raise UsageError(f"pass_config: {str(error).strip().splitlines()[0]}") from error
     if others := [name for name in options["disabled_passes"] if name not in (*GRAPH_PASSES, LLVM)]:
