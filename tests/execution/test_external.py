@@ -51,4 +51,5 @@ def test_faults_cross_the_pipe(cli, fault, verdict, message):
     cli("fuzz", *keys, "fuzz.max_tests=6", "fuzz.seed=0", "fuzz.reduce=false", "fuzz.jobs=1")
     verdicts = read("fuzz_report/summary.json")["verdicts"]
     assert {name for name, count in verdicts.items() if count} == {"pass", verdict}
-    assert [message in finding["message"] for finding in findings()] == [True] * bool(message)
+    matches = [message in finding["message"] for finding in findings()]
+    assert matches == ([True] if message else [])

@@ -33,7 +33,7 @@ def misbehave(state, argument):
         time.sleep(1000)
 
 
-def dawdle(state, tests):
+def run_slow_tests(state, tests):
     for _ in range(tests):
         state.begin("run")
         time.sleep(0.2)
@@ -50,8 +50,8 @@ def dawdle(state, tests):
         ("oracle", "exit", Verdict.INVALID, "exited"),
     ],
 )
-def test_death_is_explained_and_the_worker_replaced(sandbox, stage, how, verdict, message):
-    (worker, *children), death, _ = sandbox.run(misbehave, (stage, how))
+def test_death_is_explained_and_the_child_replaced(sandbox, stage, how, verdict, message):
+    (child, *subprocesses), death, _ = sandbox.run(misbehave, (stage, how))
     assert (death.outcome.verdict, death.outcome.stage, death.current_case) == (
         verdict,
         stage,
@@ -60,8 +60,8 @@ def test_death_is_explained_and_the_worker_replaced(sandbox, stage, how, verdict
     assert message in death.outcome.message
     events, death, _ = sandbox.run(misbehave, (stage, "nothing"))
     assert death is None
-    assert events != [worker]
-    for pid in children:
+    assert events != [child]
+    for pid in subprocesses:
         assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 
@@ -70,10 +70,26 @@ def test_damaged_heap_after_a_run_is_the_compilers_crash(sandbox):
     assert (death.outcome.verdict, death.outcome.stage) == (Verdict.CRASH, "run")
 
 
-def test_worker_lives_on_between_tasks(sandbox):
+def test_child_lives_on_between_tasks(sandbox):
     first, second = (sandbox.run(misbehave, ("run", "")).events for _ in range(2))
     assert first == second
 
 
 def test_timeout_is_for_each_test_and_not_the_batch(sandbox):
-    assert sandbox.run(dawdle, 10).death is None
+    assert sandbox.run(run_slow_tests, 10).death is None
+
+
+def emit_one(state, _):
+    state.emit(1)
+
+
+def test_soft_stop_spares_only_surviving_tasks_and_never_undoes_a_full_stop():
+    with Sandbox([BackendSpec("onnxruntime")], timeout=10, modules=[__name__]) as sandbox:
+
+        def events():
+            return [sandbox.run(emit_one, None, survives_soft_stop=s).events for s in (False, True)]
+
+        assert events() == [[1], [1]]
+        for everything, expected in [(False, [[], [1]]), (True, [[], []]), (False, [[], []])]:
+            sandbox.stop(everything)
+            assert events() == expected

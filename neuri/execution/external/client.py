@@ -28,7 +28,7 @@ serve(int(sys.argv[2]))
 
 
 class RemoteError(Exception):
-    """Raised under the name of the original's class."""
+    """An error from the other environment. It is raised as a subclass with the original's name."""
 
     is_unsupported = False
     stack: tuple[str, ...] = ()
@@ -38,7 +38,7 @@ class _Process:
     def __init__(self, backend: Backend) -> None:
         self._connection, theirs = Pipe()
         command = [str(backend.spec.python), "-c", _START, neuri.__file__, str(theirs.fileno())]
-        self._child = subprocess.Popen(command, pass_fds=[theirs.fileno()])
+        self._subprocess = subprocess.Popen(command, pass_fds=[theirs.fileno()])
         theirs.close()
         kind, is_file = type(backend), backend.spec.type.endswith(".py")
         path = local_path(backend.spec.type) if is_file else inspect.getfile(kind)
@@ -46,31 +46,33 @@ class _Process:
 
     def close(self) -> None:
         self._connection.close()
-        self._child.kill()
-        self._child.wait()
+        self._subprocess.kill()
+        self._subprocess.wait()
 
     def ask(self, *request: Any, enter: Callable[[str], None] = print) -> Any:
-        # A request that was left in the middle would have its answer taken for the next one's.
+        # If `enter` raises, read the answer first, or the next request would get it.
         interruption: BaseException | None = None
         try:
             send(self._connection, *request)
-            while (answer := self._connection.recv())[0] == "stage":
+            kind, value = self._connection.recv()
+            while kind == "stage":
                 try:
-                    enter(answer[1])
+                    enter(value)
                 except BaseException as raised:
                     interruption = raised
+                kind, value = self._connection.recv()
         except (EOFError, OSError):
             self._die_likewise()
         if interruption:
             raise interruption
-        if answer[0] == "failed":
-            name, text, lacking, stack = answer[1]
+        if kind == "failed":
+            name, text, lacking, stack = value
             raise type(name, (RemoteError,), {"is_unsupported": lacking, "stack": stack})(text)
-        return answer[1]
+        return value
 
     def _die_likewise(self) -> None:
-        """The keeper then reports it as it does any crash."""
-        code = self._child.wait()
+        """Exit as the subprocess did, so that the fork server reports it like any crash."""
+        code = self._subprocess.wait()
         if code < 0:
             faulthandler.disable()
             if -code != signal.SIGKILL:
@@ -80,7 +82,7 @@ class _Process:
 
 
 _MOST_PROCESSES = 4
-# By worker and back end, the last used last. They are in their worker's group, and die with it.
+# By child and back end, least recently used first. They die with their child's process group.
 _processes: dict[tuple[int, str], _Process] = {}
 
 
@@ -136,5 +138,5 @@ class Remote(Backend):
 
 
 def resolve(backend: Backend) -> Backend:
-    """What to call `load` and `compile` on."""
+    """Return the back end itself, or with `backend.python` a proxy for it."""
     return Remote(backend) if backend.spec.python else backend

@@ -1,4 +1,4 @@
-"""The far end of `backend.python`, and the messages that both ends exchange.
+"""The RPC server for `backend.python`, and the messages that both ends exchange.
 
 It runs in the compiler's own environment, which has NumPy and none of our other dependencies.
 """
@@ -16,7 +16,7 @@ from neuri.backends.base import stack_of
 
 
 def as_array(result: Any) -> Any:
-    """An ONNX sequence may hold tensors of several shapes, which are then judged end to end."""
+    """Convert a result to an array. An ONNX sequence of mixed shapes is flattened and joined."""
     if isinstance(result, list) and len({np.shape(item) for item in result}) > 1:
         return np.concatenate([np.ravel(item) for item in result])
     return np.asarray(result)
@@ -28,7 +28,7 @@ def from_npy(data: bytes) -> Any:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, item: Any) -> Any:
-        """NumPy 1 cannot unpickle the arrays of NumPy 2, but both read its file format."""
+        """Pickle arrays as .npy data, since NumPy 1 cannot unpickle those of NumPy 2."""
         if not isinstance(item, np.ndarray | np.generic):
             return NotImplemented
         buffer = io.BytesIO()

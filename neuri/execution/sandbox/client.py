@@ -4,48 +4,45 @@ import contextlib
 import io
 import os
 import pickle
-import re
 import shutil
 import subprocess
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from typing import Any, NamedTuple, Self, TypeVar
 
 from neuri.backends.base import SCRATCH_VARIABLE, BackendSpec
 from neuri.backends.registry import with_eager
 from neuri.errors import UsageError
-from neuri.execution.sandbox.forkserver import STOP, Ending, Request
+from neuri.execution.sandbox.forkserver import STOP, ChildExit, Request
 from neuri.execution.sandbox.shared_state import SharedState, log_file, output_tail, pack
-from neuri.oracles.verdict import Outcome, Verdict
 from neuri.util.spawn import spawn
 
 T = TypeVar("T")
 # By the back end's type and interpreter.
 Versions = dict[tuple[str, str | None], str]
 
-# Workers are the parallelism, so no library may start threads of its own.
+# Parallelism comes from processes, so no library may start threads of its own.
 ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "TVM_NUM_THREADS"), "1"
 )
-# The GiB by which a worker may grow.
+# The GiB by which a child may grow.
 MEMORY = 6.0
-_OWN_STAGES = ("setup", "generate", "oracle")
-_DAMAGED = re.compile("SIGSEGV|SIGABRT|SIGBUS")
 
 
 class ForkServerLost(UsageError):
     pass
 
 
-class ChildExit(NamedTuple):
-    outcome: Outcome
-    # What the task last packed for `SharedState.set_current_case`.
-    current_case: Any
+class _StopState(Enum):
+    RUNNING = auto()
+    TESTS_STOPPED = auto()
+    ALL_STOPPED = auto()
 
 
 class Result(NamedTuple):
-    """All that a task emitted, up to its end or its worker's death."""
+    """All that a task emitted, up to its end or its child's death."""
 
     events: list[Any]
     death: ChildExit | None = None
@@ -54,30 +51,22 @@ class Result(NamedTuple):
 
 def _unpickled(data: bytes) -> list[Any]:
     stream, items = io.BytesIO(data), []
-    # A worker that is killed may leave half of its last item.
+    # A child that is killed may leave half of its last item.
     with contextlib.suppress(EOFError, pickle.UnpicklingError):
         while True:
             items.append(pickle.load(stream))
     return items
 
 
-def _death(ending: Ending) -> ChildExit:
-    verdict = ending.verdict
-    # A compiler that has damaged the heap kills whatever allocates next.
-    is_aftermath = ending.stage == "oracle" and _DAMAGED.search(ending.cause)
-    if ending.stage in _OWN_STAGES and not is_aftermath:
-        verdict = Verdict.INVALID
-    output = "\n".join(ending.output.splitlines()[-40:]) * (ending.verdict is Verdict.CRASH)
-    current_case = None
-    with contextlib.suppress(EOFError, pickle.UnpicklingError):
-        current_case = pickle.loads(ending.current_case)
-    stage = "run" if is_aftermath else ending.stage
-    outcome = Outcome(verdict, stage, f"{ending.cause}\n{output}".strip())
-    return ChildExit(outcome, current_case)
+def _with_case_unpickled(death: ChildExit) -> ChildExit:
+    try:
+        return death._replace(current_case=pickle.loads(death.current_case))
+    except (EOFError, pickle.UnpicklingError):
+        return death._replace(current_case=None)
 
 
 class Sandbox:
-    """One worker at a time, replaced whenever it dies. `modules` are imported ahead of it."""
+    """Runs tasks in a child, which is replaced when it dies. The fork server imports `modules`."""
 
     def __init__(
         self,
@@ -95,12 +84,11 @@ class Sandbox:
         self._output = log_file()
         self._sending = threading.Lock()
         self._versions: Versions = {}
-        # Whether a task is refused, by its `survives_soft_stop`; and that of the task that was last sent.
-        self._stopped = {False: False, True: False}
-        self._lingering = False
+        self._state = _StopState.RUNNING
+        self._last_task_survives = False
         environment = os.environ | ONE_THREAD | {SCRATCH_VARIABLE: self.scratch}
         # Ctrl-C is for the supervisor alone, or it would pass for a crash.
-        self._connection, self._keeper = spawn(
+        self._connection, self._fork_server = spawn(
             "neuri.execution.sandbox.forkserver", self._output, environment, new_session=True
         )
         self._connection.send((self._specs, modules))
@@ -111,10 +99,10 @@ class Sandbox:
     def __exit__(self, *_: object) -> None:
         self._connection.close()
         try:
-            self._keeper.wait(5 if self._versions else 0)
+            self._fork_server.wait(5 if self._versions else 0)
         except subprocess.TimeoutExpired:
-            self._keeper.kill()
-            self._keeper.wait()
+            self._fork_server.kill()
+            self._fork_server.wait()
         self._output.close()
         shutil.rmtree(self.scratch, ignore_errors=True)
 
@@ -124,7 +112,7 @@ class Sandbox:
         except (EOFError, OSError):
             lines = output_tail(self._output.fileno()).splitlines()
             raise ForkServerLost(
-                f"the process that holds {self._names} ended with code {self._keeper.wait()}"
+                f"the process that holds {self._names} ended with code {self._fork_server.wait()}"
                 + (f": {lines[-1]}" if lines else "")
             ) from None
 
@@ -133,7 +121,7 @@ class Sandbox:
 
     @property
     def versions(self) -> Versions:
-        """Wait until the compilers are imported. Options make no difference to a version."""
+        """The compilers' versions, once they are imported. Options do not affect a version."""
         if not self._versions:
             if isinstance(answer := self._receive(), UsageError):
                 raise answer
@@ -150,27 +138,35 @@ class Sandbox:
         timeout: float | None = None,
         survives_soft_stop: bool = False,
     ) -> Result:
-        """Call a module-level function in the worker, or with `fresh` in a new one.
+        """Call a module-level function in the child, or with `fresh` in a new child.
 
-        After `stop` it does nothing. A task that `survives_soft_stop` waits for `stop(everything=True)`.
+        After `stop` it does nothing, except that `survives_soft_stop` lets a task outlast
+        `stop(everything=False)`.
         """
         self.versions  # noqa: B018
         request = Request(pack((task, argument)), timeout or self.timeout, self._memory, fresh)
         with self._sending, contextlib.suppress(OSError):
-            if self._stopped[survives_soft_stop]:
+            if self._is_stopped(survives_soft_stop):
                 return Result([])
-            self._lingering = survives_soft_stop
+            self._last_task_survives = survives_soft_stop
             self._connection.send(request)
         event_log, end, cpu_seconds = self._receive()
         if isinstance(end, Exception):
             raise end
-        return Result(_unpickled(event_log), None if end is None else _death(end), cpu_seconds)
+        death = None if end is None else _with_case_unpickled(end)
+        return Result(_unpickled(event_log), death, cpu_seconds)
+
+    def _is_stopped(self, survives_soft_stop: bool) -> bool:
+        if self._state is _StopState.TESTS_STOPPED:
+            return not survives_soft_stop
+        return self._state is _StopState.ALL_STOPPED
 
     def stop(self, everything: bool = True) -> None:
-        """From any thread: end the running task, whose events so far are still returned."""
+        """End the running task, which still returns its events. Any thread may call this."""
         with self._sending, contextlib.suppress(OSError):
-            self._stopped = {False: True, True: everything or self._stopped[True]}
+            if self._state is not _StopState.ALL_STOPPED:
+                self._state = _StopState.ALL_STOPPED if everything else _StopState.TESTS_STOPPED
             if everything and not self._versions:
-                self._keeper.kill()
-            elif self._stopped[self._lingering]:
+                self._fork_server.kill()
+            elif self._is_stopped(self._last_task_survives):
                 self._connection.send_bytes(STOP)

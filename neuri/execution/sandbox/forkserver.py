@@ -1,6 +1,6 @@
-"""The process behind a sandbox: it imports the compilers, then forks and watches a worker.
+"""A sandbox's fork server: it imports the compilers, then forks and watches a child.
 
-It never runs a compiler itself, so forking it is safe, and replacing a worker costs no imports.
+It never runs a compiler itself, so forking it is safe, and replacing a child costs no imports.
 """
 
 import contextlib
@@ -10,6 +10,7 @@ import gc
 import importlib
 import os
 import pickle
+import re
 import resource
 import shutil
 import signal
@@ -27,51 +28,45 @@ from neuri.backends.registry import create
 from neuri.errors import NotInstalled, UsageError
 from neuri.execution.external.client import resolve
 from neuri.execution.sandbox.shared_state import SharedState, output_tail
-from neuri.oracles.verdict import Verdict
+from neuri.oracles.verdict import Outcome, Verdict
 
 STOP = b"stop"
 _TICK = 0.05
 _GIB = 1 << 30
-# A worker that has grown by this share of its cap is replaced between tasks.
+# A child that has grown by this share of its cap is replaced between tasks.
 _RECYCLE_SHARE = 1 / 6
 # No compiler ends itself with these. They come from the user, or from a system short of memory.
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _PR_SET_PDEATHSIG = 1
+# The stages in which neuri's code runs, and not the compiler's.
+_OWN_STAGES = ("setup", "generate", "oracle")
+_HEAP_DAMAGE = re.compile("SIGSEGV|SIGABRT|SIGBUS")
 
 
-class Ending(NamedTuple):
-    """How a worker died."""
+class ChildExit(NamedTuple):
+    """How a child died, or why it was killed."""
 
-    verdict: Verdict
-    cause: str
-    stage: str
-    output: str
-    current_case: bytes
+    outcome: Outcome
+    # What the task last gave `SharedState.set_current_case`. `Sandbox.run` unpickles it.
+    current_case: Any
 
 
 class Request(NamedTuple):
-    # A function and its argument, which only the worker unpickles.
+    # A function and its argument, which only the child unpickles.
     task: bytes
     # Seconds for each test in it.
     timeout: float
-    # The GiB by which the worker may grow.
+    # The GiB by which the child may grow.
     memory: float
-    # It needs a worker that has run nothing yet.
+    # Whether it needs a child that has run nothing yet.
     fresh: bool
 
 
 class Reply(NamedTuple):
     event_log: bytes
-    # An Ending, an exception that the task raised, or None.
-    end: Any
+    # An exception is one that the task raised.
+    end: ChildExit | Exception | None
     cpu_seconds: float
-
-
-class _Lost(NamedTuple):
-    """A worker that has died or must be killed. With no cause, its exit status tells."""
-
-    cause: str = ""
-    verdict: Verdict = Verdict.CRASH
 
 
 def _temporary_folder() -> str:
@@ -79,7 +74,7 @@ def _temporary_folder() -> str:
 
 
 def _serve(connection: Connection, state: SharedState) -> None:
-    # A worker never ends in order, so its compiler never removes its own temporary files.
+    # A child never exits cleanly, so its compiler never removes its own temporary files.
     os.environ["TMPDIR"] = tempfile.tempdir = _temporary_folder()
     os.makedirs(tempfile.tempdir, exist_ok=True)
     # TVM installs a handler of its own on import, which this one then calls.
@@ -96,18 +91,18 @@ def _serve(connection: Connection, state: SharedState) -> None:
         connection.send(error)
 
 
-class _Worker:
-    def __init__(self, supervisor: Connection, state: SharedState) -> None:
+class _Child:
+    def __init__(self, client: Connection, state: SharedState) -> None:
         self.connection, theirs = Pipe()
         self.pid = os.fork()
         if self.pid == 0:
             try:
-                # A group of its own, so that the compiler's child processes die with it.
+                # A group of its own, so that the compiler's subprocesses die with it.
                 os.setpgid(0, 0)
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
                 if sys.platform == "linux":
                     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-                supervisor.close()
+                client.close()
                 self.connection.close()
                 _serve(theirs, state)
             except SystemExit as leaving:
@@ -125,89 +120,108 @@ class _Worker:
             return 0
 
     def cpu_seconds(self) -> float:
-        """It can be read until the dead process is collected."""
+        """Its CPU time with that of its subprocesses, which can be read until it is reaped."""
         try:
-            return float(sum(self._process.cpu_times()[:4]))
+            times = self._process.cpu_times()
         except psutil.Error:
             return 0.0
+        return float(times.user + times.system + times.children_user + times.children_system)
 
-    def end(self) -> _Lost:
-        """Kill it if it lives, and say how it ended."""
+    def kill(self) -> int:
+        """Kill it if it lives, reap it, and return its exit code."""
         for kill in (os.killpg, os.kill):
             with contextlib.suppress(OSError):
                 kill(self.pid, signal.SIGKILL)
         self.connection.close()
         code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
         shutil.rmtree(_temporary_folder(), ignore_errors=True)
-        if code >= 0:
-            return _Lost(f"the process exited with code {code}")
-        name = {number.value: number.name for number in signal.Signals}.get(-code)
-        if -code in _FROM_OUTSIDE:
-            cause = f"the worker was ended from outside, by {name}; is the machine out of memory?"
-            return _Lost(cause, Verdict.INVALID)
-        return _Lost(f"the process was killed by {name or f'signal {-code}'}")
+        return code
 
 
-class _Keeper:
-    def __init__(self, supervisor: Connection) -> None:
-        self._supervisor = supervisor
+def _explain_exit(code: int) -> Outcome:
+    if code >= 0:
+        return Outcome(Verdict.CRASH, message=f"the process exited with code {code}")
+    name = {number.value: number.name for number in signal.Signals}.get(-code, f"signal {-code}")
+    if -code in _FROM_OUTSIDE:
+        cause = f"the worker was ended from outside, by {name}; is the machine out of memory?"
+        return Outcome(Verdict.INVALID, message=cause)
+    return Outcome(Verdict.CRASH, message=f"the process was killed by {name}")
+
+
+def _child_exit(cause: Outcome, state: SharedState) -> ChildExit:
+    """Add the stage, output and case. A death in neuri's own code is not the compiler's fault."""
+    verdict, stage = cause.verdict, state.stage
+    output = "\n".join(output_tail(2).splitlines()[-40:]) if verdict is Verdict.CRASH else ""
+    if stage == "oracle" and _HEAP_DAMAGE.search(cause.message):
+        # A compiler that has damaged the heap kills whatever allocates next.
+        stage = "run"
+    elif stage in _OWN_STAGES:
+        verdict = Verdict.INVALID
+    outcome = Outcome(verdict, stage, f"{cause.message}\n{output}".strip())
+    return ChildExit(outcome, state.current_case())
+
+
+class _ForkServer:
+    def __init__(self, client: Connection) -> None:
+        self._client = client
         self._state = SharedState()
-        self._worker: _Worker | None = None
+        self._child: _Child | None = None
 
     def serve(self) -> None:
         try:
             while True:
-                if (message := self._supervisor.recv_bytes()) != STOP:
-                    self._supervisor.send(self._answer(pickle.loads(message)))
+                if (message := self._client.recv_bytes()) != STOP:
+                    self._client.send(self._answer(pickle.loads(message)))
         except (EOFError, OSError):
-            self._dismiss()
+            self._kill_child()
 
-    def _dismiss(self) -> _Lost:
-        worker, self._worker = self._worker, None
-        return worker.end() if worker else _Lost()
+    def _kill_child(self) -> int:
+        child, self._child = self._child, None
+        return child.kill() if child else 0
 
     def _answer(self, request: Request) -> Reply:
         state = self._state
-        if self._worker and (request.fresh or self._worker.connection.poll()):
-            self._dismiss()
+        if self._child and (request.fresh or self._child.connection.poll()):
+            self._kill_child()
         state.reset()
-        worker = self._worker = self._worker or _Worker(self._supervisor, state)
-        before = worker.cpu_seconds()
-        worker.connection.send_bytes(request.task)
-        end = self._attend(worker, request.timeout, request.memory)
-        spent = max(worker.cpu_seconds() - before, 0.0)
-        if isinstance(end, _Lost):
-            ending = self._dismiss()
-            cause, verdict = end if end.cause else ending
-            end = Ending(verdict, cause, state.stage, output_tail(2), state.current_case())
-        elif worker.growth() > request.memory * _GIB * _RECYCLE_SHARE:
-            self._dismiss()
+        child = self._child = self._child or _Child(self._client, state)
+        before = child.cpu_seconds()
+        child.connection.send_bytes(request.task)
+        end = self._watch(child, request.timeout, request.memory)
+        spent = max(child.cpu_seconds() - before, 0.0)
+        if isinstance(end, Outcome):
+            code = self._kill_child()
+            death = _child_exit(end if end.message else _explain_exit(code), state)
+            return Reply(state.event_log(), death, spent)
+        if child.growth() > request.memory * _GIB * _RECYCLE_SHARE:
+            self._kill_child()
         return Reply(state.event_log(), end, spent)
 
-    def _attend(self, worker: _Worker, timeout: float, memory: float) -> Any:
+    def _watch(self, child: _Child, timeout: float, memory: float) -> Outcome | Exception | None:
+        """Wait for the task to end, and return any exception that it raised.
+
+        An Outcome means that the child must be killed or, with no message, that it has died.
+        """
         heartbeat, waited, before = -1, 0.0, time.monotonic()
-        while not (ready := wait([worker.connection, self._supervisor], _TICK)):
+        while not (ready := wait([child.connection, self._client], _TICK)):
             now = time.monotonic()
             # A long gap between ticks means that the machine slept, not that the test hangs.
-            waited = (
-                waited + min(now - before, 10 * _TICK)
-                if heartbeat == self._state.heartbeat
-                else 0.0
-            )
+            elapsed = min(now - before, 10 * _TICK)
+            waited = waited + elapsed if heartbeat == self._state.heartbeat else 0.0
             heartbeat, before = self._state.heartbeat, now
             if waited >= timeout:
-                return _Lost(f"no result within {timeout:g} s", Verdict.TIMEOUT)
-            if worker.growth() > memory * _GIB:
+                return Outcome(Verdict.TIMEOUT, message=f"no result within {timeout:g} s")
+            if child.growth() > memory * _GIB:
                 cause = f"the worker took over {memory:g} GiB of memory, which is fuzz.max_memory"
-                return _Lost(cause, Verdict.INVALID)
-        if worker.connection not in ready:
-            self._supervisor.recv_bytes()
-            self._dismiss()
+                return Outcome(Verdict.INVALID, message=cause)
+        if child.connection not in ready:
+            self._client.recv_bytes()
+            self._kill_child()
             return None
         try:
-            return worker.connection.recv()
+            return child.connection.recv()
         except (EOFError, OSError):
-            return _Lost()
+            return Outcome(Verdict.CRASH)
 
 
 def _load(spec: BackendSpec) -> str:
@@ -217,35 +231,37 @@ def _load(spec: BackendSpec) -> str:
     except Exception as error:
         is_missing = type(error).__name__ == "ModuleNotFoundError"
         state = "is not installed" if is_missing else "is broken"
-        state += f" for {spec.python}" * bool(spec.python)
-        advice = f"; install it with: {backend.install}" * bool(backend.install and not spec.python)
+        state += f" for {spec.python}" if spec.python else ""
+        can_install = backend.install and not spec.python
+        advice = f"; install it with: {backend.install}" if can_install else ""
         raise (NotInstalled if is_missing else UsageError)(
             f"{backend.name} {state} ({type(error).__name__}: {error}){advice}"
         ) from error
 
 
-def _keep(supervisor: Connection) -> None:
-    specs, modules = supervisor.recv()
+def _load_and_serve(client: Connection) -> None:
+    specs, modules = client.recv()
     try:
         versions = [_load(spec) for spec in specs]
     except UsageError as error:
-        return supervisor.send(type(error)(str(error)))
+        return client.send(type(error)(str(error)))
     for module in modules:
         importlib.import_module(module)
-    # Collections in a worker then skip, and so do not copy, all that the imports built.
+    # Garbage collection in a child then skips, and so does not copy, all that the imports built.
     gc.freeze()
-    # Tests make many objects and hardly a cycle.
+    # Collect rarely: tests make many objects and few cycles.
     gc.set_threshold(20_000)
-    # A service manager signals every process. This one ends when its supervisor has saved.
+    # A service manager signals every process. This one must last until the supervisor has saved.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    supervisor.send(versions)
-    _Keeper(supervisor).serve()
+    client.send(versions)
+    _ForkServer(client).serve()
 
 
 def main(descriptor: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(ConnectionError, EOFError):
-        _keep(Connection(descriptor))
-    # The supervisor may have been killed. A framework's own clean-up takes seconds, for nothing.
+        _load_and_serve(Connection(descriptor))
+    # The client may have been killed before it could do this.
     shutil.rmtree(os.environ[SCRATCH_VARIABLE], ignore_errors=True)
+    # Skip the frameworks' own clean-up, which takes seconds.
     os._exit(0)

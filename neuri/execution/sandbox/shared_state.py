@@ -1,4 +1,4 @@
-"""What a worker leaves outside its own memory, so that its death loses nothing."""
+"""State that a child keeps outside its own memory, so that it survives a crash."""
 
 import fcntl
 import mmap
@@ -14,7 +14,7 @@ _OUTPUT_TAIL = 16_384
 
 
 def _scratch_file() -> IO[bytes]:
-    """In memory where the system can: writing is quicker there, and a full disk does no harm."""
+    """Open a nameless file, in memory if possible: that is quicker, and safe from a full disk."""
     if hasattr(os, "memfd_create"):
         return open(os.memfd_create("neuri"), "r+b", buffering=0)
     return tempfile.TemporaryFile(buffering=0)
@@ -32,7 +32,7 @@ def pack(work: Any) -> bytes:
 
 
 class SharedState:
-    """Created before the fork. The worker writes to it and its keeper reads."""
+    """Created before the fork. The child writes to it, and the fork server reads it."""
 
     def __init__(self) -> None:
         self._shared = mmap.mmap(-1, _HEARTBEAT.size + _STAGE.size)
@@ -40,7 +40,7 @@ class SharedState:
         self._current_case = _scratch_file()
 
     def begin(self, stage: str) -> None:
-        """Start the timeout afresh."""
+        """Enter a stage and restart the timeout."""
         _HEARTBEAT.pack_into(self._shared, 0, self.heartbeat + 1)
         self.enter(stage)
 
@@ -48,11 +48,11 @@ class SharedState:
         _STAGE.pack_into(self._shared, _HEARTBEAT.size, stage.encode())
 
     def set_current_case(self, packed: bytes) -> None:
-        """Name what is about to run, for the supervisor to get if the worker dies."""
+        """Record what is about to run, for `ChildExit` to carry if the child dies."""
         os.pwrite(self._current_case.fileno(), packed, 0)
 
     def emit(self, *events: Any) -> None:
-        """Events that are given together are never parted by the worker's death."""
+        """Append events to the log in one write, so that a crash cannot separate them."""
         self._event_log.write(b"".join(map(pack, events)))
 
     @property
