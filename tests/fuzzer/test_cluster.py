@@ -40,7 +40,7 @@ def test_workers_need_none_of_the_supervisors_files_and_outlive_a_crash(cli, das
         "backend.options.fault=segfault",
         "mgen.patch_requires=patch.py",
     )
-    # The worker starts in another folder, and finds no plug-in at the supervisor's path.
+    # The Dask worker starts in another folder, and finds no plug-in at the supervisor's path.
     start = WorkerPool.start
 
     def start_without_the_file(workers):
@@ -102,7 +102,7 @@ def test_other_versions_are_refused_by_name(cli, dask, tmp_path):
     (tmp_path / "bare/neuri").mkdir(parents=True)
     (tmp_path / "bare/neuri/__init__.py").touch()
     for name in ("old", "edited", "bare"):
-        dask.worker(name, PYTHONPATH=str(tmp_path / name))
+        dask.worker(name, PYTHONPATH=f"{tmp_path / name}:{ROOT}")
     keys = (*SAFE, f"fuzz.cluster={dask.address}", "fuzz.max_tests=5")
     done = cli("fuzz", *keys, "fuzz.cluster_wait=1")
     assert (done.code, Path("fuzz_report").exists()) == (2, False)
@@ -129,7 +129,7 @@ def test_campaign_saves_when_its_scheduler_dies(dask):
 
 
 def test_cluster_that_is_absent_or_empty_is_named(cli, dask, monkeypatch):
-    monkeypatch.setattr("neuri.fuzzer.workers.dask_client._CONNECTING", 0.5)
+    monkeypatch.setattr("neuri.fuzzer.workers.dask_client._CONNECT_TIMEOUT", 0.5)
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         silent = f"tcp://127.0.0.1:{unused.getsockname()[1]}"

@@ -1,4 +1,4 @@
-"""Agents on the workers of a Dask cluster, one for each thread that a worker offers."""
+"""Workers on a Dask cluster, one for each thread that a Dask worker offers."""
 
 import asyncio
 import contextlib
@@ -15,11 +15,11 @@ from neuri.errors import UsageError
 from neuri.execution.sandbox.shared_state import pack
 from neuri.fuzzer.workers.protocol import ALIVE, END, LEASE, Message, WorkerConfig, WorkerId, build
 
-_CONNECTING, _ROLL_CALL_EVERY, _PARTING = 10.0, 0.5, 5.0
+_CONNECT_TIMEOUT, _POLL_INTERVAL, _SHUTDOWN_GRACE = 10.0, 0.5, 5.0
 
 
 def _relay() -> Callable[..., Any]:
-    """A local function is sent as code, so it can say that a worker has no neuri."""
+    """Return a caller of `dask_relay`. It is sent as code, so it can report a missing neuri."""
 
     def neuri(name: str, *arguments: Any) -> Any:
         try:
@@ -31,24 +31,24 @@ def _relay() -> Callable[..., Any]:
     return neuri
 
 
-class _WorkerTask(NamedTuple):
+class _RemoteWorker(NamedTuple):
     address: str
-    jobs: asyncio.Queue[bytes]
-    task: asyncio.Task[str]
+    tasks: asyncio.Queue[bytes]
+    runner: asyncio.Task[str]
 
 
 class DaskTransport:
-    """Dask's client lives in a thread of its own, as does all that is `async` here."""
+    """A Transport over Dask. Its client and all `async` methods run in a thread of their own."""
 
-    def __init__(self, kit: WorkerConfig, address: str, most_seats: int | None) -> None:
-        self._kit, self._address, self._most_seats = pack(kit), address, most_seats
+    def __init__(self, config: WorkerConfig, address: str, max_workers: int | None) -> None:
+        self._config, self._address, self._max_workers = pack(config), address, max_workers
         self._campaign, self._numbers, self._relay = uuid.uuid4().hex, count(), _relay()
-        self._heard = SimpleQueue[Message | UsageError]()
-        self._places: dict[WorkerId, _WorkerTask] = {}
-        # By address.
+        self._inbox = SimpleQueue[Message | UsageError]()
+        self._workers: dict[WorkerId, _RemoteWorker] = {}
+        # Dask workers, by address.
         self._refused: set[str] = set()
         self._names: dict[str, str] = {}
-        self._errands: set[asyncio.Task[None]] = set()
+        self._background_tasks: set[asyncio.Task[None]] = set()
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         try:
@@ -68,7 +68,7 @@ class DaskTransport:
         logging.getLogger("distributed").setLevel(logging.CRITICAL)
         try:
             self._client = await Client(
-                self._address, timeout=_CONNECTING, asynchronous=True, set_as_default=False
+                self._address, timeout=_CONNECT_TIMEOUT, asynchronous=True, set_as_default=False
             )
         except Exception as error:
             raise UsageError(
@@ -76,40 +76,41 @@ class DaskTransport:
             ) from error
         self._spawn(self._watch())
 
-    def _spawn(self, errand: Coroutine[Any, Any, None]) -> None:
-        self._errands.add(task := self._loop.create_task(errand))
-        task.add_done_callback(self._errands.discard)
+    def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        self._background_tasks.add(background_task := self._loop.create_task(coroutine))
+        background_task.add_done_callback(self._background_tasks.discard)
 
     async def _watch(self) -> None:
-        beaten = self._loop.time()
+        last_heartbeat = self._loop.time()
         while True:
             try:
                 threads = await asyncio.wait_for(self._client.nthreads(), LEASE)
             except Exception:
-                return self._heard.put(UsageError(f"lost the Dask scheduler at {self._address}"))
-            self._reseat(threads)
-            if self._loop.time() - beaten > LEASE / 5:
-                beaten = self._loop.time()
+                return self._inbox.put(UsageError(f"lost the Dask scheduler at {self._address}"))
+            self._sync_workers(threads)
+            if self._loop.time() - last_heartbeat > LEASE / 5:
+                last_heartbeat = self._loop.time()
                 self._spawn(self._tell(ALIVE))
-            await asyncio.sleep(_ROLL_CALL_EVERY)
+            await asyncio.sleep(_POLL_INTERVAL)
 
-    def _reseat(self, threads: dict[str, int]) -> None:
+    def _sync_workers(self, threads: dict[str, int]) -> None:
+        """Drop the workers of machines that have left, and start one on each free thread."""
         self._refused &= threads.keys()
         free = {address: n for address, n in threads.items() if address not in self._refused}
-        for place in self._places.values():
-            if place.address in free:
-                free[place.address] -= 1
+        for remote in self._workers.values():
+            if remote.address in free:
+                free[remote.address] -= 1
             else:
-                place.task.cancel()
+                remote.runner.cancel()
         for address in (address for address, number in free.items() for _ in range(number)):
-            if len(self._places) != self._most_seats:
-                worker, jobs = WorkerId(address, next(self._numbers)), asyncio.Queue[bytes]()
-                task = self._loop.create_task(self._attend(worker, jobs))
-                self._places[worker] = _WorkerTask(address, jobs, task)
-                task.add_done_callback(partial(self._vacate, worker))
+            if len(self._workers) != self._max_workers:
+                worker, tasks = WorkerId(address, next(self._numbers)), asyncio.Queue[bytes]()
+                runner = self._loop.create_task(self._run_worker(worker, tasks))
+                self._workers[worker] = _RemoteWorker(address, tasks, runner)
+                runner.add_done_callback(partial(self._remove_worker, worker))
 
     async def _call(self, worker: WorkerId, name: str, *arguments: Any) -> bytes | str:
-        """Dask would run the task of a dead worker elsewhere, so it is tied to this one."""
+        """Call the relay, pinned to the worker's machine so that Dask cannot retry elsewhere."""
         given = name, self._campaign, worker.number, *arguments
         key = f"neuri-{uuid.uuid4().hex}"
         future = self._client.submit(self._relay, *given, key=key, workers=[worker.machine])
@@ -119,54 +120,54 @@ class DaskTransport:
         finally:
             future.release()
 
-    async def _attend(self, worker: WorkerId, jobs: asyncio.Queue[bytes]) -> str:
-        """For the life of one agent. Return why that ended."""
+    async def _run_worker(self, worker: WorkerId, tasks: asyncio.Queue[bytes]) -> str:
+        """Start a worker and pass it tasks until it ends. Return why it ended."""
         address = worker.machine
         names = await self._client.run(lambda dask_worker: dask_worker.name, workers=[address])
         self._names[address] = str(names[address])
-        answer = await self._call(worker, "start", build(), self._kit)
+        answer = await self._call(worker, "start", build(), self._config)
         if isinstance(answer, str):
             self._refused.add(address)
         while isinstance(answer, bytes):
-            self._heard.put(Message(worker, answer))
-            answer = await self._call(worker, "ask", await jobs.get())
+            self._inbox.put(Message(worker, answer))
+            answer = await self._call(worker, "ask", await tasks.get())
         return answer
 
-    def _vacate(self, worker: WorkerId, task: asyncio.Task[str]) -> None:
-        del self._places[worker]
-        has_left = task.cancelled() or task.exception()
-        self._heard.put(Message(worker, None, "" if has_left else task.result()))
+    def _remove_worker(self, worker: WorkerId, runner: asyncio.Task[str]) -> None:
+        del self._workers[worker]
+        has_left = runner.cancelled() or runner.exception()
+        self._inbox.put(Message(worker, None, "" if has_left else runner.result()))
 
     async def _tell(self, message: bytes, addresses: list[str] | None = None) -> None:
-        addresses = addresses or list({place.address for place in self._places.values()})
+        addresses = addresses or list({remote.address for remote in self._workers.values()})
         with contextlib.suppress(Exception):
             call = self._client.run(
                 self._relay, "tell", self._campaign, message, workers=addresses, on_error="ignore"
             )
-            await asyncio.wait_for(call, _PARTING)
+            await asyncio.wait_for(call, _SHUTDOWN_GRACE)
 
     def name(self, worker: WorkerId) -> str:
         name = self._names.get(worker.machine, worker.machine)
-        return f"the worker {name}" + f" at {worker.machine}" * (name != worker.machine)
+        return f"the worker {name}" + ("" if name == worker.machine else f" at {worker.machine}")
 
     def is_empty(self) -> bool:
-        return not self._places
+        return not self._workers
 
-    def send(self, worker: WorkerId, job: bytes) -> None:
-        if place := self._places.get(worker):
-            self._loop.call_soon_threadsafe(place.jobs.put_nowait, job)
+    def send(self, worker: WorkerId, task: bytes) -> None:
+        if remote := self._workers.get(worker):
+            self._loop.call_soon_threadsafe(remote.tasks.put_nowait, task)
 
     def tell(self, message: bytes) -> None:
         self._loop.call_soon_threadsafe(self._spawn, self._tell(message))
 
-    def heard(self, timeout: float) -> list[Message]:
+    def receive(self, timeout: float) -> list[Message]:
         found: list[Message] = []
         with contextlib.suppress(Empty):
             while True:
-                if isinstance(item := self._heard.get(not found, timeout), UsageError):
+                if isinstance(item := self._inbox.get(not found, timeout), UsageError):
                     if not found:
                         raise item
-                    self._heard.put(item)
+                    self._inbox.put(item)
                     break
                 found.append(item)
         return found
@@ -175,15 +176,16 @@ class DaskTransport:
         self._loop.call_soon_threadsafe(lambda: self._refused.add(worker.machine))
         self._loop.call_soon_threadsafe(self._spawn, self._tell(END, [worker.machine]))
 
-    async def _part(self) -> None:
-        for errand in self._errands:
-            errand.cancel()
+    async def _shut_down(self) -> None:
+        for background_task in self._background_tasks:
+            background_task.cancel()
         await self._tell(END)
-        for place in self._places.values():
-            place.task.cancel()
+        for remote in self._workers.values():
+            remote.runner.cancel()
         await self._client.close()
 
     def close(self) -> None:
         with contextlib.suppress(Exception):
-            asyncio.run_coroutine_threadsafe(self._part(), self._loop).result(2 * _PARTING)
+            future = asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop)
+            future.result(2 * _SHUTDOWN_GRACE)
         self._loop.call_soon_threadsafe(self._loop.stop)

@@ -1,6 +1,6 @@
-"""What runs inside a Dask worker: it passes bytes to and from its agents, and unpickles nothing.
+"""The relay inside a Dask worker, which passes bytes to and from neuri's workers there.
 
-A function here returns an agent's answer, or as text why there is none.
+It unpickles nothing. `start` and `ask` return a worker's answer, or a string that says why not.
 """
 
 import contextlib
@@ -13,21 +13,21 @@ from neuri.util.spawn import spawn
 _OUTPUT_TAIL = 2000
 
 
-class _Agent:
+class _Worker:
     def __init__(self, key: tuple[str, int]) -> None:
         self._key, self._sending = key, threading.Lock()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         environment = dict(os.environ)
-        # Dask sets this, and it has each test ask the system for its memory again.
+        # Dask sets this, which makes each test request its memory from the system again.
         environment.pop("MALLOC_TRIM_THRESHOLD_", None)
         self.connection, self._process = spawn(
             "neuri.fuzzer.workers.worker", self._output, environment
         )
-        threading.Thread(target=self._forget_at_its_end, daemon=True).start()
+        threading.Thread(target=self._forget_on_exit, daemon=True).start()
 
-    def _forget_at_its_end(self) -> None:
+    def _forget_on_exit(self) -> None:
         self._process.wait()
-        _agents.pop(self._key, None)
+        _workers.pop(self._key, None)
 
     def send(self, message: bytes) -> None:
         with self._sending, contextlib.suppress(OSError):
@@ -41,33 +41,33 @@ class _Agent:
             descriptor, _OUTPUT_TAIL, max(os.fstat(descriptor).st_size - _OUTPUT_TAIL, 0)
         )
         last = tail.decode(errors="replace").strip().rpartition("\n")[2]
-        return f"its process ended with code {code}" + f": {last}" * bool(last)
+        return f"its process ended with code {code}" + (f": {last}" if last else "")
 
 
-# By campaign and seat.
-_agents: dict[tuple[str, int], _Agent] = {}
+# By campaign and worker number.
+_workers: dict[tuple[str, int], _Worker] = {}
 
 
-def start(campaign: str, worker: int, build: str, kit: bytes) -> bytes | str:
-    agent = _Agent((campaign, worker))
-    if isinstance(ours := agent.receive(), str):
+def start(campaign: str, number: int, build: str, config: bytes) -> bytes | str:
+    worker = _Worker((campaign, number))
+    if isinstance(ours := worker.receive(), str):
         return ours
     if ours.decode() != build:
-        agent.connection.close()
+        worker.connection.close()
         return f"it has neuri {ours.decode()}, and the supervisor has {build}"
-    agent.send(kit)
-    _agents[campaign, worker] = agent
-    return agent.receive()
+    worker.send(config)
+    _workers[campaign, number] = worker
+    return worker.receive()
 
 
-def ask(campaign: str, worker: int, job: bytes) -> bytes | str:
-    if (agent := _agents.get((campaign, worker))) is None:
+def ask(campaign: str, number: int, task: bytes) -> bytes | str:
+    if (worker := _workers.get((campaign, number))) is None:
         return "its process has ended"
-    agent.send(job)
-    return agent.receive()
+    worker.send(task)
+    return worker.receive()
 
 
 def tell(campaign: str, message: bytes) -> None:
-    for (owner, _), agent in list(_agents.items()):
+    for (owner, _), worker in list(_workers.items()):
         if owner == campaign:
-            agent.send(message)
+            worker.send(message)

@@ -1,4 +1,4 @@
-"""Agents on this machine. They are forked, since the supervisor has imported all that they need."""
+"""Workers on this machine. They are forked, since the supervisor has made all their imports."""
 
 import contextlib
 from itertools import count
@@ -10,16 +10,16 @@ from neuri.fuzzer.workers.protocol import Message, WorkerConfig, WorkerId
 from neuri.fuzzer.workers.worker import serve
 
 
-def _forked(connection: Connection, supervisors: list[Connection]) -> None:
-    # Otherwise no agent would see the supervisor's death.
-    for end in supervisors:
+def _forked(connection: Connection, supervisor_ends: list[Connection]) -> None:
+    # Otherwise no worker would see the supervisor's death.
+    for end in supervisor_ends:
         end.close()
     serve(connection)
 
 
 class LocalTransport:
-    def __init__(self, kit: WorkerConfig, size: int) -> None:
-        self._kit, self._numbers = kit, count()
+    def __init__(self, config: WorkerConfig, size: int) -> None:
+        self._config, self._numbers = config, count()
         self._connections: dict[WorkerId, Connection] = {}
         self._processes: dict[WorkerId, BaseProcess] = {}
         self._have_answered: set[WorkerId] = set()
@@ -35,7 +35,7 @@ class LocalTransport:
         )
         self._processes[worker].start()
         theirs.close()
-        self._connections[worker].send(self._kit)
+        self._connections[worker].send(self._config)
 
     def name(self, worker: WorkerId) -> str:
         return "a worker"
@@ -43,15 +43,15 @@ class LocalTransport:
     def is_empty(self) -> bool:
         return not self._connections
 
-    def send(self, worker: WorkerId, job: bytes) -> None:
+    def send(self, worker: WorkerId, task: bytes) -> None:
         with contextlib.suppress(OSError):
-            self._connections[worker].send_bytes(job)
+            self._connections[worker].send_bytes(task)
 
     def tell(self, message: bytes) -> None:
         for worker in self._connections:
             self.send(worker, message)
 
-    def _receive(self, worker: WorkerId) -> Message:
+    def _receive_from(self, worker: WorkerId) -> Message:
         with contextlib.suppress(EOFError, OSError):
             answer = self._connections[worker].recv_bytes()
             self._have_answered.add(worker)
@@ -63,10 +63,10 @@ class LocalTransport:
             self._start()
         return Message(worker, None, f"a worker's process ended with code {process.exitcode}")
 
-    def heard(self, timeout: float) -> list[Message]:
+    def receive(self, timeout: float) -> list[Message]:
         ready = wait(list(self._connections.values()), timeout)
-        seats = [worker for worker, connection in self._connections.items() if connection in ready]
-        return list(map(self._receive, seats))
+        workers = [worker for worker, end in self._connections.items() if end in ready]
+        return list(map(self._receive_from, workers))
 
     def refuse(self, worker: WorkerId) -> None:
         self.close()

@@ -1,4 +1,4 @@
-"""Which agents are idle, which are busy and with what, and which are not fit to work."""
+"""The supervisor's pool of workers: which are idle, which are busy, and which were refused."""
 
 import contextlib
 import logging
@@ -21,20 +21,20 @@ R = TypeVar("R")
 
 TICK = 0.2
 _CALL_TRIES = 3
-# When every worker so far was refused, others get so many seconds to turn up.
-_LAST_CHANCE = 10.0
+# Seconds to wait for another worker when all so far were refused.
+_REFUSED_WAIT = 10.0
 _log = logging.getLogger("neuri")
 
 
 class Cluster(NamedTuple):
     address: str
     # Seconds to wait while it has no worker.
-    patience: float
+    wait_timeout: float
     files: Mapping[str, bytes]
 
 
 class PoolConfig(NamedTuple):
-    # On a cluster, None takes every thread.
+    # The number of workers. On a cluster, None takes every thread.
     jobs: int | None
     timeout: float
     memory: float = MEMORY
@@ -42,13 +42,13 @@ class PoolConfig(NamedTuple):
 
 
 class WorkerLost(NamedTuple):
-    """In the place of a job's result."""
+    """Stands for the result of a task whose worker was lost."""
 
     problem: str
 
 
 def _installed(specs: Sequence[BackendSpec], timeout: float) -> Versions:
-    """None where the supervisor's machine lacks the compilers, as a login node may."""
+    """Return the compilers' versions on this machine. A login node may have none."""
     with contextlib.suppress(UsageError), Sandbox(specs, timeout) as sandbox:
         return sandbox.versions
     return {}
@@ -56,17 +56,19 @@ def _installed(specs: Sequence[BackendSpec], timeout: float) -> Versions:
 
 class WorkerPool:
     def __init__(self, specs: Sequence[BackendSpec], pool_config: PoolConfig) -> None:
-        jobs, timeout, memory, cluster = pool_config
-        self._specs, self._workplace, self.cluster = specs, pool_config, cluster
+        size, timeout, memory, cluster = pool_config
+        self._specs, self._config, self.cluster = specs, pool_config, cluster
         self.idle: list[WorkerId] = []
         self.busy: dict[WorkerId, Any] = {}
         self._versions: Versions = {}
         self._refused: dict[str, str] = {}
-        self._alone_since: float | None = None
-        self._said_so = self._has_worked = False
-        kit = WorkerConfig(tuple(specs), timeout, memory, cluster and cluster.files)
+        self._empty_since: float | None = None
+        self._has_warned = self._has_admitted = False
+        config = WorkerConfig(tuple(specs), timeout, memory, cluster and cluster.files)
         self._transport: Transport = (
-            DaskTransport(kit, cluster.address, jobs) if cluster else LocalTransport(kit, jobs or 1)
+            DaskTransport(config, cluster.address, size)
+            if cluster
+            else LocalTransport(config, size or 1)
         )
 
     def __enter__(self) -> Self:
@@ -79,10 +81,10 @@ class WorkerPool:
         return len(self.idle) + len(self.busy)
 
     def start(self) -> None:
-        """Wait for the agents: all that are local, or the first of a cluster."""
+        """Wait for the workers: all that are local, or the first of a cluster."""
         if self.cluster:
-            self._versions = _installed(self._specs, self._workplace.timeout)
-        while len(self) < (1 if self.cluster else self._workplace.jobs or 1):
+            self._versions = _installed(self._specs, self._config.timeout)
+        while len(self) < (1 if self.cluster else self._config.jobs or 1):
             self.finished()
 
     def version(self, spec: BackendSpec) -> str:
@@ -96,32 +98,31 @@ class WorkerPool:
         self._transport.tell(message)
 
     def call(self, function: Callable[[Sandbox, T], R], argument: T) -> R:
-        """While no other job runs."""
+        """Run `function` on one worker and return its result. No other task may be running."""
         for _ in range(_CALL_TRIES):
             while not self.idle:
                 self.finished()
             self.assign(function, argument)
             while not (done := self.finished()):
                 pass
-            if isinstance(result := done[0][1], UsageError):
+            _, result = done[0]
+            if isinstance(result, UsageError):
                 raise result
             if not isinstance(result, WorkerLost):
                 return result
         raise UsageError(f"{_CALL_TRIES} workers in a row were lost: {result.problem}")
 
     def finished(self) -> list[tuple[Any, Any]]:
-        """Wait for a moment. Return each job that ended, with its result, a UsageError or WorkerLost."""
-        done = list(filter(None, map(self._take, self._transport.heard(TICK))))
+        """Wait briefly, and return each ended task with its result, UsageError or WorkerLost."""
+        done = list(filter(None, map(self._handle, self._transport.receive(TICK))))
         if self.cluster and not done:
-            self._check_patience(self.cluster)
+            self._check_wait_timeout(self.cluster)
         return done
 
-    def _take(self, heard: Message) -> tuple[Any, Any] | None:
-        worker, answer, problem = heard
-        said: Response = (
-            pickle.loads(answer) if answer else Response(WorkerLost(problem or "it left"), [])
-        )
-        value, warnings = said
+    def _handle(self, message: Message) -> tuple[Any, Any] | None:
+        worker, answer, problem = message
+        lost = Response(WorkerLost(problem or "it left"), [])
+        value, warnings = pickle.loads(answer) if answer else lost
         for warning in warnings:
             _log.warning("%s", warning)
         if worker not in self.busy and worker not in self.idle:
@@ -135,7 +136,7 @@ class WorkerPool:
             self.idle = [other for other in self.idle if other != worker]
         return (self.busy.pop(worker), value) if worker in self.busy else None
 
-    def _objection(self, versions: Versions) -> UsageError | None:
+    def _version_error(self, versions: Versions) -> UsageError | None:
         self._versions = self._versions or versions
         for spec in with_eager(self._specs):
             if (theirs := versions[spec.type, spec.python]) != self.version(spec):
@@ -143,30 +144,31 @@ class WorkerPool:
                 return UsageError(f"{name} is {theirs} there, and the campaign is on {ours}")
         return None
 
-    def _admit(self, worker: WorkerId, greeting: Versions | UsageError) -> None:
-        objection = greeting if isinstance(greeting, UsageError) else self._objection(greeting)
-        if objection is None:
-            self._has_worked = True
+    def _admit(self, worker: WorkerId, handshake: Versions | UsageError) -> None:
+        error = handshake if isinstance(handshake, UsageError) else self._version_error(handshake)
+        if error is None:
+            self._has_admitted = True
             return self.idle.append(worker)
         self._transport.refuse(worker)
         if not self.cluster:
-            raise objection
+            raise error
         if worker.machine not in self._refused:
-            self._refused[worker.machine] = f"refused {self._transport.name(worker)}: {objection}"
+            self._refused[worker.machine] = f"refused {self._transport.name(worker)}: {error}"
             _log.warning("%s", self._refused[worker.machine])
 
-    def _check_patience(self, cluster: Cluster) -> None:
+    def _check_wait_timeout(self, cluster: Cluster) -> None:
         now = time.monotonic()
         if not self._transport.is_empty():
-            self._alone_since, self._said_so = None, False
+            self._empty_since, self._has_warned = None, False
             return
-        self._alone_since = self._alone_since or now
-        waited, all_unfit = now - self._alone_since, self._refused and not self._has_worked
-        if waited > (min(_LAST_CHANCE, cluster.patience) if all_unfit else cluster.patience):
-            reason = [*self._refused.values()][-1] if all_unfit else "see fuzz.cluster_wait"
+        self._empty_since = self._empty_since or now
+        waited, all_refused = now - self._empty_since, self._refused and not self._has_admitted
+        limit = min(_REFUSED_WAIT, cluster.wait_timeout) if all_refused else cluster.wait_timeout
+        if waited > limit:
+            reason = [*self._refused.values()][-1] if all_refused else "see fuzz.cluster_wait"
             raise UsageError(
                 f"{cluster.address} has had no usable worker for {waited:.0f} s; {reason}"
             )
-        if waited > 2 and not self._said_so:
-            self._said_so = True
+        if waited > 2 and not self._has_warned:
+            self._has_warned = True
             _log.warning("waiting for a worker at %s", cluster.address)

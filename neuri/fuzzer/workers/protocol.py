@@ -1,4 +1,4 @@
-"""What a supervisor and its agents say to each other."""
+"""The messages between the supervisor and its workers."""
 
 import hashlib
 from collections.abc import Mapping
@@ -8,14 +8,15 @@ from typing import Any, NamedTuple, Protocol
 
 import neuri
 
-# These get no answer. Any other message is pickled: first a WorkerConfig, then a function and its argument.
+# These get no answer. Any other message is pickled: first a WorkerConfig, and then tasks, each a
+# function and its argument.
 STOP_TESTS, STOP_ALL, ALIVE, END = b"stop tests", b"stop all", b"alive", b"end"
-# Seconds after which an agent on a cluster takes a silent supervisor for dead.
+# Seconds after which a worker on a cluster assumes that a silent supervisor is dead.
 LEASE = 20.0
 
 
 class WorkerConfig(NamedTuple):
-    """What an agent starts from. It answers with the compilers' versions."""
+    """A worker's start-up data. It answers with a handshake: the compilers' versions."""
 
     specs: tuple[Any, ...]
     timeout: float
@@ -25,49 +26,49 @@ class WorkerConfig(NamedTuple):
 
 
 class Response(NamedTuple):
-    # A UsageError is to be raised.
+    # The task's result, or the UsageError that it raised.
     value: Any
     warnings: list[str]
 
 
 class WorkerId(NamedTuple):
     machine: str
-    # It is another one for each new agent.
+    # Never reused, not even by a worker's replacement.
     number: int
 
 
 class Message(NamedTuple):
     worker: WorkerId
-    # A pickled Response, or None if the agent is gone.
+    # A pickled Response, or None if the worker is gone.
     answer: bytes | None
     # Why it is gone, unless its machine just left.
     problem: str = ""
 
 
 class Transport(Protocol):
-    """It starts the agents, sends each its WorkerConfig, and replaces those that die."""
+    """Starts the workers, sends each its WorkerConfig, and replaces those that die."""
 
     def name(self, worker: WorkerId) -> str: ...
 
     def is_empty(self) -> bool:
-        """Whether it has no agent, not even one that is starting."""
+        """Whether it has no worker, not even one that is starting."""
 
-    def send(self, worker: WorkerId, job: bytes) -> None: ...
+    def send(self, worker: WorkerId, task: bytes) -> None: ...
 
     def tell(self, message: bytes) -> None:
-        """To every agent."""
+        """Send a message to every worker."""
 
-    def heard(self, timeout: float) -> list[Message]: ...
+    def receive(self, timeout: float) -> list[Message]: ...
 
     def refuse(self, worker: WorkerId) -> None:
-        """Do without its machine."""
+        """Stop using the worker's machine."""
 
     def close(self) -> None: ...
 
 
 @cache
 def build() -> str:
-    """Jobs are pickles of private classes, so both ends need the very same source."""
+    """Return neuri's version and source hash. Tasks are pickles, so both ends must match."""
     digest = hashlib.sha256()
     for path in sorted(Path(neuri.__file__).parent.rglob("*.py")):
         if path.parent.name != "patches":

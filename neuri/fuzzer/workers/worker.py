@@ -1,4 +1,4 @@
-"""The process that owns one sandbox. Triage runs in it, and so costs the supervisor nothing."""
+"""A worker: the process that owns one sandbox, and runs batches and triage for a supervisor."""
 
 import contextlib
 import logging
@@ -30,8 +30,8 @@ from neuri.fuzzer.workers.protocol import (
 from neuri.util import uploaded_files
 
 _MODULES = ("neuri.fuzzer.fuzz_loop", "neuri.execution.executor", "neuri.fuzzer.preload")
-# Seconds for ending in order once the supervisor is gone.
-_PARTING = 6.0
+# Seconds for a clean exit once the supervisor is gone.
+_SHUTDOWN_GRACE = 6.0
 
 
 class _Warnings(logging.Handler):
@@ -44,23 +44,23 @@ class _Warnings(logging.Handler):
 
 
 def _listen(
-    connection: Connection, sandbox: Sandbox, jobs: SimpleQueue[bytes | None], lease: float | None
+    connection: Connection, sandbox: Sandbox, tasks: SimpleQueue[bytes | None], lease: float | None
 ) -> None:
     with contextlib.suppress(EOFError, OSError):
         while connection.poll(lease) and (message := connection.recv_bytes()) != END:
             if message in (STOP_TESTS, STOP_ALL):
                 sandbox.stop(everything=message == STOP_ALL)
             elif message != ALIVE:
-                jobs.put(message)
+                tasks.put(message)
     sandbox.stop()
-    jobs.put(None)
-    time.sleep(_PARTING)
+    tasks.put(None)
+    time.sleep(_SHUTDOWN_GRACE)
     os._exit(1)
 
 
-def _greeting(sandbox: Sandbox, kit: WorkerConfig) -> Versions:
-    """The machines of a cluster may differ, so each must be seen to work."""
-    for spec in kit.specs if kit.files is not None else ():
+def _handshake(sandbox: Sandbox, config: WorkerConfig) -> Versions:
+    """Return the compilers' versions. A cluster's machines may differ, so each is tested first."""
+    for spec in config.specs if config.files is not None else ():
         check_health(sandbox, spec)
     return sandbox.versions
 
@@ -68,11 +68,14 @@ def _greeting(sandbox: Sandbox, kit: WorkerConfig) -> Versions:
 def _answer(
     function: Callable[[Sandbox, Any], Any], argument: Any, sandbox: Sandbox, warnings: _Warnings
 ) -> bytes:
-    """Any exception but a UsageError ends this agent, and a new one gets its job."""
+    """Run a task and pack its Response.
+
+    Any exception but a UsageError ends this worker, and a new one gets the task.
+    """
     try:
         value = function(sandbox, argument)
     except UsageError as error:
-        if isinstance(error, ForkServerLost) and function is not _greeting:
+        if isinstance(error, ForkServerLost) and function is not _handshake:
             raise
         value = UsageError(str(error))
     lines, warnings.lines = warnings.lines, []
@@ -80,33 +83,35 @@ def _answer(
 
 
 def serve(connection: Connection, lease: float | None = None) -> None:
-    # Signals are for the supervisor, which then saves and ends its agents.
+    # Signals are for the supervisor, which then saves and ends its workers.
     os.setsid()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
-    logger, warnings, jobs = logging.getLogger("neuri"), _Warnings(), SimpleQueue[bytes | None]()
+    logger, warnings, tasks = logging.getLogger("neuri"), _Warnings(), SimpleQueue[bytes | None]()
     logger.handlers, logger.propagate = [warnings], False
     with (
         contextlib.suppress(ConnectionError, EOFError, ForkServerLost),
         contextlib.ExitStack() as stack,
     ):
-        kit: WorkerConfig = connection.recv()
-        if kit.files:
-            uploaded_files.unpack(kit.files, stack.enter_context(tempfile.TemporaryDirectory()))
+        config: WorkerConfig = connection.recv()
+        if config.files:
+            uploaded_files.unpack(config.files, stack.enter_context(tempfile.TemporaryDirectory()))
         try:
-            sandbox = stack.enter_context(Sandbox(kit.specs, kit.timeout, _MODULES, kit.memory))
+            sandbox = stack.enter_context(
+                Sandbox(config.specs, config.timeout, _MODULES, config.memory)
+            )
         except (OSError, UsageError) as error:
             return connection.send(Response(UsageError(str(error)), []))
-        arguments = (connection, sandbox, jobs, lease)
+        arguments = (connection, sandbox, tasks, lease)
         threading.Thread(target=_listen, args=arguments, daemon=True).start()
-        connection.send_bytes(_answer(_greeting, kit, sandbox, warnings))
-        for job in iter(jobs.get, None):
-            function, argument = pickle.loads(job)
+        connection.send_bytes(_answer(_handshake, config, sandbox, warnings))
+        for task in iter(tasks.get, None):
+            function, argument = pickle.loads(task)
             connection.send_bytes(_answer(function, argument, sandbox, warnings))
 
 
 def main(descriptor: int) -> None:
-    """On a cluster. The first words are plain text, which any release can read."""
+    """Serve on a cluster. The first message is plain text, so that any release can read it."""
     connection = Connection(descriptor)
     connection.send_bytes(build().encode())
     serve(connection, LEASE)
