@@ -20,7 +20,7 @@ from neuri.generators.values.quality import CONSTANT, reject_reason
 
 _OUT_OF_DOMAIN = "operands outside the operator's domain"
 _UNSETTLED = "infinities or NaN, on which the operator has no settled result"
-# By NonFiniteSupport.
+# The edge values for each level of NonFiniteSupport.
 _NONFINITE = ((), (-np.inf, np.inf), (-np.inf, np.inf, np.nan))
 
 

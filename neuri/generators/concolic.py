@@ -32,9 +32,8 @@ class _Growth:
     def add_motif(self) -> bool:
         """Add a motif on the newest unconsumed result, or begin the graph with one."""
         context, before = self.context, self.builder
-        found = instantiate_motif(
-            context, before, context.space.settings.max_nodes - len(before.nodes)
-        )
+        room = context.space.settings.max_nodes - len(before.nodes)
+        found = instantiate_motif(context, before, room)
         if found:
             self.builder, label = found
             self.motifs.append(label)

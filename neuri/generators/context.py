@@ -33,7 +33,7 @@ class Proposal(NamedTuple):
 
 
 class _Seeds(ISeedSequence):
-    """Seeds NumPy from a Draw. NumPy's SeedSequence costs a quarter of a node."""
+    """Seeds NumPy from a Draw. NumPy's SeedSequence costs as much as a quarter of a node."""
 
     def __init__(self, draw: Draw) -> None:
         self._draw = draw
