@@ -35,19 +35,19 @@ from neuri.formats.storage.case_dir import save_test
 from neuri.fuzzer.batch import BatchResult
 from neuri.fuzzer.case_sources import RandomSource
 from neuri.fuzzer.fuzz_loop import Batch
-from neuri.fuzzer.scheduler import Scheduler
+from neuri.fuzzer.scheduler import BatchSource, Scheduler
 from neuri.fuzzer.workers.pool import PoolConfig, WorkerPool
 from neuri.ops import get_op
 from neuri.ops._window import sweeps
-from neuri.oracles.compare import judge
+from neuri.oracles.compare import judge_outputs
 from neuri.oracles.reference import evaluate
-from neuri.oracles.verdict import Outcome, Verdict
+from neuri.oracles.verdict import Aspect, Outcome, Verdict
 from neuri.reduction.reducer import Reducer
 from neuri.report.summary import Summary
 from neuri.support.cache import UnsupportedUsage
-from neuri.triage.dedup import TriageResult
 from neuri.triage.failure import Failure
-from neuri.triage.pipeline import same_failure
+from neuri.triage.signature import same_failure
+from neuri.triage.task import TriageResult
 
 # Each cause, and the condition on the node at fault and its right result under which it applies.
 CAUSES: dict[str, Callable[[Call, Array], object]] = {
@@ -107,16 +107,16 @@ def cut(executor: Executor, failure: Failure) -> Failure:
     """Only nodes are taken away, so that what is examined is what the generator made."""
 
     def failing(case: Case, wanted: Callable[[Outcome], bool]) -> Outcome | None:
-        return outcome if wanted(outcome := executor.examine(failure.spec, case)) else None
+        return outcome if wanted(outcome := executor.run_and_judge(failure.spec, case)) else None
 
     def same(case: Case) -> Outcome | None:
         return failing(
             case, lambda other: same_failure(create(failure.spec), reducer.outcome, other)
         )
 
-    reducer = Reducer(failure.case, failure.outcome, same, "onnx")
+    reducer = Reducer(failure.case, failure.outcome, same, "onnx", evaluate)
     reducer.cut()
-    if reducer.trace_to(lambda case: failing(case, lambda other: other.aspect == "shape")):
+    if reducer.trace_to(lambda case: failing(case, lambda other: other.aspect is Aspect.SHAPE)):
         reducer.cut()
     return failure._replace(case=reducer.case, outcome=reducer.outcome)
 
@@ -169,11 +169,11 @@ def second_opinion(failure: Failure) -> str:
         for case in forms(failure):
             try:
                 outputs = dict(zip(case.graph.outputs, map(np.asarray, engine(case)), strict=True))
-                if judge(outputs, case.graph, evaluate(case)).verdict is Verdict.PASS:
+                if judge_outputs(outputs, case.graph, evaluate(case)).verdict is Verdict.PASS:
                     return f"{name} agrees with us"
             except Exception:
                 continue
-    if failure.outcome.aspect == "shape" or failure.outcome.verdict is Verdict.ERROR:
+    if failure.outcome.aspect is Aspect.SHAPE or failure.outcome.verdict is Verdict.ERROR:
         # The model declares our shapes, so this raises if ONNX infers others.
         onnx.checker.check_model(to_onnx(failure.case.graph), full_check=True)
         return "ONNX's shape inference agrees with us"
@@ -203,10 +203,10 @@ def main() -> None:
     def collect(results: list[BatchResult | TriageResult]) -> None:
         for result in results:
             assert isinstance(result, BatchResult)
-            summary.verdicts.update(str(tested.verdict) for tested in result.tested)
+            result.count_into(summary)
             failures.extend(result.failures)
             gaps.extend(result.gaps)
-            for tested in result.tested:
+            for tested in result.tests:
                 if tested.verdict is Verdict.INVALID:
                     print("invalid:", tested.reason)
 
@@ -215,7 +215,7 @@ def main() -> None:
 
     with WorkerPool([spec], PoolConfig(arguments.jobs, timeout=60)) as workers:
         workers.start()
-        Scheduler(workers).run(range(arguments.tests), batch_of, None, collect)
+        Scheduler(workers).run(range(arguments.tests), [BatchSource(batch_of)], None, collect)
     with Sandbox([spec], 60) as sandbox:
         failures = [cut(Executor(sandbox), failure) for failure in failures]
 

@@ -29,8 +29,9 @@ from neuri.reduction.editable_graph import EditableGraph
 from neuri.report.atomic_dir import finding_folders
 from neuri.report.finding import FINDING, Finding, read_finding
 from neuri.report.summary import Summary
+from neuri.triage.context import Context
 from neuri.triage.diagnosis import Diagnosis
-from neuri.triage.pattern import Pattern
+from neuri.triage.failure import Failure
 from neuri.triage.pipeline import diagnose
 
 _HERE = Path(__file__).resolve().parent
@@ -54,8 +55,10 @@ def known_bugs(backend: str, cases: Path) -> dict[str, Diagnosis]:
             )
             # Under the generator's names, which a signature leaves out of a message.
             case = EditableGraph.of(case).built()
-            if (outcome := Executor(sandbox).examine(spec, case)).verdict.is_bug:
-                found[folder.name] = diagnose(Executor(sandbox), spec, case, outcome)
+            executor = Executor(sandbox)
+            if (outcome := executor.run_and_judge(spec, case)).verdict.is_bug:
+                failure = Failure(0, spec, case, outcome, executor.expected(spec, case))
+                found[folder.name] = diagnose(Context(executor), failure)
     return found
 
 
@@ -64,12 +67,11 @@ def rediscovers(finding: Finding, bug: Diagnosis) -> bool:
 
     It has all of the bug's marks, or no mark that the bug lacks.
     """
-    if finding["id"] != bug.id or not bug.pattern:
+    if finding.id != bug.id or not bug.pattern:
         return False
-    needed = {mark for piece in bug.pattern.pieces for mark in piece.marks}
-    patterns = (Pattern.from_json(variant["pattern"]) for variant in finding["variants"])
-    marks = [{mark for piece in pattern.pieces for mark in piece.marks} for pattern in patterns]
-    is_named = finding["known_by"] == "message" or finding["symptom"] == "crash"
+    needed = {feature for node in bug.pattern.nodes for feature in node.features}
+    marks = [{f for node in each.nodes for f in node.features} for each in finding.patterns]
+    is_named = finding.known_by == "message" or finding.symptom == "crash"
     return is_named or any(needed <= m or m <= needed for m in marks)
 
 
@@ -87,7 +89,7 @@ def campaigns(arguments: argparse.Namespace) -> None:
                 )
             findings = [read_finding(folder / FINDING) for folder in finding_folders(root)]
             summary, bugs = Summary.load(root), known_bugs(backend, arguments.cases)
-            times = [finding["found_after"] / summary.seconds for finding in findings]
+            times = [(finding.found_after or 0) / summary.seconds for finding in findings]
             counts = ", ".join(str(sum(time <= share for time in times)) for share in (0.1, 0.5, 2))
             missed = [
                 n for n, bug in bugs.items() if not any(rediscovers(f, bug) for f in findings)
@@ -111,9 +113,9 @@ def fired_by(folder: Path, count: int) -> str:
     """Ten models that crash ONNX Runtime between them are left out."""
     paths, fired = sorted(folder.rglob("model.onnx"))[:count], set[str]()
     for start in range(0, len(paths), 10):
-        with ProcessPoolExecutor(1, get_context("fork")) as scheduler:
+        with ProcessPoolExecutor(1, get_context("fork")) as pool:
             try:
-                fired |= scheduler.submit(_fired, paths[start : start + 10]).result()
+                fired |= pool.submit(_fired, paths[start : start + 10]).result()
             except BrokenProcessPool:
                 continue
     return f"{len(paths):,} | {len(fired)} |\n  {', '.join(sorted(fired))}"

@@ -14,7 +14,8 @@ import psutil
 
 from benchmarks._running import command
 from neuri.report.atomic_dir import finding_folders, folders_in
-from neuri.report.finding import FINDING, read_finding, stored_failure
+from neuri.report.finding import FINDING, read_finding
+from neuri.report.finding_dir import stored_failure
 from neuri.report.summary import SUMMARY, Summary
 
 
@@ -54,7 +55,7 @@ def main() -> None:
         list(map(stored_failure, [*folders, *pending]))
         saved = {folder.name for folder in folders}
         lost = (seen | announced) - saved
-        seen = {f.name for f in folders if read_finding(f / FINDING)["finished"]}
+        seen = {f.name for f in folders if read_finding(f / FINDING).finished}
         summary = Summary.load(root)
         assert summary.tests >= tests
         tests = summary.tests

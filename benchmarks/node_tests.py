@@ -19,7 +19,6 @@ from onnx.backend.test.case.node import collect_testcases
 from neuri.cli.config.schema import CompareKeys, Config
 from neuri.cli.model_session import Sandboxes, judged
 from neuri.errors import UsageError
-from neuri.execution.health import run_in
 from neuri.execution.job import Job
 
 
@@ -60,10 +59,8 @@ def result_of(test: Any, sandboxes: Sandboxes, folder: Path) -> str:
         judge = against if against in ("the reference", "", None) else "unoptimised execution"
         return f"{outcome.verdict}, against {judge or 'nothing'}"
     names = [info.name for info in graph.output]
-    answer = run_in(
-        replayed.sandbox, backend.spec, Job(test.model.SerializeToString(), feed, names)
-    )
-    is_false = _is_official(test, answer, names, expected)
+    answer = replayed.executor.run(backend.spec, Job(test.model.SerializeToString(), feed, names))
+    is_false = _is_official(test, getattr(answer, "outputs", answer), names, expected)
     label = "FALSE ALARM" if is_false else "alarm"
     print(f"{label} {test.name}: {backend.gist(outcome.message)[:150]}")
     return (

@@ -35,14 +35,14 @@ class Run(NamedTuple):
 
 def _measure(keys: list[str]) -> None:
     """In the supervisor's own process."""
-    marks, absorb = list[tuple[float, int, float]](), Campaign._absorb
+    marks, absorb = list[tuple[float, int, float]](), Campaign._add_batch
 
     def marking(campaign: Campaign, result: BatchResult) -> None:
         absorb(campaign, result)
         if _WARM_UP < campaign.summary.seconds < (campaign.settings.seconds or 0):
             marks.append((campaign.summary.seconds, campaign.summary.tests, time.process_time()))
 
-    with patch.object(Campaign, "_absorb", marking):
+    with patch.object(Campaign, "_add_batch", marking):
         launch(fuzz.COMMAND, keys)
     seconds, tests, cost = (last - first for first, last in zip(marks[0], marks[-1], strict=True))
     print(tests / seconds, (len(marks) - 1) / seconds, cost / (len(marks) - 1))

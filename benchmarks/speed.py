@@ -28,6 +28,7 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks._running import command
+from neuri.formats.onnx.format import MODEL
 from neuri.formats.storage import case_dir
 from neuri.formats.storage.graph_json import load_graph
 from neuri.formats.storage.oracle_file import load_oracle
@@ -76,8 +77,7 @@ def _bare(folders: list[Path]) -> float:
     import onnxruntime as ort
 
     models = [
-        ((path / case_dir.MODEL).read_bytes(), load_oracle(path / case_dir.ORACLE).input)
-        for path in folders
+        ((path / MODEL).read_bytes(), load_oracle(path / case_dir.ORACLE).input) for path in folders
     ]
     began = 0.0
     # The first session of a process pays for the library's own start-up.
@@ -98,9 +98,9 @@ def bare(folders: list[Path]) -> Run:
     tests, seconds = 0, 0.0
     for start in range(0, len(folders), _CHUNK):
         chunk = folders[start : start + _CHUNK]
-        with ProcessPoolExecutor(1, get_context("fork")) as scheduler:
+        with ProcessPoolExecutor(1, get_context("fork")) as pool:
             try:
-                seconds += scheduler.submit(_bare, chunk).result()
+                seconds += pool.submit(_bare, chunk).result()
             except BrokenProcessPool:
                 continue
         tests += len(chunk)

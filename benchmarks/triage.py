@@ -21,19 +21,22 @@ from neuri.cli.config.hydra_app import launch
 from neuri.execution.executor import Executor
 from neuri.execution.sandbox.client import Sandbox
 from neuri.report.atomic_dir import finding_folders
-from neuri.report.finding import FINDING, SCRIPT, describe, read_finding, write_finding
+from neuri.report.finding import FINDING, SCRIPT, describe, read_finding
+from neuri.report.finding_dir import write_finding
 from neuri.report.finding_store import FindingStore
 from neuri.report.summary import Summary
-from neuri.triage.dedup import Diagnosed, Duplicate
+from neuri.triage.context import Context
+from neuri.triage.dedup import Duplicate
 from neuri.triage.pipeline import diagnose
+from neuri.triage.task import Triaged
 
 
 def campaign(keys: list[str]) -> list[Duplicate]:
     repeats, add = [], FindingStore.add
 
-    def recording(self: FindingStore, settled: Duplicate | Diagnosed, seconds: float = 0.0) -> str:
-        repeats.extend([settled] if isinstance(settled, Duplicate) else [])
-        return add(self, settled, seconds)
+    def recording(self: FindingStore, triaged: Triaged, seconds: float = 0.0) -> str:
+        repeats.extend([triaged] if isinstance(triaged, Duplicate) else [])
+        return add(self, triaged, seconds)
 
     with patch.object(FindingStore, "add", recording):
         if code := launch(fuzz.COMMAND, keys):
@@ -54,10 +57,10 @@ def measure(root: Path) -> None:
     print(f"\nTriage in the second half: {triage / total:.1%} of the CPU time")
     if not findings:
         return
-    sizes = [len(finding["ops"]) for finding in findings]
+    sizes = [len(finding.ops) for finding in findings]
     print(f"{len(findings)} findings; nodes: median {statistics.median(sizes)}, most {max(sizes)}")
-    optimised = [f for f in findings if next(iter(f["levels"].values()), "") == "pass"]
-    named = sum(bool(finding["passes"]) for finding in optimised)
+    optimised = [f for f in findings if next(iter(f.levels.values()), "") == "pass"]
+    named = sum(bool(finding.passes) for finding in optimised)
     print(f"{len(optimised)} pass at the first level, and {named} of those name a pass")
     with ThreadPoolExecutor(2) as threads:
         failing = list(threads.map(script_fails, folders))
@@ -76,7 +79,7 @@ def every_alarm(repeats: list[Duplicate], root: Path) -> None:
         timeout, pairs = max(create(spec).timeout for spec in specs.values()), []
         with Sandbox(list(specs.values()), timeout) as sandbox:
             for failure, identifier, _ in share:
-                found = diagnose(Executor(sandbox), *failure[1:4], is_saved=saved.__contains__)
+                found = diagnose(Context(Executor(sandbox), is_saved=saved.__contains__), failure)
                 pairs.append((identifier, found.id))
                 if found.id not in saved:
                     saved.add(found.id)

@@ -16,7 +16,7 @@ from neuri.generators.builder import Generated
 from neuri.generators.generate import generate
 from neuri.generators.settings import METHODS, Settings
 from neuri.generators.space import Space
-from neuri.oracles.compare import judge
+from neuri.oracles.compare import judge_outputs
 
 _PLANTED_ERROR = np.float32(1.001)
 
@@ -36,7 +36,7 @@ def examine(generated: Generated, counts: Counter[str]) -> None:
         with np.errstate(over="ignore"):
             outputs |= {name: outputs[name] * _PLANTED_ERROR for name in floats}
         counts["planted"] += 1
-        counts["caught"] += judge(outputs, graph, values).verdict.is_bug
+        counts["caught"] += judge_outputs(outputs, graph, values).verdict.is_bug
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from neuri.abstract.graph import DEFAULT_OPSET, Case, Graph, InvalidGraph, Node
 from neuri.abstract.intervals import BoundedValue, Undefined
 from neuri.abstract.op import Call, Op, StaticOperand
 from neuri.abstract.tensor import Arrays
-from neuri.analysis.loaded_model import InputKeys, load_model
+from neuri.analysis.loaded_model import InputKeys, Runners, load_model
 from neuri.errors import UsageError
 from neuri.formats.model_file import open_model
 from neuri.formats.onnx.node_reader import tensor_type
@@ -41,7 +41,7 @@ class NodeView(NamedTuple):
     attrs: Mapping[str, Any]
 
 
-def _no_compiler(*_: Any) -> Arrays:
+def _no_compiler(*_: Any) -> NoReturn:
     raise InvalidGraph("it has an operator that the catalogue lacks")
 
 
@@ -71,13 +71,13 @@ class Editor:
         """Load an ONNX file, a Graph's JSON or YAML, or a folder that neuri wrote."""
         keys = InputKeys("auto", None, seed, {})
         try:
-            model = load_model(open_model(Path(path)), keys, _no_compiler, _no_compiler)
+            model = load_model(open_model(Path(path)), keys, Runners(*[_no_compiler] * 3))
         except UsageError as error:
             raise EditError(str(error)) from error
         if model.case is None or model.values is None:
             raise EditError(f"{path} cannot be edited, since {model.obstacle}")
         editor = cls()
-        editor._case, editor._values = model.case, model.values
+        editor._case, editor._values = model.case, dict(model.values)
         return editor
 
     @property

@@ -7,6 +7,13 @@ from collections.abc import Iterable
 class UsageError(Exception):
     """Bad usage, bad input or a broken environment: one message and exit code 2."""
 
+    def __init__(self, problem: str, advice: str = "") -> None:
+        super().__init__(problem, advice)
+        self.problem, self.advice = problem, advice
+
+    def __str__(self) -> str:
+        return f"{self.problem}; {self.advice}" if self.advice else self.problem
+
 
 class NotInstalled(UsageError):
     pass

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,9 @@ import psutil
 from neuri.analysis.onnx_import import imported
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create, find
+from neuri.backends.specs import eager_of
 from neuri.execution.job import Job
-from neuri.execution.judge import examine
+from neuri.execution.judge import judge
 from neuri.formats.onnx.reader import declared_inputs
 from neuri.formats.onnx.writer import to_onnx
 from neuri.formats.storage.case_dir import Written, save_test
@@ -80,24 +82,26 @@ def case_of(text, **inputs):
     return imported(model, {name: arrays[name] for name in declared}, lenient=True)[0]
 
 
-def run_on(case, backend="onnxruntime", level="none", **spec):
-    """In this process, so only for models that cannot crash the compiler."""
+def result_of(case, backend="onnxruntime", level="none", **spec):
+    """Run in this process, so only for models that cannot crash the compiler."""
     compiler = create(BackendSpec(backend, format=find(backend).formats[0], **spec))
     compiler.load()
     job = Job.of(case, compiler)
-    outputs = compiler.compile(job.model, level, lambda stage: None)(job.inputs)
-    return dict(zip(job.outputs, map(np.asarray, outputs), strict=True))
+    arrays = compiler.compile(job.model, level, lambda stage: None)(job.inputs)
+    assert len(arrays) == len(job.returned())
+    return job.named(list(map(np.asarray, arrays)))
+
+
+def run_on(*arguments, **spec):
+    return result_of(*arguments, **spec).outputs
 
 
 def examined(case, backend, level="default", **spec):
     """The verdict on outputs, inputs afterwards and any gradients."""
     compiler = create(BackendSpec(backend, format=find(backend).formats[0], **spec))
-    result, job = run_on(case, backend, level, **spec), Job.of(case, compiler)
-
-    def run(eager, probe):
-        return run_on(probe, eager.spec.type, **spec)
-
-    return examine(compiler, case, evaluate(case), job, result, run)
+    result, job = result_of(case, backend, level, **spec), Job.of(case, compiler)
+    eager = partial(result_of, backend=eager_of(compiler).spec.type, **spec)
+    return judge(case, evaluate(case), job, result, eager)
 
 
 def reduced(case, has_fault):
@@ -109,7 +113,7 @@ def reduced(case, has_fault):
         evaluate(candidate)
         return fails if has_fault(candidate.graph) else None
 
-    reducer = Reducer(case, fails, test, "onnx")
+    reducer = Reducer(case, fails, test, "onnx", evaluate)
     reducer.cut()
     reducer.simplify()
     wildcards = reducer.wildcards()

@@ -17,12 +17,17 @@ from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import Verdict
 from neuri.report.finding import stored_case
 from neuri.support.cache import SupportCache
+from neuri.util.atomic_write import json_bytes
 from tests.helpers import FIXTURES, FUSION, ROOT, SAFE, counted, findings, read
 
 
 @pytest.fixture
 def report():
     return shutil.copytree(FIXTURES / "report", Path("fuzz_report"))
+
+
+def as_json(value):
+    return json.loads(json_bytes(value))
 
 
 def as_newer(path):
@@ -77,8 +82,8 @@ def cache_of(content):
 
 def test_support_cache_opens_whole():
     cache = cache_of(stored := read(FIXTURES / "support.json"))
-    assert [gap.to_json() for gap in cache.gaps] == stored["gaps"]
-    assert (cache.table, cache.uses) == (stored["table"], stored["uses"])
+    assert as_json(cache.gaps) == stored["gaps"]
+    assert as_json([cache.table, cache.uses]) == [stored["table"], stored["uses"]]
 
 
 def test_newer_support_cache_is_named_and_left_alone(capsys, caplog):

@@ -17,7 +17,7 @@ from neuri.abstract.graph import Graph, Node
 from neuri.abstract.onnx_schema import OPSETS
 from neuri.abstract.tensor import TensorType
 from neuri.abstract.usage import Usage
-from neuri.analysis.loaded_model import InputKeys, load_model
+from neuri.analysis.loaded_model import InputKeys, Runners, load_model
 from neuri.analysis.onnx_import import imported
 from neuri.errors import UsageError
 from neuri.formats.model_file import open_model
@@ -131,7 +131,9 @@ JSON = st.recursive(
 def is_refused_or_means_something(document):
     (path := Path("graph.json")).write_text(json.dumps(document))
     try:
-        subject = load_model(open_model(path), InputKeys(None, None, 0, {}), None, None)
+        subject = load_model(
+            open_model(path), InputKeys(None, None, 0, {}), Runners(None, None, None)
+        )
     except UsageError:
         return True
     return bool(subject.case or subject.obstacle)

@@ -45,7 +45,7 @@ def usage_of(op: Op, node: Node, graph: Graph) -> Usage:
     return Usage.of(call, run_time)
 
 
-def param_names(op: Op, node: Node, opset: int) -> dict[str, str]:
+def static_names(op: Op, node: Node, opset: int) -> dict[str, str]:
     """The tensor that holds each of the node's StaticOperands."""
     slots = zip(op.slots(opset), node.inputs, strict=False)
     return {slot.name: name for slot, name in slots if name and isinstance(slot, StaticOperand)}

@@ -12,6 +12,7 @@ from neuri.abstract.tensor import Arrays, TensorType
 
 # The newest opset that every ONNX Runtime from 1.19 on accepts.
 DEFAULT_OPSET = 21
+DEFAULT_ORACLE = "intervals"
 
 
 class InvalidGraph(Exception):
@@ -74,6 +75,8 @@ class Graph:
     # By tensor, the name of each dimension that the model leaves open, and None for the others.
     # `types` holds one choice of their sizes.
     dynamic: Mapping[str, tuple[str | None, ...]] = field(default_factory=dict)
+    # The name of the oracle that judges its results.
+    oracle: str = DEFAULT_ORACLE
 
     @property
     def is_dynamic(self) -> bool:
@@ -100,7 +103,10 @@ class Graph:
             listed(self.outputs),
             keyed(self.types),
             self.opset,
-            *map(keyed, (self.pinned, self.idioms, self.dynamic)),
+            keyed(self.pinned),
+            keyed(self.idioms),
+            keyed(self.dynamic),
+            self.oracle,
         )
 
     def computing(self, outputs: Iterable[str]) -> "Graph":
@@ -122,6 +128,7 @@ class Graph:
             pinned={name: data for name, data in self.pinned.items() if name in needed},
             idioms={name: idiom for name, idiom in self.idioms.items() if name in needed},
             dynamic={name: dims for name, dims in self.dynamic.items() if name in needed},
+            oracle=self.oracle,
         )
 
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from neuri.abstract.draw import Draw
-from neuri.abstract.dtypes import ALL, BF16, I64, DType
+from neuri.abstract.dtypes import I64, NUMPY_DTYPES, DType
 from neuri.abstract.graph import InvalidGraph
 from neuri.abstract.intervals import BoundedValue, Undefined
 from neuri.abstract.nonfinite import NonFiniteSupport, needed, resolve_nonfinite
-from neuri.abstract.onnx_schema import OPSETS, Schema, schema
+from neuri.abstract.onnx_schema import Schema, schema
 from neuri.abstract.roles import DEFAULT_ROLES, Role
 from neuri.abstract.tensor import MAX_RANK, Array, Dim, TensorType
 
@@ -27,10 +27,6 @@ Rule: TypeAlias = Callable[..., Any]
 
 # What a record raises when a file gives it operands or attributes of the wrong kind.
 MISUSE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
-
-_COMMON = tuple(dtype for dtype in ALL if dtype is not BF16)
-# The model formats, and the dtypes that each is written with.
-FORMAT_DTYPES = {"onnx": _COMMON, "torch": ALL, "tensorflow": _COMMON}
 
 
 # Attributes that only a Call has: the number of its node's outputs, and the dtype of its flexible
@@ -170,35 +166,6 @@ class Op:
         """Return the name of the first attribute with this role, or "" if there is none."""
         return next((name for name in self.attrs if self.role(name) is role), "")
 
-    def dtypes_in(
-        self, formats: Iterable[str], opsets: Iterable[int] = OPSETS
-    ) -> tuple[DType, ...]:
-        """Those in which every one of the formats can express it, at any of the opsets."""
-        key = tuple(formats), tuple(opsets)
-        if key not in self._dtypes:
-            self._dtypes[key] = self._dtypes_in(*key)
-        return self._dtypes[key]
-
-    @cached_property
-    def _dtypes(self) -> dict[Any, tuple[DType, ...]]:
-        return {}
-
-    def _dtypes_in(self, formats: Iterable[str], opsets: Iterable[int]) -> tuple[DType, ...]:
-        dtypes = self.dtypes
-        for name in formats:
-            if name == "onnx":
-                found = filter(None, [self.schema(opset) for opset in opsets])
-                leads = [
-                    s.outputs[0] if self.is_source else s.inputs[self.primary_input] for s in found
-                ]
-                allowed = frozenset[DType]().union(*leads)
-            elif name in self.lowerings:
-                allowed = frozenset(FORMAT_DTYPES[name]) - set(self.lowerings[name].lacks)
-            else:
-                return ()
-            dtypes = tuple(dtype for dtype in dtypes if dtype in allowed)
-        return dtypes
-
     @cached_property
     def _schemas(self) -> dict[int, Schema | None]:
         return {}
@@ -217,7 +184,7 @@ class Op:
                 variables = tuple(found.variables[at] for at in data)
                 found = found._replace(
                     attrs=found.attrs | {*static, RESULTS, PARAM_DTYPE},
-                    inputs=(*inputs, frozenset(_COMMON)) if captures else inputs,
+                    inputs=(*inputs, frozenset(NUMPY_DTYPES)) if captures else inputs,
                     variables=(*variables, "") if captures else variables,
                     most=sys.maxsize if captures else found.most - len(static),
                 )
@@ -360,14 +327,14 @@ class Call:
                     return False
         return True
 
-    def expressible(self, format_name: str) -> Conditions:
-        if format_name == "onnx":
-            yield self.conforms()
-            return
-        yield self.x.dtype in self.op.dtypes_in([format_name])
+    def lowerable(self, framework: str) -> Conditions:
+        """Yield the conditions under which the operator's lowering can write this call."""
+        lowering = self.op.lowerings.get(framework)
+        yield lowering is not None and self.x.dtype not in lowering.lacks
+        yield self.x.dtype in self.op.dtypes
         yield all(0 not in tensor.shape for tensor in filter(None, (*self.inputs, *self.outputs)))
-        if format_name in self.op.lowerings:
-            yield from self.op.lowerings[format_name].requires(self)
+        if lowering:
+            yield from lowering.requires(self)
 
     def emit(self, text: str | Callable[..., str], names: Sequence[str | None]) -> str:
         """Fill in a Lowering's text."""

@@ -13,10 +13,11 @@ from neuri.abstract.graph import Case, InvalidGraph, Node
 from neuri.abstract.intervals import BoundedValue, Undefined
 from neuri.abstract.subgraph import part, surroundings
 from neuri.abstract.tensor import Arrays
-from neuri.oracles.compare import judge, plain, within_tolerance
+from neuri.oracles.compare import judge_outputs, plain, within_tolerance
 from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import PASSED, Outcome
 
+# Returns the outputs by name.
 Run = Callable[[Case], Arrays | Outcome]
 
 
@@ -30,7 +31,7 @@ class Divergence(NamedTuple):
 
 
 class Locator:
-    """`other` is a second back end, to compare with in place of the reference."""
+    """Finds the first wrong node. `other` is a second back end, in place of the reference."""
 
     def __init__(
         self, case: Case, values: Mapping[str, BoundedValue], run: Run, other: Run | None = None
@@ -54,7 +55,7 @@ class Locator:
         }
         try:
             alone = part(self._case, [node], given)
-            return judge(tensors, alone.graph, evaluate(alone))
+            return judge_outputs(tensors, alone.graph, evaluate(alone))
         except (InvalidGraph, Undefined):
             return PASSED
 
@@ -64,7 +65,7 @@ class Locator:
                 values = evaluate(small := part(self._case, nodes, self._values))
             except (InvalidGraph, Undefined):
                 continue
-            if (outcome := judge(self._run(small), small.graph, values)).verdict.is_bug:
+            if (outcome := judge_outputs(self._run(small), small.graph, values)).verdict.is_bug:
                 return outcome, small
         return None
 
@@ -80,18 +81,18 @@ class Locator:
         return None
 
     def _hint(self, case: Case, answer: Arrays | Outcome) -> Outcome:
-        """By a tolerance where the intervals have nothing against it, so it may be wrong."""
+        """Judge by intervals and then by a tolerance, which may raise a false alarm."""
         if isinstance(answer, Outcome):
             return answer
         if self._other:
             theirs = self._other(case)
             return PASSED if isinstance(theirs, Outcome) else within_tolerance(answer, theirs)
-        if (outcome := judge(answer, case.graph, self._values)).verdict.is_bug:
+        if (outcome := judge_outputs(answer, case.graph, self._values)).verdict.is_bug:
             return outcome
         return within_tolerance(answer, {n: self._values[n].stored() for n in case.graph.outputs})
 
     def _bisected(self, outcome: Outcome) -> Divergence:
-        """Only the ends of the leading nodes are outputs, so all before them may be fused."""
+        """Bisect for the fewest leading nodes that fail. They may all be fused."""
         nodes = self._case.graph.nodes
         right, wrong = 0, len(nodes)
         while wrong - right > 1:
@@ -105,7 +106,7 @@ class Locator:
         return Divergence(node, outcome, small, isinstance(self.tensors, dict))
 
     def first(self, answer: Arrays | Outcome) -> Divergence | None:
-        """`answer` is what the whole model gave."""
+        """Return the first divergence, if any. `answer` is what the whole model gave."""
         if isinstance(self.tensors, dict) and (found := self._among_exposed(self.tensors)):
             return found
         outcome = self._hint(self._case, answer)

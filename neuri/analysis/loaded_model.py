@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from neuri.abstract.graph import Case, InvalidGraph, Node
-from neuri.abstract.intervals import BoundedValue, Undefined
-from neuri.abstract.outputs import GRADIENT
+from neuri.abstract.intervals import Undefined
+from neuri.abstract.outputs import OutputKind
 from neuri.abstract.tensor import Arrays
 from neuri.analysis.onnx_import import imported
 from neuri.errors import UsageError, unknown
@@ -22,8 +22,10 @@ from neuri.formats.storage.oracle_file import load_inputs, load_oracle
 from neuri.generators.values.model_inputs import inputs_for_graph, inputs_for_types
 from neuri.generators.values.quality import UNJUDGED, reject_reason
 from neuri.ops import get_op
+from neuri.oracles.base import Eager, Values
 from neuri.oracles.compare import within_intervals
-from neuri.oracles.reference import at_sizes_of, evaluate
+from neuri.oracles.reference import at_sizes_of
+from neuri.oracles.registry import oracle_of
 from neuri.oracles.verdict import Verdict
 from neuri.util import limits
 from neuri.util.safe_read import safe_join
@@ -40,9 +42,10 @@ class LoadedModel:
     inputs: Arrays
     # A model with values that no Graph holds has none, and no intervals.
     case: Case | None = None
-    values: dict[str, BoundedValue] | None = None
+    values: Values | None = None
     # The outputs in an oracle file, where they and not the intervals decide.
     stored: Arrays | None = None
+    # By tensor.
     stored_gradients: Arrays = field(default_factory=dict)
     random_inputs: bool = False
     notes: list[str] = field(default_factory=list)
@@ -69,11 +72,21 @@ class LoadedModel:
         return {result: proto.name for proto in protos for result in proto.output if proto.name}
 
     def name_of(self, node: Node) -> str:
-        """As the file calls it, or else by its first result."""
+        """Return the node's name in the file, or else that of its first result."""
         return self._node_names.get(node.outputs[0], node.outputs[0])
 
     def label(self, node: Node) -> str:
         return f"{self.name_of(node)} ({get_op(node.op).kind})"
+
+
+class Runners(NamedTuple):
+    """What loading a model may need a framework or a compiler for."""
+
+    # Reads a framework's file of weights.
+    read_weights: Callable[[Path], Arrays]
+    # Runs an ONNX model on inputs, with no optimisation.
+    observe: Callable[[Any, Arrays], Arrays]
+    eager: Eager
 
 
 class InputKeys(NamedTuple):
@@ -103,7 +116,7 @@ def _check_inputs(file: ModelFile, inputs: Arrays, source: Path) -> None:
 
 
 def _index_ranges(model: Any) -> dict[str, int]:
-    """The inputs that pick rows of a table, as token numbers do, and how many rows there are."""
+    """Find the inputs that pick rows of a table, as token numbers do, with the row count."""
     tables = {tensor.name: tensor.dims for tensor in model.graph.initializer}
     lookups = [node for node in model.graph.node if node.op_type == "Gather"]
     rows = [node for node in lookups if not any(item.i for item in node.attribute)]
@@ -111,7 +124,7 @@ def _index_ranges(model: Any) -> dict[str, int]:
 
 
 def _guessed(file: ModelFile, keys: InputKeys) -> LoadedModel:
-    """By their types, and then by what the nodes that read them need, if all are known ones."""
+    """Draw inputs by their types, and by what their readers need if all nodes are known."""
     shapes, notes = chosen_shapes(list(file.inputs.values()), keys.sizes)
     notes.insert(0, f"the inputs are random, from mgen.seed={keys.seed}")
     if file.graph and not keys.sizes:
@@ -155,85 +168,80 @@ def _with_inputs(file: ModelFile, keys: InputKeys) -> LoadedModel:
         return _guessed(file, keys)
     inputs, stored, _ = load_oracle(source)
     _check_inputs(file, inputs, source)
-    others = {name: data for name, data in (stored or {}).items() if name not in file.outputs}
-    for name in others:
-        if not (file.graph and name.removeprefix(GRADIENT) in file.graph.types):
+    tensors = file.graph.types if file.graph else ()
+    leaves = {OutputKind.GRADIENT.label(name): name for name in tensors}
+    outputs, gradients = {}, {}
+    for name, data in (stored or {}).items():
+        if name in file.outputs:
+            outputs[name] = data
+        elif name in leaves:
+            gradients[leaves[name]] = data
+        else:
             raise UsageError(f"{source}: {unknown('model output', name, file.outputs)}")
-    outputs = {name: data for name, data in (stored or {}).items() if name not in others}
-    return LoadedModel(file, inputs, stored=outputs or None, stored_gradients=others)
+    return LoadedModel(file, inputs, stored=outputs or None, stored_gradients=gradients)
 
 
-def _add_graph(subject: LoadedModel, read_weights: Callable[[Path], Arrays]) -> None:
-    file, graph = subject.file, subject.file.graph
+def _add_graph(loaded: LoadedModel, runners: Runners) -> None:
+    file, graph = loaded.file, loaded.file.graph
     assert graph is not None
-    read = load_inputs if file.text else read_weights
+    read = load_inputs if file.text else runners.read_weights
     if file.weights and (changed := with_weights(graph, read(file.weights), file.weights)):
-        graph, subject.stored, subject.stored_gradients = changed, None, {}
-        subject.notes.append(f"{file.weights} has other weights than the graph, and they are used")
-    inputs = {name: graph.types[name].dtype.cast(subject.inputs[name]) for name in graph.inputs}
-    subject.case, subject.values = (
-        at_sizes_of(graph, inputs)
-        if graph.is_dynamic
-        else (Case(graph, inputs), evaluate(Case(graph, inputs)))
+        graph, loaded.stored, loaded.stored_gradients = changed, None, {}
+        loaded.notes.append(f"{file.weights} has other weights than the graph, and they are used")
+    inputs = {name: graph.types[name].dtype.cast(loaded.inputs[name]) for name in graph.inputs}
+    case, reference = (
+        at_sizes_of(graph, inputs) if graph.is_dynamic else (Case(graph, inputs), None)
     )
+    loaded.case, loaded.values = case, oracle_of(graph).evaluate(case, runners.eager, reference)
 
 
-def _import(subject: LoadedModel, observe: Callable[[Any, Arrays], Arrays]) -> None:
-    model, given = subject.file.onnx, subject.inputs
+def _import(loaded: LoadedModel, observe: Callable[[Any, Arrays], Arrays]) -> None:
+    model, given = loaded.file.onnx, loaded.inputs
     inputs = {info.name: given[info.name] for info in model.graph.input if info.name in given}
     try:
-        subject.case, subject.values = imported(model, inputs, lambda whole: observe(whole, inputs))
+        loaded.case, loaded.values = imported(model, inputs, lambda whole: observe(whole, inputs))
     except InvalidGraph as error:
-        subject.obstacle = str(error)
+        loaded.obstacle = str(error)
 
 
-def with_graph(subject: LoadedModel) -> LoadedModel:
-    """For an ONNX model whose every operator the catalogue must have."""
-    subject = replace(subject, obstacle="", stored=None)
+def with_graph(loaded: LoadedModel) -> LoadedModel:
+    """Give an ONNX model its Graph, if the catalogue has every operator of it."""
+    loaded = replace(loaded, obstacle="", stored=None)
     try:
-        subject.case, subject.values = imported(subject.file.onnx, subject.inputs)
+        loaded.case, loaded.values = imported(loaded.file.onnx, loaded.inputs)
     except (InvalidGraph, Undefined) as error:
-        subject.obstacle = str(error)
-    return subject
+        loaded.obstacle = str(error)
+    return loaded
 
 
-def _add_reference(
-    subject: LoadedModel,
-    read_weights: Callable[[Path], Arrays],
-    observe: Callable[[Any, Arrays], Arrays],
-) -> None:
-    if subject.file.graph:
-        _add_graph(subject, read_weights)
-    elif subject.file.foreign:
-        subject.obstacle = f"its format is {subject.file.foreign.file_format}"
+def _add_reference(loaded: LoadedModel, runners: Runners) -> None:
+    if loaded.file.graph:
+        _add_graph(loaded, runners)
+    elif loaded.file.foreign:
+        loaded.obstacle = f"its format is {loaded.file.foreign.file_format}"
     else:
-        _import(subject, observe)
-    if (values := subject.values) is None or subject.is_deep:
+        _import(loaded, runners.observe)
+    if (values := loaded.values) is None or loaded.is_deep:
         return
     # An oracle file holds bfloat16 as float32.
-    held = {n: values[n].as_stored() for n in subject.stored or {}}
-    if within_intervals(subject.stored or {}, held).verdict is Verdict.PASS:
-        subject.stored = None
+    held = {n: values[n].as_stored() for n in loaded.stored or {}}
+    if within_intervals(loaded.stored or {}, held).verdict is Verdict.PASS:
+        loaded.stored = None
     else:
-        subject.notes.append("the oracle file differs from the reference, and is taken to be right")
+        loaded.notes.append("the oracle file differs from the reference, and is taken to be right")
 
 
-def load_model(
-    file: ModelFile,
-    keys: InputKeys,
-    read_weights: Callable[[Path], Arrays],
-    observe: Callable[[Any, Arrays], Arrays],
-) -> LoadedModel:
-    """`observe` runs an ONNX model on inputs, with no optimisation."""
+def load_model(file: ModelFile, keys: InputKeys, runners: Runners) -> LoadedModel:
+    """Find the model's inputs, and the values to judge its outputs by."""
     if not file.foreign and not file.outputs:
         raise UsageError(f"{file.path} has no outputs")
     try:
-        subject = _with_inputs(file, keys)
-        _add_reference(subject, read_weights, observe)
+        loaded = _with_inputs(file, keys)
+        _add_reference(loaded, runners)
     except InvalidGraph as error:
         raise UsageError(f"{file.path} is not valid with these inputs: {error}") from error
     except Undefined as error:
         raise UsageError(
             f"{file.path} has no defined result on these inputs: they cause {error}"
         ) from error
-    return subject
+    return loaded

@@ -2,20 +2,16 @@
 
 import math
 import statistics
-import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from neuri.abstract.graph import InvalidGraph
 from neuri.abstract.subgraph import part
 from neuri.analysis.loaded_model import LoadedModel
-from neuri.backends.base import Backend, BackendSpec, Kernel
-from neuri.backends.registry import create
-from neuri.execution.external.client import resolve
-from neuri.execution.health import ask
+from neuri.backends.base import Backend, Kernel
+from neuri.execution.executor import Executor
 from neuri.execution.job import Job
-from neuri.execution.sandbox.client import Sandbox
-from neuri.execution.sandbox.shared_state import SharedState
 from neuri.ops import get_op
 
 Runs = list[list[Kernel]]
@@ -49,33 +45,16 @@ def _repeated(measure: Callable[[int], Runs], schedule: Schedule) -> Runs:
     return runs
 
 
-def kernel_runs(sandbox: Sandbox, backend: Backend, job: Job, schedule: Schedule) -> Runs:
-    """Empty if the back end does not show its kernels."""
-    failing = f"{backend.name} cannot time the model: "
-    return _repeated(
-        lambda count: ask(sandbox, backend.spec, failing, "profile", job.model, job.inputs, count),
-        schedule,
-    )
+def kernel_runs(executor: Executor, backend: Backend, job: Job, schedule: Schedule) -> Runs:
+    """Time the back end's own kernels. The list is empty if it does not show them."""
+    return _repeated(partial(executor.profile, backend.spec, job), schedule)
 
 
-def _time_job(state: SharedState, argument: tuple[BackendSpec, Job, int]) -> None:
-    spec, job, count = argument
-    backend = create(spec)
-    try:
-        run = resolve(backend).compile(job.model, backend.level, state.enter)
-        for _ in range(count):
-            state.begin("run")
-            began = time.perf_counter()
-            run(job.inputs)
-            state.emit(time.perf_counter() - began)
-    except Exception:
-        # Judging the model tells why.
-        return
-
-
-def node_runs(sandbox: Sandbox, backend: Backend, subject: LoadedModel, schedule: Schedule) -> Runs:
-    """Each node is a model of its own, on its real operands. One that fails is left out."""
-    case, values = subject.case, subject.values
+def node_runs(
+    executor: Executor, backend: Backend, loaded: LoadedModel, schedule: Schedule
+) -> Runs:
+    """Time each node as a model of its own, on its real operands, unless it fails."""
+    case, values = loaded.case, loaded.values
     assert case is not None and values is not None
 
     def measure(count: int) -> Runs:
@@ -85,9 +64,9 @@ def node_runs(sandbox: Sandbox, backend: Backend, subject: LoadedModel, schedule
                 job = Job.of(part(case, [node], values), backend)
             except InvalidGraph:
                 continue
-            times = sandbox.run(_time_job, (backend.spec, job, count)).events
-            name, shape = subject.name_of(node), case.graph.types[node.outputs[0]].shape
-            for run, seconds in zip(runs, times, strict=False) if len(times) == count else ():
+            times = executor.time_runs(backend.spec, job, count)
+            name, shape = loaded.name_of(node), case.graph.types[node.outputs[0]].shape
+            for run, seconds in zip(runs, times, strict=False):
                 start = run[-1].start + run[-1].seconds if run else 0.0
                 run.append(Kernel(name, get_op(node.op).kind, start, seconds, shape))
         return runs
@@ -96,7 +75,7 @@ def node_runs(sandbox: Sandbox, backend: Backend, subject: LoadedModel, schedule
 
 
 def table_of(runs: Runs) -> list[Timing]:
-    """In the order of the first run. A kernel that runs several times has a row for each."""
+    """Return the median time of each step, in the order of the first run."""
     alike = [run for run in runs if len(run) == len(runs[0])]
     columns = list(zip(*alike, strict=True))
     medians = [statistics.median(kernel.seconds for kernel in column) for column in columns]
@@ -108,7 +87,7 @@ def table_of(runs: Runs) -> list[Timing]:
 
 
 def chrome_trace(runs: Runs) -> dict[str, Any]:
-    """The runs one after another, in microseconds."""
+    """Lay the runs out one after another, in microseconds."""
     events, clock = [], 0.0
     for number, run in enumerate(filter(None, runs), 1):
         first = min(kernel.start for kernel in run)

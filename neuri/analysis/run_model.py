@@ -3,27 +3,30 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from neuri.abstract.graph import Case, InvalidGraph
+from neuri.abstract.outputs import OutputKind, RunResult
 from neuri.abstract.source import Source
 from neuri.abstract.tensor import Arrays
 from neuri.analysis.first_divergence import Locator
 from neuri.analysis.loaded_model import LoadedModel
 from neuri.analysis.onnx_import import is_random
 from neuri.backends.base import Backend
-from neuri.backends.registry import at_level, create, eager_of
+from neuri.backends.registry import create
+from neuri.backends.specs import eager_of, unoptimised
 from neuri.errors import UsageError
-from neuri.execution.driving import run_job
-from neuri.execution.health import run_in
+from neuri.execution.executor import Executor
 from neuri.execution.job import Job
-from neuri.execution.judge import blame, examine
-from neuri.execution.sandbox.client import Sandbox
+from neuri.execution.judge import attribute, judge
+from neuri.execution.smoke_test import run_checked
+from neuri.formats.model_file import ModelFile
 from neuri.formats.python.file_loaders import wrapper
 from neuri.ops.opaque import opaque_types
 from neuri.oracles.compare import within_tolerance
 from neuri.oracles.gradients import gradients_differ
-from neuri.oracles.verdict import PASSED, Outcome, Verdict
+from neuri.oracles.registry import oracle_of
+from neuri.oracles.verdict import PASSED, Outcome, Stage, Verdict
 
 _FILE = "the oracle file"
 
@@ -38,27 +41,44 @@ class Judgement(NamedTuple):
     small: Case | None = None
 
 
+def observe(
+    executor: Executor, backend: Backend, file: ModelFile, model: Any, inputs: Arrays
+) -> Arrays:
+    """Return an ONNX model's outputs with no optimisation. Raises InvalidGraph if it fails."""
+    if backend.spec.format != file.model_type:
+        raise InvalidGraph(
+            f"it has an operator that the catalogue lacks, and {backend.name} cannot run"
+        )
+    job = Job(model.SerializeToString(), inputs, [info.name for info in model.graph.output])
+    answer = executor.run(unoptimised(backend.spec), job)
+    if isinstance(answer, Outcome):
+        raise InvalidGraph(f"it does not run unoptimised: {backend.gist(answer.message)}")
+    return answer.outputs
+
+
 class Execution:
-    def __init__(self, subject: LoadedModel, sandbox: Sandbox) -> None:
-        self._subject = subject
-        self._sandbox = sandbox
+    """Runs and judges one loaded model."""
+
+    def __init__(self, loaded: LoadedModel, executor: Executor) -> None:
+        self._loaded = loaded
+        self._executor = executor
 
     def job(self, backend: Backend) -> Job:
-        """A file that was named runs as it is, if the back end takes it."""
-        file, case, spec = self._subject.file, self._subject.case, backend.spec
-        if file.onnx and spec.format == "onnx":
-            return Job(file.onnx.SerializeToString(), self._subject.inputs, file.outputs)
+        """Return the model's job. A file runs as it is, if the back end takes its format."""
+        file, case, spec = self._loaded.file, self._loaded.case, backend.spec
+        if file.onnx and spec.format == file.model_type:
+            return Job(file.onnx.SerializeToString(), self._loaded.inputs, file.outputs)
         if file.foreign and spec.format == file.model_type:
             if spec.gradients:
-                raise UsageError(f"mgen.grad_check needs a Graph, and {self._subject.obstacle}")
-            inputs = {name: self._subject.inputs[name] for name in file.inputs}
+                raise UsageError(f"mgen.grad_check needs a Graph, and {self._loaded.obstacle}")
+            inputs = {name: self._loaded.inputs[name] for name in file.inputs}
             types = [(data.dtype.name, data.shape) for data in inputs.values()]
             source = Source(wrapper(file.path, file.foreign, types), {}, inputs)
             return Job(source, inputs, file.outputs)
         if case is None:
             raise UsageError(
                 f"{backend.name} takes {spec.format} models, and {file.path} cannot be written as "
-                f"one, since {self._subject.obstacle}"
+                f"one, since {self._loaded.obstacle}"
             )
         job = Job.of(case, backend)
         takes_it = file.model_type == spec.format == backend.formats[0]
@@ -67,101 +87,124 @@ class Execution:
             return job._replace(model=replace(job.model, text=file.text))
         return job
 
-    def run(self, backend: Backend, case: Case | None) -> Arrays | Outcome:
+    def _job_of(self, backend: Backend, case: Case | None) -> Job:
+        is_whole = case is self._loaded.case
+        return self.job(backend) if case is None or is_whole else Job.of(case, backend)
+
+    def run(self, backend: Backend, case: Case | None) -> RunResult | Outcome:
+        """Run the model, or a part of it. Raises UsageError if the file or inputs are at fault."""
         try:
-            if case is None or case is self._subject.case:
-                job = self.job(backend)
-            else:
-                job = Job.of(case, backend)
+            job = self._job_of(backend, case)
         except InvalidGraph as error:
-            return Outcome(Verdict.UNSUPPORTED, "write", str(error))
-        answer = run_job(self._sandbox, backend, job)
-        if self._subject.file.foreign and isinstance(answer, Outcome) and answer.verdict.is_bug:
-            eager = eager_of(backend)
-            if isinstance(plain := run_in(self._sandbox, eager.spec, job), Outcome):
+            return Outcome(Verdict.UNSUPPORTED, Stage.WRITE, str(error))
+        answer, loaded = run_checked(self._executor, backend.spec, job), self._loaded
+        if not isinstance(answer, Outcome) or not answer.verdict.is_bug:
+            return answer
+        if loaded.file.foreign:
+            at_fault, outcome = attribute(backend, job, answer, partial(self._runs, job))
+            if eager_of(at_fault) is at_fault:
                 raise UsageError(
-                    f"{self._subject.file.path} fails with no compiler too, so the file or its "
-                    f"inputs are at fault: {eager.gist(plain.message)}"
+                    f"{loaded.file.path} fails with no compiler too, so the file or its "
+                    f"inputs are at fault: {at_fault.gist(outcome.message)}"
                 )
             return answer
-        guessed = self._subject.random_inputs and (
-            not (case := self._subject.case) or opaque_types(case.graph)
-        )
-        if guessed and isinstance(answer, Outcome) and answer[:2] == (Verdict.ERROR, "run"):
+        guessed = loaded.random_inputs and (not loaded.case or opaque_types(loaded.case.graph))
+        if guessed and answer.verdict is Verdict.ERROR and answer.stage == Stage.RUN:
             raise UsageError(
                 f"the model failed on random inputs, which may not suit it; give real ones with "
                 f"cmp.raw_input. {answer.message}"
             )
         return answer
 
-    def judge(self, backend: Backend, answer: Arrays | Outcome) -> Judgement:
-        subject, case, values = self._subject, self._subject.case, self._subject.values
-        ran = not isinstance(answer, Outcome)
-        if subject.stored and not isinstance(answer, Outcome):
-            return Judgement(backend, within_tolerance(answer, subject.stored), _FILE)
+    def _runs(self, job: Job, backend: Backend) -> Outcome:
+        answer = self._executor.run(backend.spec, job)
+        return answer if isinstance(answer, Outcome) else PASSED
+
+    def outputs(self, backend: Backend, case: Case | None) -> Arrays | Outcome:
+        answer = self.run(backend, case)
+        return answer if isinstance(answer, Outcome) else answer.outputs
+
+    def judge(self, backend: Backend, answer: RunResult | Outcome) -> Judgement:
+        loaded, case, values = self._loaded, self._loaded.case, self._loaded.values
+        if loaded.stored and not isinstance(answer, Outcome):
+            return Judgement(backend, within_tolerance(answer.outputs, loaded.stored), _FILE)
         if case is None or values is None:
             return Judgement(backend, answer if isinstance(answer, Outcome) else PASSED, None)
-        against = "the reference"
-        if unknown := opaque_types(case.graph):
-            against += f", which takes {', '.join(unknown)} from unoptimised execution"
-        if isinstance(answer, Outcome):
-            outcome = answer
-        else:
-            outcome = examine(backend, case, values, self.job(backend), answer, self.run)
-            stored, eager = subject.stored_gradients, eager_of(backend)
+        if isinstance(answer, Outcome) and not answer.verdict.is_bug:
+            return Judgement(backend, answer, None)
+        job, eager = self.job(backend), partial(self.run, eager_of(backend))
+        outcome, against = judge(case, values, job, answer, eager), None
+        if not isinstance(answer, Outcome):
+            against, stored = oracle_of(case.graph).describe(case.graph), loaded.stored_gradients
             checked = outcome.verdict is Verdict.PASS and backend.spec.gradients and stored
-            if checked and gradients_differ(stored, case, values, partial(self.run, eager)):
-                return Judgement(backend, within_tolerance(answer, stored), _FILE)
-            if outcome.verdict is Verdict.PASS and subject.is_loose:
-                return self._node_by_node(backend, answer, against)
-        return Judgement(*blame(backend, case, values, outcome, self.run), against * ran)
+            if checked and gradients_differ(stored, case, values, eager):
+                outcome = within_tolerance(answer.gradients, stored, OutputKind.GRADIENT)
+                return Judgement(backend, outcome, _FILE)
+            if outcome.verdict is Verdict.PASS and loaded.is_loose:
+                return self._node_by_node(backend, answer.outputs, against)
+
+        def try_on(other: Backend) -> Outcome:
+            return judge(case, values, self.job(other), self.run(other, case), eager)
+
+        backend, outcome = attribute(backend, job, outcome, try_on)
+        if outcome.verdict is Verdict.INVALID:
+            raise UsageError(f"{loaded.file.path} cannot be judged: {outcome.message}")
+        return Judgement(backend, outcome, against)
 
     def locator(self, backend: Backend, other: Backend | None = None) -> Locator:
-        case, values = self._subject.case, self._subject.values
+        case, values = self._loaded.case, self._loaded.values
         assert case is not None and values is not None
-        second = partial(self.run, other) if other else None
-        return Locator(case, values, partial(self.run, backend), second)
+        second = partial(self.outputs, other) if other else None
+        return Locator(case, values, partial(self.outputs, backend), second)
 
     def _node_by_node(self, backend: Backend, answer: Arrays, against: str) -> Judgement:
         found, against = self.locator(backend).first(answer), f"{against}, node by node"
         if found and found.small:
-            words = f"at {self._subject.label(found.node)}: {found.outcome.message}"
+            words = f"at {self._loaded.label(found.node)}: {found.outcome.message}"
             return Judgement(backend, found.outcome._replace(message=words), against, found.small)
-        if found and self._subject.is_deep and (plain := self._baseline(backend)):
+        if found and self._loaded.is_deep and (plain := self._baseline(backend)):
             # Rounding does not explain it if another run in the same precision keeps close.
-            values = self._subject.values or {}
-            expected = {name: values[name].stored() for name in self._subject.file.outputs}
+            values = self._loaded.values or {}
+            expected = {name: values[name].stored() for name in self._loaded.file.outputs}
             if within_tolerance(plain, expected).verdict is Verdict.PASS:
                 return Judgement(backend, within_tolerance(answer, plain), "unoptimised execution")
         return Judgement(backend, PASSED, against)
 
     def _baseline(self, backend: Backend) -> Arrays | None:
-        """The outputs in eager mode or with no optimisation, if that is another run."""
-        model, eager = self._subject.file.onnx, eager_of(backend)
+        """Return the outputs in eager mode or with no optimisation, if that is another run."""
+        model, eager = self._loaded.file.onnx, eager_of(backend)
         if eager is backend:
-            eager = create(at_level(backend.spec, backend.levels[0]))
+            eager = create(unoptimised(backend.spec))
         if eager.spec == backend.spec or (model and any(map(is_random, model.graph.node))):
             return None
-        answer = run_in(self._sandbox, eager.spec, self.job(eager))
-        outputs = self._subject.file.outputs
-        return None if isinstance(answer, Outcome) else {name: answer[name] for name in outputs}
+        answer = self._executor.run(eager.spec, self.job(eager))
+        outputs = self._loaded.file.outputs
+        return (
+            None
+            if isinstance(answer, Outcome)
+            else {name: answer.outputs[name] for name in outputs}
+        )
 
     def against_itself(self, backend: Backend, answer: Arrays) -> Judgement | None:
-        plain, way = self._baseline(backend), "unoptimised" if self._subject.file.onnx else "eager"
-        against = f"{way} execution alone, since {self._subject.obstacle}"
+        plain, way = self._baseline(backend), "unoptimised" if self._loaded.file.onnx else "eager"
+        against = f"{way} execution alone, since {self._loaded.obstacle}"
         return Judgement(backend, within_tolerance(answer, plain), against) if plain else None
 
 
-def execute(subject: LoadedModel, sandbox: Sandbox, backends: Sequence[Backend]) -> list[Judgement]:
-    """With nothing better to go by, the first back end is compared with the second or itself."""
-    execution = Execution(subject, sandbox)
-    answers = [execution.run(backend, subject.case) for backend in backends]
+def execute(
+    loaded: LoadedModel, executor: Executor, backends: Sequence[Backend]
+) -> list[Judgement]:
+    """Run and judge the model. With no oracle, the first back end meets the second or itself."""
+    execution = Execution(loaded, executor)
+    answers = [execution.run(backend, loaded.case) for backend in backends]
     judgements = list(map(execution.judge, backends, answers))
     first, second = answers[0], answers[-1]
     unjudged = len(backends) > 1 and not judgements[0].against
-    if unjudged and isinstance(first, dict) and isinstance(second, dict):
-        other = backends[1].describe(sandbox.version(backends[1].spec))
-        judgements[0] = Judgement(backends[0], within_tolerance(first, second), other)
-    elif not judgements[0].against and isinstance(first, dict):
-        judgements[0] = execution.against_itself(backends[0], first) or judgements[0]
+    if unjudged and isinstance(first, RunResult) and isinstance(second, RunResult):
+        other = backends[1].describe(executor.version(backends[1].spec))
+        judgements[0] = Judgement(
+            backends[0], within_tolerance(first.outputs, second.outputs), other
+        )
+    elif not judgements[0].against and isinstance(first, RunResult):
+        judgements[0] = execution.against_itself(backends[0], first.outputs) or judgements[0]
     return judgements

@@ -220,7 +220,12 @@ class Backend(ABC):
 
     @property
     def runs_twice(self) -> bool:
-        return self.spec.other_example and self.spec.format == "onnx"
+        if not self.spec.other_example:
+            return False
+        # A compiler's own environment has no formats, and never asks.
+        from neuri.formats.registry import get_format
+
+        return not get_format(self.spec.format).is_traced
 
     def describe(self, version: str = "") -> str:
         spec = self.spec

@@ -2,30 +2,25 @@
 
 import importlib
 import runpy
-import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
-from neuri.abstract.dtypes import ALL, DType
 from neuri.backends.base import Backend, BackendSpec
 from neuri.errors import UsageError, unknown
 from neuri.util.uploaded_files import local_path
 
-BUILT_IN = ("onnxruntime", "tvm", "pt2", "torchjit", "xla", "tflite", "torch_eager", "tf_eager")
-# The back end that runs each framework's models with no compiler.
-EAGER = {"torch": "torch_eager", "tensorflow": "tf_eager"}
+_COMPILERS = ("onnxruntime", "tvm", "pt2", "torchjit", "xla", "tflite")
+BUILT_IN = (*_COMPILERS, "torch_eager", "tf_eager")
 _ENTRY_POINT_GROUP = "neuri.backends"
 _TARGETS = ("cpu", "cuda")
 
 
 def compilers() -> list[str]:
-    """The names of those that are built in or installed as plug-ins, without the eager modes."""
-    own = [name for name in BUILT_IN if name not in EAGER.values()]
-    return [*own, *sorted(entry_points(group=_ENTRY_POINT_GROUP).names)]
+    """Name the back ends that are built in or installed as plug-ins, without the eager modes."""
+    return [*_COMPILERS, *sorted(entry_points(group=_ENTRY_POINT_GROUP).names)]
 
 
 @cache
@@ -84,49 +79,3 @@ def create(spec: BackendSpec) -> Backend:
         raise UsageError(f"{kind.name} has no gradients; mgen.grad_check is for pt2 and torchjit")
     _check_options(kind, spec.options)
     return kind(spec)
-
-
-def eager_of(backend: Backend) -> Backend:
-    """Its models' framework with no compiler, or the back end itself if there is no other."""
-    spec = backend.spec
-    if spec.format == "onnx" or spec.type == EAGER[spec.format]:
-        return backend
-    # An exporter runs on the CPU, wherever its model then goes.
-    target = spec.target if spec.format == backend.formats[0] else "cpu"
-    return create(replace(spec, type=EAGER[spec.format], optmax=True, target=target, options={}))
-
-
-def at_level(spec: BackendSpec, level: str, without: Sequence[str] = ()) -> BackendSpec:
-    """The back end at a level of its ladder, with some of its passes switched off."""
-    backend = create(spec)
-    if level == backend.level and not without:
-        return spec
-    options = {**spec.options, "level": level}
-    if without:
-        options[backend.pass_switch] = (*backend.options[backend.pass_switch], *without)
-    python = spec.python or (sys.executable if backend.one_level_per_process else None)
-    return replace(spec, options=options, python=python)
-
-
-def storable(spec: BackendSpec) -> BackendSpec:
-    """Without the options that write files."""
-    unstored = find(spec.type).unstored
-    return replace(spec, options={k: v for k, v in spec.options.items() if k not in unstored})
-
-
-def usable_dtypes(
-    specs: Sequence[BackendSpec], named: Sequence[DType] | None = None
-) -> tuple[DType, ...]:
-    """Those of the named dtypes that the back ends take, or else their usual ones."""
-    kinds = [find(spec.type) for spec in specs]
-    left_out = {name for kind in kinds for name in kind.lacks + kind.rare * (named is None)}
-    return tuple(dtype for dtype in (ALL if named is None else named) if dtype not in left_out)
-
-
-def with_eager(specs: Sequence[BackendSpec]) -> list[BackendSpec]:
-    """All that a sandbox must load for these."""
-    everything = list(specs)
-    for eager in map(eager_of, map(create, specs)):
-        if eager.spec not in everything:
-            everything.append(eager.spec)
-    return everything

@@ -71,7 +71,7 @@ def _extras() -> list[_Extra]:
 
 
 def _checked(config: Config, name: str) -> SelfTest | None:
-    """None for a back end that does not have the target, unless it was named."""
+    """Run the self-test. Return None for a back end that lacks the target and was not named."""
     keys = dataclasses.replace(config.backend, type=name)
     try:
         if not config.backend.type and keys.target == "cuda" and "cuda" not in find(name).targets:
@@ -107,7 +107,9 @@ def _print(results: list[SelfTest], extras: list[_Extra]) -> None:
     for name, problem, fix in problems + [
         (e.name, "missing", e.fix) for e in extras if not e.found
     ]:
-        say(f"{name}: {problem.removeprefix(f'{name} ')}" + f"\n  fix: {fix}" * bool(fix))
+        say(f"{name}: {problem.removeprefix(f'{name} ')}")
+        if fix:
+            say(f"  fix: {fix}")
 
 
 def run(config: Config) -> int:

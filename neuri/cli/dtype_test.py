@@ -37,8 +37,7 @@ def run(config: Config) -> int:
     say(backend.describe(result.version))
     print_survey(result)
     identity = {"backend": backend.name, "version": result.version, "level": backend.level}
-    gaps = [gap.to_json() for gap in result.gaps]
-    settings.write_json_if_asked(config, {**identity, "table": result.rows, "gaps": gaps})
+    settings.write_json_if_asked(config, {**identity, "table": result.rows, "gaps": result.gaps})
     return OK
 
 

@@ -13,16 +13,17 @@ from neuri.cli.config.schema import REPORT_ROOT, Config, FuzzKeys, GeneratorKeys
 from neuri.cli.config.workers import pool_config
 from neuri.cli.output.progress import Screen, conclude
 from neuri.fuzzer.campaign import Campaign, CampaignSettings
+from neuri.fuzzer.target import TargetSettings
 
 
 def _settings(config: Config) -> CampaignSettings:
     keys, specs = config.fuzz, backend_specs(config)
+    generator = settings.generator_settings(config, specs, for_campaign=True)
     return CampaignSettings(
-        generator=settings.generator_settings(config, specs, for_campaign=True),
-        specs=specs,
+        targets=(TargetSettings(specs, generator, keys.steer, keys.vary),),
         root=settings.root(config),
         seed=settings.seed("fuzz.seed", config.mgen.seed if keys.seed is None else keys.seed),
-        pool_config=pool_config(config, specs),
+        pool=pool_config(config, specs),
         seconds=None if keys.time is None else settings.duration("fuzz.time", keys.time),
         max_tests=settings.positive("fuzz.max_tests", keys.max_tests),
         save_test=None if keys.save_test is None else settings.path(keys.save_test),
@@ -30,8 +31,6 @@ def _settings(config: Config) -> CampaignSettings:
         known=settings.known_bugs(config),
         reduce=keys.reduce,
         reduce_seconds=settings.reduce_seconds(config),
-        steer=keys.steer,
-        vary=keys.vary,
     )
 
 

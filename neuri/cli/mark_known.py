@@ -8,6 +8,8 @@ if __name__ == "__main__":
 
 import re
 
+from msgspec.structs import asdict
+
 from neuri.cli.config import settings
 from neuri.cli.config.hydra_app import OK, Command, launch
 from neuri.cli.config.schema import REPORT_ROOT, Config, FuzzKeys
@@ -20,7 +22,7 @@ from neuri.report.publish import is_report, refresh
 
 
 def _folder(text: str, root: Path) -> Path:
-    """From a finding's folder, a file in it, or its ID."""
+    """Find a finding's folder from its path, a file in it, or its ID."""
     given = settings.path(text)
     for folder in (given, given.parent if given.is_file() else given, root / "findings" / text):
         if (folder / FINDING).is_file():
@@ -32,22 +34,22 @@ def _folder(text: str, root: Path) -> Path:
 
 def _marked(config: Config, folder: Path) -> tuple[Path, KnownBug]:
     finding, keys = read_finding(folder / FINDING), config.known
-    if not finding["finished"] or not finding["signature"]:
+    if not finding.finished or not finding.signature:
         raise UsageError(f"{folder} is not fully examined yet; run fuzz on its folder again")
-    version = str(finding["versions"].get(finding["backend"], ""))
     bug = KnownBug(
-        finding["backend"], finding["signature"], onwards_from(version), "", finding["title"]
+        finding.backend, finding.signature, onwards_from(finding.version), "", finding.title
     )
-    path = settings.path(keys.folder) / (re.sub(r"[^\w-]", "_", finding["id"]) + ".yaml")
+    path = settings.path(keys.folder) / (re.sub(r"[^\w-]", "_", finding.id) + ".yaml")
     if path.exists():
         earlier = read_known(path)
-        if [other[:2] for other in earlier] != [bug[:2]]:
+        if [(other.backend, other.signature) for other in earlier] != [
+            (bug.backend, bug.signature)
+        ]:
             raise UsageError(f"{path} is about another bug; move it or choose another known.folder")
         bug = earlier[0]
     stated = {"versions": keys.versions, "link": keys.link}
-    bug = bug._replace(**{key: value for key, value in stated.items() if value is not None})
-    bug.check()
-    return path, bug
+    changes = {key: value for key, value in stated.items() if value is not None}
+    return path, KnownBug(**asdict(bug) | changes)
 
 
 def run(config: Config) -> int:

@@ -24,7 +24,8 @@ from neuri.formats.inventory.onnx_file import inventory_of
 from neuri.formats.model_file import model_in, open_model, own_graph
 from neuri.formats.onnx.writer import to_onnx
 from neuri.formats.storage.graph_json import SUFFIXES
-from neuri.support.model_check import SUPPORTED, Support, check_support, partitions
+from neuri.support.cache import Support
+from neuri.support.model_check import SUPPORTED, check_support, partitions
 
 _PARTITIONS_SHOWN = 5
 
@@ -74,17 +75,19 @@ def _print(report: dict[str, Any], inventory: Inventory, names: bool) -> None:
     rows = [
         [row["operator"], row["count"], ", ".join(row["dtypes"]), row["status"]]
         + [shorten(row["reason"], 200)]
-        + [", ".join(row["nodes"])] * names
+        + ([", ".join(row["nodes"])] if names else [])
         for row in report["operators"]
     ]
     print_table(
-        ["operator", "count", "dtypes", "status", "reason", *["nodes"] * names], rows, ["count"]
+        ["operator", "count", "dtypes", "status", "reason", *(["nodes"] if names else [])],
+        rows,
+        ["count"],
     )
     left_out = report["nodes"] - report["counted"]
     say(
         f"{report['supported']:,} of {plural(report['counted'], 'node')} are supported "
         f"({report['share']:.1%})"
-        + f"; {left_out:,} no-op or training-only are left out" * bool(left_out)
+        + (f"; {left_out:,} no-op or training-only are left out" if left_out else "")
         + "."
     )
     if groups := report["partitions"]:
@@ -100,8 +103,8 @@ def run(config: Config) -> int:
     file_format = inventory.file_format
     spec = specs_for_file(config, MODEL_TYPES[file_format], file_format)[0]
     with Sandboxes(config) as sandboxes:
-        sandbox, backend = sandboxes.of((spec,)), create(spec)
-        support, version = check_support(inventory, sandbox, backend), sandbox.version(spec)
+        executor, backend = sandboxes.of((spec,)), create(spec)
+        support, version = check_support(inventory, executor, backend), executor.version(spec)
     counted = sum(not entry.role for entry in inventory.entries)
     supported = sum(answer.status == SUPPORTED for answer in support)
     report = {

@@ -25,7 +25,7 @@ from neuri.cli.config.schema import Config, DebugKeys
 from neuri.cli.model_session import Sandboxes, case_for, opened
 from neuri.cli.output.console import plural, print_table, printable, say, warn
 from neuri.errors import UsageError, closest, unknown
-from neuri.execution.sandbox.client import Sandbox
+from neuri.execution.executor import Executor
 from neuri.formats import dot
 from neuri.formats.model_file import open_model
 from neuri.formats.storage.case_dir import replace_files
@@ -47,12 +47,12 @@ def _schedule(keys: DebugKeys) -> profiling.Schedule:
     )
 
 
-def _wanted(subject: LoadedModel, nodes: tuple[Node, ...], name: str) -> tuple[str, ...]:
-    """The results of the node of that name, or else the tensor."""
+def _wanted(loaded: LoadedModel, nodes: tuple[Node, ...], name: str) -> tuple[str, ...]:
+    """Return the results of the node of that name, or else the tensor."""
     known: dict[str, tuple[str, ...]] = {
         result: (result,) for node in nodes for result in node.outputs
     }
-    known |= {subject.name_of(node): node.outputs for node in nodes}
+    known |= {loaded.name_of(node): node.outputs for node in nodes}
     if name not in known:
         near = closest(name, known)
         advice = f"did you mean {near!r}?" if near else "debug.by=node lists the names"
@@ -63,18 +63,18 @@ def _wanted(subject: LoadedModel, nodes: tuple[Node, ...], name: str) -> tuple[s
 def _timed(
     way: str | None,
     schedule: profiling.Schedule,
-    subject: LoadedModel,
-    sandbox: Sandbox,
+    loaded: LoadedModel,
+    executor: Executor,
     backend: Backend,
     ran: bool,
 ) -> tuple[str, profiling.Runs]:
     if ran and way != "node":
-        job = Execution(subject, sandbox).job(backend)
-        if runs := profiling.kernel_runs(sandbox, backend, job, schedule):
+        job = Execution(loaded, executor).job(backend)
+        if runs := profiling.kernel_runs(executor, backend, job, schedule):
             return "kernel", runs
         if way:
             raise UsageError(f"{backend.describe()} does not show its kernels; use debug.by=node")
-    return "node", profiling.node_runs(sandbox, backend, subject, schedule)
+    return "node", profiling.node_runs(executor, backend, loaded, schedule)
 
 
 def _print_timings(way: str, runs: profiling.Runs, rows: list[profiling.Timing]) -> None:
@@ -84,18 +84,18 @@ def _print_timings(way: str, runs: profiling.Runs, rows: list[profiling.Timing])
     ]
     print_table([way, "operator", "ms", "share", "shape"], cells, ["ms", "share"])
     total = sum(row.seconds for row in rows) * 1e3
-    alone = ", each alone and with the cost of a call" * (way == "node")
+    alone = ", each alone and with the cost of a call" if way == "node" else ""
     count = plural(len(runs), "run")
     say(f"{plural(len(rows), way)}{alone}: {total:.3f} ms, by the median of {count}.")
 
 
 def _print_divergence(
-    subject: LoadedModel, found: Divergence | None, against: str, is_bug: bool
+    loaded: LoadedModel, found: Divergence | None, against: str, is_bug: bool
 ) -> None:
     if found is None:
         return say(f"No node diverges from {against}.")
     heading = "The first node that diverges" if is_bug else "The first node that drifts"
-    say(printable(f"{heading} from {against}: {subject.label(found.node)}"))
+    say(printable(f"{heading} from {against}: {loaded.label(found.node)}"))
     say(printable(f"  {found.outcome.verdict}: {found.outcome.message.partition(chr(10))[0]}"))
     if not is_bug:
         say("  It is right with only its nearest nodes, so this may be rounding that has added up.")
@@ -115,22 +115,22 @@ def run(config: Config) -> int:
     keys, path = config.debug, settings.one_model(config)
     folder, picture, schedule = settings.path(keys.save), settings.picture(config), _schedule(keys)
     with Sandboxes(config) as sandboxes:
-        subject, sandbox, (backend, *others) = opened(config, open_model(path), sandboxes)
-        case, execution = case_for(subject, "taken apart"), Execution(subject, sandbox)
-        wanted = _wanted(subject, case.graph.nodes, keys.node) if keys.node else ()
+        loaded, executor, (backend, *others) = opened(config, open_model(path), sandboxes)
+        case, execution = case_for(loaded, "taken apart"), Execution(loaded, executor)
+        wanted = _wanted(loaded, case.graph.nodes, keys.node) if keys.node else ()
         if not backend.runs:
             raise UsageError(f"{backend.describe()} cannot run a model on this machine")
-        answers = [execution.run(each, case) for each in (backend, *others)]
+        answers = [execution.outputs(each, case) for each in (backend, *others)]
         for each, answer in zip((backend, *others), answers, strict=True):
             is_lacking = isinstance(answer, Outcome) and answer.verdict is Verdict.UNSUPPORTED
             if isinstance(answer, Outcome) and (is_lacking or each is not backend):
                 say(f"{each.name} cannot run {path}: {each.gist(answer.message)}")
                 return UNSUPPORTED
-        say(f"{path} on {backend.describe(sandbox.version(backend.spec))}")
-        for note in subject.notes:
+        say(f"{path} on {backend.describe(executor.version(backend.spec))}")
+        for note in loaded.notes:
             say(f"note: {printable(note)}")
         way, runs = _timed(
-            keys.by, schedule, subject, sandbox, backend, isinstance(answers[0], dict)
+            keys.by, schedule, loaded, executor, backend, isinstance(answers[0], dict)
         )
         _print_timings(way, runs, rows := profiling.table_of(runs))
         locator = execution.locator(backend, *others)
@@ -138,7 +138,7 @@ def run(config: Config) -> int:
     is_bug = bool(
         found and (found.small or others or found.outcome.verdict is not Verdict.MISMATCH)
     )
-    _print_divergence(subject, found, others[0].describe() if others else "the reference", is_bug)
+    _print_divergence(loaded, found, others[0].describe() if others else "the reference", is_bug)
     files = {"trace.json": json.dumps(profiling.chrome_trace(runs)).encode()}
     if keys.dump:
         files["tensors.npz"] = npz_bytes(case.inputs | _fetched(tensors, None))
@@ -151,7 +151,7 @@ def run(config: Config) -> int:
         files.update([dot.draw(case.graph, picture, found and found.node)])
     report: dict[str, Any] = {"by": way, "runs": len(runs), "timings": [r._asdict() for r in rows]}
     report["divergence"] = found and {
-        "node": subject.name_of(found.node),
+        "node": loaded.name_of(found.node),
         "outputs": found.node.outputs,
         "verdict": found.outcome.verdict,
         "message": found.outcome.message,

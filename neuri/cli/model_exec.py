@@ -14,13 +14,13 @@ from neuri.cli.config.schema import Config
 from neuri.cli.model_session import Replayed, Sandboxes, judged, save_finding
 from neuri.cli.output.console import say, warn
 from neuri.errors import UsageError
-from neuri.execution.sandbox.client import Sandbox
+from neuri.execution.executor import Executor
 from neuri.oracles.verdict import Verdict
 
 
-def _describe(judgement: Judgement, sandbox: Sandbox, alone: bool) -> str:
+def _describe(judgement: Judgement, executor: Executor, alone: bool) -> str:
     backend, outcome, against, _ = judgement
-    head = f"  {backend.describe(sandbox.version(backend.spec))}: {outcome.verdict}"
+    head = f"  {backend.describe(executor.version(backend.spec))}: {outcome.verdict}"
     if outcome.verdict is Verdict.PASS and not backend.runs:
         return f"{head}: it compiles, and was not run"
     if outcome.verdict is Verdict.PASS:
@@ -41,14 +41,14 @@ def _exit_code(judgements: list[Judgement]) -> int:
 
 
 def _print(path: Path, replayed: Replayed) -> None:
-    subject, sandbox, backends, judgements = replayed
+    loaded, executor, backends, judgements = replayed
     say(str(path))
-    for note in subject.notes:
+    for note in loaded.notes:
         say(f"  note: {note}")
     for judgement, asked in zip(judgements, backends, strict=True):
         if judgement.backend is not asked:
             say(f"  note: {asked.name} is not at fault, since this fails uncompiled too")
-        say(_describe(judgement, sandbox, alone=len(backends) == 1))
+        say(_describe(judgement, executor, alone=len(backends) == 1))
 
 
 def run(config: Config) -> int:

@@ -8,46 +8,49 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from neuri.abstract.graph import Case
-from neuri.analysis.loaded_model import InputKeys, LoadedModel, load_model
-from neuri.analysis.run_model import Judgement, execute
+from neuri.analysis.loaded_model import InputKeys, LoadedModel, Runners, load_model
+from neuri.analysis.run_model import Judgement, execute, observe
 from neuri.backends.base import Backend, BackendSpec
-from neuri.backends.registry import create, eager_of, find, storable
+from neuri.backends.registry import create, find
+from neuri.backends.specs import eager_of, storable
 from neuri.cli.config import settings
 from neuri.cli.config.backends import backend_specs, specs_for_file
 from neuri.cli.config.schema import BackendKeys, Config
-from neuri.cli.config.workers import PATIENCE, sandbox_for
+from neuri.cli.config.workers import TIMEOUT_FACTOR, sandbox_for
 from neuri.cli.output.console import plural, say, warn
 from neuri.errors import UsageError
-from neuri.execution.driving import native_weights, unoptimised
 from neuri.execution.executor import Executor
-from neuri.execution.health import check_options
-from neuri.execution.sandbox.client import Sandbox
 from neuri.formats.dot import INSTALL_HINT
 from neuri.formats.model_file import ModelFile, open_model
-from neuri.report.finding import ISSUE, SCRIPT, describe, stored_backend, write_finding
+from neuri.formats.registry import get_format
+from neuri.report.finding import ISSUE, SCRIPT, describe
+from neuri.report.finding_dir import stored_backend, write_finding
+from neuri.triage.context import Context
+from neuri.triage.failure import Failure
 from neuri.triage.pipeline import diagnose
 
 
 class Sandboxes(ExitStack):
-    """One for each choice of back ends."""
+    """Starts a sandbox for each choice of back ends, and keeps it until the end."""
 
-    def __init__(self, config: Config, patience: float = PATIENCE) -> None:
+    def __init__(self, config: Config, timeout_factor: float = TIMEOUT_FACTOR) -> None:
         super().__init__()
         self._config = config
-        self._patience = patience
-        self._open: dict[str, Sandbox] = {}
+        self._timeout_factor = timeout_factor
+        self._open: dict[str, Executor] = {}
 
-    def of(self, specs: tuple[BackendSpec, ...]) -> Sandbox:
+    def of(self, specs: tuple[BackendSpec, ...]) -> Executor:
         if repr(specs) not in self._open:
-            sandbox = self.enter_context(sandbox_for(self._config, specs, self._patience))
+            sandbox = self.enter_context(sandbox_for(self._config, specs, self._timeout_factor))
+            executor = Executor(sandbox)
             for spec in specs:
-                check_options(sandbox, spec)
-            self._open[repr(specs)] = sandbox
+                executor.check_options(spec)
+            self._open[repr(specs)] = executor
         return self._open[repr(specs)]
 
 
 def _trusted(stored: BackendSpec, path: Path) -> BackendSpec:
-    """A report folder may come from anyone, and must not choose code to run."""
+    """Reject a stored back end that names code to run: a folder may come from anyone."""
     if stored.type.endswith(".py") or stored.python:
         python = f" backend.python={stored.python}" if stored.python else ""
         raise UsageError(
@@ -57,7 +60,7 @@ def _trusted(stored: BackendSpec, path: Path) -> BackendSpec:
 
 
 def _without_paths(stored: BackendSpec, path: Path, given: Mapping[str, Any]) -> BackendSpec:
-    """Nor may it choose files to read or write."""
+    """Reject path options that come from a stored finding."""
     stored = storable(stored)
     for key in find(stored.type).paths:
         if stored.options.get(key) and key not in given:
@@ -67,7 +70,7 @@ def _without_paths(stored: BackendSpec, path: Path, given: Mapping[str, Any]) ->
 
 
 def _specs(config: Config, file: ModelFile) -> tuple[BackendSpec, ...]:
-    """With no back end named, a finding replays on its own."""
+    """Choose the back ends. If none is named, a finding replays on the one that found it."""
     stored = stored_backend(file.folder)
     first, *others = specs_for_file(
         config, file.model_type, file.foreign and file.foreign.file_format
@@ -82,7 +85,7 @@ def _specs(config: Config, file: ModelFile) -> tuple[BackendSpec, ...]:
 
 
 def spec_for_recheck(config: Config, folder: Path, name: str) -> BackendSpec | None:
-    """The finding's own settings under the user's. None if the user names another back end."""
+    """Return the finding's settings under the user's, or None if they name another back end."""
     stored, keys = stored_backend(folder), config.backend
     assert stored is not None
     asked = backend_specs(replace(config, backend=replace(keys, options={})))[0]
@@ -102,8 +105,8 @@ def spec_for_recheck(config: Config, folder: Path, name: str) -> BackendSpec | N
 
 
 class Replayed(NamedTuple):
-    subject: LoadedModel
-    sandbox: Sandbox
+    loaded: LoadedModel
+    executor: Executor
     backends: list[Backend]
     judgements: list[Judgement]
 
@@ -114,64 +117,68 @@ class Replayed(NamedTuple):
 
 def opened(
     config: Config, file: ModelFile, sandboxes: Sandboxes
-) -> tuple[LoadedModel, Sandbox, list[Backend]]:
+) -> tuple[LoadedModel, Executor, list[Backend]]:
     raw_input = None if config.cmp.raw_input is None else settings.path(config.cmp.raw_input)
     seed = settings.seed("mgen.seed", config.mgen.seed)
     specs = _specs(config, file)
-    sandbox, backends = sandboxes.of(specs), [create(spec) for spec in specs]
-    subject = load_model(
+    executor, backends = sandboxes.of(specs), [create(spec) for spec in specs]
+    loaded = load_model(
         file,
         InputKeys(config.cmp.oracle, raw_input, seed, config.model.sizes),
-        partial(native_weights, sandbox, eager_of(backends[0])),
-        partial(unoptimised, sandbox, backends[0]),
+        Runners(
+            partial(executor.native_weights, eager_of(backends[0]).spec),
+            partial(observe, executor, backends[0], file),
+            executor.eager(specs[0]),
+        ),
     )
-    return subject, sandbox, backends
+    return loaded, executor, backends
 
 
 def judged(config: Config, path: Path, sandboxes: Sandboxes) -> Replayed:
-    subject, sandbox, backends = opened(config, open_model(path), sandboxes)
-    return Replayed(subject, sandbox, backends, execute(subject, sandbox, backends))
+    loaded, executor, backends = opened(config, open_model(path), sandboxes)
+    return Replayed(loaded, executor, backends, execute(loaded, executor, backends))
 
 
-def case_for(subject: LoadedModel, purpose: str) -> Case:
-    if subject.case is None:
-        is_torch = subject.file.model_type == "torch" and purpose != "converted"
-        advice = "; model_convert makes an ONNX model of it" * is_torch
-        raise UsageError(f"{subject.file.path} cannot be {purpose}: {subject.obstacle}{advice}")
-    return subject.case
+def case_for(loaded: LoadedModel, purpose: str, suggest_convert: bool = True) -> Case:
+    if loaded.case is None:
+        can_convert = suggest_convert and get_format(loaded.file.model_type).exports_onnx
+        advice = "; model_convert makes an ONNX model of it" if can_convert else ""
+        raise UsageError(f"{loaded.file.path} cannot be {purpose}: {loaded.obstacle}{advice}")
+    return loaded.case
 
 
 def save_finding(
     config: Config, replayed: Replayed, failed: Judgement, folder: Path, must_reduce: bool = False
 ) -> None:
-    subject, spec, executor = replayed.subject, failed.backend.spec, Executor(replayed.sandbox)
-    whole, picture = case_for(subject, "made into a finding"), settings.picture(config)
+    loaded, spec, executor = replayed.loaded, failed.backend.spec, replayed.executor
+    whole, picture = case_for(loaded, "made into a finding"), settings.picture(config)
     case, outcome = failed.small or whole, failed.outcome
-    if not subject.file.graph or subject.stored or subject.stored_gradients or subject.file.text:
-        outcome = executor.examine(spec, case)
+    if not loaded.file.graph or loaded.stored or loaded.stored_gradients or loaded.file.text:
+        outcome = executor.run_and_judge(spec, case)
     if not outcome.verdict.is_bug:
         raise UsageError(
-            f"{subject.file.path} cannot be made into a finding: its graph's results agree with "
+            f"{loaded.file.path} cannot be made into a finding: its graph's results agree with "
             "the reference, so the difference comes from the file or from what it is compared with"
         )
-    if folder.resolve() == subject.file.folder.resolve():
+    if folder.resolve() == loaded.file.folder.resolve():
         raise UsageError(f"cmp.save={folder} would replace the model; choose another folder")
     reduce, seconds = must_reduce or config.fuzz.reduce, settings.reduce_seconds(config)
-    diagnosis = diagnose(executor, spec, case, outcome, reduce, seconds)
-    diagnosis.nodes_before = len(whole.graph.nodes)
-    finding = describe(diagnosis, replayed.sandbox.version(spec), None)
+    failure = Failure(0, spec, case, outcome, executor.expected(spec, case))
+    diagnosis = diagnose(Context(executor, reduce, seconds), failure)
+    diagnosis = replace(diagnosis, nodes_before=len(whole.graph.nodes))
+    finding = describe(diagnosis, executor.version(spec), None)
     settings.known_bugs(config).label(finding)
     written = write_finding(folder, diagnosis, finding, picture)
-    count, runs = len(finding["ops"]), finding["reproduced"]
-    say(finding["title"])
-    say(f"  nodes:      {count} of {diagnosis.nodes_before}: {', '.join(finding['ops'][:12])}")
-    say(f"  failure:    {finding['summary']}")
-    say(f"  culprit:    {finding['culprit'] or 'unknown'}")
-    say(f"  reproduced: {runs['failures']} of {plural(runs['runs'], 'time')}")
-    if finding["known"]:
-        say(f"  known:      {finding['link'] or 'yes'}")
+    count, runs = len(finding.ops), finding.reproduced
+    say(finding.title)
+    say(f"  nodes:      {count} of {diagnosis.nodes_before}: {', '.join(finding.ops[:12])}")
+    say(f"  failure:    {finding.summary}")
+    say(f"  culprit:    {finding.culprit or 'unknown'}")
+    say(f"  reproduced: {runs.failures} of {plural(runs.runs, 'time')}")
+    if finding.known:
+        say(f"  known:      {finding.link or 'yes'}")
     if diagnosis.out_of_time:
         say("The reduction ran out of time; fuzz.reduce_time gives it more.")
-    say(f"Wrote {folder}: {SCRIPT} {finding['script']}, and {ISSUE} is the report to file.")
+    say(f"Wrote {folder}: {SCRIPT} {finding.script}, and {ISSUE} is the report to file.")
     if "graph.dot" in written:
         warn(INSTALL_HINT)

@@ -10,18 +10,17 @@ import contextlib
 from collections import Counter
 
 from neuri.cli.config import settings
-from neuri.cli.config.hydra_app import BUG, OK, USAGE, Command, launch, worst_exit_code
+from neuri.cli.config.hydra_app import BUG, OK, USAGE, Command, launch
 from neuri.cli.config.schema import REPORT_ROOT, Config, FuzzKeys
 from neuri.cli.model_session import Sandboxes, spec_for_recheck
 from neuri.cli.output.console import plural, say, shorten, warn
 from neuri.errors import UsageError
-from neuri.execution.executor import Executor
 from neuri.report.atomic_dir import finding_folders
 from neuri.report.finding import FINDING, read_finding
 from neuri.report.junit import to_junit
 from neuri.report.known_bugs import KnownBugs
 from neuri.report.publish import is_report, refresh
-from neuri.report.recheck import LIVE, RECHECK, UNCHECKED, Rechecked, recheck, to_json
+from neuri.report.recheck import RECHECK, Rechecked, RecheckFile, Status, recheck
 from neuri.util.atomic_write import write_atomic, write_json
 
 
@@ -29,25 +28,25 @@ def _one(config: Config, folder: Path, sandboxes: Sandboxes, known: KnownBugs) -
     backend = ""
     try:
         finding = read_finding(folder / FINDING)
-        backend = finding["backend"]
+        backend = finding.backend
         if (spec := spec_for_recheck(config, folder, backend)) is None:
             return None
-        sandbox = sandboxes.of((spec,))
-        known.label(finding, sandbox.version(spec))
-        return recheck(Executor(sandbox), spec, folder, finding)
+        executor = sandboxes.of((spec,))
+        known.label(finding, executor.version(spec))
+        return recheck(executor, spec, folder, finding)
     except UsageError as error:
-        return Rechecked(folder.name, backend, UNCHECKED, detail=str(error))
+        return Rechecked(folder.name, backend, Status.UNCHECKED, detail=str(error))
 
 
 def _record(config: Config, root: Path, results: list[Rechecked], known: KnownBugs) -> None:
-    settings.write_json_if_asked(config, to_json(results))
+    settings.write_json_if_asked(config, {"findings": results})
     if config.out.junit is not None:
         target = settings.path(config.out.junit)
         target.parent.mkdir(parents=True, exist_ok=True)
         write_atomic(target, to_junit(results))
     if is_report(root):
         try:
-            write_json(root / RECHECK, to_json(results))
+            write_json(root / RECHECK, RecheckFile(findings=results))
             with contextlib.suppress(UsageError):
                 refresh(root, known)
         except OSError as error:
@@ -59,11 +58,11 @@ def run(config: Config) -> int:
     folders, results = finding_folders(root), []
     if not folders and not is_report(root):
         raise UsageError(f"{root} is not a report folder; name one with fuzz.root")
-    with Sandboxes(config, patience=1) as sandboxes:
+    with Sandboxes(config, timeout_factor=1) as sandboxes:
         for folder in folders:
             if result := _one(config, folder, sandboxes, known):
                 results.append(result)
-                say(f"{result.status:<12}{result.id}{' (known)' * result.known}")
+                say(f"{result.status:<12}{result.id}{' (known)' if result.known else ''}")
                 if result.detail:
                     say(f"{'':<14}{shorten(result.detail, 200)}")
     if folders and not results:
@@ -71,15 +70,16 @@ def run(config: Config) -> int:
     counts = Counter(result.status for result in results)
     builds = sorted({f"{result.backend} {result.version}" for result in results if result.version})
     tally = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
-    on = f" on {' and '.join(builds)}" * bool(builds)
-    say(f"Rechecked {plural(len(results), 'finding')}{on}{f': {tally}' * bool(results)}.")
+    on = f" on {' and '.join(builds)}" if builds else ""
+    say(f"Rechecked {plural(len(results), 'finding')}{on}{f': {tally}' if results else ''}.")
     _record(config, root, results, known)
-    if counts[UNCHECKED]:
-        reason = next(result.detail for result in results if result.status == UNCHECKED)
-        warn(f"error: {plural(counts[UNCHECKED], 'finding')} could not be checked: {reason}")
-    lives = any(result.status == LIVE and not result.known for result in results)
-    codes = [BUG] * (lives and config.fuzz.fail_on_finding) + [USAGE] * counts[UNCHECKED]
-    return worst_exit_code([OK, *codes])
+    if counts[Status.UNCHECKED]:
+        reason = next(result.detail for result in results if result.status == Status.UNCHECKED)
+        warn(f"error: {plural(counts[Status.UNCHECKED], 'finding')} could not be checked: {reason}")
+    lives = any(result.status is Status.LIVE and not result.known for result in results)
+    if lives and config.fuzz.fail_on_finding:
+        return BUG
+    return USAGE if counts[Status.UNCHECKED] else OK
 
 
 COMMAND = Command("recheck", run, Config(fuzz=FuzzKeys(root=REPORT_ROOT)), __doc__)

@@ -20,9 +20,11 @@ def run(config: Config) -> int:
     root = settings.root(config)
     findings, problems = refresh(root, settings.known_bugs(config))
     say(f"{root} holds {plural(len(findings), 'finding')}.")
-    print_findings(findings, {name: finding["hits"] for name, finding in findings.items()})
+    print_findings(findings, {name: finding.hits for name, finding in findings.items()})
     say(f"Open {Page(root).path}.")
-    settings.write_json_if_asked(config, {"findings": [finding for _, finding in ranked(findings)]})
+    settings.write_json_if_asked(
+        config, {"findings": [finding.to_json() for _, finding in ranked(findings)]}
+    )
     for problem in problems:
         warn(f"error: {problem}")
     return USAGE if problems else OK

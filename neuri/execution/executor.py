@@ -1,145 +1,173 @@
-"""Trying cases on back ends in a sandbox, one at a time, from a process that outlives them."""
+"""The Executor: using the back ends in a sandbox, from a process that outlives their crashes."""
 
-import multiprocessing
 import os
-import runpy
 import signal
-import subprocess
-import sys
-import tempfile
+from collections.abc import Callable
+from operator import methodcaller
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from neuri.abstract.graph import Case
+from neuri.abstract.outputs import RunResult
 from neuri.abstract.tensor import Arrays
-from neuri.backends.base import Backend, BackendSpec
+from neuri.backends.base import BackendSpec, Kernel
 from neuri.backends.registry import create
-from neuri.execution.external.client import resolve
+from neuri.backends.specs import eager_of
+from neuri.errors import UsageError
+from neuri.execution import tasks
 from neuri.execution.job import Job
-from neuri.execution.judge import examine
-from neuri.execution.runner import Runner
+from neuri.execution.judge import attribute, judge
 from neuri.execution.sandbox.client import ONE_THREAD, Sandbox
-from neuri.execution.sandbox.shared_state import SharedState
-from neuri.oracles.reference import evaluate
-from neuri.oracles.verdict import PASSED, Outcome
+from neuri.execution.tasks import ScriptRun
+from neuri.formats.registry import get_format
+from neuri.oracles.base import Eager, Values
+from neuri.oracles.compare import plain
+from neuri.oracles.registry import oracle_of
+from neuri.oracles.verdict import Outcome
 
 # A script imports its compiler, and starts with cold caches.
 _SCRIPT_START_UP = 90.0
 
 
 class Stopped(Exception):
-    """The sandbox was stopped, so nothing more can be tried."""
-
-
-class ScriptRun(NamedTuple):
-    code: int
-    output: str
-
-
-def _examine(state: SharedState, argument: tuple[BackendSpec, Case]) -> None:
-    def run(backend: Backend, case: Case) -> Arrays | Outcome:
-        state.begin("oracle")
-        return Runner(backend, state).run(Job.of(case, backend))
-
-    backend, case = create(argument[0]), argument[1]
-    job = Job.of(case, backend)
-    result = Runner(backend, state).run(job)
-    state.emit(examine(backend, case, evaluate(case), job, result, run))
-
-
-def _probe(state: SharedState, argument: tuple[BackendSpec, Case, str]) -> None:
-    backend, case, stage = create(argument[0]), *argument[1:]
-    state.emit(Runner(backend, state).probe(Job.of(case, backend), stage) or PASSED)
-
-
-def _passes(state: SharedState, argument: tuple[BackendSpec, str]) -> None:
-    state.emit(resolve(create(argument[0])).passes(argument[1]))
-
-
-def _as_main(folder: str) -> None:
-    os.chdir(folder)
-    with open("output", "wb") as output:
-        for descriptor in (1, 2):
-            os.dup2(output.fileno(), descriptor)
-    runpy.run_path("repro.py", run_name="__main__")
-
-
-def _forked_script(state: SharedState, text: str) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "repro.py").write_text(text, "utf-8")
-        child = multiprocessing.get_context("fork").Process(target=_as_main, args=(folder,))
-        child.start()
-        child.join()
-        output = Path(folder, "output").read_text(errors="replace")
-    state.emit(ScriptRun(child.exitcode or 0, output))
-
-
-def _script(state: SharedState, argument: tuple[BackendSpec, str, dict[str, str]]) -> None:
-    spec, text, environment = argument
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "repro.py").write_text(text, "utf-8")
-        for name in create(spec).unneeded():
-            Path(folder, f"{name}.py").write_text("raise ImportError")
-        done = subprocess.run(
-            [spec.python or sys.executable, "-u", "repro.py"],
-            cwd=folder,
-            env=environment,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-        )
-        output = done.stdout.decode(errors="replace").replace(folder + os.sep, "")
-    state.emit(ScriptRun(done.returncode, output))
+    """The sandbox was stopped, so nothing more can be run."""
 
 
 class Executor:
-    """`cpu_seconds` is what the sandbox's workers have spent for it."""
+    """Runs one task at a time. With `fresh`, a task gets a child that has run nothing yet."""
 
     def __init__(self, sandbox: Sandbox) -> None:
         self.sandbox = sandbox
+        # What the sandbox's children have spent on these tasks.
         self.cpu_seconds = 0.0
+        self._last_evaluated: tuple[Case, Values] | None = None
 
-    def _ask(self, task: Any, argument: Any, **how: Any) -> Any:
-        """The task's answer, or the Outcome of its worker's death."""
-        events, death, cpu_seconds = self.sandbox.run(
-            task, argument, survives_soft_stop=True, **how
-        )
-        self.cpu_seconds += cpu_seconds
-        if not (events or death):
+    def version(self, spec: BackendSpec) -> str:
+        return self.sandbox.version(spec)
+
+    def _submit(self, task: Any, argument: Any, **options: Any) -> Any:
+        """Return the task's answer, or the Outcome of its child's death."""
+        result = self.sandbox.run(task, argument, survives_soft_stop=True, **options)
+        self.cpu_seconds += result.cpu_seconds
+        if result.death:
+            return result.death.outcome
+        if not result.events:
             raise Stopped
-        return death.outcome if death else events[0]
+        return result.events[0]
 
-    def examine(
+    # Running and judging.
+
+    def run(
+        self, spec: BackendSpec, job: Job, fresh: bool = False, timeout: float | None = None
+    ) -> RunResult | Outcome:
+        return self._submit(tasks.run, (spec, job), fresh=fresh, timeout=timeout)
+
+    def compile(self, spec: BackendSpec, job: Job) -> Outcome:
+        """Compile the model unoptimised, and do not run it."""
+        return self._submit(tasks.compile_only, (spec, job))
+
+    def run_until(self, spec: BackendSpec, case: Case, stage: str) -> Outcome:
+        """Run the case unoptimised, and only to the end of a front end's stage."""
+        return self._submit(tasks.run_until, (spec, Job.of(case, create(spec)), stage))
+
+    def eager(self, spec: BackendSpec) -> Eager:
+        """Return the function that runs a case in the back end's framework, with no compiler."""
+
+        def run(case: Case) -> RunResult | Outcome:
+            eager = eager_of(create(spec))
+            return self.run(eager.spec, Job.of(case, eager))
+
+        return run
+
+    def evaluate(self, spec: BackendSpec, case: Case) -> Values:
+        """Ask the case's oracle for its values. Asking again for the same case costs nothing."""
+        if self._last_evaluated is None or self._last_evaluated[0] is not case:
+            self._last_evaluated = case, oracle_of(case.graph).evaluate(case, self.eager(spec))
+        return self._last_evaluated[1]
+
+    def expected(self, spec: BackendSpec, case: Case) -> Values:
+        """Return the values of the case's outputs alone."""
+        values = self.evaluate(spec, case)
+        return {name: values[name] for name in case.graph.outputs}
+
+    def run_and_judge(
         self, spec: BackendSpec, case: Case, fresh: bool = False, timeout: float | None = None
     ) -> Outcome:
-        return self._ask(_examine, (spec, case), fresh=fresh, timeout=timeout)
+        values, job = self.evaluate(spec, case), Job.of(case, create(spec))
+        return judge(case, values, job, self.run(spec, job, fresh, timeout), self.eager(spec))
 
-    def probe(self, spec: BackendSpec, case: Case, stage: str) -> Outcome:
-        """Only as far as the end of a front end's stage."""
-        return self._ask(_probe, (spec, case, stage))
+    def attribute(
+        self, spec: BackendSpec, case: Case, outcome: Outcome
+    ) -> tuple[BackendSpec, Outcome]:
+        """Return the back end that the case's failure counts against, and how that one fails."""
+        backend = create(spec)
+        at_fault, outcome = attribute(
+            backend, Job.of(case, backend), outcome, lambda on: self.run_and_judge(on.spec, case)
+        )
+        return at_fault.spec, outcome
 
-    def passes(self, spec: BackendSpec, level: str) -> list[str]:
-        answer = self._ask(_passes, (spec, level))
+    def time_runs(self, spec: BackendSpec, job: Job, count: int) -> list[float]:
+        """Return the seconds of each run, or nothing if one fails."""
+        answer = self._submit(tasks.time_runs, (spec, job, count))
         return [] if isinstance(answer, Outcome) else answer
 
     def run_script(self, spec: BackendSpec, text: str, raises: bool = False) -> ScriptRun:
-        """In a new interpreter and an empty folder, without what `load` has set up.
+        """Run a reproducer in a new interpreter and an empty folder.
 
-        An ONNX script that `raises` does so in any process, so it is spared the compiler's import.
+        One that needs no framework and `raises` does so in any process, so it runs in a fork and
+        is spared the compiler's import.
         """
-        if raises and spec.format == "onnx" and not spec.python:
-            answer = self._ask(_forked_script, text, fresh=True)
+        if raises and not get_format(spec.format).eager and not spec.python:
+            answer = self._submit(tasks.run_script_forked, text, fresh=True)
             if not isinstance(answer, Outcome):
                 return answer
         paths = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-        environment = (
-            os.environ
-            | ONE_THREAD
-            | {
-                "PYTHONPATH": os.pathsep.join(map(os.path.abspath, paths)),
-                # It would leave its kernels in the user's own cache.
-                "TORCHINDUCTOR_CACHE_DIR": os.path.join(self.sandbox.scratch, "inductor"),
-            }
-        )
-        argument = (spec, text, environment)
-        answer = self._ask(_script, argument, timeout=self.sandbox.timeout + _SCRIPT_START_UP)
+        own = {
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, paths)),
+            # It would leave its kernels in the user's own cache.
+            "TORCHINDUCTOR_CACHE_DIR": os.path.join(self.sandbox.scratch, "inductor"),
+        }
+        argument = (spec, text, os.environ | ONE_THREAD | own)
+        timeout = self.sandbox.timeout + _SCRIPT_START_UP
+        answer = self._submit(tasks.run_script, argument, timeout=timeout)
         return ScriptRun(-signal.SIGKILL, answer.message) if isinstance(answer, Outcome) else answer
+
+    # The back end's other methods. Any failure is a UsageError, unless one says otherwise.
+
+    def _call(self, spec: BackendSpec, error_prefix: str, method: Callable[[Any], Any]) -> Any:
+        answer = self._submit(tasks.call_method, (spec, method, error_prefix))
+        if isinstance(answer, Outcome):
+            raise UsageError(f"{error_prefix}{answer.message.splitlines()[0]}")
+        return answer
+
+    def check_options(self, spec: BackendSpec) -> None:
+        if spec.options:
+            self._call(spec, "", methodcaller("check_options"))
+
+    def passes(self, spec: BackendSpec, level: str) -> list[str]:
+        """List the passes that can be switched off, or none if the back end fails to."""
+        try:
+            return list(self._call(spec, "", methodcaller("passes", level)))
+        except UsageError:
+            return []
+
+    def profile(self, spec: BackendSpec, job: Job, runs: int) -> list[list[Kernel]]:
+        prefix = f"{create(spec).name} cannot time the model: "
+        return list(self._call(spec, prefix, methodcaller("profile", job.model, job.inputs, runs)))
+
+    def has_operator(self, spec: BackendSpec, file_format: str, name: str) -> bool | None:
+        prefix = f"{create(spec).name} cannot list its operators: "
+        return self._call(spec, prefix, methodcaller("has_operator", file_format, name))
+
+    def native_files(self, eager: BackendSpec, job: Job) -> dict[str, bytes]:
+        prefix = "the framework cannot save the model: "
+        return dict(self._call(eager, prefix, methodcaller("native", job.model)))
+
+    def native_weights(self, eager: BackendSpec, path: Path) -> Arrays:
+        prefix = f"{path} does not hold plain tensors by name, and nothing else is loaded: "
+        weights = self._call(eager, prefix, methodcaller("native_weights", str(path.absolute())))
+        return {name: plain(data) for name, data in (weights or {}).items()}
+
+    def as_onnx(self, eager: BackendSpec, job: Job, path: Path) -> bytes:
+        prefix = f"PyTorch cannot export {path}: "
+        return bytes(self._call(eager, prefix, methodcaller("as_onnx", job.model)))

@@ -6,19 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neuri.abstract.graph import Case
-from neuri.abstract.outputs import AFTERWARDS, GRADIENT
-from neuri.abstract.source import Source
-from neuri.abstract.tensor import Arrays
+from neuri.abstract.outputs import OutputKind, RunResult
+from neuri.abstract.tensor import Array, Arrays
+from neuri.abstract.writes import Write
 from neuri.backends.base import Backend
-from neuri.formats.onnx.writer import to_onnx
-from neuri.formats.python.codegen import as_variables
-from neuri.formats.python.tensorflow_writer import to_tensorflow
-from neuri.formats.python.torch_idioms import Write
-from neuri.formats.python.torch_writer import to_torch
+from neuri.formats.base import WriteOptions
+from neuri.formats.registry import get_format
 
 
 def _with_other_inputs(case: Case) -> Case:
-    """Integers only change places, since they may be indices or divisors."""
+    """Change the inputs' values. Integers only swap places: they may be indices or divisors."""
     changes: dict[str, Any] = {"f": lambda data: data / 2, "b": np.logical_not}
     inputs = {
         name: np.array(changes.get(data.dtype.kind, np.flip)(data), data.dtype, order="C")
@@ -28,22 +25,41 @@ def _with_other_inputs(case: Case) -> Case:
 
 
 class Job(NamedTuple):
-    model: bytes | Source
+    # As the back end's format writes it.
+    model: Any
     inputs: Arrays
-    # The names of what a run returns: outputs, then any inputs afterwards, then any gradients.
+    # The tensors whose arrays a run returns, in this order: outputs, inputs after the call if the
+    # back end returns them, and gradients.
     outputs: Sequence[str]
+    inputs_after: Sequence[str] | None = None
+    gradients: Sequence[str] = ()
     writes: Sequence[Write] = ()
 
     @classmethod
     def of(cls, case: Case, backend: Backend) -> "Job":
-        graph, spec = case.graph, backend.spec
-        if spec.format == "onnx":
-            return cls(to_onnx(graph).SerializeToString(), case.inputs, graph.outputs)
-        case, before = as_variables(case)
-        traced = _with_other_inputs(case) if spec.other_example else case
-        if spec.format == "tensorflow":
-            return cls(to_tensorflow(traced), case.inputs, graph.outputs)
-        source, writes, leaves = to_torch(traced, spec.gradients, backend.writes_inputs)
-        afterwards = [name + AFTERWARDS for name in graph.inputs] * backend.writes_inputs
-        names = [*graph.outputs, *afterwards, *[GRADIENT + before.get(n, n) for n in leaves]]
-        return cls(source, case.inputs, names, writes)
+        """Write the case in the back end's format. Raises InvalidGraph if that cannot be done."""
+        graph, spec, form = case.graph, backend.spec, get_format(backend.spec.format)
+        renamed, before = form.rename(case)
+        traced = _with_other_inputs(renamed) if spec.other_example and form.is_traced else renamed
+        model, writes, gradients = form.write(
+            traced, WriteOptions(spec.gradients, backend.writes_inputs)
+        )
+        if before:
+            gradients = [before.get(name, name) for name in gradients]
+            writes = [Write(before.get(x, x), views, before.get(y, y)) for x, views, y in writes]
+        inputs_after = graph.inputs if backend.writes_inputs else None
+        return cls(model, renamed.inputs, graph.outputs, inputs_after, gradients, writes)
+
+    def returned(self) -> list[tuple[OutputKind, str]]:
+        """List the arrays that a run returns, in order."""
+        groups = self.outputs, self.inputs_after or (), self.gradients
+        pairs = zip(OutputKind, groups, strict=True)
+        return [(kind, name) for kind, names in pairs for name in names]
+
+    def named(self, arrays: Sequence[Array]) -> RunResult:
+        """Give a run's arrays their names. Any that are missing are left out."""
+        rest = iter(arrays)
+        outputs = dict(zip(self.outputs, rest, strict=False))
+        after = dict(zip(self.inputs_after or (), rest, strict=False))
+        gradients = dict(zip(self.gradients, rest, strict=False))
+        return RunResult(outputs, None if self.inputs_after is None else after, gradients)

@@ -1,65 +1,48 @@
-"""Judging all that a run returned, and telling a compiler's fault from its framework's."""
+"""Judging a run, and deciding whose fault a failure is."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
-import numpy as np
-
-from neuri.abstract.graph import Case
-from neuri.abstract.intervals import BoundedValue
-from neuri.abstract.outputs import AFTERWARDS
-from neuri.abstract.tensor import Arrays
+from neuri.abstract.graph import Case, InvalidGraph
+from neuri.abstract.outputs import RunResult
 from neuri.backends.base import Backend
-from neuri.backends.registry import eager_of
+from neuri.backends.specs import eager_of
 from neuri.execution.job import Job
-from neuri.oracles.compare import judge, within_intervals
-from neuri.oracles.gradients import judge_gradients
-from neuri.oracles.verdict import Outcome, Verdict
-
-Run = Callable[[Backend, Case], Arrays | Outcome]
-
-
-def inputs_afterwards(
-    case: Case, values: Mapping[str, BoundedValue], job: Job
-) -> dict[str, BoundedValue]:
-    after = {name: values[name] for name in case.graph.inputs}
-    for name, views, result in job.writes:
-        before, written = after[name], values[result]
-        places = np.arange(before.ref.size).reshape(before.ref.shape)
-        for call, position in views:
-            seen = call.apply(places)
-            places = seen[position] if isinstance(seen, list) else seen
-        parts = [np.array(part, order="C") for part in (before.ref, before.lo, before.hi)]
-        for part, new in zip(parts, (written.ref, written.lo, written.hi), strict=True):
-            np.put(part, places, new)
-        after[name] = BoundedValue(before.dtype, *parts)
-    return {name + AFTERWARDS: value for name, value in after.items()}
+from neuri.formats.registry import get_format
+from neuri.oracles.base import Eager, Values
+from neuri.oracles.registry import oracle_of
+from neuri.oracles.verdict import Outcome, Stage, Verdict
 
 
-def examine(
-    backend: Backend,
-    case: Case,
-    values: Mapping[str, BoundedValue],
-    job: Job,
-    result: Arrays | Outcome,
-    run: Run,
+def judge(
+    case: Case, values: Values, job: Job, result: RunResult | Outcome, eager: Eager
 ) -> Outcome:
-    outcome = judge(result, case.graph, values)
+    """Ask the case's oracle about the result of running the job."""
     if isinstance(result, Outcome):
-        return outcome
-    if outcome.verdict is Verdict.PASS and backend.writes_inputs:
-        outcome = within_intervals(result, inputs_afterwards(case, values, job))
-    if outcome.verdict is Verdict.PASS and backend.spec.gradients:
-        eager = eager_of(backend)
-        outcome = judge_gradients(result, case, values, lambda probe: run(eager, probe))
-    return outcome
+        return result
+    return oracle_of(case.graph).judge(case, values, result, job.writes, eager)
 
 
-def blame(
-    backend: Backend, case: Case, values: Mapping[str, BoundedValue], outcome: Outcome, run: Run
+def check_valid(backend: Backend, job: Job) -> None:
+    """Raise InvalidGraph if the job's model breaks its format's rules."""
+    get_format(backend.spec.format).check(job.model)
+
+
+def attribute(
+    backend: Backend, job: Job, outcome: Outcome, try_on: Callable[[Backend], Outcome]
 ) -> tuple[Backend, Outcome]:
-    """Where the framework itself fails on a model, its compiler is not at fault."""
-    eager = eager_of(backend)
-    if eager is backend or not outcome.verdict.is_bug:
+    """Return the back end that a failure counts against, and how that one fails.
+
+    Every failure passes through here before a compiler is accused: it is `invalid` if the model
+    is, and the framework's if the model fails in eager mode too. `try_on` runs the same test on
+    another back end.
+    """
+    if not outcome.verdict.is_bug:
         return backend, outcome
-    uncompiled = examine(eager, case, values, Job.of(case, eager), run(eager, case), run)
+    try:
+        check_valid(backend, job)
+    except InvalidGraph as error:
+        return backend, Outcome(Verdict.INVALID, Stage.WRITE, f"the model is not valid: {error}")
+    if (eager := eager_of(backend)) is backend:
+        return backend, outcome
+    uncompiled = try_on(eager)
     return (backend, outcome) if uncompiled.verdict is Verdict.PASS else (eager, uncompiled)

@@ -1,30 +1,30 @@
-"""Running one model on one back end, inside a worker."""
+"""Running one model on one back end, inside the sandbox's child."""
 
 import re
 
-from neuri.abstract.tensor import Arrays
+from neuri.abstract.outputs import RunResult
 from neuri.backends.base import Backend, Compiled, stack_of
 from neuri.execution.external.client import RemoteError, resolve
 from neuri.execution.external.server import as_array
 from neuri.execution.job import Job
 from neuri.execution.sandbox.shared_state import SharedState
-from neuri.oracles.verdict import Outcome, Verdict
+from neuri.oracles.verdict import Outcome, Stage, Verdict
 
 _LONGEST_MESSAGE = 4000
 _FULL_DISK = re.compile("No space left on device|Disk quota exceeded")
-COMPILED = Outcome(Verdict.PASS, "compile")
+COMPILED = Outcome(Verdict.PASS, Stage.COMPILE)
 
 
-def succeeded(result: Arrays | Outcome) -> bool:
+def succeeded(result: RunResult | Outcome) -> bool:
     return not isinstance(result, Outcome) or result.verdict is Verdict.PASS
 
 
-class _FarEnough(BaseException):
-    pass
+class _StageEnded(BaseException):
+    """Leaves a compile early, past any `except Exception` in the back end."""
 
 
 def _abridged(text: str) -> str:
-    """A compiler's log can have the point at either end, or in a line that says `error:`."""
+    """Shorten a compiler's log to its two ends and its first `error:` line."""
     if len(text) <= _LONGEST_MESSAGE:
         return text
     half = _LONGEST_MESSAGE // 2
@@ -37,10 +37,10 @@ class Runner:
     def __init__(self, backend: Backend, state: SharedState) -> None:
         self.backend = backend
         self.state = state
-        self._driver = resolve(backend)
+        self._resolved = resolve(backend)
         self._compiled: Compiled | None = None
 
-    def run(self, job: Job, keep: bool = False) -> Arrays | Outcome:
+    def run(self, job: Job, keep: bool = False) -> RunResult | Outcome:
         """Return the outputs, or how it failed. With `keep`, `rerun` may follow."""
         backend = self.backend
         result = self._attempt(job, backend.level, keep=keep)
@@ -53,20 +53,20 @@ class Runner:
                 return result._replace(verdict=Verdict.ERROR, message=text)
         return result
 
-    def rerun(self, job: Job) -> Arrays | Outcome:
+    def rerun(self, job: Job) -> RunResult | Outcome:
         """Run the model that was kept, on the job's inputs."""
         return self._attempt(job, None, keep=True)
 
-    def probe(self, job: Job, stage: str) -> Outcome | None:
+    def run_until(self, job: Job, stage: str) -> Outcome | None:
         """Run unoptimised to the end of `stage`, and return any failure."""
         try:
             result = self._attempt(job, self.backend.levels[0], last_stage=stage)
-        except _FarEnough:
+        except _StageEnded:
             return None
         return result if isinstance(result, Outcome) and not succeeded(result) else None
 
     def compile(self, job: Job) -> Outcome:
-        """Unoptimised, and with no run."""
+        """Compile unoptimised, and do not run."""
         result = self._attempt(job, self.backend.levels[0], runs=False)
         return result if isinstance(result, Outcome) else COMPILED
 
@@ -77,23 +77,25 @@ class Runner:
         last_stage: str | None = None,
         keep: bool = False,
         runs: bool = True,
-    ) -> Arrays | Outcome:
+    ) -> RunResult | Outcome:
         named: list[str] = []
 
         def enter(stage: str) -> None:
             if named and named[-1] == last_stage:
-                raise _FarEnough
+                raise _StageEnded
             named.append(stage)
             self.state.enter(stage)
 
-        self.state.enter("compile")
+        self.state.enter(Stage.COMPILE)
         try:
             if level or not self._compiled:
-                self._compiled = self._driver.compile(job.model, level or self.backend.level, enter)
+                self._compiled = self._resolved.compile(
+                    job.model, level or self.backend.level, enter
+                )
             if not (runs and self.backend.runs):
                 return COMPILED
-            enter("run")
-            for _ in range(1 + self.backend.runs_twice):
+            enter(Stage.RUN)
+            for _ in range(2 if self.backend.runs_twice else 1):
                 # A compiler may write to its inputs, and the case must stay as it is.
                 inputs = {name: data.copy() for name, data in job.inputs.items()}
                 results = [as_array(result) for result in self._compiled(inputs)]
@@ -101,7 +103,7 @@ class Runner:
             self._compiled = self._compiled if keep else None
         except Exception as error:
             stage = self.state.stage
-            lacking = self._driver.unsupported(stage, error)
+            lacking = self._resolved.unsupported(stage, error)
             text = _abridged(f"{type(error).__name__}: {str(error).strip()}")
             if full := _FULL_DISK.search(str(error)):
                 return Outcome(Verdict.INVALID, stage, f"the compiler cannot write: {full[0]}")
@@ -109,5 +111,5 @@ class Runner:
             verdict = Verdict.UNSUPPORTED if lacking else Verdict.ERROR
             return Outcome(verdict, stage, text, stack=stack)
         finally:
-            self.state.enter("oracle")
-        return dict(zip(job.outputs, results, strict=False))
+            self.state.enter(Stage.ORACLE)
+        return job.named(results)

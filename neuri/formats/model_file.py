@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 
 from neuri.abstract.graph import Graph, InvalidGraph
-from neuri.abstract.op import FORMAT_DTYPES
 from neuri.abstract.tensor import Arrays
 from neuri.errors import UsageError
 from neuri.formats.inventory import MODEL_TYPES, format_of, read_inventory
 from neuri.formats.inventory.entries import Inventory, Port
+from neuri.formats.onnx.format import MODEL, ONNX
 from neuri.formats.onnx.reader import declared_inputs, load_onnx
 from neuri.formats.onnx.writer import PRODUCER, declared_shape, to_onnx
-from neuri.formats.storage import case_dir as folder
-from neuri.formats.storage import graph_json
+from neuri.formats.python.formats import WEIGHTS
+from neuri.formats.registry import FORMATS
+from neuri.formats.storage import case_dir, graph_json
 from neuri.util.safe_read import read_bytes, safe_join
 
 
@@ -54,24 +54,24 @@ class ModelFile:
 
 
 def _onnx_file(path: Path) -> ModelFile:
-    """It has a Graph only if it is still what the `graph.json` beside it says."""
+    """Open an ONNX file. It has a Graph only if the `graph.json` beside it still matches."""
     model, graph = load_onnx(path), None
-    if model.producer_name == PRODUCER and (path.parent / folder.GRAPH).is_file():
+    if model.producer_name == PRODUCER and (path.parent / case_dir.GRAPH).is_file():
         with contextlib.suppress(UsageError, InvalidGraph):
-            stored = graph_json.load_graph(safe_join(path.parent, folder.GRAPH))
+            stored = graph_json.load_graph(safe_join(path.parent, case_dir.GRAPH))
             graph = stored if to_onnx(stored) == model else None
-    return ModelFile(path, path.parent, "onnx", graph, model)
+    return ModelFile(path, path.parent, ONNX.name, graph, model)
 
 
 def _graph_file(path: Path, graph_path: Path) -> ModelFile:
     graph, document = graph_json.load_document(graph_path)
-    model_type = document.get("model_type", "onnx")
-    if model_type not in list(FORMAT_DTYPES):
+    model_type = document.get("model_type", ONNX.name)
+    if model_type not in list(FORMATS):
         raise UsageError(f"{graph_path} has the unknown model_type {model_type!r}")
     model = None
     try:
-        if model_type == "onnx":
-            onnx.checker.check_model(model := to_onnx(graph), full_check=True)
+        if FORMATS[model_type].has_opsets:
+            ONNX.check((model := to_onnx(graph)).SerializeToString())
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise UsageError(f"{graph_path} is not a valid graph: {reason}") from error
@@ -86,7 +86,7 @@ def _other_file(path: Path) -> ModelFile:
 
 
 def own_graph(path: Path) -> Path | None:
-    """The Graph's file, if the path is one, or is a folder or a framework's file of neuri's."""
+    """Find the Graph's file, if the path is one, or is a folder or file that neuri wrote."""
     if path.suffix.lower() in graph_json.SUFFIXES and path.is_file():
         return path
     artefact = path.parent if path.name == "saved_model.pb" else path
@@ -94,15 +94,14 @@ def own_graph(path: Path) -> Path | None:
         ".py",
         ".pth",
     )
-    places = (
-        safe_join(place, folder.GRAPH) for place in [path, *[artefact.absolute().parent] * is_ours]
-    )
+    folders = [path, artefact.absolute().parent] if is_ours else [path]
+    places = (safe_join(place, case_dir.GRAPH) for place in folders)
     return next((place for place in places if place.exists() and path.exists()), None)
 
 
 def model_in(path: Path) -> Path:
-    """A folder with an ONNX model and no Graph stands for that model."""
-    return safe_join(path, folder.MODEL) if (path / folder.MODEL).is_file() else path
+    """Return the ONNX file in a folder, or else the path itself."""
+    return safe_join(path, MODEL) if (path / MODEL).is_file() else path
 
 
 def open_model(path: Path) -> ModelFile:
@@ -110,8 +109,8 @@ def open_model(path: Path) -> ModelFile:
     if graph_path is None:
         if suffix == ".py" and path.exists():
             raise UsageError(
-                f"there is no {folder.GRAPH} beside {path}; of Python files, only those that neuri "
-                "wrote can be run"
+                f"there is no {case_dir.GRAPH} beside {path}; of Python files, only those that "
+                "neuri wrote can be run"
             )
         return _other_file(model_in(path))
     file = _graph_file(path, graph_path)
@@ -121,12 +120,12 @@ def open_model(path: Path) -> ModelFile:
         compile(text := read_bytes(path).decode("utf-8-sig"), path, "exec")
     except (RecursionError, SyntaxError, ValueError) as error:
         raise UsageError(f"{path} is not valid Python: {error}") from error
-    weights = safe_join(path.parent, folder.WEIGHTS)
+    weights = safe_join(path.parent, WEIGHTS)
     return replace(file, text=text, weights=weights if weights.is_file() else None)
 
 
 def with_weights(graph: Graph, weights: Arrays, source: Path) -> Graph | None:
-    """The graph with these constants, or None if it has them already."""
+    """Return the graph with these constants, or None if it has them already."""
     for name, data in weights.items():
         held = graph.constants.get(name)
         if held is None or (held.dtype, held.shape) != (data.dtype, data.shape):

@@ -1,78 +1,110 @@
-"""Running a batch in a sandbox, and accounting for the test that killed its worker."""
+"""Running a batch in a sandbox, and accounting for the test that killed its child."""
 
+import contextlib
 import time
 from dataclasses import dataclass, field
 
-from neuri.execution.sandbox.client import ChildExit, Sandbox
+from neuri.execution.executor import Executor, Stopped
+from neuri.execution.sandbox.client import Sandbox
 from neuri.fuzzer.events import Attempt, Coverage, CpuTime, SavedTest, TestResult
 from neuri.fuzzer.fuzz_loop import Batch, run_tests
-from neuri.ops import kinds
-from neuri.oracles.verdict import Verdict
-from neuri.report.summary import PHASES
+from neuri.ops import op_types
+from neuri.oracles.verdict import Outcome, Verdict
+from neuri.report.summary import PHASES, Summary
 from neuri.support.cache import UnsupportedUsage
 from neuri.triage.failure import Failure
 
 
 @dataclass
 class BatchResult:
-    tested: list[TestResult] = field(default_factory=list)
+    tests: list[TestResult] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     gaps: list[UnsupportedUsage] = field(default_factory=list)
-    covered: list[Coverage] = field(default_factory=list)
-    kept: list[SavedTest] = field(default_factory=list)
+    coverage: list[Coverage] = field(default_factory=list)
+    saved: list[SavedTest] = field(default_factory=list)
     cpu_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
-    # The tests that the worker did not get to.
+    # The tests that the child did not get to.
     left: list[range] = field(default_factory=list)
     seconds: float = 0.0
+    # Which of the scheduler's sources made the batch.
+    source: int = 0
+
+    def count_into(self, summary: Summary, were_run: bool = True) -> None:
+        """Add to a summary. Unless the models `were_run`, a pass only means that one compiled."""
+        for test in self.tests:
+            if test.verdict is not None:
+                summary.verdicts[test.verdict.value] += 1
+                summary.ops.update(test.ops)
+                summary.compiled_only += test.verdict is Verdict.PASS and not were_run
+            summary.next_test = max(summary.next_test, test.test + 1)
+        for phase, seconds in self.cpu_seconds.items():
+            summary.cpu_seconds[phase] += seconds
 
 
-def _account(
-    batch: Batch, death: ChildExit, index: int, cpu_seconds: float, result: BatchResult
+def _attributed(executor: Executor, seed: int, attempt: Attempt, outcome: Outcome) -> Failure:
+    """Make the Failure of a crash or a hang. If the sandbox stops, the next run attributes it."""
+    failure = Failure(seed, attempt.spec, attempt.case, outcome, {})
+    with contextlib.suppress(Stopped):
+        failure = failure._replace(expected=executor.expected(attempt.spec, attempt.case))
+        spec, outcome = executor.attribute(attempt.spec, attempt.case, outcome)
+        return failure._replace(spec=spec, outcome=outcome)
+    return failure
+
+
+def _add_fatal_test(
+    result: BatchResult, executor: Executor, seed: int, attempt: Attempt | int, outcome: Outcome
 ) -> None:
-    outcome, attempt = death
-    counted = any(tested.test == index for tested in result.tested)
-    phase = "triage" if counted else "generate" if outcome.verdict is Verdict.INVALID else "backend"
-    result.cpu_seconds[phase] += max(cpu_seconds - sum(result.cpu_seconds.values()), 0.0)
-    if outcome.verdict is Verdict.INVALID:
-        if not counted:
-            reason = f"in the {outcome.stage} stage: {outcome.message}"
-            result.tested.append(TestResult(index, Verdict.INVALID, reason=reason))
-        return
-    if not counted:
-        result.tested.append(TestResult(index, outcome.verdict, kinds(attempt.case)))
-    result.failures.append(Failure(batch.plan.seed(index), attempt.spec, attempt.case, outcome))
+    """Count the test that killed the child, unless it had its verdict by then."""
+    index, ops = attempt if isinstance(attempt, int) else attempt.test, tuple[str, ...]()
+    if isinstance(attempt, Attempt) and outcome.verdict.is_bug:
+        failure = _attributed(executor, seed, attempt, outcome)
+        result.cpu_seconds["triage"] += executor.cpu_seconds
+        outcome, ops = failure.outcome, op_types(attempt.case)
+        if outcome.verdict.is_bug:
+            result.failures.append(failure)
+    if all(test.test != index for test in result.tests):
+        reason = f"in the {outcome.stage} stage: {outcome.message}"
+        reason = "" if outcome.verdict.is_bug else reason
+        result.tests.append(TestResult(index, outcome.verdict, ops, reason))
+
+
+def _collected(events: list[object]) -> BatchResult:
+    result = BatchResult()
+    for event in events:
+        if isinstance(event, TestResult | CpuTime):
+            for phase, seconds in zip(PHASES, event.seconds, strict=True):
+                result.cpu_seconds[phase] += seconds
+        if isinstance(event, TestResult):
+            result.tests.append(event)
+        elif isinstance(event, Failure):
+            result.failures.append(event)
+        elif isinstance(event, Coverage):
+            result.coverage.append(event)
+        elif isinstance(event, SavedTest):
+            result.saved.append(event)
+        elif isinstance(event, UnsupportedUsage):
+            result.gaps.append(event)
+    return result
 
 
 def run_batch(sandbox: Sandbox, batch: Batch) -> BatchResult:
     started = time.monotonic()
     events, death, cpu_seconds = sandbox.run(run_tests, batch)
-    result = BatchResult()
-    for event in events:
-        if isinstance(event, TestResult | CpuTime):
-            result.tested += [event] if isinstance(event, TestResult) else []
-            for phase, seconds in zip(PHASES, event.seconds, strict=True):
-                result.cpu_seconds[phase] += seconds
-        elif isinstance(event, Failure):
-            result.failures.append(event)
-        elif isinstance(event, Coverage):
-            result.covered.append(event)
-        elif isinstance(event, SavedTest):
-            result.kept.append(event)
-        else:
-            result.gaps.append(event)
-    left = [batch.indexes[len(result.tested) :]]
+    result = _collected(events)
+    rest = batch.indexes[len(result.tests) :]
+    left = [rest]
     if death:
-        # While it makes a test, ahead of its turn, the worker holds the number alone.
-        index = (
-            death.current_case.test
-            if isinstance(death.current_case, Attempt)
-            else death.current_case
-        )
-        index = left[0].start if index is None else index
-        _account(batch, death, index, cpu_seconds, result)
-        left = [range(left[0].start, index), range(max(left[0].start, index + 1), left[0].stop)]
-    counted = {tested.test for tested in result.tested}
-    result.kept = [kept for kept in result.kept if kept.test in counted]
+        # While it makes a test ahead of its turn, the child has set the number alone.
+        attempt = rest.start if death.current_case is None else death.current_case
+        index = attempt.test if isinstance(attempt, Attempt) else attempt
+        phase = "generate" if death.outcome.verdict is Verdict.INVALID else "backend"
+        uncounted = max(cpu_seconds - sum(result.cpu_seconds.values()), 0.0)
+        result.cpu_seconds["triage" if index < rest.start else phase] += uncounted
+        seed = batch.source.seed(index)
+        _add_fatal_test(result, Executor(sandbox), seed, attempt, death.outcome)
+        left = [range(rest.start, index), range(max(rest.start, index + 1), rest.stop)]
+    counted = {test.test for test in result.tests}
+    result.saved = [saved for saved in result.saved if saved.test in counted]
     result.left = [part for part in left if part]
     result.seconds = time.monotonic() - started
     return result

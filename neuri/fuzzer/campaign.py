@@ -8,44 +8,34 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from neuri.backends.base import BackendSpec
-from neuri.backends.registry import create, with_eager
 from neuri.errors import UsageError
 from neuri.formats.storage.case_dir import GRAPH, replace_files
 from neuri.fuzzer.batch import BatchResult
 from neuri.fuzzer.bug_avoidance import BugAvoidance
-from neuri.fuzzer.case_sources import RandomSource
-from neuri.fuzzer.fuzz_loop import Batch
-from neuri.fuzzer.preflight import prepare
 from neuri.fuzzer.scheduler import Result, Scheduler
+from neuri.fuzzer.target import Target, TargetSettings
 from neuri.fuzzer.workers.pool import PoolConfig, WorkerPool
-from neuri.generators.features import PassCounts
-from neuri.generators.settings import Settings
 from neuri.oracles.verdict import Verdict
 from neuri.report.known_bugs import KnownBugs
 from neuri.report.lock import holding
 from neuri.report.report_dir import ReportDir
-from neuri.report.summary import PHASES, Summary
-from neuri.support.cache import SupportCache
-from neuri.triage.dedup import Triage, TriageResult
+from neuri.report.summary import Summary
 from neuri.triage.failure import Failure
 from neuri.triage.pattern import AvoidedPattern
+from neuri.triage.task import Triage, TriageResult
 
 # So many invalid tests in a row mean that the settings allow no more.
 _HOPELESS_AFTER = 40
 _REASONS_KEPT = 20
-# Each test is the most novel of several while generating costs under this share of compiling.
-_CHOOSING_SHARE = 0.06
 _log = logging.getLogger("neuri")
 
 
 @dataclass(frozen=True)
 class CampaignSettings:
-    generator: Settings
-    specs: tuple[BackendSpec, ...]
+    targets: tuple[TargetSettings, ...]
     root: Path
     seed: int
-    pool_config: PoolConfig
+    pool: PoolConfig
     seconds: float | None = None
     max_tests: int | None = None
     save_test: Path | None = None
@@ -53,38 +43,32 @@ class CampaignSettings:
     known: KnownBugs = field(default_factory=KnownBugs)
     reduce: bool = True
     reduce_seconds: float | None = None
-    steer: bool = True
-    vary: bool = True
 
 
 class Campaign:
-    """Its attributes are for the screen that watches it."""
+    """Runs the tests of its targets, and saves the results. The screen reads its attributes."""
 
     def __init__(self, settings: CampaignSettings) -> None:
         self.settings = settings
-        self.backends = [create(spec) for spec in settings.specs]
-        self.versions: list[str] = []
-        # This run alone.
+        self.targets: list[Target] = []
+        # Of this run alone, over all targets.
         self.summary = Summary()
         self.invalid_reasons: Counter[str] = Counter()
         self.last_find: float | None = None
         self.interrupted = False
+        self._specs = [spec for target in settings.targets for spec in target.specs]
         self._invalid_streak = 0
-        self._seen: Counter[str] = Counter()
-        self._passes = PassCounts()
 
     def run(self, watch: Callable[["Campaign"], None] = lambda campaign: None) -> None:
-        settings, pool_config = self.settings, self.settings.pool_config
-        if pool_config.jobs and settings.max_tests:
-            pool_config = pool_config._replace(jobs=min(pool_config.jobs, settings.max_tests))
-        with WorkerPool(settings.specs, pool_config) as self.workers:
+        settings, pool = self.settings, self.settings.pool
+        if pool.jobs and settings.max_tests:
+            pool = pool._replace(jobs=min(pool.jobs, settings.max_tests))
+        with WorkerPool(self._specs, pool) as self.workers:
             self.workers.start()
-            self._generator, offered = self.workers.call(
-                prepare, (settings.generator, settings.specs)
-            )
-            self.summary.offered = offered
-            self.versions = list(map(self.workers.version, settings.specs))
-            self.support = SupportCache(self.backends[0], self.versions[0])
+            for each in settings.targets:
+                saves = settings.save_test is not None
+                self.targets.append(Target(each, self.workers, settings.seed, saves, self._avoided))
+                self.summary.offered |= self.targets[-1].summary.offered
             scheduler = Scheduler(self.workers)
             with scheduler.deferring_signals(), holding(settings.root):
                 self._report = ReportDir(
@@ -95,7 +79,7 @@ class Campaign:
                     settings.picture,
                 )
                 self.findings = self._report.findings
-                self._avoidance = BugAvoidance(self.findings.all, pool_config.timeout)
+                self._avoidance = BugAvoidance(self.findings, pool.timeout)
                 try:
                     self._fuzz(scheduler, watch)
                 finally:
@@ -108,34 +92,15 @@ class Campaign:
         if self._invalid_streak >= _HOPELESS_AFTER:
             _log.warning("stopped early, since no more valid tests could be made")
 
-    def _shunned(self) -> tuple[AvoidedPattern, ...]:
-        both = self._report.earlier, self.summary
+    def _avoided(self, target: Target) -> tuple[AvoidedPattern, ...]:
+        both = self._report.earlier, target.summary
         tests = sum(summary.tests for summary in both)
-        spent = sum(summary.cpu_seconds[phase] for summary in both for phase in PHASES[:3])
-        names = {create(spec).name for spec in with_eager(self.settings.specs)}
-        leads = {name: lead for name, lead in self.findings.leads.items() if lead.backend in names}
-        return self._avoidance.avoided_patterns(
-            self.findings.all, leads, tests, spent / max(tests, 1)
-        )
-
-    def _batch(self, indexes: range) -> Batch:
-        settings, spent, spec = self.settings, self.summary.cpu_seconds, self.settings.specs[0]
-        can_choose = spent["generate"] < _CHOOSING_SHARE * spent["backend"]
-        seen = dict(self._seen) if settings.steer and can_choose else None
-        weights, is_slow = self._passes.motif_weights(), self.backends[0].is_slow
-        return Batch(
-            RandomSource(self._generator, settings.seed, self._shunned(), seen, weights, is_slow),
-            settings.specs,
-            indexes,
-            self.support.usages(),
-            keeps=settings.save_test is not None,
-            steers=settings.steer,
-            varies=settings.vary and spec.optmax and "level" not in spec.options,
-        )
+        spent = sum(sum(each.cpu_seconds.values()) - each.cpu_seconds["triage"] for each in both)
+        return self._avoidance.patterns(target.names, tests, spent / max(tests, 1))
 
     def _triage(self, failures: tuple[Failure, ...]) -> Triage:
         settings = self.settings
-        return Triage(failures, self.findings.leads, settings.reduce, settings.reduce_seconds)
+        return Triage(failures, self.findings.keys, settings.reduce, settings.reduce_seconds)
 
     def _fuzz(self, scheduler: Scheduler, watch: Callable[["Campaign"], None]) -> None:
         settings, report, started = self.settings, self._report, time.monotonic()
@@ -144,9 +109,9 @@ class Campaign:
             self.summary.seconds = time.monotonic() - started
             for result in results:
                 if isinstance(result, BatchResult):
-                    self._absorb(result)
+                    self._add_batch(result)
                 else:
-                    self._merge(result)
+                    self._add_triage(result)
             if self._invalid_streak >= _HOPELESS_AFTER:
                 scheduler.stop()
             if report.is_due():
@@ -156,55 +121,47 @@ class Campaign:
         watch(self)
         first = report.earlier.next_test
         indexes = range(first, first + settings.max_tests if settings.max_tests else sys.maxsize)
-        left_over = report.left_over(settings.specs)
-        scheduler.run(indexes, self._batch, self._triage, on_tick, settings.seconds, left_over)
+        sources = [target.batches for target in self.targets]
+        left_over = report.left_over(self._specs)
+        scheduler.run(indexes, sources, self._triage, on_tick, settings.seconds, left_over)
 
-    def _absorb(self, result: BatchResult) -> None:
-        for tested in result.tested:
-            if tested.verdict is not None:
-                self.summary.verdicts[tested.verdict.value] += 1
-                self.summary.ops.update(tested.ops)
-            self.summary.next_test = max(self.summary.next_test, tested.test + 1)
-        for phase, seconds in result.cpu_seconds.items():
-            self.summary.cpu_seconds[phase] += seconds
-        if not self.backends[0].runs:
-            self.summary.compiled_only = self.summary.verdicts[Verdict.PASS]
-        for tested in result.tested:
-            if tested.verdict is not Verdict.INVALID:
+    def _add_batch(self, result: BatchResult) -> None:
+        target = self.targets[result.source]
+        target.learn(result)
+        result.count_into(self.summary, target.backends[0].runs)
+        for test in result.tests:
+            if test.verdict is not Verdict.INVALID:
                 self._invalid_streak = 0
                 continue
             self._invalid_streak += 1
-            if tested.reason in self.invalid_reasons or len(self.invalid_reasons) < _REASONS_KEPT:
-                self.invalid_reasons[tested.reason] += 1
-        for covered in result.covered:
-            self._seen.update(covered.features)
-            self._passes.count(covered.motifs, covered.passes)
-        if self.support.add(result.gaps):
-            self.support.save()
+            if test.reason in self.invalid_reasons or len(self.invalid_reasons) < _REASONS_KEPT:
+                self.invalid_reasons[test.reason] += 1
         if folder := self.settings.save_test:
-            for kept in result.kept:
-                replace_files(folder / kept.name, GRAPH, kept.document, kept.files)
+            for saved in result.saved:
+                replace_files(folder / saved.name, GRAPH, saved.document, saved.files)
 
-    def _merge(self, result: TriageResult) -> None:
+    def _add_triage(self, result: TriageResult) -> None:
         self.summary.cpu_seconds["triage"] += result.cpu_seconds
         before = len(self.findings.hit)
-        for settled in result.settled:
-            if identifier := self._report.add(settled):
+        for triaged in result.triaged:
+            if identifier := self._report.add(triaged):
                 self._avoidance.count(identifier)
-                is_known = self.findings.all.get(identifier, {}).get("known", False)
-                self.summary.known_hits += is_known and not settled.failure.is_stored
+                finding = self.findings.all.get(identifier)
+                if finding and finding.known and not triaged.failure.is_stored:
+                    self.summary.known_hits += 1
         if len(self.findings.hit) > before:
             self.last_find = self.summary.seconds
 
     @property
     def found_unknown(self) -> bool:
         """Whether a test failed by a bug that is not marked as known, saved or not."""
-        unknown = any(not self.findings.all[name]["known"] for name in self.findings.hit)
+        unknown = any(not self.findings.all[name].known for name in self.findings.hit)
         return unknown or self.summary.failed > self.summary.known_hits
 
     def _why_no_test(self) -> str:
         if self.invalid_reasons:
             return self.invalid_reasons.most_common(1)[0][0].strip().splitlines()[-1]
         if self.summary.tests:
-            return f"{self.backends[0].name} supported none of the {self.summary.tests} models"
+            names = " and ".join(target.backends[0].name for target in self.targets)
+            return f"{names} supported none of the {self.summary.tests} models"
         return "none ended within fuzz.time"

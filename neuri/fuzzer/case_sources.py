@@ -1,4 +1,4 @@
-"""Which test has which number."""
+"""Case sources: what makes test number n."""
 
 import hashlib
 import random
@@ -11,19 +11,20 @@ from typing import NamedTuple, Protocol
 from neuri.abstract.dtypes import F32, DType
 from neuri.abstract.op import Op, StaticOperand
 from neuri.abstract.usage import Usage
+from neuri.formats.registry import dtypes_in
 from neuri.generators.builder import Generated
 from neuri.generators.features import features, novelty
 from neuri.generators.generate import generate
 from neuri.generators.settings import Settings
 from neuri.generators.single_op import probes
 from neuri.generators.space import Space
-from neuri.ops import CATALOGUE, kinds
+from neuri.ops import CATALOGUE, op_types
 from neuri.triage.pattern import AvoidedPattern
 
-# If so many graphs in a row have a shunned pattern, the settings leave no way round it.
-_DETOURS = 12
+# If so many graphs in a row have an avoided pattern, the settings leave no way round it.
+_RETRIES = 12
 # On a quick compiler, drawing more nodes than this for one test costs more than the repeat.
-_DETOUR_NODES = 120
+_RETRY_NODES = 120
 _CANDIDATES = 3
 
 
@@ -42,30 +43,26 @@ class CaseSource(Protocol):
 class RandomSource:
     settings: Settings
     campaign_seed: int
-    avoided_patterns: tuple[AvoidedPattern, ...] = ()
+    avoided: tuple[AvoidedPattern, ...] = ()
     # How often each feature has been tested. With it, a test is the most novel of several.
     seen: Mapping[str, int] | None = None
     motif_weights: Mapping[str, float] = field(default_factory=dict)
     compiles_slowly: bool = False
 
     def seed(self, index: int) -> int:
-        """48 bits, which any JSON reader holds exactly."""
+        """Return the test's seed: 48 bits, which any JSON reader holds exactly."""
         digest = hashlib.blake2b(f"{self.campaign_seed}:{index}".encode(), digest_size=6).digest()
         return int.from_bytes(digest)
 
     def _allowed(self, space: Space, seed: int) -> Iterator[Generated]:
-        coin = random.Random(seed << 1 | 1).random if self.avoided_patterns else float
-        avoided = [
-            avoided_patterns
-            for avoided_patterns in self.avoided_patterns
-            if coin() > avoided_patterns.share
-        ]
-        refused, affordable = 0, _DETOUR_NODES // self.settings.max_nodes
-        limit = _DETOURS if self.compiles_slowly else min(affordable, _DETOURS)
-        for detour in count():
-            generated = generate(space, seed + (detour << 48))
+        coin = random.Random(seed << 1 | 1).random if self.avoided else float
+        avoided = [each for each in self.avoided if coin() > each.share]
+        refused, affordable = 0, _RETRY_NODES // self.settings.max_nodes
+        limit = _RETRIES if self.compiles_slowly else min(affordable, _RETRIES)
+        for retry in count():
+            generated = generate(space, seed + (retry << 48))
             refused += 1
-            present = set(kinds(generated.case)) if avoided else set()
+            present = set(op_types(generated.case)) if avoided else set()
             suspects = (each for each in avoided if present.issuperset(each.pattern.kinds))
             if refused >= limit or not any(each.is_in(generated.case) for each in suspects):
                 refused = 0
@@ -104,7 +101,7 @@ def all_probes(settings: Settings) -> list[Probe]:
     for op in CATALOGUE.values():
         dtypes = [
             d
-            for d in op.dtypes_in(settings.formats, settings.opsets)
+            for d in dtypes_in(op, settings.formats, settings.opsets)
             if d in settings.dtype_choices
         ]
         listed += _probes_of(op, dtypes) if dtypes else []

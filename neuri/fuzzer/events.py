@@ -1,4 +1,4 @@
-"""What a worker reports while it runs a batch."""
+"""What the sandbox's child reports while it runs a batch."""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from neuri.report.summary import PHASES
 
 class TestResult(NamedTuple):
     test: int
-    # None if the plan has no such test.
+    # None if the source has no such test.
     verdict: Verdict | None
     ops: tuple[str, ...] = ()
     # Why it is unsupported or invalid.
@@ -20,7 +20,7 @@ class TestResult(NamedTuple):
 
 
 class CpuTime(NamedTuple):
-    """As in TestResult, for what a worker did after the verdict."""
+    """CPU seconds for each of PHASES, spent after a test's verdict."""
 
     seconds: tuple[float, ...]
 
@@ -43,7 +43,7 @@ class SavedTest(NamedTuple):
 
 
 class Attempt(NamedTuple):
-    """What a worker is about to run."""
+    """What the child is about to run."""
 
     test: int
     spec: BackendSpec

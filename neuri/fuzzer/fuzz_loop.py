@@ -1,27 +1,24 @@
-"""What a worker does with a batch: generate, run, judge, and learn from each refusal."""
+"""What the sandbox's child does with a batch: generate, run, judge, and learn from refusals."""
 
 import random
 import resource
 import time
 import traceback
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
 from typing import NamedTuple
 
-import onnx
-
 from neuri.abstract.graph import Case
-from neuri.abstract.intervals import BoundedValue
-from neuri.abstract.tensor import Arrays
+from neuri.abstract.outputs import RunResult
 from neuri.abstract.usage import Usage
 from neuri.backends.base import Backend, BackendSpec
 from neuri.backends.registry import create
+from neuri.backends.specs import eager_of
 from neuri.errors import UsageError
 from neuri.execution.external.client import resolve
 from neuri.execution.job import Job
-from neuri.execution.judge import blame, examine
+from neuri.execution.judge import attribute, judge
 from neuri.execution.runner import Runner
 from neuri.execution.sandbox.shared_state import SharedState, pack
 from neuri.formats.storage.case_dir import Written, files_of_test
@@ -33,34 +30,38 @@ from neuri.generators.features import features
 from neuri.generators.settings import Settings
 from neuri.generators.space import Space
 from neuri.generators.values.model_inputs import variations
-from neuri.ops import kinds
-from neuri.oracles.verdict import Outcome, Verdict
+from neuri.ops import op_types
+from neuri.oracles.base import Values
+from neuri.oracles.registry import oracle_of
+from neuri.oracles.verdict import Outcome, Stage, Verdict
 from neuri.report.summary import PHASES
 from neuri.support.learn import GapFinder
 from neuri.triage.failure import Failure
 
-# Taking turns test by test, the generator and the compiler evict each other from the processor's
-# caches, and a test takes half as long again.
+# So many tests are made before any is run. Taking turns test by test, the generator and the
+# compiler evict each other from the processor's caches, and a test takes half as long again.
 _MADE_AHEAD = 256
+# Seeing which passes change a model takes a compile, so only one test in so many does it.
 _SAMPLED_EVERY = 40
 
 
 @dataclass(frozen=True)
 class Batch:
-    plan: CaseSource
+    source: CaseSource
     # The back end under test, then any second one.
     specs: tuple[BackendSpec, ...]
     indexes: range = range(0)
     gaps: tuple[Usage, ...] = ()
-    # Whether to return every test's files, to report what the tests cover, and to vary the first
-    # back end's settings.
-    keeps: bool = False
+    # Whether to return every test's files.
+    saves_tests: bool = False
+    # Whether to report what the tests cover.
     steers: bool = False
+    # Whether to vary the first back end's options.
     varies: bool = False
 
 
 class PreparedTest(NamedTuple):
-    """A test that is ready for its turn: for each back end, its Runner, Job and packed Attempt."""
+    """A test that is ready to run: for each back end, its Runner, Job and packed Attempt."""
 
     generated: Generated
     runners: list[Runner]
@@ -68,7 +69,7 @@ class PreparedTest(NamedTuple):
     attempts: list[bytes]
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=8)
 def _space(settings: Settings, backend: str) -> Space:
     return Space(settings, backend)
 
@@ -78,7 +79,7 @@ class _FuzzLoop:
         self._state = state
         self._batch = batch
         self._runners = [Runner(create(spec), state) for spec in batch.specs]
-        self._space = _space(batch.plan.settings, self._runners[0].backend.name)
+        self._space = _space(batch.source.settings, self._runners[0].backend.name)
         self._space.avoid(batch.gaps)
         self._seconds = dict.fromkeys(PHASES, 0.0)
         self._mark = _cpu_time()
@@ -86,6 +87,7 @@ class _FuzzLoop:
         self._random = random.Random(0)
 
     def _charge(self, phase: str) -> None:
+        """Count the CPU time since the last call under this phase."""
         before, self._mark = self._mark, _cpu_time()
         self._seconds[phase] += self._mark - before
 
@@ -101,34 +103,31 @@ class _FuzzLoop:
 
     def _varied(self, index: int) -> Runner:
         usual = self._runners[0]
-        self._random.seed(self._batch.plan.seed(index) << 1)
+        self._random.seed(self._batch.source.seed(index) << 1)
         options = usual.backend.vary(self._random) if self._batch.varies else None
         if not options:
             return usual
         spec = replace(usual.backend.spec, options={**options, **usual.backend.spec.options})
         return Runner(type(usual.backend)(spec), self._state)
 
-    def _cover(self, made: PreparedTest) -> None:
-        """After a test that passed. Seeing the passes takes a compile, so only some tests do."""
-        backend, generated = self._runners[0].backend, made.generated
+    def _report_coverage(self, test: PreparedTest) -> None:
+        backend, generated = self._runners[0].backend, test.generated
         if backend.is_slow:
             self._state.emit(Coverage(features(generated)))
-        elif self._index % _SAMPLED_EVERY == 0 and made.runners[0] is self._runners[0]:
-            passes = tuple(resolve(backend).fired(made.jobs[0].model))
+        elif self._index % _SAMPLED_EVERY == 0 and test.runners[0] is self._runners[0]:
+            passes = tuple(resolve(backend).fired(test.jobs[0].model))
             self._state.emit(Coverage((), tuple(name for name, _ in generated.motifs), passes))
 
-    def make(self, index: int) -> PreparedTest | str | None:
-        """Return the test, or why it cannot be made, or None if the plan has no such test."""
-        self._state.begin("generate")
+    def prepare(self, index: int) -> PreparedTest | str | None:
+        """Return the test, or why it cannot be made, or None if the source has no such test."""
+        self._state.begin(Stage.GENERATE)
         self._state.set_current_case(pack(index))
         try:
-            if generated := self._batch.plan.make(index, self._space):
+            if generated := self._batch.source.make(index, self._space):
                 runners = [self._varied(index), *self._runners[1:]]
                 jobs = [Job.of(generated.case, runner.backend) for runner in runners]
-                current_case = [
-                    pack(Attempt(index, r.backend.spec, generated.case)) for r in runners
-                ]
-                return PreparedTest(generated, runners, jobs, current_case)
+                attempts = [pack(Attempt(index, r.backend.spec, generated.case)) for r in runners]
+                return PreparedTest(generated, runners, jobs, attempts)
         except GaveUp as error:
             return str(error)
         except UsageError:
@@ -137,12 +136,12 @@ class _FuzzLoop:
             return traceback.format_exc()
         return None
 
-    def run(self, index: int, made: PreparedTest | str | None) -> None:
+    def run(self, index: int, test: PreparedTest | str | None) -> None:
         self._index = index
-        if not isinstance(made, PreparedTest):
-            return self._report(None if made is None else Verdict.INVALID, reason=made or "")
+        if not isinstance(test, PreparedTest):
+            return self._report(None if test is None else Verdict.INVALID, reason=test or "")
         try:
-            self._test(made)
+            self._test(test)
         except UsageError:
             raise
         except Exception:
@@ -150,75 +149,83 @@ class _FuzzLoop:
                 raise
             self._report(Verdict.INVALID, reason=traceback.format_exc())
 
-    def _test(self, made: PreparedTest) -> None:
-        batch, index = self._batch, self._index
-        self._state.begin("oracle")
-        for runner, job, attempt in zip(made.runners, made.jobs, made.attempts, strict=True):
-            backend, is_first = runner.backend, runner is made.runners[0]
+    def _test(self, test: PreparedTest) -> None:
+        seed = self._batch.source.seed(self._index)
+        self._state.begin(Stage.ORACLE)
+        for runner, job, attempt in zip(test.runners, test.jobs, test.attempts, strict=True):
+            backend, is_first = runner.backend, runner is test.runners[0]
             self._state.set_current_case(attempt)
-            if batch.keeps and is_first:
+            if self._batch.saves_tests and is_first:
+                values = self._evaluate(backend, test.generated)
                 written = Written(backend.spec.format, job.model)
-                files = files_of_test(*made.generated[:2], None, written)
-                self._state.emit(SavedTest(index, f"{index:06d}-{batch.plan.seed(index)}", *files))
+                files = files_of_test(test.generated.case, values, None, written)
+                self._state.emit(SavedTest(self._index, f"{self._index:06d}-{seed}", *files))
             self._charge("generate")
-            (case, values, *_), outcome = self._on_each_input(runner, job, made.generated)
+            case, values, outcome = self._on_each_input(runner, job, test.generated)
             if outcome.verdict is Verdict.PASS:
                 continue
-            backend, outcome = blame(backend, case, values, outcome, self._run)
+            try_on = partial(self._run_and_judge, case, values)
+            backend, outcome = attribute(backend, job, outcome, try_on)
             if outcome.verdict.is_bug:
-                if isinstance(job.model, bytes):
-                    # This raises for a model that we got wrong, and the test is then invalid.
-                    onnx.checker.check_model(job.model, full_check=True)
                 self._charge("triage")
-                failure = Failure(batch.plan.seed(index), backend.spec, case, outcome)
-                return self._report(outcome.verdict, kinds(case), "", failure)
+                expected = {name: values[name] for name in case.graph.outputs}
+                failure = Failure(seed, backend.spec, case, outcome, expected)
+                return self._report(outcome.verdict, op_types(case), "", failure)
             if outcome.verdict is Verdict.INVALID:
                 return self._report(outcome.verdict, reason=outcome.message)
             if is_first:
-                self._report(outcome.verdict, kinds(case), backend.gist(outcome.message))
+                self._report(outcome.verdict, op_types(case), backend.gist(outcome.message))
                 usual = self._runners[0].backend if backend is runner.backend else backend
-                self._learn(usual, outcome, case, values)
+                self._learn_gap(usual, outcome, case, values)
                 self._charge("triage")
                 return self._state.emit(CpuTime(self._spent()))
-        if batch.steers:
-            self._cover(made)
-        return self._report(Verdict.PASS, kinds(made.generated.case))
+        if self._batch.steers:
+            self._report_coverage(test)
+        return self._report(Verdict.PASS, op_types(test.generated.case))
+
+    def _evaluate(self, backend: Backend, test: Generated) -> Values:
+        eager = partial(self._run_eager, backend)
+        return oracle_of(test.case.graph).evaluate(test.case, eager, test.values)
 
     def _on_each_input(
         self, runner: Runner, job: Job, test: Generated
-    ) -> tuple[Generated, Outcome]:
-        """Stop at the first set of inputs that does not pass."""
+    ) -> tuple[Case, Values, Outcome]:
+        """Run the model on each set of inputs, up to the first that does not pass."""
         backend, more = runner.backend, iter(test.resized)
         if backend.input_sets > 1:
-            seed = self._batch.plan.seed(self._index)
+            seed = self._batch.source.seed(self._index)
             more = chain(more, variations(test.case, seed, backend.input_sets - 1))
         result = runner.run(job, keep=backend.input_sets > 1 or bool(test.resized))
         while True:
             self._charge("backend")
-            outcome = examine(backend, test.case, test.values, job, result, self._run)
+            values = self._evaluate(backend, test)
+            outcome = judge(test.case, values, job, result, partial(self._run_eager, backend))
             self._charge("oracle")
             if outcome.verdict is not Verdict.PASS or (varied := next(more, None)) is None:
-                return test, outcome
+                return test.case, values, outcome
             test = varied
-            self._hold(backend, test.case)
+            self._begin(backend, test.case)
             self._charge("generate")
             result = runner.rerun(job._replace(inputs=test.case.inputs))
 
-    def _hold(self, backend: Backend, case: Case) -> None:
-        """Each further run has a timeout of its own, and is the finding if it kills the worker."""
-        self._state.begin("oracle")
+    def _begin(self, backend: Backend, case: Case) -> None:
+        """Start a further run, which has its own timeout and is the failure if the child dies."""
+        self._state.begin(Stage.ORACLE)
         self._state.set_current_case(pack(Attempt(self._index, backend.spec, case)))
 
-    def _run(self, backend: Backend, case: Case) -> Arrays | Outcome:
-        self._hold(backend, case)
-        return Runner(backend, self._state).run(Job.of(case, backend))
+    def _run_eager(self, backend: Backend, case: Case) -> RunResult | Outcome:
+        self._begin(eager := eager_of(backend), case)
+        return Runner(eager, self._state).run(Job.of(case, eager))
 
-    def _learn(
-        self, backend: Backend, outcome: Outcome, case: Case, values: Mapping[str, BoundedValue]
-    ) -> None:
+    def _run_and_judge(self, case: Case, values: Values, backend: Backend) -> Outcome:
+        self._begin(backend, case)
+        result = Runner(backend, self._state).run(job := Job.of(case, backend))
+        return judge(case, values, job, result, partial(self._run_eager, backend))
+
+    def _learn_gap(self, backend: Backend, outcome: Outcome, case: Case, values: Values) -> None:
         def attempt(probe: Case) -> Outcome | None:
-            self._hold(backend, probe)
-            found = Runner(backend, self._state).probe(Job.of(probe, backend), outcome.stage)
+            self._begin(backend, probe)
+            found = Runner(backend, self._state).run_until(Job.of(probe, backend), outcome.stage)
             return found and found._replace(message=backend.gist(found.message))
 
         finder = GapFinder(attempt, self._space.lacks, backend, self._space.opsets)
@@ -228,14 +235,14 @@ class _FuzzLoop:
 
 
 def _cpu_time() -> float:
-    """With that of finished child processes, such as a C++ compiler."""
+    """Return this process's CPU time, with that of finished children such as a C++ compiler."""
     children = resource.getrusage(resource.RUSAGE_CHILDREN)
     return time.process_time() + children.ru_utime + children.ru_stime
 
 
 def run_tests(state: SharedState, batch: Batch) -> None:
-    trials = _FuzzLoop(state, batch)
+    loop = _FuzzLoop(state, batch)
     for start in range(0, len(batch.indexes), _MADE_AHEAD):
         indexes = batch.indexes[start : start + _MADE_AHEAD]
-        for index, made in [(index, trials.make(index)) for index in indexes]:
-            trials.run(index, made)
+        for index, test in [(index, loop.prepare(index)) for index in indexes]:
+            loop.run(index, test)

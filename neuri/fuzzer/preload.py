@@ -1,4 +1,4 @@
-"""A keeper imports this, so that no new worker has to fill the generator's caches again."""
+"""The fork server imports this, so that no new child has to fill the generator's caches again."""
 
 import numpy.ma
 import numpy.random  # noqa: F401

@@ -5,31 +5,62 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from neuri.errors import UsageError
+from neuri.execution.sandbox.client import Sandbox
 from neuri.fuzzer.batch import BatchResult, run_batch
 from neuri.fuzzer.fuzz_loop import Batch
 from neuri.fuzzer.work_queue import WorkQueue
 from neuri.fuzzer.workers.pool import TICK, WorkerLost, WorkerPool
 from neuri.fuzzer.workers.protocol import STOP_ALL, STOP_TESTS
-from neuri.triage.dedup import Triage, TriageResult, run_triage
 from neuri.triage.failure import Failure
+from neuri.triage.task import Triage, TriageResult, run_triage
 
 Result = BatchResult | TriageResult
 
-# A batch is long enough that messages cost little, and short enough for a live screen. A cluster's
-# messages cost more, and a large crew's are more.
-_BATCH_SECONDS, _ON_A_CLUSTER, _FOR_EACH_SEAT, _LONGEST_BATCH = 0.5, 1.5, 0.02, 2.0
+# A batch is long enough that messages cost little, and short enough for a live screen.
+_BATCH_SECONDS, _LONGEST_BATCH = 0.5, 2.0
+# It is longer on a cluster, where a message costs more, and with many workers.
+_ON_A_CLUSTER, _FOR_EACH_WORKER = 1.5, 0.02
 # Seconds that triage may go on for after the tests are stopped: at the time limit, and otherwise.
 _GRACE, _HURRIED_GRACE = 5.0, 2.0
 # A worker that has not answered so long after that is left behind.
 _ABANDON_AFTER = 10.0
 
 
+class BatchSource:
+    """Makes batches, of a size that follows how long its tests take."""
+
+    def __init__(self, make: Callable[[range], Batch]) -> None:
+        self.make = make
+        self.size = 1
+        # What its batches have taken so far.
+        self.seconds = 0.0
+
+    def record(self, result: BatchResult, wanted_seconds: float) -> None:
+        self.seconds += result.seconds
+        fitting = len(result.tests) * wanted_seconds / max(result.seconds, 1e-3)
+        self.size = max(min(int(fitting), 4 * self.size), 1)
+
+
+class _BatchTask(NamedTuple):
+    source: int
+    batch: Batch
+
+
+_Task = _BatchTask | Triage
+
+
+def _run_batch(sandbox: Sandbox, task: _BatchTask) -> BatchResult:
+    return run_batch(sandbox, task.batch)
+
+
 class Scheduler:
     def __init__(self, workers: WorkerPool) -> None:
         self._workers = workers
         self._queue = WorkQueue(range(0), ())
+        self._sources: Sequence[BatchSource] = ()
         self.interrupted = False
         # When triage is to stop too, once the tests have been.
         self._closing: float | None = None
@@ -44,14 +75,14 @@ class Scheduler:
     def stop(self, grace: float = _HURRIED_GRACE) -> None:
         now = time.monotonic()
         self._closing = min(now + grace, self._closing or now + grace)
-        # It is said again and again, for the workers that are new.
+        # The message is repeated, for workers that have started since.
         if now - self._told >= TICK:
             self._told = now
-            self._workers.tell(STOP_ALL if self._closing <= now else STOP_TESTS)
+            self._workers.broadcast(STOP_ALL if self._closing <= now else STOP_TESTS)
 
     @contextmanager
     def deferring_signals(self) -> Iterator[None]:
-        """Ctrl-C must not break in while a result is being saved, so it only sets a flag."""
+        """Make Ctrl-C only set a flag, so that it cannot break in while a result is saved."""
 
         def interrupt(*_: object) -> None:
             self.interrupted = True
@@ -67,21 +98,30 @@ class Scheduler:
             for number, handler in previous.items():
                 signal.signal(number, handler)
 
-    def _result(self, work: Batch | Triage, answer: Result | WorkerLost) -> Result:
-        queue, workers = self._queue, self._workers
-        if isinstance(answer, WorkerLost) and isinstance(work, Batch):
-            answer = queue.lost_tests(work.indexes, answer.problem)
-        elif isinstance(answer, WorkerLost):
-            assert isinstance(work, Triage)
-            answer = queue.lost_failures(work.failures)
-        least = _ON_A_CLUSTER if workers.cluster else _BATCH_SECONDS
-        queue.take_back(answer, min(max(least, _FOR_EACH_SEAT * len(workers)), _LONGEST_BATCH))
+    def _result(self, work: _Task, answer: Result | WorkerLost) -> Result:
+        if isinstance(answer, WorkerLost):
+            answer = (
+                self._queue.lost_failures(work.failures)
+                if isinstance(work, Triage)
+                else self._queue.lost_tests(work.batch.indexes, answer.problem)
+            )
+        self._queue.put_back(answer)
+        if isinstance(answer, BatchResult) and not isinstance(work, Triage):
+            answer.source = work.source
+            least = _ON_A_CLUSTER if self._workers.cluster else _BATCH_SECONDS
+            seconds = min(max(least, _FOR_EACH_WORKER * len(self._workers)), _LONGEST_BATCH)
+            self._sources[work.source].record(answer, seconds)
         return answer
+
+    def _next_batch(self) -> _BatchTask:
+        """Give the next batch to the source that has had the least time."""
+        at, source = min(enumerate(self._sources), key=lambda pair: pair[1].seconds)
+        return _BatchTask(at, source.make(self._queue.take_tests(source.size)))
 
     def run(
         self,
         indexes: range,
-        batch_of: Callable[[range], Batch],
+        sources: Sequence[BatchSource],
         triage_of: Callable[[tuple[Failure, ...]], Triage] | None,
         on_tick: Callable[[list[Result]], None],
         seconds: float | None = None,
@@ -94,12 +134,13 @@ class Scheduler:
         deadline = None if seconds is None else time.monotonic() + seconds
         workers, error = self._workers, None
         queue = self._queue = WorkQueue(indexes, failures)
+        self._sources = sources
 
         def hand_out() -> None:
             while workers.idle and queue.failures and triage_of:
-                workers.assign(run_triage, triage_of(queue.to_triage()))
+                workers.assign(run_triage, triage_of(queue.take_failures()))
             while workers.idle and queue.tests and not self._closing:
-                workers.assign(run_batch, batch_of(queue.to_test()))
+                workers.assign(_run_batch, self._next_batch())
 
         while not (self._closing and time.monotonic() > self._closing + _ABANDON_AFTER):
             late = deadline is not None and time.monotonic() >= deadline
@@ -111,7 +152,7 @@ class Scheduler:
             ):
                 break
             results = []
-            for work, answer in workers.finished():
+            for work, answer in workers.poll():
                 if isinstance(answer, UsageError):
                     error, answer = error or answer, WorkerLost(str(answer))
                 results.append(self._result(work, answer))

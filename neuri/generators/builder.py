@@ -52,7 +52,7 @@ class Builder:
     def __init__(
         self, space: Space, draw: Draw, rng: np.random.Generator, swarm: SwarmConfig
     ) -> None:
-        self.policy = swarm
+        self.swarm = swarm
         self.space = space
         self.draw = draw
         self.rng = rng
@@ -104,7 +104,7 @@ class Builder:
         if op.name in space.gaps and space.lacks(Usage.of(call, run_time)):
             return NO_SUPPORT
 
-        has_nonfinite = self.policy.values is Values.NONFINITE
+        has_nonfinite = self.swarm.values is Values.NONFINITE
         bounded = BoundedValue.given if has_nonfinite else BoundedValue.finite
         leaves: dict[int, Array] = {}
         values: list[BoundedValue | None] = []
@@ -122,7 +122,7 @@ class Builder:
         except Undefined:
             return _OUT_OF_DOMAIN
         # Motifs need their nodes, and type limits mostly give constant results, so allow those.
-        constant_refused = 0.95 if given is _FREE and self.policy.values is Values.PLAIN else 0.0
+        constant_refused = 0.95 if given is _FREE and self.swarm.values is Values.PLAIN else 0.0
         for result in results if strict else ():
             if reason := reject_reason(result):
                 is_main = result is results[0] and not op.is_source
@@ -149,9 +149,9 @@ class Builder:
         tensor, operand, draw = call.inputs[index], call.op.operand(index), self.draw
         domain, dtype = operand.domain and operand.domain(call), tensor.dtype
         data = random_array(tensor, domain, draw, self.rng)
-        if self.policy.values is Values.PLAIN or domain or operand.usually_constant:
+        if self.swarm.values is Values.PLAIN or domain or operand.usually_constant:
             return data
-        if self.policy.values is Values.LIMITS:
+        if self.swarm.values is Values.LIMITS:
             edges: Sequence[Any] = () if dtype is BF16 else (dtype.lowest, dtype.highest)
         else:
             edges = _NONFINITE[call.op.takes] if dtype.is_float else ()
@@ -180,8 +180,8 @@ class Builder:
             for param in op.params
             if param.name in call.attrs
             and param.since <= call.opset
-            and not space.frameworks
-            and draw.chance(self.policy.param_share)
+            and space.has_run_time_shapes
+            and draw.chance(self.swarm.static_share)
             and space.may_be_input(_static_type(param, call.attrs[param.name]))
         ] + list(given.wired)
         is_input = {}
@@ -191,9 +191,7 @@ class Builder:
             operand = op.operand(index)
             if name is None:
                 share = (
-                    self.policy.unusual_share
-                    if operand.usually_constant
-                    else self.policy.input_share
+                    self.swarm.unusual_share if operand.usually_constant else self.swarm.input_share
                 )
                 chosen = given.is_input.get(index, draw.chance(share)) and space.may_be_input(
                     tensor
@@ -236,7 +234,7 @@ class Builder:
         self.unconsumed += outputs
 
     def finish(self) -> Generated:
-        needed, share = {*self.unconsumed, *self.exposed}, self.policy.exposed_share
+        needed, share = {*self.unconsumed, *self.exposed}, self.swarm.exposed_share
         outputs = [name for name in self._results if name in needed or self.draw.chance(share)]
         graph = Graph(
             inputs=tuple(self._inputs),

@@ -46,7 +46,7 @@ class _Growth:
             self._by_dtype.setdefault(self.builder.types[name].dtype, []).append(name)
 
     def _operator(self, table: ChoiceTable, fits: Callable[[Op], bool]) -> Op:
-        draw, favourites = self.context.draw, self.context.policy.favourites
+        draw, favourites = self.context.draw, self.context.swarm.favourites
         if favourites and draw.chance(0.5) and fits(op := draw.pick(favourites)):
             return op
         return table.pick(draw)
@@ -54,7 +54,7 @@ class _Growth:
     def start(self, first: Op | None) -> bool:
         context = self.context
         for attempt in range(_TRIES_PER_NODE):
-            op = first if first and attempt < 10 else self._operator(context.space.menu, bool)
+            op = first if first and attempt < 10 else self._operator(context.space.choices, bool)
             if proposal := context.propose_first(op):
                 call, positions = proposal
                 if self._place(
@@ -67,7 +67,7 @@ class _Growth:
         context, types = self.context, self.builder.types
         for attempt in range(_TRIES_PER_NODE):
             anchor = self._anchor(attempt)
-            table = context.space.menu_for(types[anchor], context.draw.opset)
+            table = context.space.choices_for(types[anchor], context.draw.opset)
             if not table.ops:
                 continue
             op = self._operator(table, table.ops.__contains__)
@@ -116,7 +116,7 @@ class _Growth:
             return None
         inputs = [*call.inputs[:index], tensor, *call.inputs[index + 1 :]]
         changed = Call(call.op, call.attrs, inputs, call.opset)
-        reason = self.context.space.rejection_reason(changed, self.context.policy.has_empty)
+        reason = self.context.space.rejection_reason(changed, self.context.swarm.has_empty)
         return None if reason else changed
 
     def _place(
@@ -133,7 +133,7 @@ class _Growth:
 
 def grow(context: GenContext, first: Op | None = None) -> Generated | None:
     growth, draw, settings = _Growth(context), context.draw, context.space.settings
-    share = _MOTIF_SHARE if context.policy.has_motifs else 0.0
+    share = _MOTIF_SHARE if context.swarm.has_motifs else 0.0
     opens = share and not first and draw.chance(0.9 if settings.model_motifs else 0.5)
     if not ((opens and growth.add_motif()) or growth.start(first)):
         return None

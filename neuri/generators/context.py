@@ -12,7 +12,7 @@ from neuri.abstract.op import Call, Op
 from neuri.abstract.tensor import TensorType
 from neuri.errors import UsageError
 from neuri.generators.builder import Builder
-from neuri.generators.shape_graph import ShapeGraph, Step
+from neuri.generators.shape_graph import ShapeGraph, ShapeNode
 from neuri.generators.solver import Solver
 from neuri.generators.space import INEXPRESSIBLE, OWN_RULES, Space
 from neuri.generators.swarm import SwarmConfig
@@ -46,7 +46,7 @@ class GenContext:
     def __init__(self, space: Space, seed: int, opset: int | None = None) -> None:
         self.space = space
         self.draw = space.new_draw(seed, opset)
-        self.policy = SwarmConfig()
+        self.swarm = SwarmConfig()
         self.solver = Solver(space, self.draw)
         self.refusals: Counter[str] = Counter()
         seeds: Any = _Seeds(self.draw)
@@ -55,7 +55,7 @@ class GenContext:
         self._deadline = None if limit is None else time.monotonic() + limit / 1000
 
     def new_builder(self) -> Builder:
-        return Builder(self.space, self.draw, self.rng, self.policy)
+        return Builder(self.space, self.draw, self.rng, self.swarm)
 
     def forget_deadline(self) -> None:
         self._deadline = None
@@ -80,13 +80,13 @@ class GenContext:
             return None
         patched = op.name in space.patches
         draws = _DRAWS_BEFORE_SOLVING if patched else 1
-        for _ in range(_DRAWS_FOR_A_FRAMEWORK if space.frameworks else draws):
+        for _ in range(_DRAWS_FOR_A_FRAMEWORK if space.partial_formats else draws):
             drawn = op.draw(self.draw, x)
             if drawn is None:
                 continue
             call = Call(op, *drawn, self.draw.opset)
             positions = [index for index, tensor in enumerate(call.inputs) if tensor is x]
-            rejection_reason = space.rejection_reason(call, self.policy.has_empty)
+            rejection_reason = space.rejection_reason(call, self.swarm.has_empty)
             if rejection_reason is None:
                 return Proposal(call, positions)
             self.refusals[rejection_reason] += 1
@@ -101,7 +101,7 @@ class GenContext:
         ]
         leaves = {name: tensor for name, tensor in zip(names, call.inputs, strict=True) if name}
         results = {f"result{index}": tensor.rank for index, tensor in enumerate(call.outputs)}
-        step = Step(call.op, call.attrs, tuple(names), results)
+        step = ShapeNode(call.op, call.attrs, tuple(names), results)
         graph = self.solver.repair(ShapeGraph(leaves, (step,), frozenset(() if resize else ("x",))))
         return graph and Proposal(graph.steps[0].call(graph.leaves, call.opset), positions)
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from neuri.abstract.binding import bind, param_names
+from neuri.abstract.binding import bind, static_names
 from neuri.abstract.graph import Case, Graph, InvalidGraph
 from neuri.abstract.intervals import Undefined
 from neuri.abstract.tensor import TensorType
 from neuri.generators.builder import Generated
 from neuri.generators.context import GenContext
-from neuri.generators.shape_graph import ShapeGraph, Step
+from neuri.generators.shape_graph import ShapeGraph, ShapeNode
 from neuri.generators.values.arrays import random_array
 from neuri.generators.values.model_inputs import domains_of
 from neuri.generators.values.quality import CONSTANT, reject_reason
@@ -24,10 +24,10 @@ def _shape_graph(graph: Graph) -> ShapeGraph:
     steps, known = [], graph.constants | graph.pinned
     for node in graph.nodes:
         call, operands = bind(op := get_op(node.op), node, graph, known)
-        params = param_names(op, node, graph.opset).items()
+        params = static_names(op, node, graph.opset).items()
         free = frozenset(param for param, name in params if graph.producer(name))
         ranks = {name: graph.types[name].rank for name in node.outputs}
-        steps.append(Step(op, call.attrs, tuple(operands), ranks, free))
+        steps.append(ShapeNode(op, call.attrs, tuple(operands), ranks, free))
     read = {name for step in steps for name in step.operands}
     leaves = {name: graph.types[name] for name in (*graph.inputs, *graph.constants) if name in read}
     return ShapeGraph(leaves, tuple(steps), frozenset(known))

@@ -14,7 +14,7 @@ METHODS = ("concolic", "symbolic", "symbolic-cinit")
 
 @dataclass(frozen=True)
 class Settings:
-    """Named as the `mgen` keys are. None for `include` means every operator."""
+    """The generator's settings, named as the `mgen` keys. `include=None` allows every operator."""
 
     max_nodes: int = 5
     method: str = "concolic"
@@ -28,7 +28,7 @@ class Settings:
     # Each test draws one.
     opsets: tuple[int, ...] = (DEFAULT_OPSET,)
     motifs: bool = True
-    # Those that come from a user's model.
+    # Motifs that are taken from a user's model.
     model_motifs: tuple[Motif, ...] = ()
     # The share of tests in which the model leaves open what dimensions it can.
     dynamic_share: float = 0.0

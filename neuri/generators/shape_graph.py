@@ -7,7 +7,7 @@ from neuri.abstract.tensor import TensorType
 from neuri.generators.space import OWN_RULES, Space
 
 
-class Step(NamedTuple):
+class ShapeNode(NamedTuple):
     op: Op
     attrs: Attrs
     operands: tuple[str | None, ...]
@@ -25,7 +25,7 @@ class Step(NamedTuple):
 
 class ShapeGraph(NamedTuple):
     leaves: dict[str, TensorType]
-    steps: tuple[Step, ...]
+    steps: tuple[ShapeNode, ...]
     # Leaves whose dimensions z3 may not change.
     fixed: frozenset[str] = frozenset()
 

@@ -11,6 +11,7 @@ from neuri.abstract.graph import DEFAULT_OPSET
 from neuri.abstract.onnx_schema import OPSETS
 from neuri.abstract.tensor import TensorType
 from neuri.abstract.usage import EMPTY, RUN_TIME, Usage
+from neuri.formats.registry import dtypes_in, get_format
 from neuri.generators.builder import Generated
 from neuri.generators.context import GenContext
 from neuri.generators.settings import Settings
@@ -19,8 +20,8 @@ from neuri.generators.swarm import SwarmConfig
 from neuri.ops import get_op
 
 _DRAWS = 800
-# After so many draws a dull result is better than no probe.
-_PICKY_DRAWS = 100
+# After so many draws a constant result is better than no probe.
+_STRICT_DRAWS = 100
 
 
 @cache
@@ -30,14 +31,14 @@ def _space(format_name: str) -> Space:
 
 
 def _opset(pattern: Usage, format_name: str) -> int:
-    """That of its version, or else the first from the usual one on that has its dtype."""
-    if format_name != "onnx":
+    """Choose the pattern's own opset, or else the first from the default that has its dtype."""
+    if not get_format(format_name).has_opsets:
         return OPSETS[-1]
     if pattern.version:
         return max(pattern.version, OPSETS[0])
     later = [opset for opset in OPSETS if opset >= DEFAULT_OPSET]
     op = get_op(pattern.op)
-    return next((n for n in later if pattern.dtype in op.dtypes_in(["onnx"], [n])), later[0])
+    return next((n for n in later if pattern.dtype in dtypes_in(op, [format_name], [n])), later[0])
 
 
 def probes(
@@ -47,28 +48,28 @@ def probes(
     wanted: Callable[[Usage], bool] = lambda usage: True,
     format_name: str = "onnx",
 ) -> Iterator[Generated]:
-    """A bounded stream of tests that a pattern with a dtype and a rank covers.
+    """Yield a bounded number of tests that a pattern with a dtype and a rank covers.
 
     `run_time_share` is how often a usual constant is an input, unless the pattern asks for one.
     """
-    op, search = (
+    op, context = (
         get_op(pattern.op),
         GenContext(_space(format_name), seed, _opset(pattern, format_name)),
     )
     assert pattern.dtype is not None and pattern.rank is not None
     run_time = [trait.removeprefix(RUN_TIME) for trait in pattern.traits if RUN_TIME in trait]
     share, has_empty = 0.5 if run_time else run_time_share, EMPTY in pattern.traits
-    search.policy = SwarmConfig(unusual_share=share, param_share=share, has_empty=has_empty)
-    search.draw.dims = (0, 0, *SMALL_DIMS) if has_empty else SMALL_DIMS
-    is_possible = pattern.dtype in op.dtypes_in([format_name], [search.draw.opset])
+    context.swarm = SwarmConfig(unusual_share=share, static_share=share, has_empty=has_empty)
+    context.draw.dims = (0, 0, *SMALL_DIMS) if has_empty else SMALL_DIMS
+    is_possible = pattern.dtype in dtypes_in(op, [format_name], [context.draw.opset])
     for attempt in range(_DRAWS * is_possible):
-        proposal = search.propose(op, TensorType(pattern.dtype, search.draw.shape(pattern.rank)))
+        proposal = context.propose(op, TensorType(pattern.dtype, context.draw.shape(pattern.rank)))
         if proposal is None or not pattern.covers(Usage.of(proposal[0], run_time)):
             continue
-        call, builder = proposal[0], search.new_builder()
+        call, builder = proposal[0], context.new_builder()
         with np.errstate(all="ignore"):
             refusal = builder.place(
-                call, [None] * len(call.inputs), op.primary_input, attempt < _PICKY_DRAWS
+                call, [None] * len(call.inputs), op.primary_input, attempt < _STRICT_DRAWS
             )
         if refusal is None:
             generated = builder.finish()

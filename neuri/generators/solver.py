@@ -9,7 +9,7 @@ from neuri.abstract.draw import Draw
 from neuri.abstract.op import Attrs, Call
 from neuri.abstract.smt_term import Term, smt
 from neuri.abstract.tensor import TensorType
-from neuri.generators.shape_graph import ShapeGraph, Step
+from neuri.generators.shape_graph import ShapeGraph, ShapeNode
 from neuri.generators.space import Space
 
 # The limit counts z3's steps, not time, so that a seed gives one graph under any load.
@@ -50,7 +50,7 @@ class _Problem:
             return True
         return bool(condition)
 
-    def _attrs(self, step: Step) -> Attrs:
+    def _attrs(self, step: ShapeNode) -> Attrs:
         attrs, free = step.attrs, step.attrs if step.free is None else step.free
         sizes = step.op.sizes.items()
         return attrs | {name: self._free(attrs[name], low) for name, low in sizes if name in free}
@@ -66,8 +66,8 @@ class _Problem:
     def _constrain(self, call: Call) -> bool:
         if not all(map(self._require, call.op.requires(call))):
             return False
-        for name in self._space.frameworks:
-            if not all(map(self._require, call.expressible(name))):
+        for each in self._space.partial_formats:
+            if not all(map(self._require, each.requires(call))):
                 return False
         patches = self._space.patches.get(call.op.name, ())
         return all(self._require(item) for patch in patches for item in patch.conditions(call))

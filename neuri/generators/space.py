@@ -7,10 +7,11 @@ from math import prod
 
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import ALL, DType
-from neuri.abstract.op import FORMAT_DTYPES, Call, Op
+from neuri.abstract.op import Call, Op
 from neuri.abstract.tensor import MAX_RANK, TensorType
 from neuri.abstract.usage import Usage
 from neuri.errors import UsageError
+from neuri.formats.registry import dtypes_in, get_format
 from neuri.generators.patches import load_patches
 from neuri.generators.settings import Settings
 from neuri.ops import CATALOGUE, select
@@ -34,24 +35,25 @@ class ChoiceTable:
 
 
 class Space:
-    """`backend` selects the patches that apply, and `gaps` are the uses to stay away from."""
+    """What may be generated. `backend` selects the patches, and `gaps` are uses to avoid."""
 
     def __init__(
         self, settings: Settings, backend: str | None = None, gaps: Iterable[Usage] = ()
     ) -> None:
         self.settings = settings
         self.ranks = sorted(set(settings.rank_choices))
-        self.formats = settings.formats
-        # The formats that are written as source, and express only part of each operator.
-        self.frameworks = [name for name in self.formats if name != "onnx"]
+        self.formats = formats = [get_format(name) for name in settings.formats]
+        # The formats that express only some uses of each operator.
+        self.partial_formats = [each for each in formats if not each.has_opsets]
+        self.has_edge_values = all(each.has_edge_values for each in formats)
+        self.has_run_time_shapes = all(each.has_run_time_shapes for each in formats)
         self.dtypes = [
             dtype
             for dtype in ALL
-            if dtype in settings.dtype_choices
-            and all(dtype in FORMAT_DTYPES[f] for f in self.formats)
+            if dtype in settings.dtype_choices and all(dtype in each.dtypes for each in formats)
         ]
         self.dtypes_of = {
-            op: op.dtypes_in(self.formats, settings.opsets) for op in CATALOGUE.values()
+            op: dtypes_in(op, settings.formats, settings.opsets) for op in CATALOGUE.values()
         }
         self.max_size = settings.max_elem_per_tensor
         # What a graph's nodes may cost beyond one pass over their largest operand.
@@ -79,7 +81,7 @@ class Space:
     def _obstacle(self, op: Op) -> str | None:
         if op.since > max(self.settings.opsets):
             return f"it needs mgen.opset={op.since} or later"
-        dtypes, formats = self.dtypes_of[op], " and ".join(self.formats)
+        dtypes, formats = self.dtypes_of[op], " and ".join(self.settings.formats)
         if not dtypes:
             return f"it cannot be written in {formats}"
         if not any(dtype in dtypes for dtype in self.dtypes):
@@ -96,19 +98,19 @@ class Space:
                 "no operator is left to use; "
                 + ("; ".join(reasons[:6]) or "mgen.exclude removes all")
             )
-        self.menu = ChoiceTable(ops)
-        self._menus: dict[tuple[DType, int, int, bool], ChoiceTable] = {}
+        self.choices = ChoiceTable(ops)
+        self._tables: dict[tuple[DType, int, int, bool], ChoiceTable] = {}
         self.by_type = {op.onnx: [o for o in ops if o.onnx == op.onnx] for op in ops}
         self.opsets = [n for n in self.settings.opsets if any(op.since <= n for op in ops)]
 
     def drop(self, op: Op, reason: str) -> None:
         self.unusable[op.name] = reason
-        self._offer([other for other in self.menu.ops if other is not op])
+        self._offer([other for other in self.choices.ops if other is not op])
 
     def warnings(self) -> list[str]:
-        """About operators that the user named or patched and will not get."""
+        """List the operators that the user named or patched and will not get, with the reason."""
         named = [name.lower().removeprefix("core.") for name in self.settings.include or ()]
-        used = {op.kind.lower() for op in self.menu.ops}
+        used = {op.kind.lower() for op in self.choices.ops}
         return [
             f"{name} is left out: {reason}"
             for name, reason in self.unusable.items()
@@ -127,20 +129,20 @@ class Space:
     def new_draw(self, seed: int, opset: int | None = None) -> Draw:
         return Draw(seed, self.ranks, self.dtypes, self.max_size, opset or self.opsets[-1])
 
-    def menu_for(self, tensor: TensorType, opset: int) -> ChoiceTable:
+    def choices_for(self, tensor: TensorType, opset: int) -> ChoiceTable:
         """The operators that can take this tensor."""
         key = dtype, rank, _, is_empty = tensor.dtype, len(tensor.shape), opset, 0 in tensor.shape
-        if key not in self._menus:
-            self._menus[key] = ChoiceTable(
+        if key not in self._tables:
+            self._tables[key] = ChoiceTable(
                 op
-                for op in self.menu.ops
+                for op in self.choices.ops
                 if rank in op.ranks
                 and op.since <= opset
                 and dtype in self.dtypes_of[op]
                 and not op.is_source
                 and (op.empty or not is_empty)
             )
-        return self._menus[key]
+        return self._tables[key]
 
     def first_operand(self, op: Op, draw: Draw) -> TensorType:
         return TensorType(
@@ -155,8 +157,8 @@ class Space:
         op = call.op
         if not all(op.requires(call)):
             return OWN_RULES
-        if self.frameworks:
-            if not all(all(call.expressible(name)) for name in self.formats):
+        if self.partial_formats:
+            if not all(all(each.requires(call)) for each in self.formats):
                 return INEXPRESSIBLE
         elif not call.conforms():
             return OWN_RULES

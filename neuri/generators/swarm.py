@@ -24,7 +24,7 @@ class SwarmConfig(NamedTuple):
     # The shares of new operands, usual constants and static operands that become inputs.
     input_share: float = 0.4
     unusual_share: float = 0.12
-    param_share: float = 0.04
+    static_share: float = 0.04
     # The share of intermediate results that are outputs too.
     exposed_share: float = 0.08
     # Operators that are drawn half of the time, where they fit.
@@ -48,25 +48,25 @@ def _dims(draw: Draw, has_empty: bool) -> tuple[int, ...]:
     return _VECTOR_DIMS if draw.chance(0.5) else (1, *[draw.between(2, 4)] * 4)
 
 
-def draw_policy(space: Space, draw: Draw) -> SwarmConfig:
+def draw_swarm(space: Space, draw: Draw) -> SwarmConfig:
     """Draw one test's swarm configuration, and set the opset and sizes of `draw`."""
     settings = space.settings
     # The frameworks treat empty tensors and NaN in their own ways, and not in ONNX's.
-    has_edges = settings.method == "concolic" and not space.frameworks
+    has_edges = settings.method == "concolic" and space.has_edge_values
     has_empty = has_edges and draw.chance(0.03)
     draw.opset, draw.dims = _opset(space, draw), _dims(draw, has_empty)
     values = Values.PLAIN
     if settings.method == "concolic" and draw.chance(0.12):
         values = Values.NONFINITE if has_edges and draw.chance(0.5) else Values.LIMITS
-    unusual_share, param_share = draw.pick(((0.0, 0.0), (0.12, 0.02), (0.12, 0.02), (0.4, 0.2)))
+    unusual_share, static_share = draw.pick(((0.0, 0.0), (0.12, 0.02), (0.12, 0.02), (0.4, 0.2)))
     count = draw.between(2, 6) * draw.chance(0.3)
     return SwarmConfig(
         values,
         draw.pick((0.15, 0.4, 0.4, 0.7)),
         unusual_share,
-        param_share,
+        static_share,
         draw.pick((0.0, 0.08, 0.2)),
-        tuple([space.menu.pick(draw) for _ in range(count)]),
+        tuple([space.choices.pick(draw) for _ in range(count)]),
         has_motifs=bool(settings.model_motifs) or (settings.motifs and draw.chance(0.5)),
         has_empty=has_empty,
     )

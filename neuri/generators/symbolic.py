@@ -11,7 +11,7 @@ from neuri.abstract.tensor import TensorType
 from neuri.abstract.usage import Usage
 from neuri.generators.builder import Builder, Generated
 from neuri.generators.context import GenContext, Proposal
-from neuri.generators.shape_graph import ShapeGraph, Step
+from neuri.generators.shape_graph import ShapeGraph, ShapeNode
 from neuri.generators.space import NO_SUPPORT
 
 _TRIES_PER_NODE = 80
@@ -57,7 +57,7 @@ class _Growth:
 
     def _step(
         self, proposal: Proposal | None, anchor: str | None, pool: list[str]
-    ) -> tuple[Step, dict[str, TensorType]] | None:
+    ) -> tuple[ShapeNode, dict[str, TensorType]] | None:
         """Wire a call to the anchor, to tensors of the right rank in the pool, or to new leaves."""
         if proposal is None:
             return None
@@ -92,11 +92,11 @@ class _Growth:
                         self._private.add(name)
             operands.append(name)
         results = {f"t{next(self._numbers)}": tensor.rank for tensor in call.outputs}
-        return Step(call.op, call.attrs, tuple(operands), results), leaves
+        return ShapeNode(call.op, call.attrs, tuple(operands), results), leaves
 
     def _first(self) -> ShapeGraph | None:
         context = self._context
-        proposal = context.propose_first(context.space.menu.pick(context.draw))
+        proposal = context.propose_first(context.space.choices.pick(context.draw))
         wired = self._step(proposal, None, [])
         if proposal is None or wired is None or not proposal.positions:
             return None
@@ -112,7 +112,7 @@ class _Growth:
         used = {name for step in graph.steps for name in step.operands}
         unconsumed = [name for name in pool if name not in used]
         anchor = context.draw.pick(unconsumed if context.draw.chance(0.75) else pool)
-        table = context.space.menu_for(self.types[anchor], context.draw.opset)
+        table = context.space.choices_for(self.types[anchor], context.draw.opset)
         if not table.ops:
             return None
         proposal = context.propose(table.pick(context.draw), self.types[anchor], resize=True)
@@ -130,7 +130,7 @@ class _Growth:
         if not targets:
             return None
         target = context.draw.pick(targets)
-        wanted, op = self.types[target], context.space.menu.pick(context.draw)
+        wanted, op = self.types[target], context.space.choices.pick(context.draw)
         x = context.space.first_operand(op, context.draw)
         fits = wanted.dtype in context.space.dtypes_of[op] and wanted.rank in op.ranks
         if fits and context.draw.chance(0.7):
@@ -153,7 +153,7 @@ class _Growth:
 def _replacement(context: GenContext, call: Call) -> Call:
     """Draw another one-operand call with the same result type, or else return `call`."""
     for _ in range(10 if len(call.inputs) == 1 else 0):
-        op = context.space.menu_for(call.x, call.opset).pick(context.draw)
+        op = context.space.choices_for(call.x, call.opset).pick(context.draw)
         proposal = None if op.name in context.space.patches else context.propose(op, call.x)
         if proposal and len(proposal.call.inputs) == 1 and proposal.call.outputs == call.outputs:
             return proposal.call

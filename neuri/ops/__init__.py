@@ -70,7 +70,7 @@ def get_op(name: str) -> Op:
     return CATALOGUE[name]
 
 
-def kinds(case: Case) -> tuple[str, ...]:
+def op_types(case: Case) -> tuple[str, ...]:
     """Return each node's ONNX type, or its name where ONNX lacks it."""
     return tuple([get_op(node.op).kind for node in case.graph.nodes])
 

@@ -115,7 +115,7 @@ def _bodies_require(call: Call) -> Conditions:
 def _lowerable(framework: str) -> Callable[[Call], Conditions]:
     def requires(call: Call) -> Conditions:
         for inner in _inner_calls(call):
-            yield len(inner.outputs) == 1 and all(inner.expressible(framework))
+            yield len(inner.outputs) == 1 and all(inner.lowerable(framework))
         yield call.op.onnx == "If" or not _scanned(call)
 
     return requires

@@ -1,7 +1,7 @@
 """Comparing a compiler's outputs with intervals, or with another answer at a tolerance."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,41 +9,54 @@ from neuri.abstract.dtypes import BF16
 from neuri.abstract.graph import Graph
 from neuri.abstract.intervals import TOLERANCES, BoundedValue
 from neuri.abstract.nonfinite import same
+from neuri.abstract.outputs import OutputKind
 from neuri.abstract.tensor import Array, Arrays
-from neuri.oracles.verdict import PASSED, Outcome, Verdict
+from neuri.oracles.verdict import PASSED, Aspect, Outcome, Stage, Verdict
 
 # The intervals hold for a graph as written. A legal rewrite, such as folding a BatchNorm into a
 # Conv, rounds in other places, so a float must be this many times as far out to count as wrong.
 MARGIN = 4.0
 
 
-def _mismatch(name: str, aspect: str, text: str) -> Outcome:
-    return Outcome(Verdict.MISMATCH, "compare", f"output {name} {text}", name, aspect)
+class _Output(NamedTuple):
+    tensor: str
+    kind: OutputKind
+
+
+def _mismatch(output: _Output, aspect: Aspect, text: str) -> Outcome:
+    message = f"output {output.kind.label(output.tensor)} {text}"
+    return Outcome(Verdict.MISMATCH, Stage.COMPARE, message, output.tensor, aspect, output.kind)
 
 
 def plain(data: Array) -> Array:
-    """bfloat16 comes as a float32 field of that name."""
+    """Return the array as plain numbers. bfloat16 comes as a float32 field of that name."""
     return data[data.dtype.names[0]] if data.dtype.names else data
 
 
-def _wrong_type(name: str, got: Array | None, dtype: Any, shape: tuple[int, ...]) -> Outcome | None:
+def _wrong_type(
+    output: _Output, got: Array | None, dtype: Any, shape: tuple[int, ...]
+) -> Outcome | None:
     if got is None:
-        return _mismatch(name, "shape", "is missing")
+        return _mismatch(output, Aspect.SHAPE, "is missing")
     if got.dtype != dtype and (got.dtype.names or (None,))[0] != dtype:
         actual = got.dtype.names[0] if got.dtype.names else got.dtype
-        return _mismatch(name, "dtype", f"has dtype {actual}, expected {dtype}")
+        return _mismatch(output, Aspect.DTYPE, f"has dtype {actual}, expected {dtype}")
     if got.shape != shape:
-        return _mismatch(name, "shape", f"has shape {list(got.shape)}, expected {list(shape)}")
+        return _mismatch(
+            output, Aspect.SHAPE, f"has shape {list(got.shape)}, expected {list(shape)}"
+        )
     return None
 
 
 def _number(value: Any, dtype: Any) -> str:
-    """With the digits that tell the dtype's numbers apart."""
+    """Format a number with enough digits to tell the dtype's numbers apart."""
     digits = {"float16": 5, "float32": 9}.get(dtype.name)
     return f"{float(value):.{digits}g}" if digits else str(value)
 
 
-def _wrong_values(name: str, got: Array, off: Array, ref: Array, lo: Array, hi: Array) -> Outcome:
+def _wrong_values(
+    output: _Output, got: Array, off: Array, ref: Array, lo: Array, hi: Array
+) -> Outcome:
     """Describe the element that is furthest from the reference."""
     distance = np.abs(got.astype(np.float64) - ref.astype(np.float64))
     distance = np.asarray(np.nan_to_num(distance, nan=np.inf))
@@ -52,26 +65,28 @@ def _wrong_values(name: str, got: Array, off: Array, ref: Array, lo: Array, hi: 
         _number(np.asarray(part)[at], got.dtype) for part in (got, ref, lo, hi)
     )
     return _mismatch(
-        name,
-        "values",
+        output,
+        Aspect.VALUES,
         f"at index {[int(index) for index in at]} is {actual}, expected {expected}, "
         f"allowed interval [{low}, {high}]; {np.count_nonzero(off)} of {got.size} elements are off",
     )._replace(distance=float(distance[at]))
 
 
 def allowed(value: BoundedValue) -> tuple[Array, Array]:
-    """The bounds beyond which an element is wrong. They are NaN for a float that is not judged."""
+    """Return the bounds beyond which an element is wrong: NaN for a float that is not judged."""
     ref, lo, hi = value.ref, value.lo, value.hi
     if not value.dtype.is_float:
         return lo, hi
     return ref - MARGIN * (ref - lo), ref + MARGIN * (hi - ref)
 
 
-def within_intervals(outputs: Arrays, expected: Mapping[str, BoundedValue]) -> Outcome:
+def within_intervals(
+    outputs: Arrays, expected: Mapping[str, BoundedValue], kind: OutputKind = OutputKind.RESULT
+) -> Outcome:
     for name, value in expected.items():
         ref, lo, hi = value.ref, value.lo, value.hi
         dtype = value.dtype if value.dtype is BF16 else value.dtype.numpy
-        if wrong := _wrong_type(name, outputs.get(name), dtype, ref.shape):
+        if wrong := _wrong_type(_Output(name, kind), outputs.get(name), dtype, ref.shape):
             return wrong._replace(expected=value)
         got = plain(outputs[name])
         if (got == lo if lo is hi else (lo <= got) & (got <= hi)).all():
@@ -83,21 +98,27 @@ def within_intervals(outputs: Arrays, expected: Mapping[str, BoundedValue]) -> O
                 off |= value.special & ~same(got, ref)
                 lo, hi = (np.where(value.special, ref, end) for end in (lo, hi))
             if off.any():
-                return _wrong_values(name, got, off, ref, lo, hi)._replace(expected=value)
+                return _wrong_values(_Output(name, kind), got, off, ref, lo, hi)._replace(
+                    expected=value
+                )
     return PASSED
 
 
-def judge(result: Arrays | Outcome, graph: Graph, values: Mapping[str, BoundedValue]) -> Outcome:
-    """Turn what a run returned into a verdict."""
-    if isinstance(result, Outcome):
-        return result
-    return within_intervals(result, {name: values[name] for name in graph.outputs})
+def judge_outputs(
+    outputs: Arrays | Outcome, graph: Graph, values: Mapping[str, BoundedValue]
+) -> Outcome:
+    """Judge a run's outputs by their intervals. A run that failed keeps its outcome."""
+    if isinstance(outputs, Outcome):
+        return outputs
+    return within_intervals(outputs, {name: values[name] for name in graph.outputs})
 
 
-def within_tolerance(outputs: Arrays, expected: Arrays) -> Outcome:
+def within_tolerance(
+    outputs: Arrays, expected: Arrays, kind: OutputKind = OutputKind.RESULT
+) -> Outcome:
     outputs = {name: plain(data) for name, data in outputs.items()}
     for name, ref in expected.items():
-        if wrong := _wrong_type(name, outputs.get(name), ref.dtype, ref.shape):
+        if wrong := _wrong_type(_Output(name, kind), outputs.get(name), ref.dtype, ref.shape):
             return wrong
         got = outputs[name]
         lo = hi = ref
@@ -111,5 +132,5 @@ def within_tolerance(outputs: Arrays, expected: Arrays) -> Outcome:
                 lo, hi = ref - slack, ref + slack
                 off = ~((lo <= got) & (got <= hi)) & ~(np.isnan(got) & np.isnan(ref))
             if off.any():
-                return _wrong_values(name, got, off, ref, lo, hi)
+                return _wrong_values(_Output(name, kind), got, off, ref, lo, hi)
     return PASSED

@@ -5,7 +5,7 @@ size on every operand, forwards and backwards. At a kink or a tie the backward n
 marks every gradient that depends on the choice made there as not to be judged.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,13 +15,12 @@ from neuri.abstract.binding import bind
 from neuri.abstract.dtypes import BF16, F64, DType
 from neuri.abstract.graph import Case, Node
 from neuri.abstract.intervals import BoundedValue
-from neuri.abstract.outputs import BFLOAT16, GRADIENT
+from neuri.abstract.outputs import BFLOAT16, OutputKind
 from neuri.abstract.tensor import Arrays
 from neuri.ops import get_op
+from neuri.oracles.base import Eager, Values
 from neuri.oracles.compare import within_intervals
-from neuri.oracles.verdict import PASSED, Outcome, Verdict
-
-Eager = Callable[[Case], Arrays | Outcome]
+from neuri.oracles.verdict import PASSED, Aspect, Outcome, Verdict
 
 _NOISY_RUNS = 8
 # A backward formula takes several roundings and a library function or two.
@@ -42,7 +41,7 @@ class _Use(NamedTuple):
 
 
 def widened(case: Case) -> Case:
-    """The case with every float in float64."""
+    """Return the case with every float in float64."""
 
     def wide(dtype: Any) -> Any:
         return F64 if isinstance(dtype, DType) and dtype.is_float else dtype
@@ -59,8 +58,8 @@ def widened(case: Case) -> Case:
     return Case(changed, arrays(case.inputs))
 
 
-def _instrumented(case: Case, values: Mapping[str, BoundedValue]) -> tuple[Case, list[_Use]]:
-    """Each use gets two inputs: `blur` is added to it, and `tug` to its gradient."""
+def _instrumented(case: Case, values: Values) -> tuple[Case, list[_Use]]:
+    """Give each use two inputs of noise: one is added to it, and one to its gradient."""
     graph, inputs = widened(case)
     uses: list[_Use] = []
     nodes, types = [], dict(graph.types)
@@ -78,13 +77,19 @@ def _instrumented(case: Case, values: Mapping[str, BoundedValue]) -> tuple[Case,
             use = operands[place] = f"use{len(uses)}"
             mask = masks[index] if index < len(masks) else False
             uses.append(_Use(use, name, values[name], mask, grad_scale, node.outputs))
-            for part in ("", "_blur", "_tug", "_pull"):
+            for part in ("", "_forward_noise", "_backward_noise", "_noise_term"):
                 types[use + part] = types[name]
-            nodes.append(Node("core.Add", (name, f"{use}_blur"), (use,), {}))
-            nodes.append(Node("core.Mul", (use, f"{use}_tug"), (f"{use}_pull",), {}))
+            nodes.append(Node("core.Add", (name, f"{use}_forward_noise"), (use,), {}))
+            nodes.append(
+                Node("core.Mul", (use, f"{use}_backward_noise"), (f"{use}_noise_term",), {})
+            )
         nodes.append(node._replace(inputs=tuple(operands)))
-    still = {u.name + p: np.zeros(u.value.ref.shape) for u in uses for p in ("_blur", "_tug")}
-    outputs = (*graph.outputs, *[f"{use.name}_pull" for use in uses])
+    still = {
+        u.name + p: np.zeros(u.value.ref.shape)
+        for u in uses
+        for p in ("_forward_noise", "_backward_noise")
+    }
+    outputs = (*graph.outputs, *[f"{use.name}_noise_term" for use in uses])
     graph = replace(
         graph, inputs=(*graph.inputs, *still), nodes=tuple(nodes), outputs=outputs, types=types
     )
@@ -92,8 +97,8 @@ def _instrumented(case: Case, values: Mapping[str, BoundedValue]) -> tuple[Case,
 
 
 def _noise(uses: list[_Use], exact: Arrays) -> dict[str, Any] | None:
-    """The size of each use's backward rounding, or None if a gradient may overflow."""
-    peaks = {use.name: np.abs(exact[f"{GRADIENT}{use.name}_blur"]).max() for use in uses}
+    """Return the size of each use's backward rounding, or None if a gradient may overflow."""
+    peaks = {use.name: np.abs(exact[f"{use.name}_forward_noise"]).max() for use in uses}
     # An infinite slope times a zero one is NaN or zero, as the zero is multiplied or selected.
     if not np.isfinite(list(peaks.values())).all():
         return None
@@ -109,67 +114,64 @@ def _noise(uses: list[_Use], exact: Arrays) -> dict[str, Any] | None:
 
 
 def _reach(value: BoundedValue) -> Any:
-    """A derivative such as 1 / (1 - x * x) rounds x again. A whole number may be an index."""
+    """Return how far to move an operand. A whole number may be an index, and is not rounded."""
+    # A derivative such as 1 / (1 - x * x) rounds x again.
     ref = value.ref
     return value.radius() + np.abs(ref) * value.dtype.eps * (ref != np.rint(ref))
 
 
-def _spread(case: Case, values: Mapping[str, BoundedValue], eager: Eager) -> Arrays | None:
-    probe, uses = _instrumented(case, values)
-    exact = eager(probe)
-    if isinstance(exact, Outcome) or (sizes := _noise(uses, exact)) is None:
+def _spread(case: Case, values: Values, eager: Eager) -> Arrays | None:
+    instrumented, uses = _instrumented(case, values)
+    exact = eager(instrumented)
+    if isinstance(exact, Outcome) or (sizes := _noise(uses, exact.gradients)) is None:
         return None
-    spread = {name: np.zeros(data.shape) for name, data in exact.items() if GRADIENT in name}
+    spread = {name: np.zeros(data.shape) for name, data in exact.gradients.items()}
     for number in range(_NOISY_RUNS):
         # Each pair of runs moves the operands to opposite ends of their intervals.
         ends, rng, noise = np.random.default_rng(number // 2), np.random.default_rng([number]), {}
         for use in uses:
             shape = use.value.ref.shape
             direction = ends.choice((-1.0, 1.0), shape) * (-1) ** number
-            noise[f"{use.name}_blur"] = np.asarray(direction * _reach(use.value))
-            tug = rng.standard_normal(shape) * sizes[use.name]
-            noise[f"{use.name}_tug"] = np.where(use.nondifferentiable, np.nan, tug)
-        noisy = eager(Case(probe.graph, probe.inputs | noise))
+            noise[f"{use.name}_forward_noise"] = np.asarray(direction * _reach(use.value))
+            backward = rng.standard_normal(shape) * sizes[use.name]
+            noise[f"{use.name}_backward_noise"] = np.where(use.nondifferentiable, np.nan, backward)
+        noisy = eager(Case(instrumented.graph, instrumented.inputs | noise))
         if isinstance(noisy, Outcome):
             return None
-        spread = {n: np.maximum(far, np.abs(noisy[n] - exact[n])) for n, far in spread.items()}
+        for name, far in spread.items():
+            spread[name] = np.maximum(far, np.abs(noisy.gradients[name] - exact.gradients[name]))
     return spread
 
 
-def _settled(value: BoundedValue) -> bool:
+def _is_determined(value: BoundedValue) -> bool:
     return bool(np.all(value.determined() if value.dtype.is_float else value.lo == value.hi))
 
 
 def reference_gradients(case: Case, eager: Eager) -> Arrays | Outcome:
-    """Each in its tensor's dtype, to be stored."""
+    """Compute the gradients in float64, and round each to its tensor's dtype."""
     result, types = eager(widened(case)), case.graph.types
     if isinstance(result, Outcome):
         return result
-    names = {GRADIENT + name: name for name in types if GRADIENT + name in result}
+    found = result.gradients
     with np.errstate(all="ignore"):
-        return {key: types[name].dtype.cast(result[key]) for key, name in names.items()}
+        return {name: types[name].dtype.cast(found[name]) for name in types if name in found}
 
 
-def gradients_differ(
-    stored: Arrays, case: Case, values: Mapping[str, BoundedValue], eager: Eager
-) -> bool:
+def gradients_differ(stored: Arrays, case: Case, values: Values, eager: Eager) -> bool:
     """Whether an oracle file's gradients are other than the reference's."""
-    types = {GRADIENT + name: tensor for name, tensor in case.graph.types.items()}
     as_run = {
-        name: data.view(BFLOAT16) if types[name].dtype is BF16 else data
+        name: data.view(BFLOAT16) if case.graph.types[name].dtype is BF16 else data
         for name, data in stored.items()
     }
     return judge_gradients(as_run, case, values, eager).verdict is Verdict.MISMATCH
 
 
-def judge_gradients(
-    result: Arrays, case: Case, values: Mapping[str, BoundedValue], eager: Eager
-) -> Outcome:
-    """Judge the entries of `result` that are gradients. `eager` runs a case with autograd."""
+def judge_gradients(gradients: Arrays, case: Case, values: Values, eager: Eager) -> Outcome:
+    """Judge a run's gradients. `eager` runs a case with autograd."""
     types = case.graph.types
-    leaves = {GRADIENT + name: types[name].dtype for name in types if GRADIENT + name in result}
+    leaves = {name: types[name].dtype for name in types if name in gradients}
     # Where rounding decides an index or a condition, the gradient may take another path.
-    if not leaves or not all(_settled(values[name]) for name in types if name in values):
+    if not leaves or not all(_is_determined(values[name]) for name in types if name in values):
         return PASSED
     reference = eager(widened(case))
     if isinstance(reference, Outcome):
@@ -178,13 +180,13 @@ def judge_gradients(
     def within(spread: Mapping[str, Any]) -> Outcome:
         expected = {}
         for name, dtype in leaves.items():
-            ref = reference[name]
+            ref = reference.gradients[name]
             radius = spread.get(name, 0) + np.abs(ref) * _PLAINLY_RIGHT_ULPS * dtype.eps
             expected[name] = BoundedValue(dtype, ref, ref - radius, ref + radius)
-        return within_intervals(result, expected)
+        return within_intervals(gradients, expected, OutputKind.GRADIENT)
 
     with np.errstate(all="ignore"):
-        if (outcome := within({})).verdict is Verdict.PASS or outcome.aspect != "values":
+        if (outcome := within({})).verdict is Verdict.PASS or outcome.aspect is not Aspect.VALUES:
             return outcome
         spread = _spread(case, values, eager)
         return PASSED if spread is None else within(spread)

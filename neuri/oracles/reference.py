@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from neuri.abstract.binding import bind, param_names
+from neuri.abstract.binding import bind, static_names
 from neuri.abstract.graph import Case, Graph, InvalidGraph, Node
 from neuri.abstract.intervals import BoundedValue, Undefined
 from neuri.abstract.op import MISUSE
@@ -15,7 +15,7 @@ from neuri.util import limits
 
 
 class Evaluation:
-    """Node by node. The types of results, and the values that decide shapes, follow as it goes."""
+    """Evaluates a graph node by node, inferring types and the values that decide shapes."""
 
     def __init__(
         self, graph: Graph, inputs: Arrays, lenient: bool = False, max_size: float = math.inf
@@ -30,7 +30,7 @@ class Evaluation:
         self._graph = replace(graph, types=self.types, pinned=self.pinned)
 
     def value(self, name: str) -> BoundedValue:
-        """The graph may gain constants on the way."""
+        """Return a tensor's value, also for a constant that the graph has gained meanwhile."""
         if name not in self.values:
             self.values[name] = BoundedValue.given(
                 self.types[name].dtype, self._graph.constants[name]
@@ -38,9 +38,9 @@ class Evaluation:
         return self.values[name]
 
     def add(self, node: Node) -> None:
-        """Call it with NumPy's warnings off. If it raises, the node has no results."""
+        """Evaluate a node, with NumPy's warnings off. If it raises, the node has no results."""
         op, graph = get_op(node.op), self._graph
-        params = param_names(op, node, graph.opset).values() if op.params else ()
+        params = static_names(op, node, graph.opset).values() if op.params else ()
         known = {name: self._exactly(name) for name in params}
         call, names = bind(op, node, graph, known)
         call.validate()
@@ -101,6 +101,6 @@ def evaluate(case: Case) -> dict[str, BoundedValue]:
 def at_sizes_of(
     graph: Graph, inputs: Arrays, max_size: float = math.inf
 ) -> tuple[Case, dict[str, BoundedValue]]:
-    """The graph on inputs of other sizes, and its values. It raises as `evaluate` does."""
+    """Return the graph on inputs of other sizes, and its values. It raises as `evaluate` does."""
     found = _evaluated(graph, inputs, max_size)
     return Case(replace(graph, types=found.types, pinned=found.pinned), inputs), found.values

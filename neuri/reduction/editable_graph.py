@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from neuri.abstract.binding import bind, param_names, unbind
+from neuri.abstract.binding import bind, static_names, unbind
 from neuri.abstract.dtypes import DType
 from neuri.abstract.graph import Case, Graph, Idiom, InvalidGraph
 from neuri.abstract.op import Call, StaticOperand
 from neuri.abstract.tensor import Array, TensorType
-from neuri.generators.shape_graph import Step
+from neuri.generators.shape_graph import ShapeNode
 from neuri.ops import get_op
 
 
@@ -31,7 +31,7 @@ class Leaf(NamedTuple):
 @dataclass(frozen=True)
 class EditableGraph:
     leaves: Mapping[str, Leaf]
-    steps: tuple[Step, ...]
+    steps: tuple[ShapeNode, ...]
     outputs: tuple[str, ...]
     # The StaticOperands that are inputs, each as its step's first result and its own name.
     run_time: frozenset[tuple[str, str]]
@@ -40,6 +40,7 @@ class EditableGraph:
     # The results that hold StaticOperands, by the same keys.
     wired: Mapping[tuple[str, str], str]
     dynamic: Mapping[str, tuple[str | None, ...]]
+    oracle: str
 
     @classmethod
     def of(cls, case: Case) -> "EditableGraph":
@@ -49,8 +50,8 @@ class EditableGraph:
             op = get_op(node.op)
             call, operands = bind(op, node, graph, graph.pinned | given)
             ranks = {name: graph.types[name].rank for name in node.outputs}
-            steps.append(Step(op, call.attrs, tuple(operands), ranks))
-            for param, name in param_names(op, node, graph.opset).items():
+            steps.append(ShapeNode(op, call.attrs, tuple(operands), ranks))
+            for param, name in static_names(op, node, graph.opset).items():
                 if name in case.inputs:
                     run_time.add((node.outputs[0], param))
                 elif name not in given:
@@ -59,7 +60,7 @@ class EditableGraph:
             name: Leaf(graph.types[name].dtype, data, name in case.inputs)
             for name, data in given.items()
         }
-        draft = cls(
+        editable = cls(
             leaves,
             tuple(steps),
             graph.outputs,
@@ -68,8 +69,9 @@ class EditableGraph:
             graph.opset,
             wired,
             graph.dynamic,
+            graph.oracle,
         )
-        return draft.pruned()
+        return editable.pruned()
 
     def pruned(self) -> "EditableGraph":
         """Return the graph without the steps and leaves that no output needs."""
@@ -89,7 +91,7 @@ class EditableGraph:
     def with_leaves(self, leaves: Mapping[str, Leaf]) -> "EditableGraph":
         return replace(self, leaves={**self.leaves, **leaves})
 
-    def calls(self) -> Iterator[tuple[Step, Call]]:
+    def calls(self) -> Iterator[tuple[ShapeNode, Call]]:
         """Yield each step with its Call. Raises InvalidGraph at the first that breaks a rule."""
         types = {name: leaf.type for name, leaf in self.leaves.items()}
         for step in self.steps:
@@ -146,17 +148,17 @@ class _Assembly:
         return {name: stated for name, stated in found.items() if any(stated)}
 
     def case(self) -> Case:
-        draft, nodes = self._graph, []
-        for step, call in draft.calls():
+        editable, nodes = self._graph, []
+        for step, call in editable.calls():
 
             def define(
                 param: StaticOperand, value: Any, first: str = next(iter(step.results))
             ) -> str:
                 data = np.array(value, param.dtype.numpy)
-                if (source := draft.wired.get((first, param.name))) in self._names:
+                if (source := editable.wired.get((first, param.name))) in self._names:
                     self._pinned[self._names[source]] = data
                     return self._names[source]
-                is_input = (first, param.name) in draft.run_time
+                is_input = (first, param.name) in editable.run_time
                 name = self._add(
                     "x" if is_input else "c", TensorType(param.dtype, data.shape), data
                 )
@@ -168,18 +170,19 @@ class _Assembly:
             results = tuple(self._add("v", tensor) for tensor in call.outputs)
             self._names.update(zip(step.results, results, strict=True))
             nodes.append(unbind(call, operands, results, define))
-        if not draft.outputs or not draft.leaves.keys().isdisjoint(draft.outputs):
+        if not editable.outputs or not editable.leaves.keys().isdisjoint(editable.outputs):
             raise InvalidGraph("an output is not computed")
         names, inputs = self._names, self._stores["x"]
         graph = Graph(
             inputs=tuple(inputs),
             constants=self._stores["c"],
             nodes=tuple(nodes),
-            outputs=tuple(dict.fromkeys(names[name] for name in draft.outputs)),
+            outputs=tuple(dict.fromkeys(names[name] for name in editable.outputs)),
             types=self._types,
-            opset=draft.opset,
+            opset=editable.opset,
             pinned=self._pinned,
-            idioms={names[name]: idiom for name, idiom in draft.idioms.items() if name in names},
+            idioms={names[name]: idiom for name, idiom in editable.idioms.items() if name in names},
             dynamic=self._dynamic(),
+            oracle=editable.oracle,
         )
         return Case(graph, inputs)

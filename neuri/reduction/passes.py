@@ -12,6 +12,7 @@ from neuri.abstract.intervals import BoundedValue
 from neuri.abstract.op import Attrs, Call, Op
 from neuri.abstract.roles import Role
 from neuri.abstract.tensor import TensorType
+from neuri.formats.base import Format
 from neuri.ops.replacements import binary, idempotent, reshape, self_inverse, to_channels_first
 from neuri.reduction.editable_graph import EditableGraph, Leaf
 
@@ -55,19 +56,18 @@ def folds(graph: EditableGraph, values: Mapping[str, BoundedValue]) -> Iterator[
 
 
 def to_transposes(
-    draft: EditableGraph, values: Mapping[str, BoundedValue]
+    graph: EditableGraph, values: Mapping[str, BoundedValue], form: Format
 ) -> Iterator[EditableGraph]:
-    """In TensorFlow an operator on images ends in a Transpose, which may be all that matters."""
-    for index, (step, call) in enumerate(draft.calls()):
+    """Replace a node by the transpose that its format ends it with, which may be the fault."""
+    for index, (step, call) in enumerate(graph.calls()):
         result, *others = step.results
-        text = call.emit(step.op.lowerings["tensorflow"].text, step.operands)
-        if text.startswith("tf.transpose(") and step.op.onnx != "Transpose" and not others:
+        if form.ends_in_transpose(call) and not others:
             rank, source = step.results[result], f"{result} channels last"
             leaf = Leaf(
                 values[result].dtype, np.moveaxis(values[result].stored(), 1, -1).copy(), True
             )
             op, attrs, _ = to_channels_first(rank)
-            yield draft.with_leaves({source: leaf}).with_step(
+            yield graph.with_leaves({source: leaf}).with_step(
                 index, op=op, attrs=attrs, operands=(source,)
             )
 

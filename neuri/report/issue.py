@@ -1,8 +1,12 @@
 """`issue.md`: a finding as a report to paste into a compiler's tracker."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
+
+from neuri.backends.specs import eager_of
+from neuri.oracles.verdict import Verdict
+from neuri.report.finding import Finding
+from neuri.triage.culprit import Culprit, CulpritKind
+from neuri.triage.diagnosis import Diagnosis
 
 # Trackers cut a report off at about 65,000 characters.
 _LONGEST_SCRIPT, _LONGEST_OUTPUT = 45_000, 6_000
@@ -28,7 +32,7 @@ def _code(text: object) -> str:
 
 
 def _plain(text: str) -> str:
-    """So that it is not taken for markup, a mention or a link."""
+    """Quote text where needed, so that it is not taken for markup, a mention or a link."""
     line = " ".join(_printable(text).split())
     return line if re.fullmatch(r"[A-Za-z\d ,+:-]*", line) else _code(line)
 
@@ -38,55 +42,59 @@ def _abridged(text: str) -> str:
     return text if len(text) <= _LONGEST_OUTPUT else f"{text[:half]}\n...\n{text[-half:]}"
 
 
-def _cause(finding: Mapping[str, Any]) -> list[str]:
-    culprit, levels, lines = finding["culprit"], finding["levels"], []
-    if finding["passes"]:
-        lines.append(f"- Culprit: {_code(culprit)}. With that switched off, the result is right.")
-    elif culprit.startswith("no optimisation"):
-        stage = culprit.partition(": ")[2]
-        where = f", in the {stage}" * bool(stage)
-        lines.append(f"- Culprit: the fault is there with no optimisation at all{where}.")
-    elif culprit:
-        lines.append(f"- Culprit: {_plain(culprit)}.")
-    for heading, passing in (("pass", True), ("fail", False)):
-        names = [_code(name) for name, verdict in levels.items() if (verdict == "pass") is passing]
-        if levels:
-            lines.append(
-                f"- Levels that {heading}: {', '.join(names)}." if names else "- No level passes."
-            )
-    config = finding["backend_config"]
-    if config["format"] != "onnx" and not finding["backend"].endswith("_eager"):
+def _culprit_lines(culprit: Culprit) -> list[str]:
+    if culprit.kind is CulpritKind.PASSES:
+        lines = [f"- Culprit: {_code(culprit)}. With that switched off, the result is right."]
+    elif culprit.kind is CulpritKind.UNOPTIMISED:
+        where = f", in the {culprit.name}" if culprit.name else ""
+        lines = [f"- Culprit: the fault is there with no optimisation at all{where}."]
+    else:
+        lines = [f"- Culprit: {_plain(str(culprit))}."]
+    passing = [_code(name) for name, verdict in culprit.levels.items() if verdict is Verdict.PASS]
+    failing = [_code(name) for name in culprit.levels if _code(name) not in passing]
+    if failing:
+        lines += [
+            f"- Levels that pass: {', '.join(passing)}." if passing else "- No level passes.",
+            f"- Levels that fail: {', '.join(failing)}.",
+        ]
+    return lines
+
+
+def _cause(finding: Finding, diagnosis: Diagnosis) -> list[str]:
+    lines = _culprit_lines(diagnosis.culprit) if diagnosis.culprit else []
+    if eager_of(backend := diagnosis.backend) is not backend:
         lines.append("- With no compiler, in eager mode, the result is right.")
-    failures, runs = finding["reproduced"]["failures"], finding["reproduced"]["runs"]
-    if runs:
-        flaky = " It is flaky." * finding["flaky"]
-        lines.append(f"- It failed in {failures} of {runs} fresh processes.{flaky}")
-    if runs and not (failures or culprit) and finding["seed"] is not None:
-        lines.append("- Its process had run other models, and one of those may be the cause.")
-    if not finding["finished"]:
+    if diagnosis.runs:
+        flaky = " It is flaky." if diagnosis.is_flaky else ""
+        lines.append(
+            f"- It failed in {diagnosis.failures} of {diagnosis.runs} fresh processes.{flaky}"
+        )
+        if not (diagnosis.failures or diagnosis.culprit) and finding.seed is not None:
+            lines.append("- Its process had run other models, and one of those may be the cause.")
+    if not diagnosis.finished:
         lines.append("- The run ended before this was fully examined.")
     return lines
 
 
-def issue_text(finding: Mapping[str, Any], script: str, output: str) -> str:
-    """`output` is what the script printed."""
-    if finding["script"] == "reproduces":
-        results = ["The script prints:", _block(_abridged(output))]
+def issue_text(finding: Finding, diagnosis: Diagnosis) -> str:
+    script, run = diagnosis.script, diagnosis.script_run
+    if run and diagnosis.script_fails:
+        results = ["The script prints:", _block(_abridged(run.output))]
     else:
-        state = "was not run" if finding["script"] == "not run" else "did not fail when it was run"
-        results = [f"The script {state}. The failure was:", _block(finding["message"])]
+        state = "did not fail when it was run" if run else "was not run"
+        results = [f"The script {state}. The failure was:", _block(finding.message)]
     is_short = len(script) <= _LONGEST_SCRIPT
-    versions = [f"- {_plain(name)} {_code(number)}" for name, number in finding["versions"].items()]
-    target = finding["backend_config"]["target"]
+    versions = [f"- {_plain(name)} {_code(number)}" for name, number in finding.versions.items()]
+    device = _plain(diagnosis.spec.target.upper())
     sections = [
-        f"# {_plain(finding['title'])}",
-        _block(finding["summary"]),
-        "\n".join(_cause(finding)),
+        f"# {_plain(finding.title)}",
+        _block(finding.summary),
+        "\n".join(_cause(finding, diagnosis)),
         "## To reproduce",
         _block(script, "python") if is_short else "Run the attached `repro.py`.",
         "## Expected and actual results",
         *results,
         "## Versions and platform",
-        "\n".join([*versions, f"- {_code(finding['platform'])}, on the {_plain(target.upper())}"]),
+        "\n".join([*versions, f"- {_code(finding.platform)}, on the {device}"]),
     ]
     return "\n\n".join(filter(None, sections)) + "\n"

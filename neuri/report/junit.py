@@ -5,15 +5,15 @@ from collections import Counter
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
-from neuri.report.recheck import FIXED, LIVE, UNCHECKED, Rechecked
+from neuri.report.recheck import Rechecked, Status
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def _tag(result: Rechecked) -> str | None:
-    if result.status == LIVE and not result.known:
+    if result.status is Status.LIVE and not result.known:
         return "failure"
-    return {FIXED: None, UNCHECKED: "error"}.get(result.status, "skipped")
+    return {Status.FIXED: None, Status.UNCHECKED: "error"}.get(result.status, "skipped")
 
 
 def to_junit(results: Sequence[Rechecked]) -> bytes:
@@ -26,7 +26,7 @@ def to_junit(results: Sequence[Rechecked]) -> bytes:
         name, backend = (_NOT_XML.sub("", text) for text in (result.id, result.backend))
         case = ElementTree.SubElement(suite, "testcase", classname=backend, name=name)
         if tag := _tag(result):
-            message = f"{'known, ' * result.known}{result.status}: {result.detail}"
+            message = f"{'known, ' if result.known else ''}{result.status}: {result.detail}"
             ElementTree.SubElement(case, tag, message=_NOT_XML.sub("", message))
     ElementTree.indent(root)
     return bytes(ElementTree.tostring(root, "utf-8", xml_declaration=True)) + b"\n"

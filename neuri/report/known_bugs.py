@@ -1,15 +1,17 @@
 """Known bugs: YAML files in `patches/` with a back end, versions, a signature and a link."""
 
 import re
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 import yaml
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from neuri.errors import UsageError, unknown
+from neuri.report.finding import Finding
 from neuri.util.atomic_write import shipped, write_atomic
 from neuri.util.safe_read import read_yaml
 
@@ -17,11 +19,11 @@ _SUFFIXES = (".yaml", ".yml")
 
 
 def _specifier(versions: str) -> SpecifierSet:
-    """A bare version stands for itself."""
+    """Parse a range of versions. A bare version stands for itself."""
     return SpecifierSet(f"=={versions}" if versions[:1].isdigit() else versions)
 
 
-class KnownBug(NamedTuple):
+class KnownBug(msgspec.Struct):
     backend: str
     signature: str
     # As pip takes them, such as ">=1.20,<1.33". Empty for every version.
@@ -29,7 +31,11 @@ class KnownBug(NamedTuple):
     link: str = ""
     note: str = ""
 
-    def check(self) -> None:
+    def __post_init__(self) -> None:
+        for key, value in msgspec.structs.asdict(self).items():
+            setattr(self, key, value.strip())
+        if not (self.backend and self.signature):
+            raise UsageError(f"it has no {'signature' if self.backend else 'backend'}")
         if self.link and not re.fullmatch(r"https?://\S+", self.link):
             raise UsageError(f"the link must start with http:// or https://, not {self.link!r}")
         try:
@@ -47,14 +53,16 @@ class KnownBug(NamedTuple):
         return any(_specifier(self.versions).contains(v, True) for v in (version, release))
 
     def save(self, path: Path) -> None:
-        entry = {key: value for key, value in self._asdict().items() if value or key != "note"}
+        entry = {
+            key: value for key, value in msgspec.to_builtins(self).items() if value or key != "note"
+        }
         path.parent.mkdir(parents=True, exist_ok=True)
         text = yaml.safe_dump(entry, sort_keys=False, allow_unicode=True, width=1000)
         write_atomic(path, text.encode())
 
 
 def onwards_from(version: str) -> str:
-    """The range that a bug is taken to live in until someone knows better."""
+    """Return the range of versions from this one on, which is a new known bug's default."""
     try:
         return f">={Version(version).base_version}"
     except InvalidVersion:
@@ -62,33 +70,24 @@ def onwards_from(version: str) -> str:
 
 
 def _entry(entry: Any) -> KnownBug:
-    if not isinstance(entry, dict):
-        raise UsageError("a known bug has the keys backend, versions, signature and link")
-    for key, value in entry.items():
-        if key not in KnownBug._fields:
-            raise unknown("key", key, KnownBug._fields)
-        if not isinstance(value, str):
-            raise UsageError(f"its {key} must be text; put it in quotes")
-    for key in ("backend", "signature"):
-        if not entry.get(key):
-            raise UsageError(f"it has no {key}")
-    bug = KnownBug(**{key: value.strip() for key, value in entry.items()})
-    bug.check()
-    return bug
+    for key in entry if isinstance(entry, dict) else ():
+        if key not in KnownBug.__struct_fields__:
+            raise unknown("key", key, KnownBug.__struct_fields__)
+    return msgspec.convert(entry, KnownBug)
 
 
 def read_known(path: Path) -> list[KnownBug]:
-    """A file holds one, or a list."""
+    """Read a file that holds one known bug, or a list."""
     # Every scalar stays text, or the version 1.20 would become 1.2.
     document = read_yaml(path, as_text=True)
     try:
         return [*map(_entry, document if isinstance(document, list) else filter(None, [document]))]
-    except UsageError as error:
+    except (UsageError, msgspec.ValidationError) as error:
         raise UsageError(f"{path} is not a valid file of known bugs: {error}") from error
 
 
 def _identity(backend: str, signature: str) -> tuple[str, ...]:
-    """A signature that was pasted from the page may be wrapped, or have other spaces."""
+    """Return what a bug is looked up by. A pasted signature may have other line breaks."""
     return backend.lower(), *signature.split()
 
 
@@ -100,17 +99,16 @@ class KnownBugs:
 
     @classmethod
     def load(cls, folder: Path) -> "KnownBugs":
-        """Those in the user's folder, and those that come with this package."""
+        """Read the known bugs in the user's folder, and those that come with this package."""
         folders = dict.fromkeys(path.resolve() for path in (folder, shipped("patches")))
         paths = [path for folder in folders for path in sorted(folder.glob("[!.]*"))]
         files = [path for path in paths if path.suffix.lower() in _SUFFIXES and path.is_file()]
         return cls(bug for path in files for bug in read_known(path))
 
-    def label(self, finding: MutableMapping[str, Any], version: str | None = None) -> bool:
-        """Set its `known` and `link`, and return whether that changed them."""
-        version = version or str(finding["versions"].get(finding["backend"], ""))
-        listed = self._bugs.get(_identity(finding["backend"], finding["signature"]), ())
-        bugs = [bug for bug in listed if bug.holds_for(version)]
-        before = finding["known"], finding["link"]
-        finding["known"], finding["link"] = bool(bugs), bugs[0].link if bugs else ""
-        return before != (finding["known"], finding["link"])
+    def label(self, finding: Finding, version: str | None = None) -> bool:
+        """Set the finding's `known` and `link`, and return whether that changed them."""
+        listed = self._bugs.get(_identity(finding.backend, finding.signature), ())
+        bugs = [bug for bug in listed if bug.holds_for(version or finding.version)]
+        before = finding.known, finding.link
+        finding.known, finding.link = bool(bugs), bugs[0].link if bugs else ""
+        return before != (finding.known, finding.link)

@@ -18,7 +18,7 @@ def is_report(root: Path) -> bool:
 
 
 def refresh(root: Path, known: KnownBugs) -> tuple[dict[str, Finding], list[str]]:
-    """Return the findings, and what is wrong with those that are left out."""
+    """Rewrite the page. Return the findings, and what is wrong with any that are left out."""
     if not is_report(root):
         raise UsageError(f"{root} is not a report folder; name one with fuzz.root")
     try:
@@ -41,6 +41,6 @@ def _refreshed(
             problems.append(str(error))
             continue
         if known.label(finding) and may_relabel:
-            write_json(folder / FINDING, finding)
+            write_json(folder / FINDING, finding.to_json())
     Page(root).write(summary, findings)
     return findings, problems

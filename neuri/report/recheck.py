@@ -1,8 +1,10 @@
 """Replaying findings on today's compiler, and `recheck.json`, which says how that went."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from enum import StrEnum
 from pathlib import Path
-from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from neuri.abstract.graph import InvalidGraph
 from neuri.abstract.intervals import Undefined
@@ -10,66 +12,76 @@ from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
 from neuri.errors import UsageError
 from neuri.execution.executor import Executor
-from neuri.execution.health import check_health
 from neuri.execution.job import Job
-from neuri.oracles.reference import evaluate
+from neuri.execution.judge import check_valid
+from neuri.execution.smoke_test import smoke_test
 from neuri.oracles.verdict import Verdict
-from neuri.report.finding import Finding, stored_case
-from neuri.triage.signature import summary_of
-from neuri.util.safe_read import read_json, safe_join
+from neuri.report.finding import Finding
+from neuri.report.finding_dir import stored_case
+from neuri.triage.signature import headline
+from neuri.util.safe_read import read_json, safe_join, typed
 
 FORMAT = 1
 RECHECK = "recheck.json"
-LIVE, FIXED, UNSUPPORTED, UNSURE, UNCHECKED = "live", "fixed", "unsupported", "unsure", "unchecked"
 _FLAKY_TRIES = 20
 
 
-class Rechecked(NamedTuple):
+class Status(StrEnum):
+    LIVE = "live"
+    FIXED = "fixed"
+    UNSUPPORTED = "unsupported"
+    UNSURE = "unsure"
+    UNCHECKED = "unchecked"
+
+
+class Rechecked(Struct, frozen=True):
     id: str
     backend: str
-    status: str
+    status: Status
     known: bool = False
     version: str = ""
     # How it fails now, or why it could not be checked.
     detail: str = ""
 
 
+class RecheckFile(Struct, kw_only=True):
+    format: int = FORMAT
+    findings: list[Rechecked]
+
+
 def recheck(executor: Executor, spec: BackendSpec, folder: Path, finding: Finding) -> Rechecked:
-    """Raises UsageError if the folder is damaged or the compiler is broken."""
+    """Replay a finding. Raises UsageError if its folder is damaged or the compiler is broken."""
     backend, case = create(spec), stored_case(folder)
     try:
-        evaluate(case), Job.of(case, backend)
+        executor.evaluate(spec, case)
+        check_valid(backend, Job.of(case, backend))
     except (InvalidGraph, Undefined, ValueError) as error:
         raise UsageError(f"{folder} does not hold a valid case: {error}") from error
-    check_health(executor.sandbox, spec)
-    for _ in range(_FLAKY_TRIES if finding["flaky"] else 1):
-        # An earlier finding may have corrupted the worker's memory.
-        if (outcome := executor.examine(spec, case, fresh=True)).verdict is not Verdict.PASS:
+    smoke_test(executor, spec)
+    for _ in range(_FLAKY_TRIES if finding.flaky else 1):
+        # An earlier finding may have corrupted the child's memory.
+        if (outcome := executor.run_and_judge(spec, case, fresh=True)).verdict is not Verdict.PASS:
             break
-    result = Rechecked(
-        folder.name, backend.name, LIVE, finding["known"], executor.sandbox.version(spec)
-    )
     if outcome.verdict is Verdict.INVALID:
         raise UsageError(f"{folder} failed outside the compiler: {outcome.message}")
     if outcome.verdict is Verdict.UNSUPPORTED:
-        return result._replace(status=UNSUPPORTED, detail=backend.gist(outcome.message))
-    if outcome.verdict is not Verdict.PASS:
-        changed = f"now a {outcome.verdict}: " * (outcome.verdict != finding["symptom"])
-        return result._replace(detail=changed + summary_of(backend, outcome))
-    if finding["flaky"]:
-        return result._replace(status=UNSURE, detail=f"flaky, and passed {_FLAKY_TRIES} times")
-    return result._replace(status=FIXED)
-
-
-def to_json(results: Sequence[Rechecked]) -> dict[str, Any]:
-    return {"format": FORMAT, "findings": [result._asdict() for result in results]}
+        status, detail = Status.UNSUPPORTED, backend.gist(outcome.message)
+    elif outcome.verdict is not Verdict.PASS:
+        changed = "" if outcome.verdict is finding.symptom else f"now a {outcome.verdict}: "
+        status, detail = Status.LIVE, changed + headline(backend, outcome)
+    elif finding.flaky:
+        status, detail = Status.UNSURE, f"flaky, and passed {_FLAKY_TRIES} times"
+    else:
+        status, detail = Status.FIXED, ""
+    version = executor.version(spec)
+    return Rechecked(folder.name, backend.name, status, finding.known, version, detail)
 
 
 def stored_statuses(root: Path) -> Mapping[str, Rechecked]:
-    """What the last recheck said. A damaged file is as good as none."""
+    """Return what the last recheck said, by ID. A damaged file counts as none."""
     try:
-        entries = read_json(safe_join(root, RECHECK), FORMAT)["findings"]
-        results = [Rechecked(**entry) for entry in entries]
-        return {result.id: result for result in results if result.status != UNCHECKED}
-    except (UsageError, KeyError, TypeError):
+        path = safe_join(root, RECHECK)
+        results = typed(read_json(path, FORMAT), RecheckFile, path).findings
+    except UsageError:
         return {}
+    return {result.id: result for result in results if result.status is not Status.UNCHECKED}

@@ -8,16 +8,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from neuri.backends.base import BackendSpec
-from neuri.backends.registry import create, storable, with_eager
+from neuri.backends.registry import create
+from neuri.backends.specs import storable, with_eager
 from neuri.errors import UsageError
-from neuri.report.finding import stored_failure
+from neuri.report.finding_dir import stored_failure
 from neuri.report.finding_store import FindingStore
 from neuri.report.html import Page
 from neuri.report.known_bugs import KnownBugs
 from neuri.report.summary import Summary
 from neuri.report.untriaged import UntriagedStore
-from neuri.triage.dedup import Diagnosed, Duplicate
+from neuri.triage.diagnosis import Diagnosis
 from neuri.triage.failure import Failure
+from neuri.triage.task import Triaged
 
 _SAVE_EVERY, _PAGE_EVERY = 2.0, 10.0
 # A page of thousands of findings may take this share of the time.
@@ -29,14 +31,14 @@ _log = logging.getLogger("neuri")
 
 
 def _same_build(found: BackendSpec, ours: BackendSpec) -> bool:
-    """Apart from what a campaign varies."""
+    """Whether two back ends are the same, apart from what a campaign varies."""
     varied = create(ours).varied
     options = {k: v for k, v in found.options.items() if k in ours.options or k not in varied}
     return replace(found, other_example=False, options=options) == storable(ours)
 
 
 class ReportDir:
-    """`summary` is this run's alone, and `earlier` that of the runs before."""
+    """Saves a campaign's results. `summary` is this run's, and `earlier` that of those before."""
 
     def __init__(
         self,
@@ -50,7 +52,7 @@ class ReportDir:
         self.findings = FindingStore(root, version, known, picture)
         self._pending, self._page = UntriagedStore(root, version), Page(root)
         # New findings that could not be written, by ID. Each save tries again.
-        self._unsaved: dict[str, Diagnosed] = {}
+        self._unsaved: dict[str, Diagnosis] = {}
         self._warned: set[str] = set()
         self._saved = self._page_due = self._page_allowed = 0.0
         # What went wrong in the last save.
@@ -68,7 +70,7 @@ class ReportDir:
         return whole
 
     def left_over(self, specs: Sequence[BackendSpec]) -> list[Failure]:
-        """What earlier runs left unexamined, and these back ends can examine."""
+        """Load the failures that earlier runs left unexamined, and these back ends can examine."""
         failures, ours = [], with_eager(specs)
         pending = (("", folder, 1) for folder in self._pending.stored())
         for identifier, folder, hits in (*self.findings.unfinished(), *pending):
@@ -90,16 +92,16 @@ class ReportDir:
                 self._warned.add(self.last_error)
                 _log.warning("%s", self.last_error)
 
-    def add(self, settled: Duplicate | Diagnosed) -> str | None:
-        """Return the finding that it was counted for, if it could be saved."""
-        name = settled.id if isinstance(settled, Duplicate) else settled.diagnosis.id
-        if isinstance(settled, Diagnosed):
-            self._unsaved.setdefault(name, settled)
+    def add(self, triaged: Triaged) -> str | None:
+        """Save a failure, and return the ID of its finding, or None if it could not be saved."""
+        name = triaged.id
+        if isinstance(triaged, Diagnosis):
+            self._unsaved.setdefault(name, triaged)
         with self._guarded(f"save {name} in {self._root}"):
             is_first = name not in self.findings.hit
-            identifier = self.findings.add(settled, self.earlier.seconds + self.summary.seconds)
+            identifier = self.findings.add(triaged, self.earlier.seconds + self.summary.seconds)
             self._unsaved.pop(name, None)
-            self._pending.drop(settled.failure)
+            self._pending.drop(triaged.failure)
             self._page_due = self._page_allowed if is_first else self._page_due
             return identifier
         return None
@@ -108,10 +110,10 @@ class ReportDir:
         return time.monotonic() - self._saved > _SAVE_EVERY
 
     def save(self, waiting: Sequence[Failure], is_last: bool = False) -> None:
-        """`waiting` are the failures that triage has yet to settle."""
+        """Save the counts, the findings, the failures `waiting` for triage, and the page."""
         self._saved = time.monotonic()
-        for settled in list(self._unsaved.values()):
-            self.add(settled)
+        for triaged in list(self._unsaved.values()):
+            self.add(triaged)
         self.last_error = ""
         self.summary.sample()
         whole, saving = self._whole(is_last), f"save to {self._root}"

@@ -1,15 +1,17 @@
 """Counts of what a campaign has done, and `summary.json`."""
 
-import sys
+import operator
 from collections import Counter
 from dataclasses import dataclass, field
-from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
+
+from msgspec import Struct
 
 from neuri.errors import UsageError
 from neuri.oracles.verdict import Verdict
 from neuri.util.atomic_write import write_json
-from neuri.util.safe_read import read_json, safe_join
+from neuri.util.safe_read import Amount, Count, read_json, safe_join, typed
 
 FORMAT = 1
 # What CPU time is counted under.
@@ -18,15 +20,38 @@ SUMMARY = "summary.json"
 _MOST_SAMPLES = 240
 
 
+class Sample(NamedTuple):
+    """A campaign's totals at one moment."""
+
+    seconds: Amount
+    tests: Amount
+    triage_cpu_seconds: Amount
+    cpu_seconds: Amount
+
+
+class _SummaryFile(Struct, kw_only=True):
+    format: int = FORMAT
+    tests: Count = 0
+    seconds: Amount
+    verdicts: dict[str, Count]
+    ops: dict[str, Count]
+    cpu_seconds: dict[str, Amount]
+    next_test: Count
+    known_hits: Count = 0
+    compiled_only: Count = 0
+    unseen_ops: list[str] = []
+    timeline: list[Sample] = []
+
+
 def clock(seconds: float) -> str:
     minutes, rest = divmod(int(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}"
 
 
-def _thinned(samples: list[list[float]], step: float) -> list[list[float]]:
+def _thinned(samples: list[Sample], step: float) -> list[Sample]:
     kept = samples[:1]
     for sample in samples[1:]:
-        if sample[0] - kept[-1][0] >= step or sample is samples[-1]:
+        if sample.seconds - kept[-1].seconds >= step or sample is samples[-1]:
             kept.append(sample)
     return kept
 
@@ -39,8 +64,7 @@ class Summary:
     cpu_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
     # The number at which a continued campaign starts, so that one seed still gives new tests.
     next_test: int = 0
-    # Samples of [seconds, tests, CPU seconds of triage, all CPU seconds] so far.
-    timeline: list[list[float]] = field(default_factory=list)
+    timeline: list[Sample] = field(default_factory=list)
     # The operators that the generator could draw, seen or not.
     offered: frozenset[str] = frozenset()
     # The failures that were known bugs when they were hit.
@@ -60,17 +84,17 @@ class Summary:
     def failed(self) -> int:
         return sum(self.verdicts[verdict] for verdict in Verdict if verdict.is_bug)
 
-    def _now(self) -> list[float]:
+    def _now(self) -> Sample:
         spent = self.cpu_seconds
-        return [self.seconds, self.tests, spent["triage"], sum(spent.values())]
+        return Sample(self.seconds, self.tests, spent["triage"], sum(spent.values()))
 
     def sample(self) -> None:
-        """The samples thin out as the run grows."""
+        """Add the present to the timeline, which thins out as the run grows."""
         step = self.seconds / _MOST_SAMPLES
         self.timeline = _thinned([*self.timeline, self._now()], step)
 
     def __add__(self, other: "Summary") -> "Summary":
-        later = [[*map(sum, zip(self._now(), sample, strict=True))] for sample in other.timeline]
+        later = [Sample(*map(operator.add, self._now(), sample)) for sample in other.timeline]
         return Summary(
             self.seconds + other.seconds,
             self.verdicts + other.verdicts,
@@ -84,20 +108,19 @@ class Summary:
         )
 
     def save(self, root: Path) -> None:
-        document = {
-            "format": FORMAT,
-            "tests": self.tests,
-            "seconds": round(self.seconds, 3),
-            "verdicts": {verdict.value: self.verdicts[verdict] for verdict in Verdict},
-            "ops": dict(sorted(self.ops.items())),
-            "cpu_seconds": {phase: round(spent, 4) for phase, spent in self.cpu_seconds.items()},
-            "next_test": self.next_test,
-            "known_hits": self.known_hits,
-            "compiled_only": self.compiled_only,
-            "unseen_ops": sorted(self.offered - self.ops.keys()),
-            "timeline": [[round(number, 2) for number in sample] for sample in self.timeline],
-        }
-        write_json(root / SUMMARY, document)
+        stored = _SummaryFile(
+            tests=self.tests,
+            seconds=round(self.seconds, 3),
+            verdicts={verdict.value: self.verdicts[verdict] for verdict in Verdict},
+            ops=dict(sorted(self.ops.items())),
+            cpu_seconds={phase: round(spent, 4) for phase, spent in self.cpu_seconds.items()},
+            next_test=self.next_test,
+            known_hits=self.known_hits,
+            compiled_only=self.compiled_only,
+            unseen_ops=sorted(self.offered - self.ops.keys()),
+            timeline=[Sample(*[round(number, 2) for number in each]) for each in self.timeline],
+        )
+        write_json(root / SUMMARY, stored)
 
     @classmethod
     def load(cls, root: Path) -> "Summary":
@@ -106,23 +129,18 @@ class Summary:
             return cls()
         document = read_json(path, FORMAT)
         try:
-            summary = cls(
-                float(document["seconds"]),
-                Counter({name: int(count) for name, count in document["verdicts"].items()}),
-                Counter({name: int(count) for name, count in document["ops"].items()}),
-                {phase: float(document["cpu_seconds"][phase]) for phase in PHASES},
-                int(document["next_test"]),
-                [[*map(float, (a, b, c, d))] for a, b, c, d in document.get("timeline", ())],
-                frozenset(map(str, [*document["ops"], *document.get("unseen_ops", ())])),
-                int(document.get("known_hits", 0)),
-                int(document.get("compiled_only", 0)),
-            )
-            numbers = [*summary._now(), *chain(*summary.timeline), summary.next_test]
-            numbers += [*summary.verdicts.values(), *summary.ops.values()]
-            if not all(0 <= number < sys.maxsize for number in numbers):
-                raise ValueError("a count is out of range")
-            return summary
-        except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
-            raise UsageError(
-                f"{path} is damaged ({error!r}); move it away to count afresh and keep the findings"
-            ) from error
+            stored = typed(document, _SummaryFile, path)
+        except UsageError as error:
+            advice = "move it away to count afresh and keep the findings"
+            raise UsageError(f"{error}; {advice}") from error
+        return cls(
+            stored.seconds,
+            Counter(stored.verdicts),
+            Counter(stored.ops),
+            {phase: stored.cpu_seconds.get(phase, 0.0) for phase in PHASES},
+            stored.next_test,
+            stored.timeline,
+            frozenset([*stored.ops, *stored.unseen_ops]),
+            stored.known_hits,
+            stored.compiled_only,
+        )

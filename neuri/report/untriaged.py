@@ -5,8 +5,9 @@ from pathlib import Path
 
 from neuri.backends.base import BackendSpec
 from neuri.report import atomic_dir
-from neuri.report.finding import describe, write_finding
-from neuri.triage.dedup import unexamined
+from neuri.report.finding import describe
+from neuri.report.finding_dir import write_finding
+from neuri.triage.diagnosis import Diagnosis
 from neuri.triage.failure import Failure
 from neuri.util.safe_read import safe_join
 
@@ -16,7 +17,7 @@ _MOST_AT_ONCE = 32
 
 
 class UntriagedStore:
-    """Each is a folder like a finding's, under its test's seed."""
+    """Saves each waiting failure in a folder like a finding's, named by its test's seed."""
 
     def __init__(self, root: Path, version: Callable[[BackendSpec], str]) -> None:
         self._root, self._folder, self._version = root, safe_join(root, PENDING), version
@@ -28,15 +29,15 @@ class UntriagedStore:
         return atomic_dir.folders_in(self._root, PENDING)
 
     def keep(self, waiting: Sequence[Failure], everything: bool) -> None:
-        """Unless `everything`, only those that waited last time too: most are soon settled."""
+        """Save the failures. Unless `everything`, only those that waited last time too."""
         new = [f for f in waiting if not f.is_stored and str(f.seed) not in self._written]
         due = new if everything else [f for f in new if f.seed in self._seen][:_MOST_AT_ONCE]
         self._seen = {failure.seed for failure in new}
         for failure in due:
-            diagnosis = unexamined(failure).diagnosis
-            with atomic_dir.drafting(self._folder / str(failure.seed)) as draft:
+            diagnosis = Diagnosis.of(failure)
+            with atomic_dir.staging(self._folder / str(failure.seed)) as staged:
                 finding = describe(diagnosis, self._version(failure.spec), failure.seed)
-                write_finding(draft, diagnosis, finding)
+                write_finding(staged, diagnosis, finding)
             self._written.add(str(failure.seed))
 
     def drop(self, failure: Failure) -> None:

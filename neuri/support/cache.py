@@ -1,14 +1,18 @@
 """The cache of what a back end is known to lack."""
 
+import contextlib
 import hashlib
 import json
 import logging
 import os
 from collections.abc import Iterable
+from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 from filelock import FileLock
+from msgspec import Struct
 from platformdirs.unix import Unix
 
 from neuri.abstract.dtypes import DType
@@ -16,47 +20,68 @@ from neuri.abstract.usage import Usage
 from neuri.backends.base import Backend
 from neuri.errors import UsageError
 from neuri.ops import fingerprint
+from neuri.oracles.verdict import Verdict
 from neuri.util.atomic_write import write_json
-from neuri.util.safe_read import NewerFormat, read_json
+from neuri.util.safe_read import NewerFormat, read_json, typed
 
 FORMAT = 1
-STATUSES = ("supported", "partial", "unsupported", "bug", "untested")
-_NUMBERS = ("rank", "version")
+# The fingerprint of release 0.1.0's catalogue. What was learnt under it still holds.
+_COMPATIBLE_CATALOGUE = "f13727c6466fe4fb"
 _log = logging.getLogger("neuri")
 
 
-class UnsupportedUsage(NamedTuple):
-    usage: Usage
+class UnsupportedUsage(Struct, frozen=True):
+    """A gap: the fields of a Usage that the back end refuses, and the reason that it gives."""
+
+    op: str
+    dtype: DType | None
+    rank: int | None
+    traits: tuple[str, ...]
+    version: int | None
     reason: str
 
-    def to_json(self) -> dict[str, Any]:
-        return self.usage._asdict() | {"traits": sorted(self.usage.traits), "reason": self.reason}
-
     @classmethod
-    def from_json(cls, entry: dict[str, Any]) -> "UnsupportedUsage":
-        dtype = None if entry["dtype"] is None else DType(entry["dtype"])
-        rank, version = (None if entry[key] is None else int(entry[key]) for key in _NUMBERS)
-        usage = Usage(str(entry["op"]), dtype, rank, frozenset(map(str, entry["traits"])), version)
-        return cls(usage, str(entry["reason"]))
+    def of(cls, usage: Usage, reason: str) -> "UnsupportedUsage":
+        traits = tuple(sorted(usage.traits))
+        return cls(usage.op, usage.dtype, usage.rank, traits, usage.version, reason)
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(self.op, self.dtype, self.rank, frozenset(self.traits), self.version)
 
 
-def _row(entry: dict[str, Any]) -> dict[str, Any]:
-    if entry["status"] not in STATUSES:
-        raise ValueError(entry["status"])
-    return {
-        "op": str(entry["op"]),
-        "dtype": DType(entry["dtype"]).value,
-        "status": entry["status"],
-        "ranks": dict(entry["ranks"]),
-        **{key: list(map(str, entry[key])) for key in ("reasons", "findings")},
-    }
+class RowStatus(StrEnum):
+    SUPPORTED = "supported"
+    PARTIAL = "partial"
+    UNSUPPORTED = "unsupported"
+    BUG = "bug"
+    UNTESTED = "untested"
 
 
-def _stored(path: Path) -> tuple[list[UnsupportedUsage], Any, dict[str, list[str]]]:
-    document = read_json(path, FORMAT)
-    table = document["table"] and list(map(_row, document["table"]))
-    uses = {key: [str(status), str(reason)] for key, (status, reason) in document["uses"].items()}
-    return list(map(UnsupportedUsage.from_json, document["gaps"])), table or None, uses
+class Row(Struct):
+    """What `dtype_test` found for one operator and dtype."""
+
+    op: str
+    dtype: DType
+    status: RowStatus
+    ranks: dict[str, Verdict]
+    reasons: list[str]
+    # The findings' folders.
+    findings: list[str]
+
+
+class Support(NamedTuple):
+    """What `model_check` found for one use."""
+
+    # `supported`, `unsupported`, `fails`, `unknown`, or the role of a node that computes nothing.
+    status: str
+    reason: str = ""
+
+
+class _Learnt(Struct):
+    gaps: list[UnsupportedUsage]
+    table: list[Row] | None
+    uses: dict[str, Support]
 
 
 def cache_folder() -> Path:
@@ -64,7 +89,7 @@ def cache_folder() -> Path:
 
 
 def _source_digest(backend: Backend) -> str:
-    """The back end's own file decides what counts as unsupported."""
+    """Hash the back end's own files, which decide what counts as unsupported."""
     paths = {method.__code__.co_filename for method in (backend.compile, backend.unsupported)}
     if backend.spec.type.endswith(".py"):
         paths.add(backend.spec.type)
@@ -73,41 +98,57 @@ def _source_digest(backend: Backend) -> str:
 
 
 class SupportCache:
-    """Campaigns and `dtype_test` add to one file, also at the same time."""
+    """One back end's file in the cache. Several commands may add to it at the same time."""
 
     def __init__(self, backend: Backend, version: str) -> None:
-        self._key = {
+        build = {
             "backend": backend.name,
             "version": version,
             "target": backend.spec.target,
             "level": backend.level,
             "model_type": backend.spec.format,
             "gradients": backend.spec.gradients,
-            "options": backend.options,
-            "catalogue": fingerprint(),
-            "source": _source_digest(backend),
         }
+        code = {"catalogue": fingerprint(), "source": _source_digest(backend)}
+        self._key = {**build, "options": backend.options, **code}
         digest = hashlib.sha256(json.dumps(self._key, sort_keys=True).encode()).hexdigest()[:12]
         self.path = cache_folder() / f"{backend.name}-{digest}.json"
         self.gaps: list[UnsupportedUsage] = []
-        # The verdicts of a whole `dtype_test`, as it stored them.
-        self.table: Any = None
-        # For `model_check`: the status of each use that it has tried, and the reason.
-        self.uses: dict[str, list[str]] = {}
+        # The table of a whole `dtype_test`.
+        self.table: list[Row] | None = None
+        self.uses: dict[str, Support] = {}
         self._writable, self._seen_damaged = True, False
+        if not os.path.exists(self.path):
+            self._take_over_compatible(backend, build)
         self._merge_stored()
         if self._seen_damaged:
             self.save()
+
+    def _take_over_compatible(self, backend: Backend, build: dict[str, Any]) -> None:
+        """Rename the file that an earlier release kept for this build, if there is one."""
+        wanted = build | {"catalogue": _COMPATIBLE_CATALOGUE}
+        options = json.loads(json.dumps(backend.options))
+        defaults = json.loads(json.dumps(dict(backend.defaults)))
+        for path in self.path.parent.glob(f"{backend.name}-*.json"):
+            with contextlib.suppress(OSError, UsageError):
+                stored = read_json(path, FORMAT)
+                # An option that it did not have yet was at its default.
+                same_options = defaults | dict(stored.get("options") or {}) == options
+                if same_options and all(stored.get(key) == wanted[key] for key in wanted):
+                    path.rename(self.path)
+                    return
 
     def usages(self) -> tuple[Usage, ...]:
         return tuple(gap.usage for gap in self.gaps)
 
     def add(self, gaps: Iterable[UnsupportedUsage]) -> bool:
-        """Keep only the widest gaps. Return whether any was new."""
+        """Add gaps, keeping only the widest. Return whether any was new."""
         changed = False
         for gap in gaps:
-            if not any(known.usage.covers(gap.usage) for known in self.gaps):
-                self.gaps = [*[old for old in self.gaps if not gap.usage.covers(old.usage)], gap]
+            usage, related = gap.usage, [old for old in self.gaps if old.op == gap.op]
+            if not any(old.usage.covers(usage) for old in related):
+                narrower = [old for old in related if usage.covers(old.usage)]
+                self.gaps = [*[old for old in self.gaps if old not in narrower], gap]
                 changed = True
         return changed
 
@@ -115,17 +156,17 @@ class SupportCache:
         if not os.path.exists(self.path):
             return
         try:
-            gaps, table, uses = _stored(self.path)
+            stored = typed(read_json(self.path, FORMAT), _Learnt, self.path)
         except NewerFormat as error:
             self._writable = False
             return _log.warning("the support cache is not used: %s", error)
-        except (UsageError, AttributeError, KeyError, TypeError, ValueError):
+        except UsageError:
             if not self._seen_damaged:
                 _log.warning("the support cache %s is damaged, and is learnt again", self.path)
             self._seen_damaged = True
             return
-        self.add(gaps)
-        self.table, self.uses = self.table or table, uses | self.uses
+        self.add(stored.gaps)
+        self.table, self.uses = self.table or stored.table or None, stored.uses | self.uses
 
     def save(self) -> None:
         if not self._writable:
@@ -134,8 +175,7 @@ class SupportCache:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(self.path.parent / ".lock", timeout=10):
                 self._merge_stored()
-                gaps = [gap.to_json() for gap in self.gaps]
-                learnt = {"gaps": gaps, "table": self.table, "uses": self.uses}
+                learnt = msgspec.to_builtins(_Learnt(self.gaps, self.table, self.uses))
                 write_json(self.path, {"format": FORMAT, **self._key, **learnt})
         except OSError as error:
             self._writable = False

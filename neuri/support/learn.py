@@ -11,6 +11,7 @@ from neuri.abstract.intervals import BoundedValue
 from neuri.abstract.subgraph import part
 from neuri.abstract.usage import Usage
 from neuri.backends.base import Backend
+from neuri.formats.registry import get_format
 from neuri.generators.single_op import probes
 from neuri.ops import get_op
 from neuri.oracles.verdict import Outcome, Verdict
@@ -41,7 +42,7 @@ def _bisected(nodes: Sequence[Node], refused: Callable[[Sequence[Node]], object]
 
 
 class GapFinder:
-    """`attempt` runs a case, and returns how it failed, with the gist as the message."""
+    """Finds a gap by probes. `attempt` runs one, and returns any failure with its gist."""
 
     def __init__(
         self,
@@ -69,11 +70,11 @@ class GapFinder:
             if reason := refusal([node]):
                 usage = usage_of(get_op(node.op), node, case.graph)
                 widest = None if self._known(usage) else self._widest(usage)
-                return widest and UnsupportedUsage(widest, reason)
+                return widest and UnsupportedUsage.of(widest, reason)
         return None
 
     def _probes(self, pattern: Usage) -> Iterator[tuple[Usage, Case]]:
-        """Cases that the pattern covers and no known gap explains."""
+        """Yield the cases that the pattern covers and no known gap explains."""
         for generated in probes(
             pattern, wanted=lambda usage: not self._known(usage), format_name=self._format
         ):
@@ -81,7 +82,7 @@ class GapFinder:
             yield usage_of(get_op(pattern.op), graph.nodes[0], graph), generated.case
 
     def _accepted(self, case: Case) -> bool:
-        """A probe that meets a bug says nothing either way."""
+        """Whether the probe runs. One that meets a bug is not accepted, and proves nothing."""
         return self._attempt(case) is None
 
     def _holds(self, pattern: Usage, without: Sequence[str]) -> bool:
@@ -98,7 +99,7 @@ class GapFinder:
         return not without or not owed[""]
 
     def _widest(self, usage: Usage) -> Usage | None:
-        """The fewest features that are enough to be refused.
+        """Return the usage with the fewest features that are enough to be refused.
 
         None if the cause is something that a Usage does not tell apart, such as a size.
         """
@@ -121,7 +122,7 @@ class GapFinder:
         # One probe that is accepted settles it, and float32 is the likeliest.
         dtypes = sorted(op.dtypes, key=lambda dtype: dtype is not F32)
         any_dtype = holds_for(usage._replace(dtype=d) for d in dtypes if d is not usage.dtype)
-        opsets = self._opsets if self._format == "onnx" else ()
+        opsets = self._opsets if get_format(self._format).has_opsets else ()
         versions = sorted({found.version for found in map(op.schema, opsets) if found})
         any_version = holds_for(usage._replace(version=v) for v in versions if v != usage.version)
         return usage._replace(

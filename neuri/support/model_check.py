@@ -2,61 +2,47 @@
 
 from collections.abc import Sequence
 from itertools import islice
-from typing import NamedTuple
 
 from neuri.abstract.dtypes import F32, DType
 from neuri.abstract.usage import Usage
-from neuri.backends.base import Backend, BackendSpec
-from neuri.backends.registry import create
-from neuri.execution.health import ask, check_health
+from neuri.backends.base import Backend
+from neuri.execution.executor import Executor
 from neuri.execution.job import Job
-from neuri.execution.runner import Runner
-from neuri.execution.sandbox.client import Sandbox
-from neuri.execution.sandbox.shared_state import SharedState
+from neuri.execution.smoke_test import smoke_test
 from neuri.formats.inventory import MODEL_TYPES
 from neuri.formats.inventory.entries import Entry, Inventory
 from neuri.formats.inventory.operator_names import onnx_type
+from neuri.formats.registry import dtypes_in
 from neuri.generators.single_op import probes
 from neuri.ops import CATALOGUE
-from neuri.oracles.verdict import Outcome, Verdict
-from neuri.support.cache import SupportCache
+from neuri.oracles.verdict import Verdict
+from neuri.support.cache import Support, SupportCache
 
 SUPPORTED, UNSUPPORTED, FAILS, UNKNOWN = "supported", "unsupported", "fails", "unknown"
 # A catalogue's operator counts as supported if one of so many uses is.
 _PROBES = 3
 
 
-class Support(NamedTuple):
-    # One of the four above, or the role of a node that computes nothing.
-    status: str
-    reason: str = ""
-
-
-def _compile(state: SharedState, argument: tuple[BackendSpec, Job]) -> None:
-    state.emit(Runner(create(argument[0]), state).compile(argument[1]))
-
-
-class _Inquiry:
-    def __init__(self, sandbox: Sandbox, backend: Backend, file_format: str) -> None:
-        self._sandbox, self._backend, self._format = sandbox, backend, file_format
+class _Checker:
+    def __init__(self, executor: Executor, backend: Backend, file_format: str) -> None:
+        self._executor, self._backend, self._format = executor, backend, file_format
         self._is_native = MODEL_TYPES[file_format] == backend.spec.format
 
     def _compiled(self, job: Job) -> Support:
-        events, death, _ = self._sandbox.run(_compile, (self._backend.spec, job))
-        outcome: Outcome = death.outcome if death else events[0]
+        outcome = self._executor.compile(self._backend.spec, job)
         if outcome.verdict is Verdict.PASS:
             return Support(SUPPORTED)
-        check_health(self._sandbox, self._backend.spec)
-        has_message = outcome.verdict is Verdict.UNSUPPORTED
-        return Support(UNSUPPORTED if has_message else FAILS, self._backend.gist(outcome.message))
+        smoke_test(self._executor, self._backend.spec)
+        is_stated = outcome.verdict is Verdict.UNSUPPORTED
+        return Support(UNSUPPORTED if is_stated else FAILS, self._backend.gist(outcome.message))
 
-    def _like(self, entry: Entry) -> Support | None:
-        """By the catalogue's operator that does the same, at this dtype."""
+    def _by_equivalent(self, entry: Entry) -> Support | None:
+        """Try the catalogue's operator that does the same, at this dtype."""
         port, kind, model_type = entry.subject, onnx_type(entry.operator), self._backend.spec.format
         dtype = DType(port.dtype) if port.dtype in list(DType) else None if port.dtype else F32
         rank = 4 if port.shape is None else len(port.shape)
         ops = [op for op in CATALOGUE.values() if kind and op.onnx == kind]
-        ops = [op for op in ops if dtype in op.dtypes_in([model_type])]
+        ops = [op for op in ops if dtype in dtypes_in(op, [model_type])]
         found = None
         for op in sorted(ops, key=lambda op: rank not in op.ranks)[:1]:
             usage = Usage(op.name, dtype, min(op.ranks, key=lambda other: abs(other - rank)))
@@ -77,32 +63,31 @@ class _Inquiry:
             return self._compiled(Job(entry.model().SerializeToString(), {}, ()))
         has = None
         if self._is_native:
-            failing = f"{name} cannot list its operators: "
-            has = ask(self._sandbox, spec, failing, "has_operator", self._format, entry.operator)
+            has = self._executor.has_operator(spec, self._format, entry.operator)
         if has is False:
             return Support(UNSUPPORTED, f"{name} has no kernel or converter of that name")
         # TFLite's operators are not what TensorFlow source is converted to.
-        if self._format != "TFLite" and (found := self._like(entry)):
+        if self._format != "TFLite" and (found := self._by_equivalent(entry)):
             return found
         return Support(SUPPORTED) if has else Support(UNKNOWN, "there is no model to try it by")
 
 
-def check_support(inventory: Inventory, sandbox: Sandbox, backend: Backend) -> list[Support]:
-    """For each entry."""
-    cache = SupportCache(backend, sandbox.version(backend.spec))
-    inquiry, found = _Inquiry(sandbox, backend, inventory.file_format), []
+def check_support(inventory: Inventory, executor: Executor, backend: Backend) -> list[Support]:
+    """Return the support of each entry."""
+    cache = SupportCache(backend, executor.version(backend.spec))
+    checker, found = _Checker(executor, backend, inventory.file_format), []
     try:
         for entry in inventory.entries:
-            if not entry.role and (key := inquiry.key(entry)) not in cache.uses:
-                cache.uses[key] = list(inquiry.answer(entry))
-            found.append(Support(entry.role) if entry.role else Support(*cache.uses[key]))
+            if not entry.role and (key := checker.key(entry)) not in cache.uses:
+                cache.uses[key] = checker.answer(entry)
+            found.append(Support(entry.role) if entry.role else cache.uses[key])
     finally:
         cache.save()
     return found
 
 
 def partitions(entries: Sequence[Entry], support: Sequence[Support]) -> list[list[Entry]]:
-    """Connected groups of supported nodes, the largest first.
+    """Return the connected groups of supported nodes, the largest first.
 
     No path leaves one and comes back, so each could run as one unit.
     """

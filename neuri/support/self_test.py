@@ -12,11 +12,11 @@ from neuri.abstract.tensor import TensorType
 from neuri.backends.base import Backend, BackendSpec
 from neuri.backends.registry import create
 from neuri.errors import NotInstalled, UsageError
-from neuri.execution.health import check_options, run_in
+from neuri.execution.executor import Executor
 from neuri.execution.job import Job
+from neuri.execution.judge import judge
 from neuri.execution.sandbox.client import Sandbox
 from neuri.execution.sandbox.shared_state import SharedState
-from neuri.oracles.compare import judge
 from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import Verdict
 
@@ -26,7 +26,7 @@ _PLANTED_ERROR = 1.001
 
 @dataclass
 class SelfTest:
-    """A step that was not reached is None."""
+    """What the self-test found. A step that was not reached is None."""
 
     backend: str
     status: str = BROKEN
@@ -39,7 +39,7 @@ class SelfTest:
 
 
 def _layer(error: float = 1.0) -> Case:
-    """`Relu(x * w + x)`, with its weights off by a factor."""
+    """Make `Relu(x * w + x)`, with its weights off by a factor."""
     tensor, numbers = TensorType(F32, (2, 4)), np.arange(1, 9, dtype=np.float32).reshape(2, 4)
     nodes = (
         Node("core.Mul", ("x", "w0"), ("a",), {}),
@@ -62,23 +62,25 @@ def _remedy(backend: Backend, message: str) -> str:
         fixes.append("check the driver with nvidia-smi, and that this build has CUDA")
     if backend.spec.python:
         fixes.append(f"install it for {backend.spec.python}")
-    return next(iter(fixes), f"install it again: {backend.install}" * bool(backend.install))
+    if backend.install:
+        fixes.append(f"install it again: {backend.install}")
+    return fixes[0] if fixes else ""
 
 
 def _try(sandbox: Sandbox, backend: Backend, found: SelfTest) -> None:
-    spec, right = backend.spec, _layer()
-    found.version = sandbox.version(spec)
-    check_options(sandbox, spec)
-    values = evaluate(right)
-    outcome = judge(run_in(sandbox, spec, Job.of(right, backend)), right.graph, values)
+    spec, right, executor = backend.spec, _layer(), Executor(sandbox)
+    found.version = executor.version(spec)
+    executor.check_options(spec)
+    outcome = executor.run_and_judge(spec, right)
     found.runs = outcome.verdict is Verdict.PASS
     if not found.runs:
         found.problem = f"{outcome.verdict} on a three-node model: {backend.gist(outcome.message)}"
         found.fix = _remedy(backend, outcome.message)
         return
     if backend.runs:
-        result = run_in(sandbox, spec, Job.of(_layer(_PLANTED_ERROR), backend))
-        found.catches_wrong_result = judge(result, right.graph, values).verdict is Verdict.MISMATCH
+        result = executor.run(spec, job := Job.of(_layer(_PLANTED_ERROR), backend))
+        outcome = judge(right, evaluate(right), job, result, executor.eager(spec))
+        found.catches_wrong_result = outcome.verdict is Verdict.MISMATCH
     death = sandbox.run(_abort, None).death
     found.catches_crash = bool(death and death.outcome.verdict is Verdict.CRASH)
     if found.catches_crash and found.catches_wrong_result is not False:
@@ -94,10 +96,9 @@ def run_self_test(spec: BackendSpec, sandbox_of: Callable[[BackendSpec], Sandbox
         with sandbox_of(spec) as sandbox:
             _try(sandbox, backend, found)
     except NotInstalled as error:
-        problem = str(error).partition("; install it")[0]
         fix = _remedy(backend, "") if spec.python else backend.install
-        return replace(found, status=MISSING, problem=problem, fix=fix)
+        return replace(found, status=MISSING, problem=error.problem, fix=fix)
     except UsageError as error:
-        found.problem = str(error).partition("; install it")[0]
+        found.problem = error.problem
         found.fix = "" if found.version else _remedy(backend, str(error))
     return found

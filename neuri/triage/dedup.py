@@ -1,31 +1,24 @@
-"""Deciding what each failure is: a repeat of a finding, which is cheap to see, or a new one."""
+"""Recognising a failure as a duplicate of a finding, which is cheaper than diagnosing it."""
 
-import contextlib
-import logging
-import time
-import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from neuri.abstract.graph import Case, Node
 from neuri.abstract.subgraph import part
-from neuri.backends.registry import at_level, create
-from neuri.errors import UsageError
+from neuri.backends.registry import create
+from neuri.backends.specs import at_level
 from neuri.execution.executor import Executor, Stopped
-from neuri.execution.sandbox.client import Sandbox
-from neuri.oracles.reference import evaluate
-from neuri.oracles.verdict import Verdict
-from neuri.triage.diagnosis import Diagnosis
+from neuri.oracles.verdict import Aspect, Verdict
+from neuri.triage.context import short_timeout
 from neuri.triage.failure import Failure
 from neuri.triage.pattern import Pattern, has_nonfinite
-from neuri.triage.pipeline import diagnose, same_failure, short_timeout
-from neuri.triage.signature import message_signature, symptom_words
+from neuri.triage.signature import Identity, KnownBy, message_signature, same_failure, symptom_of
 
-# So many matches of one pattern are looked at, and so many in all are put to the compiler.
-_MATCHES, _CHECKS = 8, 4
-_log = logging.getLogger("neuri")
+# So many matches of one pattern are looked at.
+_MOST_MATCHES = 8
+# So many matches in all are checked on the compiler.
+_MOST_CHECKS = 4
 
 
 class DedupKey(NamedTuple):
@@ -33,20 +26,25 @@ class DedupKey(NamedTuple):
 
     backend: str
     verdict: Verdict
-    # It is known by its message, and `words` is its signature. Otherwise they are its start.
-    has_message: bool
-    words: str
+    known_by: KnownBy
+    signature: str
     patterns: tuple[Pattern, ...]
     passes: tuple[str, ...]
-    # A repeat that is unlike its patterns is still worth reducing, for the new pattern.
+    # Whether a duplicate that is unlike its patterns is still worth reducing, for a new pattern.
     wants_more_variants: bool
     needs_nonfinite: bool
 
 
+# By finding ID.
+DedupKeys: TypeAlias = Mapping[str, DedupKey]
+
+
 class Match(NamedTuple):
+    """Nodes of a failing graph that look like one of a finding's patterns."""
+
     id: str
-    # Which of the finding's patterns, and the marks of it that the nodes have.
     variant: int
+    # The pattern with only the features that the nodes have, and whether those are all.
     shared: Pattern
     is_exact: bool
     nodes: Sequence[Node]
@@ -58,174 +56,112 @@ class Duplicate(NamedTuple):
     match: Match | None
 
 
-class Diagnosed(NamedTuple):
-    failure: Failure
-    diagnosis: Diagnosis
-
-
-@dataclass(frozen=True)
-class Triage:
-    """Like a Batch, a plain value."""
-
-    failures: tuple[Failure, ...] = ()
-    leads: Mapping[str, DedupKey] = field(default_factory=dict)
-    reduce: bool = True
-    reduce_seconds: float | None = None
-
-
-@dataclass
-class TriageResult:
-    settled: list[Duplicate | Diagnosed]
-    left: list[Failure]
-    cpu_seconds: float
-
-
-def _matches(case: Case, leads: Mapping[str, DedupKey]) -> list[Match]:
-    """The exact ones first, and of those the largest."""
+def _matches(case: Case, keys: DedupKeys) -> list[Match]:
+    """Find the patterns in the case: the exact matches first, and of those the largest."""
     found = []
-    for identifier, lead in leads.items():
-        for variant, pattern in enumerate(lead.patterns):
-            for nodes in islice(pattern.matches(case.graph), _MATCHES):
+    for identifier, key in keys.items():
+        for variant, pattern in enumerate(key.patterns):
+            for nodes in islice(pattern.matches(case.graph), _MOST_MATCHES):
                 shared = pattern.shared_with(nodes, case.graph)
                 found.append(Match(identifier, variant, shared, shared == pattern, nodes))
 
     def weight(match: Match) -> int:
-        return sum(1 + len(piece.marks) for piece in match.shared.pieces)
+        return sum(1 + len(node.features) for node in match.shared.nodes)
 
     return sorted(found, key=lambda match: (not match.is_exact, -weight(match)))
 
 
-def _suspects(failure: Failure, leads: Mapping[str, DedupKey]) -> list[Match]:
-    """The places in a failing graph that look like a finding with no message of its own."""
+def _suspects(failure: Failure, keys: DedupKeys) -> list[Match]:
+    """Find the places in a failing graph that look like a finding with no message."""
     case, outcome, name = failure.case, failure.outcome, create(failure.spec).name
 
-    def may_explain(lead: DedupKey) -> bool:
-        if lead.needs_nonfinite and not has_nonfinite(case):
+    def may_explain(key: DedupKey) -> bool:
+        if key.backend != name or key.known_by is KnownBy.MESSAGE:
+            return False
+        if key.needs_nonfinite and not has_nonfinite(case):
             return False
         if outcome.verdict is Verdict.ERROR:
-            return lead.verdict is Verdict.MISMATCH
-        is_gradient = symptom_words(outcome) == "wrong gradient"
-        return lead.verdict is outcome.verdict and is_gradient == (lead.words == "wrong gradient")
+            return key.verdict is Verdict.MISMATCH
+        is_gradient = symptom_of(outcome) is KnownBy.WRONG_GRADIENT
+        same_kind = is_gradient == (key.known_by is KnownBy.WRONG_GRADIENT)
+        return key.verdict is outcome.verdict and same_kind
 
-    if case.graph.producer(outcome.output):
-        case = case.computing([outcome.output])
-    ours = {i: lead for i, lead in leads.items() if lead.backend == name and not lead.has_message}
-    return _matches(case, {i: lead for i, lead in ours.items() if may_explain(lead)})
+    if case.graph.producer(outcome.wrong_result):
+        case = case.computing([outcome.wrong_result])
+    return _matches(case, {i: key for i, key in keys.items() if may_explain(key)})
 
 
-def _by_message(failure: Failure, leads: Mapping[str, DedupKey]) -> Duplicate | None:
-    backend = create(failure.spec)
-    if not (message := message_signature(backend, failure.outcome)):
+def _by_message(failure: Failure, keys: DedupKeys) -> Duplicate | None:
+    backend, outcome = create(failure.spec), failure.outcome
+    if not (message := message_signature(backend, outcome)):
         return None
     same = {
-        identifier: lead
-        for identifier, lead in leads.items()
-        if lead.backend == backend.name
-        and lead.words in (message, f"{message} ({' + '.join(lead.passes)})")
+        identifier: key
+        for identifier, key in keys.items()
+        if key.backend == backend.name
+        and key.signature.startswith(message)
+        and key.signature
+        in (message, Identity(backend, outcome, cause=" + ".join(key.passes)).signature)
     }
     if matches := _matches(failure.case, same):
         return Duplicate(failure, matches[0].id, matches[0])
     return Duplicate(failure, next(iter(same)), None) if same else None
 
 
-def match_offline(failure: Failure, leads: Mapping[str, DedupKey]) -> Duplicate | None:
-    """With no compiler to ask, go by the message or the graph alone."""
+def match_offline(failure: Failure, keys: DedupKeys) -> Duplicate | None:
+    """Recognise a duplicate by its message or its graph alone, with no compiler to ask."""
     if message_signature(create(failure.spec), failure.outcome):
-        return _by_message(failure, leads)
-    matches = _suspects(failure, leads)
-    return (
-        Duplicate(failure, matches[0].id, matches[0]) if matches and matches[0].is_exact else None
-    )
+        return _by_message(failure, keys)
+    found = _suspects(failure, keys)
+    return Duplicate(failure, found[0].id, found[0]) if found and found[0].is_exact else None
 
 
-def _checked(
-    executor: Executor, failure: Failure, leads: Mapping[str, DedupKey]
-) -> Iterator[Match]:
-    """The suspects whose pass cures the failure, or whose nodes alone have it."""
+def _checked(executor: Executor, failure: Failure, keys: DedupKeys) -> Iterator[Match]:
+    """Yield the suspects whose pass cures the failure, or whose nodes alone have it."""
     spec, case, outcome = failure.spec, failure.case, failure.outcome
     backend, values = create(spec), None
     timeout = short_timeout(executor) if outcome.verdict is Verdict.TIMEOUT else None
     # Each place in the graph is tried once, and each pass.
     distinct: dict[object, Match] = {}
-    for match in _suspects(failure, leads):
-        distinct.setdefault(leads[match.id].passes or tuple(n.outputs for n in match.nodes), match)
-    for match in list(distinct.values())[:_CHECKS]:
-        lead = leads[match.id]
-        if lead.passes:
-            cured = executor.examine(
-                at_level(spec, backend.level, lead.passes), case, timeout=timeout
-            )
-            explains = cured.verdict is Verdict.PASS
+    for match in _suspects(failure, keys):
+        distinct.setdefault(keys[match.id].passes or tuple(n.outputs for n in match.nodes), match)
+    for match in islice(distinct.values(), _MOST_CHECKS):
+        key = keys[match.id]
+        if key.passes:
+            without = at_level(spec, backend.level, key.passes)
+            explains = executor.run_and_judge(without, case, False, timeout).verdict is Verdict.PASS
         else:
-            values = values or evaluate(case)
+            values = values or executor.evaluate(spec, case)
             nodes = [node for node in case.graph.nodes if node in match.nodes]
-            alone = executor.examine(spec, part(case, nodes, values), timeout=timeout)
-            is_echo = outcome.verdict is Verdict.ERROR and alone.aspect in ("shape", "dtype")
-            explains = is_echo or same_failure(backend, outcome, alone)
-            explains &= (alone.aspect == "dtype") == (lead.words == "wrong dtype")
+            alone = executor.run_and_judge(spec, part(case, nodes, values), timeout=timeout)
+            is_downstream = outcome.verdict is Verdict.ERROR and alone.has_wrong_type
+            explains = is_downstream or same_failure(backend, outcome, alone)
+            explains &= (alone.aspect is Aspect.DTYPE) == (key.known_by is KnownBy.WRONG_DTYPE)
         if explains:
             yield match
 
 
-def _recognise(
-    executor: Executor, failure: Failure, leads: Mapping[str, DedupKey]
-) -> Duplicate | None:
-    def suffices(repeat: Duplicate) -> bool:
-        return (
-            bool(repeat.match and repeat.match.is_exact) or not leads[repeat.id].wants_more_variants
-        )
+def recognise(executor: Executor, failure: Failure, keys: DedupKeys) -> Duplicate | None:
+    """Return the finding that the failure is a duplicate of, unless it is worth a diagnosis."""
 
-    def has_its_culprit(repeat: Duplicate) -> bool:
-        if not (passes := leads[repeat.id].passes) or (repeat.match and repeat.match.is_exact):
+    def is_exact(found: Duplicate) -> bool:
+        return bool(found.match and found.match.is_exact)
+
+    def suffices(found: Duplicate) -> bool:
+        return is_exact(found) or not keys[found.id].wants_more_variants
+
+    def has_its_culprit(found: Duplicate) -> bool:
+        if not (passes := keys[found.id].passes) or is_exact(found):
             return True
         without = at_level(failure.spec, create(failure.spec).level, passes)
-        return not same_failure(
-            create(without), failure.outcome, executor.examine(without, failure.case)
-        )
+        outcome = executor.run_and_judge(without, failure.case)
+        return not same_failure(create(without), failure.outcome, outcome)
 
     try:
-        if (repeat := _by_message(failure, leads)) and suffices(repeat) and has_its_culprit(repeat):
-            return repeat
-        match = next(_checked(executor, failure, leads), None)
+        if (found := _by_message(failure, keys)) and suffices(found) and has_its_culprit(found):
+            return found
+        match = next(_checked(executor, failure, keys), None)
     except Stopped:
-        return match_offline(failure, leads)
-    repeat = match and Duplicate(failure, match.id, match)
-    return repeat if repeat and suffices(repeat) else None
-
-
-def unexamined(failure: Failure) -> Diagnosed:
-    spec, case, outcome = failure.spec, failure.case, failure.outcome
-    return Diagnosed(failure, Diagnosis(spec, case, outcome, len(case.graph.nodes)))
-
-
-def _seen_again(executor: Executor, failure: Failure) -> Failure:
-    """A saved finding holds less of an outcome than triage needs."""
-    with contextlib.suppress(Stopped):
-        outcome = executor.examine(failure.spec, failure.case)
-        if outcome.verdict.is_bug:
-            return failure._replace(outcome=outcome)
-    return failure
-
-
-def run_triage(sandbox: Sandbox, triage: Triage) -> TriageResult:
-    """It ends with the first diagnosis, which may explain the failures that are left."""
-    executor, began = Executor(sandbox), time.thread_time()
-    settled: list[Duplicate | Diagnosed] = []
-    for failure in triage.failures:
-        if failure.is_stored:
-            failure = _seen_again(executor, failure)
-        if repeat := _recognise(executor, failure, triage.leads):
-            settled.append(repeat)
-            continue
-        spec, case, outcome = failure.spec, failure.case, failure.outcome
-        how = (triage.reduce, triage.reduce_seconds, triage.leads.__contains__)
-        try:
-            settled.append(Diagnosed(failure, diagnose(executor, spec, case, outcome, *how)))
-        except UsageError:
-            raise
-        except Exception:
-            _log.warning("neuri failed to examine a failure:\n%s", traceback.format_exc())
-            settled.append(unexamined(failure))
-        break
-    left = list(triage.failures[len(settled) :])
-    return TriageResult(settled, left, executor.cpu_seconds + time.thread_time() - began)
+        return match_offline(failure, keys)
+    found = match and Duplicate(failure, match.id, match)
+    return found if found and suffices(found) else None

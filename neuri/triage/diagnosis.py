@@ -1,98 +1,155 @@
 """All that is known about one failure, and the names that follow from it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from enum import StrEnum
 
 from neuri.abstract.graph import Case
+from neuri.abstract.tensor import TensorType
 from neuri.backends.base import Backend, BackendSpec
 from neuri.backends.registry import create
-from neuri.execution.executor import ScriptRun
+from neuri.execution.tasks import ScriptRun
 from neuri.ops import get_op
-from neuri.oracles.verdict import Outcome, Verdict
-from neuri.triage import signature
-from neuri.triage.pass_bisection import HEAP, Blame
+from neuri.oracles.base import Values
+from neuri.oracles.verdict import Aspect, Outcome, Verdict
+from neuri.triage.culprit import HEAP_CORRUPTION, Culprit
+from neuri.triage.failure import Failure
 from neuri.triage.pattern import Pattern
 from neuri.triage.reproducer import MARKER
+from neuri.triage.signature import (
+    Identity,
+    KnownBy,
+    headline,
+    message_signature,
+    shows_damaged_heap,
+    symptom_of,
+)
 
-NONFINITE = "infinities or NaN"
-_NOT_AGAIN, _UNFINISHED = "did not reproduce", "not yet examined"
+_LONGEST_HEADLINE = 120
 
 
-@dataclass
+class Condition(StrEnum):
+    """What a failure may need besides its nodes."""
+
+    NONFINITE = "infinities or NaN"
+    DYNAMIC = "dynamic shapes"
+    EMPTY = "an empty tensor"
+
+
+@dataclass(frozen=True)
 class Diagnosis:
+    """Each step of the triage pipeline returns a new one."""
+
+    # As it was first seen.
+    failure: Failure
+    # As it is now: on the fewest settings, and reduced.
     spec: BackendSpec
     case: Case
     outcome: Outcome
+    expected: Values
     nodes_before: int
-    pattern: Pattern | None = None
-    # The dtype and shape that the pattern's first operator had before and after the reduction.
-    failing_types: list[tuple[str, list[int]]] = field(default_factory=list)
-    # It needs a write that is seen through a view.
-    through_view: bool = False
-    # What else the reduction could not do without.
-    conditions: tuple[str, ...] = ()
-    blame: Blame | None = None
-    # In fresh processes.
+
+    # How often it was tried in a fresh process, and how often it failed there.
     runs: int = 0
     failures: int = 0
+
+    pattern: Pattern | None = None
+    # What the pattern's first operator worked on, after the reduction and before.
+    failing_types: tuple[TensorType, ...] = ()
+    # It needs a write that is seen through a view.
+    through_view: bool = False
+    conditions: tuple[Condition, ...] = ()
+    fails_unoptimised: bool = False
+    out_of_time: bool = False
+
+    culprit: Culprit | None = None
     script: str = ""
     script_run: ScriptRun | None = None
-    out_of_time: bool = False
-    # These stay false if the run ends first: it has its true signature; nothing is left to do.
+
+    # Whether it has its final signature, and whether every step has run.
     identified: bool = False
     finished: bool = False
+
+    @classmethod
+    def of(cls, failure: Failure) -> "Diagnosis":
+        """Start from a failure of which nothing more is known."""
+        case = failure.case
+        nodes = len(case.graph.nodes)
+        return cls(failure, failure.spec, case, failure.outcome, failure.expected, nodes)
 
     @property
     def backend(self) -> Backend:
         return create(self.spec)
 
     @property
-    def operators(self) -> tuple[str, ...]:
-        return (*self.pattern.kinds, *["view"] * self.through_view) if self.pattern else ()
-
-    def _identity(self) -> tuple[Backend, Outcome, tuple[str, ...], str]:
-        if signature.message_signature(self.backend, self.outcome):
-            # Two passes that each leave a graph broken get one message from its checker.
-            return (
-                self.backend,
-                self.outcome,
-                (),
-                " + ".join(self.blame.passes if self.blame else ()),
-            )
-        if not self.identified:
-            producer = self.case.graph.producer(self.outcome.output)
-            nearby = (get_op(producer.op).kind,) if producer else ()
-            return self.backend, self.outcome, nearby, _UNFINISHED
-        culprit = self.blame.culprit if self.blame else _NOT_AGAIN
-        # What a pass needs to crash differs from one model to the next, in memory above all.
-        is_named = self.blame and (self.blame.passes or self.blame == HEAP)
-        if self.outcome.verdict is Verdict.CRASH and is_named:
-            return self.backend, self.outcome, (), culprit
-        return self.backend, self.outcome, self.operators, ", ".join([culprit, *self.conditions])
+    def has_message(self) -> bool:
+        return bool(message_signature(self.backend, self.outcome))
 
     @property
-    def signature(self) -> str:
-        return signature.signature(*self._identity())
+    def known_by(self) -> KnownBy:
+        return KnownBy.MESSAGE if self.has_message else symptom_of(self.outcome)
 
     @property
-    def id(self) -> str:
-        return signature.finding_id(*self._identity())
+    def hangs(self) -> bool:
+        return self.outcome.verdict is Verdict.TIMEOUT
+
+    @property
+    def corrupts_heap(self) -> bool:
+        return shows_damaged_heap(self.failure.outcome) or shows_damaged_heap(self.outcome)
+
+    @property
+    def is_flaky(self) -> bool:
+        return self.failures < self.runs
+
+    @property
+    def is_reduced(self) -> bool:
+        return self.case is not self.failure.case
 
     @property
     def script_fails(self) -> bool:
         return bool(self.script_run and self.script_run.code and MARKER in self.script_run.output)
 
     @property
-    def title(self) -> str:
+    def passes(self) -> tuple[str, ...]:
+        return self.culprit.passes if self.culprit else ()
+
+    @property
+    def operators(self) -> tuple[str, ...]:
+        kinds = self.pattern.kinds if self.pattern else ()
+        return (*kinds, "view") if kinds and self.through_view else kinds
+
+    @property
+    def identity(self) -> Identity:
         backend, outcome = self.backend, self.outcome
-        words = signature.symptom_words(outcome)
-        if (outcome.aspect, words) == ("shape", "wrong result"):
-            words = "wrong shape"
-        names = [name.removeprefix("core.") for name in self.operators]
-        text = words.capitalize() + f" from {' + '.join(names[:5])}" * bool(names)
-        text += f" with {' and '.join(self.conditions)}" * bool(self.conditions)
-        if self.blame and self.blame.passes:
-            text += f" under {self.blame.culprit}"
-        if signature.message_signature(backend, outcome):
-            summary = signature.summary_of(backend, outcome)
-            text += f": {summary[:117]}..." if len(summary) > 120 else f": {summary}"
+        if self.has_message:
+            # Two passes that each leave a graph broken get one message from its checker.
+            return Identity(backend, outcome, cause=" + ".join(self.passes))
+        if not self.identified:
+            producer = self.case.graph.producer(outcome.wrong_result)
+            nearby = (get_op(producer.op).kind,) if producer else ()
+            return Identity(backend, outcome, nearby, "not yet examined")
+        culprit = str(self.culprit) if self.culprit else "did not reproduce"
+        # What a pass needs to crash differs from one model to the next, in memory above all.
+        if outcome.verdict is Verdict.CRASH and (self.passes or self.culprit == HEAP_CORRUPTION):
+            return Identity(backend, outcome, cause=culprit)
+        return Identity(backend, outcome, self.operators, ", ".join([culprit, *self.conditions]))
+
+    @property
+    def id(self) -> str:
+        return self.identity.id
+
+    @property
+    def title(self) -> str:
+        symptom = symptom_of(self.outcome)
+        is_shape = symptom is KnownBy.WRONG_RESULT and self.outcome.aspect is Aspect.SHAPE
+        text = "Wrong shape" if is_shape else symptom.capitalize()
+        if names := [name.removeprefix("core.") for name in self.operators]:
+            text += f" from {' + '.join(names[:5])}"
+        if self.conditions:
+            text += f" with {' and '.join(self.conditions)}"
+        if self.passes:
+            text += f" under {self.culprit}"
+        if self.has_message:
+            line = headline(self.backend, self.outcome)
+            is_long = len(line) > _LONGEST_HEADLINE
+            text += f": {line[: _LONGEST_HEADLINE - 3]}..." if is_long else f": {line}"
         return text

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from neuri.abstract.graph import Case
 from neuri.backends.base import BackendSpec
+from neuri.oracles.base import Values
 from neuri.oracles.verdict import Outcome
 
 
@@ -12,7 +13,10 @@ class Failure(NamedTuple):
     spec: BackendSpec
     case: Case
     outcome: Outcome
-    # An earlier run left it; if as an unfinished finding, that one and the hits it stands for.
+    # The oracle's values of the outputs, so that the supervisor can save them without asking it.
+    expected: Values
+    # Whether an earlier run left it in the report folder.
     is_stored: bool = False
+    # The unfinished finding that it comes from, if any, and the hits that it stands for.
     resumes: str = ""
     hits: int = 1

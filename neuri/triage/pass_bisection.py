@@ -1,35 +1,23 @@
 """Finding the level, and then the pass, that brings a failure about."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from neuri.backends.base import BackendSpec
-from neuri.backends.registry import at_level, create
-from neuri.oracles.verdict import Outcome, Verdict
+from neuri.backends.registry import create
+from neuri.backends.specs import at_level
+from neuri.oracles.verdict import FRONT_ENDS, Outcome, Verdict
+from neuri.triage.culprit import Culprit, CulpritKind
 
-UNOPTIMISED = "no optimisation"
-FRONT_ENDS = {"export": "exporter", "import": "importer", "convert": "converter"}
 # Beyond so many, the passes that must all be off say no more than their level does.
 _MOST_PASSES = 3
 
 
-class Blame(NamedTuple):
-    culprit: str
-    # The verdict at each level, up to the one that the failure was seen at.
-    levels: dict[str, str]
-    # The passes whose removal cures it, where the culprit is such.
-    passes: tuple[str, ...] = ()
-
-
-# When the allocator notices a stray write is chance, so no level or pass is cleared by passing.
-HEAP = Blame("heap corruption", {})
-
-
-def _curing(
+def bisect_passes(
     passes: Sequence[str], verdict_without: Callable[[Sequence[str]], Verdict]
 ) -> list[str]:
-    """Bisect for the last pass that the failure needs, since an earlier one only prepares it.
+    """Return the passes whose removal cures the failure, or none.
 
+    It looks for the last pass that the failure needs, since an earlier one only prepares it.
     Where two passes make the same mistake, both must be off.
     """
     found: list[str] = []
@@ -54,22 +42,25 @@ def find_culprit(
     failure: Outcome,
     verdict_on: Callable[[BackendSpec], Verdict],
     passes_at: Callable[[str], list[str]],
-) -> Blame:
+) -> Culprit:
     backend = create(spec)
     ladder = backend.levels[: backend.levels.index(backend.level) + 1]
     if failure.stage in FRONT_ENDS:
-        levels = dict.fromkeys(ladder, failure.verdict.value)
-        is_first = not backend.culprits
-        return Blame(f"{UNOPTIMISED}: " * is_first + FRONT_ENDS[failure.stage], levels)
-    verdicts = {level: verdict_on(at_level(spec, level)) for level in ladder[:-1]}
-    verdicts[ladder[-1]] = failure.verdict
-    levels = {level: verdict.value for level, verdict in verdicts.items()}
+        kind = CulpritKind.COMPONENT if backend.culprits else CulpritKind.UNOPTIMISED
+        levels = dict.fromkeys(ladder, failure.verdict)
+        return Culprit(kind, FRONT_ENDS[failure.stage], levels=levels)
+    levels = {level: verdict_on(at_level(spec, level)) for level in ladder[:-1]}
+    levels[ladder[-1]] = failure.verdict
     # A level that fails in another way has a bug of its own.
-    first = next(level for level, verdict in verdicts.items() if verdict is failure.verdict)
-    # What is left of the varied settings, the failure needs.
-    setting = next(filter(None, map(backend.varied.get, spec.options)), None)
+    first = next(level for level, verdict in levels.items() if verdict is failure.verdict)
+    # The failure needs whichever of the varied settings are left.
+    setting = next(filter(None, map(backend.varied.get, spec.options)), "")
     if first == ladder[0] and first not in backend.culprits:
-        return Blame(setting or UNOPTIMISED, levels)
-    passes = _curing(passes_at(first), lambda off: verdict_on(at_level(spec, first, off)))
-    culprit = " + ".join(passes) or setting or backend.culprits.get(first, f"level {first}")
-    return Blame(culprit, levels, tuple(passes))
+        kind = CulpritKind.COMPONENT if setting else CulpritKind.UNOPTIMISED
+        return Culprit(kind, setting, levels=levels)
+    if passes := bisect_passes(
+        passes_at(first), lambda off: verdict_on(at_level(spec, first, off))
+    ):
+        return Culprit(CulpritKind.PASSES, passes=tuple(passes), levels=levels)
+    name = setting or backend.culprits.get(first, f"level {first}")
+    return Culprit(CulpritKind.COMPONENT, name, levels=levels)

@@ -2,11 +2,12 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from enum import StrEnum
+from typing import NamedTuple
 
-from neuri.abstract.outputs import AFTERWARDS, GRADIENT
+from neuri.abstract.outputs import OutputKind
 from neuri.backends.base import Backend
-from neuri.oracles.verdict import Outcome, Verdict
+from neuri.oracles.verdict import Aspect, Outcome, Verdict
 
 # What differs from one model to the next, in the order in which it is taken out.
 _INCIDENTAL = [
@@ -32,7 +33,7 @@ _INCIDENTAL = [
 ]
 _LONGEST = 240
 # What a process says when it gives up, as opposed to a bare signal.
-_LAST_WORDS = re.compile(r"(Check failed|Assertion [`'\"]|LLVM ERROR|what\(\): ).*")
+_ABORT_MESSAGE = re.compile(r"(Check failed|Assertion [`'\"]|LLVM ERROR|what\(\): ).*")
 # What glibc's allocator says when it finds its own records overwritten.
 _DAMAGED_HEAP = re.compile(
     r"^((\w*alloc\w*|free|munmap_chunk|mremap_chunk|tcache_\w+|_int_\w+)\(\): "
@@ -42,7 +43,32 @@ _DAMAGED_HEAP = re.compile(
 _WORDS_IN_ID = 5
 
 
+class KnownBy(StrEnum):
+    """What a finding is recognised by: its message, or else its symptom."""
+
+    MESSAGE = "message"
+    ERROR = "error"
+    CRASH = "crash"
+    HANG = "hang"
+    # One bug often gives wrong values at one size and a wrong shape at another.
+    WRONG_RESULT = "wrong result"
+    WRONG_DTYPE = "wrong dtype"
+    WRONG_GRADIENT = "wrong gradient"
+    WRONG_INPUT = "wrong input after the call"
+
+
+def symptom_of(outcome: Outcome) -> KnownBy:
+    if outcome.verdict is not Verdict.MISMATCH:
+        return KnownBy.HANG if outcome.verdict is Verdict.TIMEOUT else KnownBy(outcome.verdict)
+    if outcome.output_kind is OutputKind.GRADIENT:
+        return KnownBy.WRONG_GRADIENT
+    if outcome.output_kind is OutputKind.INPUT_AFTER:
+        return KnownBy.WRONG_INPUT
+    return KnownBy.WRONG_DTYPE if outcome.aspect is Aspect.DTYPE else KnownBy.WRONG_RESULT
+
+
 def normalize(text: str) -> str:
+    """Take out of a message what differs from one model to the next."""
     for pattern, replacement in _INCIDENTAL:
         text = pattern.sub(replacement, text)
     return text[:_LONGEST].strip()
@@ -52,52 +78,68 @@ def shows_damaged_heap(outcome: Outcome) -> bool:
     return outcome.verdict is Verdict.CRASH and bool(_DAMAGED_HEAP.search(outcome.message))
 
 
-def summary_of(backend: Backend, outcome: Outcome) -> str:
-    """The line of its message that matters."""
+def _abort_message(outcome: Outcome) -> str:
+    found = _ABORT_MESSAGE.search(outcome.message) if outcome.verdict is Verdict.CRASH else None
+    return found[0] if found else ""
+
+
+def headline(backend: Backend, outcome: Outcome) -> str:
+    """Return the line of the failure's message that says what is wrong."""
     if outcome.verdict is Verdict.ERROR:
         return backend.gist(outcome.message)
-    said = _LAST_WORDS.search(outcome.message) if outcome.verdict is Verdict.CRASH else None
-    return outcome.message.partition("\n")[0] + (f": {said[0]}" if said else "")
+    first, said = outcome.message.partition("\n")[0], _abort_message(outcome)
+    return f"{first}: {said}" if said else first
 
 
 def message_signature(backend: Backend, outcome: Outcome) -> str | None:
-    """The signature of a failure that says what went wrong: its message, and its origin."""
+    """Return the normalised message and its origin, or None if the failure has no message."""
     if outcome.verdict is Verdict.ERROR:
-        gist, origin = normalize(backend.gist(outcome.message)), backend.origin(outcome.stack)
-        return f"in {outcome.stage}: {gist}" + f" @ {origin}" * bool(origin)
-    said = _LAST_WORDS.search(outcome.message) if outcome.verdict is Verdict.CRASH else None
-    return said and f"crash: {normalize(said[0])}"
+        text = f"in {outcome.stage}: {normalize(backend.gist(outcome.message))}"
+        origin = backend.origin(outcome.stack)
+        return f"{text} @ {origin}" if origin else text
+    said = _abort_message(outcome)
+    return f"crash: {normalize(said)}" if said else None
 
 
-def symptom_words(outcome: Outcome) -> str:
-    """One bug often gives wrong values at one size and a wrong shape at another."""
-    if outcome.verdict is not Verdict.MISMATCH:
-        return "hang" if outcome.verdict is Verdict.TIMEOUT else outcome.verdict.value
-    if outcome.output.startswith(GRADIENT):
-        return "wrong gradient"
-    if outcome.output.endswith(AFTERWARDS):
-        return "wrong input after the call"
-    return "wrong dtype" if outcome.aspect == "dtype" else "wrong result"
+def same_failure(backend: Backend, failure: Outcome, other: Outcome) -> bool:
+    """Whether `other` may be the same fault as `failure`.
+
+    A wrong value is often a downstream symptom of a wrong shape or dtype, so it may turn into one.
+    """
+    if other.verdict is not failure.verdict:
+        return False
+    if failure.verdict is not Verdict.MISMATCH:
+        return message_signature(backend, other) == message_signature(backend, failure)
+    is_gradient = {each.output_kind is OutputKind.GRADIENT for each in (failure, other)}
+    keeps_dtype = failure.aspect is not Aspect.DTYPE or other.aspect is Aspect.DTYPE
+    return len(is_gradient) == 1 and keeps_dtype
 
 
-def signature(backend: Backend, outcome: Outcome, operators: Sequence[str], culprit: str) -> str:
-    """A failure with a message needs a `culprit` only where passes are at fault."""
-    if message := message_signature(backend, outcome):
-        return message + f" ({culprit})" * bool(culprit)
-    where = f" from {', '.join(sorted(operators))}" * bool(operators)
-    return f"{symptom_words(outcome)}{where} ({culprit})"
+class Identity(NamedTuple):
+    """What a finding's signature and ID are made from."""
 
+    backend: Backend
+    outcome: Outcome
+    operators: tuple[str, ...] = ()
+    # A failure with a message has one only where passes are at fault.
+    cause: str = ""
 
-def finding_id(backend: Backend, outcome: Outcome, operators: Sequence[str], culprit: str) -> str:
-    """Readable, and the same in every run, since it is made from the signature alone."""
-    text = signature(backend, outcome, operators, culprit)
-    if message := message_signature(backend, outcome):
-        gist = re.sub(r"^(in \w+|crash): (\w*(Error|Exception|Fail): )*", "", message)
-        words = re.findall(r"[A-Za-z]{2,32}", gist)[:_WORDS_IN_ID]
-    else:
-        words = [name.removeprefix("core.") for name in sorted(operators)[:4]]
-        words = words or re.findall(r"\w+", culprit)[:2]
-    digest = hashlib.sha256(text.encode()).hexdigest()[:6]
-    return re.sub(
-        r"[^\w-]", "_", "-".join([backend.name, outcome.verdict, *words, digest]), flags=re.A
-    )
+    @property
+    def signature(self) -> str:
+        if message := message_signature(self.backend, self.outcome):
+            return f"{message} ({self.cause})" if self.cause else message
+        where = f" from {', '.join(sorted(self.operators))}" if self.operators else ""
+        return f"{symptom_of(self.outcome)}{where} ({self.cause})"
+
+    @property
+    def id(self) -> str:
+        """A readable name, which is the same in every run."""
+        if message := message_signature(self.backend, self.outcome):
+            gist = re.sub(r"^(in \w+|crash): (\w*(Error|Exception|Fail): )*", "", message)
+            words = re.findall(r"[A-Za-z]{2,32}", gist)[:_WORDS_IN_ID]
+        else:
+            words = [name.removeprefix("core.") for name in sorted(self.operators)[:4]]
+            words = words or re.findall(r"\w+", self.cause)[:2]
+        digest = hashlib.sha256(self.signature.encode()).hexdigest()[:6]
+        parts = [self.backend.name, self.outcome.verdict, *words, digest]
+        return re.sub(r"[^\w-]", "_", "-".join(parts), flags=re.A)

@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 
 def write_atomic(path: Path, data: bytes) -> None:
     scratch = path.with_name(f".{path.name}.{os.getpid()}.tmp")
@@ -20,7 +22,7 @@ def write_atomic(path: Path, data: bytes) -> None:
 
 
 def json_bytes(document: Any) -> bytes:
-    return json.dumps(document, indent=2).encode() + b"\n"
+    return json.dumps(document, indent=2, default=msgspec.to_builtins).encode() + b"\n"
 
 
 def write_json(path: Path, document: Any) -> None:

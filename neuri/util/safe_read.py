@@ -4,19 +4,25 @@ import json
 import stat
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
+import msgspec
 import yaml
 
 from neuri.errors import UsageError
 from neuri.util import limits
+
+T = TypeVar("T")
+# Numbers in a file, within the range that arithmetic on them stays finite in.
+Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
+Amount = Annotated[float, msgspec.Meta(ge=0, le=1 << 62)]
 
 # What a YAML file's aliases may add to it, in items.
 _ALIASED = 100_000
 
 
 def safe_join(folder: Path, name: str) -> Path:
-    """The path of a file that the user did not name, unless a link takes it out of the folder."""
+    """Join a folder and a name, and refuse a link that leads out of the folder."""
     path = folder / name
     steps = [folder / parent for parent in Path(name).parents[:-1]]
     if any(step.is_symlink() for step in (path, *steps)):
@@ -64,8 +70,16 @@ def read_json(path: Path, newest_format: int, limit: int = limits.DOCUMENT_BYTES
     return versioned(document, path, newest_format)
 
 
+def typed(document: Any, kind: type[T], path: Path) -> T:
+    """Convert a file's document to a typed value, or say what is wrong with it."""
+    try:
+        return msgspec.convert(document, kind)
+    except ValueError as error:
+        raise UsageError(f"{path} is damaged: {error}") from error
+
+
 def _check_yaml(path: Path, content: bytes, loader: Any) -> None:
-    """Loading recurses in C, and a few aliases can stand for any number of items."""
+    """Limit nesting, since loading recurses in C, and aliases, which can multiply items."""
     sizes: dict[str, int] = {}
     starts: list[tuple[str, int]] = []
     items = aliased = 0
@@ -84,7 +98,7 @@ def _check_yaml(path: Path, content: bytes, loader: Any) -> None:
 
 
 def read_yaml(path: Path, limit: int = limits.DOCUMENT_BYTES, as_text: bool = False) -> Any:
-    """With `as_text`, every scalar stays a string."""
+    """Read a YAML file. With `as_text`, every scalar stays a string."""
     content, name = read_bytes(path, limit), "BaseLoader" if as_text else "SafeLoader"
     loader = getattr(yaml, f"C{name}", None) or getattr(yaml, name)
     try:

@@ -9,7 +9,7 @@ from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
 from neuri.errors import UsageError
 from neuri.formats.onnx.writer import to_onnx
-from neuri.oracles.compare import judge
+from neuri.oracles.compare import judge_outputs
 from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import Verdict
 from tests.helpers import case_of, run_on
@@ -34,7 +34,10 @@ def compile_with(name, optmax):
 
 @pytest.mark.parametrize(("name", "level"), LEVELS)
 def test_every_level_gives_the_right_answer(name, level):
-    assert judge(run_on(CHAIN, name, level), CHAIN.graph, evaluate(CHAIN)).verdict is Verdict.PASS
+    assert (
+        judge_outputs(run_on(CHAIN, name, level), CHAIN.graph, evaluate(CHAIN)).verdict
+        is Verdict.PASS
+    )
 
 
 @pytest.mark.parametrize("optmax", [False, True])

@@ -10,7 +10,7 @@ from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
 from neuri.errors import UsageError
 from neuri.execution.job import Job
-from neuri.oracles.compare import judge
+from neuri.oracles.compare import judge_outputs
 from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import Verdict
 from tests.helpers import SAFE, case_of, findings, read, run_script, saved
@@ -35,7 +35,10 @@ def dumped(**options):
     backend = backend_with(dump="dump", **options)
     run = backend.compile(Job.of(CASE, backend).model, backend.level, lambda stage: None)
     if backend.runs:
-        assert judge({"y": run(CASE.inputs)[0]}, CASE.graph, evaluate(CASE)).verdict is Verdict.PASS
+        assert (
+            judge_outputs({"y": run(CASE.inputs)[0]}, CASE.graph, evaluate(CASE)).verdict
+            is Verdict.PASS
+        )
     return {path.name: path.read_text() for path in Path("dump").iterdir()}
 
 

@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from neuri.report.finding import Finding
 from neuri.report.known_bugs import KnownBug, KnownBugs
 from tests.helpers import FIXTURES, FUSION, findings, plant, read
 
@@ -105,7 +106,9 @@ def test_known_bug_is_counted_apart_and_trips_nothing(cli, found):
 
 
 def test_known_bug_may_be_typed_in_another_case_and_spacing():
-    finding = {"backend": "tvm", "signature": "in run: a b", "known": False, "link": ""}
+    finding = Finding(
+        id="", backend="tvm", symptom="error", summary="", hits=1, signature="in run: a b"
+    )
     assert KnownBugs([KnownBug("TVM", "in run:\xa0a\n  b")]).label(finding, "1.0")
 
 

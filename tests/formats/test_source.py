@@ -6,6 +6,7 @@ import pytest
 
 from neuri.abstract.dtypes import BF16
 from neuri.abstract.graph import Case, Idiom, InvalidGraph
+from neuri.formats.base import WriteOptions
 from neuri.formats.python.codegen import steps
 from neuri.formats.python.tensorflow_writer import to_tensorflow
 from neuri.formats.python.torch_idioms import Idioms
@@ -21,7 +22,11 @@ def with_idioms(text, idioms, **inputs):
 
 
 def forward(case):
-    body = re.search(r"def forward.*?\n(.*?)\n\n", to_torch(case).source.text, re.S)[1]
+    body = re.search(
+        r"def forward.*?\n(.*?)\n\n",
+        to_torch(case, WriteOptions(writes_inputs=True)).model.text,
+        re.S,
+    )[1]
     return [line.partition("#")[0].strip() for line in body.splitlines()]
 
 
@@ -29,7 +34,10 @@ def test_idioms_change_no_result_and_all_turn_up():
     seen = Counter()
     for case, *_ in generated(800, max_nodes=12, formats=("torch",), exclude=("If", "Loop")):
         outcome = examined(case, "torch_eager")
-        assert outcome.verdict is Verdict.PASS, (outcome.message, to_torch(case).source.text)
+        assert outcome.verdict is Verdict.PASS, (
+            outcome.message,
+            to_torch(case, WriteOptions(writes_inputs=True)).model.text,
+        )
         idioms = Idioms(case.graph, steps(case.graph, "torch"), writes_inputs=True)
         seen.update(set(idioms.followed.values()))
         seen.update({case.graph.idioms.get(name) for name in case.graph.inputs} - {None})
@@ -89,4 +97,4 @@ def test_names_and_attributes_from_a_file_never_become_code(write):
     renamed = {**graph.types, "y; print()": graph.types["y"]}
     for changed in (replace(graph, nodes=(node,)), replace(graph, types=renamed)):
         with pytest.raises(InvalidGraph):
-            write(Case(changed, inputs))
+            write(Case(changed, inputs), WriteOptions())

@@ -14,6 +14,7 @@ import pytest
 
 from neuri.fuzzer import events
 from neuri.fuzzer.batch import BatchResult
+from neuri.fuzzer.scheduler import BatchSource
 from neuri.fuzzer.work_queue import WorkQueue
 from neuri.report import atomic_dir
 from neuri.report.lock import holding
@@ -86,7 +87,7 @@ def test_folder_is_whole_wherever_its_replacement_is_cut_short(renames):
     if not (child := os.fork()):
         rename, left = Path.rename, iter(range(renames))
         Path.rename = lambda *paths: os._exit(0) if next(left, None) is None else rename(*paths)
-        with atomic_dir.drafting(folder) as draft:
+        with atomic_dir.staging(folder) as draft:
             for name in ("a", "b"):
                 (draft / name).write_text("new")
         os._exit(1)
@@ -112,14 +113,15 @@ def test_killed_process_is_replaced_and_no_test_counts_twice(depth):
     assert all(map(is_gone, family))
 
 
-def test_test_that_kills_every_agent_is_found_and_left_out():
-    queue, counts = WorkQueue(range(200), ()), Counter()
+def test_test_that_kills_every_worker_is_found_and_left_out():
+    queue, counts, source = WorkQueue(range(200), ()), Counter(), BatchSource(None)
     while queue.tests:
-        indexes = queue.to_test()
+        indexes = queue.take_tests(source.size)
         result = BatchResult([events.TestResult(index, "pass") for index in indexes], seconds=0.01)
         result = queue.lost_tests(indexes, "killed") if 77 in indexes else result
-        queue.take_back(result, 1.0)
-        counts.update(tested[:2] for tested in result.tested)
+        queue.put_back(result)
+        source.record(result, 1.0)
+        counts.update(tested[:2] for tested in result.tests)
     assert counts == Counter((n, "invalid" if n == 77 else "pass") for n in range(200))
 
 

@@ -3,6 +3,7 @@ from collections import Counter
 import numpy as np
 import onnx
 import pytest
+from neuri.support.default_unsupported import unportable
 
 from neuri.abstract.dtypes import ALL, BF16, BOOL, F32, I8
 from neuri.abstract.onnx_schema import OPSETS
@@ -16,7 +17,6 @@ from neuri.generators.settings import METHODS, Settings
 from neuri.generators.space import Space
 from neuri.ops import CATALOGUE
 from neuri.oracles.reference import evaluate
-from neuri.support.default_unsupported import unportable
 from tests.helpers import generated, run_on
 
 every_method = pytest.mark.parametrize("method", METHODS)

@@ -16,7 +16,7 @@ from neuri.generators.motifs.interpreter import DoesNotFit, Instantiator, _start
 from neuri.generators.motifs.library import MOTIFS
 from neuri.generators.settings import Settings
 from neuri.generators.space import Space
-from neuri.ops import kinds
+from neuri.ops import op_types
 from tests.helpers import generated
 
 SPACE = Space(Settings(max_nodes=14, opsets=(21,)))
@@ -94,13 +94,13 @@ def test_each_mutation_changes_one_thing():
     assert differing("attribute", lambda case: "keepdims" in case.graph.nodes[1].attrs)
     assert differing("order", lambda case: case.graph.nodes[0].inputs[0][0])
     assert differing(near_misses.NO_OP, lambda case: len(case.graph.nodes))
-    assert differing(near_misses.SECOND_READER, kinds)
+    assert differing(near_misses.SECOND_READER, op_types)
 
 
 def test_motifs_can_be_switched_off_and_keep_to_the_included_operators():
     assert not any(test.motifs for test in generated(100, max_nodes=10, motifs=False))
     tests = generated(200, max_nodes=10, include=("Div", "Mul"), dtype_choices=(F32,))
-    assert {kind for test in tests for kind in kinds(test.case)} == {"Div", "Mul"}
+    assert {kind for test in tests for kind in op_types(test.case)} == {"Div", "Mul"}
     assert any(test.motifs for test in tests)
 
 

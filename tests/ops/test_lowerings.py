@@ -7,8 +7,9 @@ import pytest
 
 from neuri.abstract.dtypes import F32
 from neuri.abstract.graph import Case, Idiom
-from neuri.backends.registry import EAGER
+from neuri.formats.base import WriteOptions
 from neuri.formats.python.torch_writer import to_torch
+from neuri.formats.registry import get_format
 from neuri.ops import CATALOGUE
 from neuri.oracles.verdict import Verdict
 from tests.helpers import examined
@@ -36,7 +37,7 @@ def test_lowering_agrees_with_the_reference(op, framework):
     for case, _, call, _ in some(op, None, 3, framework):
         in_place = replace(case.graph, idioms={case.graph.outputs[0]: Idiom.IN_PLACE})
         for graph in [case.graph, in_place] if op.lowerings[framework].in_place else [case.graph]:
-            outcome = examined(Case(graph, case.inputs), EAGER[framework])
+            outcome = examined(Case(graph, case.inputs), get_format(framework).eager)
             assert outcome.verdict is Verdict.PASS, (call.inputs, call.attrs, outcome.message)
         dtypes.add(call.x.dtype)
     assert dtypes
@@ -47,7 +48,7 @@ def test_record_knows_whether_pytorch_returns_a_view(op):
     """An in-place write is safe only if no other live tensor shares its memory."""
     checked = 0
     for case, _, _, names in some(op, op.dtypes[-1:] + op.dtypes[:1], 6, "torch"):
-        source = to_torch(case).source
+        source = to_torch(case, WriteOptions()).model
         module = source.module()
         model, arguments = module.Model(source.weights), module.arguments(case.inputs)
         tensors = dict(zip(case.graph.inputs, arguments, strict=True)) | model.state_dict()

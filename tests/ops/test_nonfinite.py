@@ -17,7 +17,7 @@ from neuri.backends.registry import create
 from neuri.formats.onnx.writer import to_onnx
 from neuri.generators.single_op import probes
 from neuri.ops import CATALOGUE
-from neuri.oracles.compare import judge
+from neuri.oracles.compare import judge_outputs
 from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import Verdict
 from tests.helpers import case_of, run_on
@@ -50,7 +50,7 @@ def test_three_implementations_agree(op):
         with warnings.catch_warnings(action="ignore"):
             official = ReferenceEvaluator(to_onnx(case.graph)).run(None, case.inputs)
         for answer in (ours, dict(zip(case.graph.outputs, map(np.asarray, official), strict=True))):
-            outcome = judge(answer, case.graph, values)
+            outcome = judge_outputs(answer, case.graph, values)
             assert outcome.aspect != "values", (answer is ours, case.graph.types, outcome.message)
         judged += values[case.graph.outputs[0]].judged().all()
     assert judged
@@ -70,7 +70,7 @@ def test_three_implementations_agree(op):
 def test_defined_result_is_judged(node, answer, verdict):
     text = f"(float[3] a, float[3] b) => (float[3] y) <int64 zero = {{0}}> {{ {node} }}"
     case = case_of(text, a=[np.nan, np.inf, 2], b=[1, 1, 0])
-    assert judge({"y": np.float32(answer)}, case.graph, evaluate(case)).verdict is verdict
+    assert judge_outputs({"y": np.float32(answer)}, case.graph, evaluate(case)).verdict is verdict
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_power_is_judged_only_where_rounding_cannot_make_it_jump(nodes, base, ex
     text = f"(float[8] a, float b) => (float[8] y) {{ {nodes} }}"
     values = evaluate(case := case_of(text, a=[base] * 8, b=exponent))
     assert values["y"].judged().all() == is_judged
-    assert judge(run_on(case), case.graph, values).verdict is Verdict.PASS
+    assert judge_outputs(run_on(case), case.graph, values).verdict is Verdict.PASS
 
 
 @pytest.mark.parametrize(
@@ -102,4 +102,4 @@ def test_position_beside_an_infinity_is_judged_only_where_nothing_ties(node, fir
     text = f"(float[3] a) => (int64[1] y) <int64[1] one = {{1}}> {{ s = {first}(a) {node} }}"
     values = evaluate(case := case_of(text, a=[np.inf, -9, -11]))
     assert (values["y"].lo == values["y"].hi).all() == is_judged
-    assert judge(run_on(case), case.graph, values).verdict is Verdict.PASS
+    assert judge_outputs(run_on(case), case.graph, values).verdict is Verdict.PASS

@@ -16,7 +16,7 @@ from neuri.errors import UsageError
 from neuri.formats.onnx.writer import to_onnx
 from neuri.generators.single_op import probes
 from neuri.ops import CATALOGUE, select
-from neuri.oracles.compare import judge
+from neuri.oracles.compare import judge_outputs
 from neuri.oracles.verdict import Verdict
 from tests.helpers import run_on
 
@@ -69,7 +69,7 @@ def test_models_are_valid_and_onnxruntime_stays_inside_the_intervals(op):
         except Exception as error:
             assert backend.unsupported("compile", error), error
             continue
-        outcome = judge(outputs, case.graph, values)
+        outcome = judge_outputs(outputs, case.graph, values)
         assert outcome.verdict is Verdict.PASS, (case.graph.nodes, outcome.message)
         judged += 1
     assert judged >= 3

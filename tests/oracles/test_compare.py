@@ -5,9 +5,9 @@ import pytest
 from neuri.abstract.dtypes import F32
 from neuri.abstract.intervals import Undefined
 from neuri.analysis.onnx_import import imported
-from neuri.oracles.compare import judge, within_tolerance
+from neuri.oracles.compare import judge_outputs, within_tolerance
 from neuri.oracles.reference import evaluate
-from neuri.oracles.verdict import Verdict
+from neuri.oracles.verdict import Aspect, Verdict
 from tests.helpers import CASES, arrays_in, case_of, generated, run_on
 
 BENIGN = sorted((CASES / "benign").iterdir())
@@ -16,7 +16,7 @@ EXP = "(float[3] x) => (float[3] y) { y = Exp(x) }"
 
 def verdict(case, **outputs):
     typed = {n: np.array(data, case.graph.types[n].dtype.numpy) for n, data in outputs.items()}
-    return judge(typed, case.graph, evaluate(case)).verdict
+    return judge_outputs(typed, case.graph, evaluate(case)).verdict
 
 
 @pytest.mark.parametrize("folder", BENIGN, ids=lambda path: path.name)
@@ -25,24 +25,24 @@ def test_harmless_differences_raise_no_alarm(folder):
     case, _ = imported(onnx.parser.parse_model((folder / "model.onnxtxt").read_text()), inputs)
     answers = [arrays_in(folder / "expected.json"), run_on(case), run_on(case, level="all")]
     for answer in answers:
-        assert judge(answer, case.graph, evaluate(case)).verdict is Verdict.PASS
+        assert judge_outputs(answer, case.graph, evaluate(case)).verdict is Verdict.PASS
 
 
 def test_error_of_a_tenth_of_a_percent_is_caught_in_float32():
     caught = []
     for (graph, _), values, *_ in generated(500, max_nodes=10):
         outputs = {name: values[name].stored() for name in graph.outputs}
-        assert judge(outputs, graph, values).verdict is Verdict.PASS
+        assert judge_outputs(outputs, graph, values).verdict is Verdict.PASS
         floats = [name for name in outputs if graph.types[name].dtype is F32]
         if any(outputs[name].any() for name in floats):
             outputs |= {name: outputs[name] * np.float32(1.001) for name in floats}
-            caught.append(judge(outputs, graph, values).verdict is Verdict.MISMATCH)
+            caught.append(judge_outputs(outputs, graph, values).verdict is Verdict.MISMATCH)
     assert np.mean(caught) >= 0.95
 
 
 def test_message_names_output_index_value_interval_and_count():
     case = case_of(EXP, x=[0, 0, 0])
-    message = judge({"y": np.float32([1.01, 1, 1.5])}, case.graph, evaluate(case)).message
+    message = judge_outputs({"y": np.float32([1.01, 1, 1.5])}, case.graph, evaluate(case)).message
     assert message.startswith("output y at index [2] is 1.5, expected 1, allowed interval [0.99")
     assert message.endswith("2 of 3 elements are off")
 
@@ -50,16 +50,16 @@ def test_message_names_output_index_value_interval_and_count():
 @pytest.mark.parametrize(
     ("outputs", "aspect"),
     [
-        ({"y": np.ones(3, np.float64)}, "dtype"),
-        ({"y": np.ones((1, 3), np.float32)}, "shape"),
-        ({}, "shape"),
-        ({"y": np.float32([1, np.nan, 1])}, "values"),
-        ({"y": np.float32([1, np.inf, 1])}, "values"),
+        ({"y": np.ones(3, np.float64)}, Aspect.DTYPE),
+        ({"y": np.ones((1, 3), np.float32)}, Aspect.SHAPE),
+        ({}, Aspect.SHAPE),
+        ({"y": np.float32([1, np.nan, 1])}, Aspect.VALUES),
+        ({"y": np.float32([1, np.inf, 1])}, Aspect.VALUES),
     ],
 )
 def test_dtype_shape_and_nan_are_compared_exactly(outputs, aspect):
     case = case_of(EXP, x=[0, 0, 0])
-    assert judge(outputs, case.graph, evaluate(case)).aspect == aspect
+    assert judge_outputs(outputs, case.graph, evaluate(case)).aspect == aspect
     assert within_tolerance(outputs, {"y": np.ones(3, np.float32)}).aspect == aspect
 
 
@@ -109,4 +109,4 @@ def test_mean_variance_normalisation_may_do_without_its_epsilon():
     case = case_of(text, x=[1e-10, -1e-10])
     for size in (1, 1 / 11):
         outputs = {"y": np.array([size, -size], np.float32)}
-        assert judge(outputs, case.graph, evaluate(case)).verdict is Verdict.PASS
+        assert judge_outputs(outputs, case.graph, evaluate(case)).verdict is Verdict.PASS

@@ -1,5 +1,6 @@
 """The reducer against made-up faults. Each is a condition on the graph."""
 
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -7,10 +8,12 @@ import numpy as np
 from neuri.abstract.dtypes import F32
 from neuri.abstract.graph import Case, Idiom
 from neuri.analysis.onnx_import import imported
-from neuri.ops import kinds
+from neuri.formats.storage.graph_json import to_json
+from neuri.ops import op_types
+from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import Outcome, Verdict
 from neuri.reduction.reducer import Reducer
-from tests.helpers import case_of, parse, reduced
+from tests.helpers import case_of, generated, parse, reduced
 
 
 def feeds(graph, first, second):
@@ -52,12 +55,12 @@ def test_nodes_in_between_are_bypassed():
         sines = [node.outputs for node in graph.nodes if node.op == "core.Sin"]
         return sines and "Exp" in [n.op[5:] for n in graph.computing(sines[0]).nodes]
 
-    assert kinds(reduced(CHAIN, has_fault)[0]) == ("Exp", "Sin")
+    assert op_types(reduced(CHAIN, has_fault)[0]) == ("Exp", "Sin")
 
 
 def test_node_of_any_kind_is_a_wildcard():
     small, wildcards = reduced(CHAIN, lambda graph: feeds(graph, "Tanh", ""))
-    assert (kinds(small), wildcards) == (("Tanh", "Neg"), {1})
+    assert (op_types(small), wildcards) == (("Tanh", "Neg"), {1})
 
 
 def test_exposed_intermediate_stays_if_the_fault_needs_it():
@@ -66,7 +69,7 @@ def test_exposed_intermediate_stays_if_the_fault_needs_it():
         return feeds(graph, "Tanh", "Add") and "core.Tanh" in exposed
 
     small, _ = reduced(CHAIN.computing(["b", "y", "z"]), has_fault)
-    assert (kinds(small), len(small.graph.outputs)) == (("Tanh", "Add"), 2)
+    assert (op_types(small), len(small.graph.outputs)) == (("Tanh", "Add"), 2)
 
 
 def test_indices_follow_the_axis_that_shrinks():
@@ -84,7 +87,7 @@ def test_any_view_of_a_later_write_is_a_wildcard():
         return len(graph.idioms) == 2 and feeds(graph, "Transpose", "Exp")
 
     small, wildcards = reduced(case, has_fault)
-    assert [kinds(small)[index] for index in wildcards] == ["Transpose"]
+    assert [op_types(small)[index] for index in wildcards] == ["Transpose"]
 
 
 def test_operands_of_an_opaque_node_stay_as_they_were_observed():
@@ -93,6 +96,25 @@ def test_operands_of_an_opaque_node_stay_as_they_were_observed():
     inputs = {"x": np.float32(np.arange(1, 10).reshape(3, 3) * 9 + np.eye(3) / 256)}
     case, _ = imported(model, inputs, lambda _: {"y": np.array(np.linalg.det(inputs["x"]))})
     failure = Outcome(Verdict.ERROR)
-    reducer = Reducer(case, failure, lambda candidate: failure, "onnx")
+    reducer = Reducer(case, failure, lambda candidate: failure, "onnx", evaluate)
     reducer.cut(), reducer.simplify(), reducer.shrink()
     np.testing.assert_array_equal(*reducer.case.inputs.values(), inputs["x"])
+
+
+def test_each_candidate_is_evaluated_once():
+    (test,) = generated(1, max_nodes=12, include=("Add", "Neg", "Tanh"))
+    fails, seen = Outcome(Verdict.ERROR, "run", "no"), Counter()
+
+    def counting(case):
+        seen[repr(to_json(case.graph)), *[x.tobytes() for x in case.inputs.values()]] += 1
+        return evaluate(case)
+
+    def still_fails(case):
+        return fails if {"Add", "Tanh"} <= set(op_types(case)) else None
+
+    reducer = Reducer(test.case, fails, still_fails, "onnx", counting)
+    reducer.cut()
+    reducer.simplify()
+    reducer.shrink()
+    assert len(reducer.case.graph.nodes) == 2
+    assert (len(seen) > 20, max(seen.values())) == (True, 1)

@@ -7,8 +7,8 @@ from neuri.backends.registry import create
 from neuri.support import cache as support
 from neuri.support.cache import SupportCache, UnsupportedUsage
 
-CONV = UnsupportedUsage(Usage("core.Conv1d", F64), "no kernel")
-ERF = UnsupportedUsage(Usage("core.Erf", F64, 2, frozenset(["odd"])), "no kernel")
+CONV = UnsupportedUsage.of(Usage("core.Conv1d", F64), "no kernel")
+ERF = UnsupportedUsage.of(Usage("core.Erf", F64, 2, frozenset(["odd"])), "no kernel")
 
 
 def cache(name="onnxruntime", version="1", **settings):
@@ -46,7 +46,7 @@ def test_two_runs_at_once_keep_each_others_gaps():
 
 
 def test_wider_gap_replaces_a_narrower_one():
-    wide = UnsupportedUsage(Usage("core.Erf"), "none at all")
+    wide = UnsupportedUsage.of(Usage("core.Erf"), "none at all")
     assert stored(ERF, wide, ERF).gaps == [wide]
 
 

@@ -28,5 +28,5 @@ def test_culprit_is_the_pass_whose_removal_cures(first_level, is_wrong, culprit)
 
     failure = Outcome(Verdict.MISMATCH, "compare")
     blame = find_culprit(BackendSpec("onnxruntime"), failure, verdict_on, lambda level: PASSES)
-    assert blame.culprit == culprit
+    assert str(blame) == culprit
     assert next(level for level, seen in blame.levels.items() if seen != "pass") == first_level

@@ -13,10 +13,21 @@ from neuri.formats.storage.graph_json import load_graph
 from neuri.reduction.editable_graph import EditableGraph
 from neuri.report.finding_store import FindingStore
 from neuri.report.known_bugs import KnownBugs
-from neuri.triage.dedup import Triage, run_triage
 from neuri.triage.failure import Failure
+from neuri.triage.task import Triage, run_triage
 from tests.cli.test_model_reduce import needs
-from tests.helpers import CASES, SAFE, arrays_in, findings, plant, planted, read, run_script
+from tests.helpers import (
+    CASES,
+    SAFE,
+    arrays_in,
+    case_of,
+    findings,
+    plant,
+    planted,
+    read,
+    run_script,
+    saved,
+)
 
 SUMMARY = "fuzz_report/summary.json"
 TANH_AND_NEG = ("mgen.include=[Neg,Tanh,Sin]", "mgen.dtype_choices=[f32,f64]")
@@ -61,8 +72,8 @@ def test_generator_is_steered_away_but_keeps_the_operators(cli, monkeypatch):
 
 def test_flaky_failure_is_kept_and_labelled(cli, monkeypatch):
     plant(monkeypatch, "flaky")
-    monkeypatch.setattr("neuri.triage.pipeline._CONFIRMATIONS", 24)
-    monkeypatch.setattr("neuri.triage.pipeline._CONFIRMING_SECONDS", 60)
+    monkeypatch.setattr("neuri.triage.pipeline.MAX_CONFIRM_RUNS", 24)
+    monkeypatch.setattr("neuri.triage.pipeline.CONFIRM_BUDGET_SECONDS", 60)
     cli("fuzz", *TANH_AND_NEG, "mgen.max_nodes=4", "fuzz.seed=0", "fuzz.max_tests=150")
     assert findings()
     for finding in findings():
@@ -108,7 +119,7 @@ def stopped(*arguments, **named):
 def test_next_run_finishes_what_the_time_limit_cut_short(cli, monkeypatch, fault):
     plant(monkeypatch, fault)
     with monkeypatch.context() as hurried:
-        hurried.setattr(Executor, "_ask", stopped)
+        hurried.setattr(Executor, "_submit", stopped)
         done = cli("fuzz", *TANH_AND_NEG, "fuzz.seed=0", "fuzz.max_tests=30", "fuzz.jobs=1")
     hits = sum(finding["hits"] for finding in findings())
     assert hits and "unfinished" in done.out
@@ -122,7 +133,7 @@ def test_next_run_finishes_what_the_time_limit_cut_short(cli, monkeypatch, fault
 
 def test_fault_in_the_reducer_loses_no_failure(cli, monkeypatch):
     plant(monkeypatch, "wrong")
-    monkeypatch.setattr("neuri.triage.pipeline.Reducer", None)
+    monkeypatch.setattr("neuri.triage.reduce_step.Reducer", None)
     assert cli("fuzz", *TANH_AND_NEG, "fuzz.seed=0", "fuzz.max_tests=10").code == 0
     assert sum(found["hits"] for found in findings()) == read(SUMMARY)["verdicts"]["mismatch"] > 0
 
@@ -147,9 +158,21 @@ def test_one_message_from_two_passes_is_two_findings():
         case, _ = imported(load_onnx(folder / "model.onnxtxt"), arrays_in(folder / "inputs.json"))
         cases.append(EditableGraph.of(case).built())
     with Sandbox([spec], 10) as sandbox:
-        saved = FindingStore(Path("report"), sandbox.version, KnownBugs(), None)
+        store = FindingStore(Path("report"), sandbox.version, KnownBugs(), None)
         for case in cases * 2:
-            failure = Failure(0, spec, case, Executor(sandbox).examine(spec, case))
-            saved.add(*run_triage(sandbox, Triage((failure,), dict(saved.leads))).settled)
-    hits = {finding["culprit"]: finding["hits"] for finding in saved.all.values()}
+            executor = Executor(sandbox)
+            outcome = executor.run_and_judge(spec, case)
+            failure = Failure(0, spec, case, outcome, executor.expected(spec, case))
+            store.add(*run_triage(sandbox, Triage((failure,), dict(store.keys))).triaged)
+    hits = {finding.culprit: finding.hits for finding in store.all.values()}
     assert hits == {"DivMulFusion": 2, "SimplifiedLayerNormFusion": 2}
+
+
+def test_output_named_like_a_gradient_is_a_result(cli):
+    case = case_of("(float[2] x) => (float[2] grad_x) { grad_x = Tanh(x) }", x=[1, 2])
+    done = cli(
+        "model_exec", saved("model", case), *planted("wrong"), "cmp.save=out", "fuzz.reduce=false"
+    )
+    finding = read("out/finding.json")
+    assert (done.code, finding["title"]) == (1, "Wrong result from Tanh")
+    assert (finding["known_by"], finding["script"]) == ("wrong result", "reproduces")

@@ -9,9 +9,10 @@ from neuri.abstract.dtypes import ALL, F32
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
 from neuri.formats.python.literals import UNPACK, literal
-from neuri.ops import kinds
+from neuri.ops import op_types
+from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import Outcome, Verdict
-from neuri.triage.reproducer import reproducer
+from neuri.triage.reproducer import reproducers
 from tests.helpers import case_of, generated, run_script, saved
 
 CASE = case_of(
@@ -23,8 +24,8 @@ CASE = case_of(
 
 def written(spec, case=CASE, verdict=Verdict.ERROR):
     backend = create(spec)
-    script = backend.script(kinds(case))
-    text = reproducer(backend, script, case, Outcome(verdict), "a\ntitle", 30)
+    expected = {name: value for name, value in evaluate(case).items() if name in case.graph.outputs}
+    (text,) = reproducers(backend, case, Outcome(verdict), expected, "a\ntitle", 30)
     Path("repro.py").write_text(text)
     return text
 
@@ -61,7 +62,7 @@ def test_script_tells_a_small_error_from_rounding(verdict):
 @pytest.mark.parametrize("name", ["If", "Loop", "ConstantOfShape"])
 def test_script_builds_subgraphs_and_tensor_attributes(name):
     tests = generated(20, max_nodes=2, include=(name, "Neg"), dtype_choices=(F32,), dynamic_share=1)
-    written(BackendSpec("onnxruntime"), next(t.case for t in tests if name in kinds(t.case)))
+    written(BackendSpec("onnxruntime"), next(t.case for t in tests if name in op_types(t.case)))
     assert run_script("repro.py").returncode == 0
 
 

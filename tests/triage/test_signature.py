@@ -4,7 +4,7 @@ from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
 from neuri.execution.runner import _abridged
 from neuri.oracles.verdict import Outcome, Verdict
-from neuri.triage.signature import finding_id
+from neuri.triage.signature import Identity
 
 GATHER = (
     "InvalidArgument: [ONNXRuntimeError] : 2 : INVALID_ARGUMENT : Non-zero status code returned "
@@ -40,7 +40,7 @@ SAME_BUG = [
 
 def identifier(backend, message, verdict=Verdict.ERROR, operators=(), stack=()):
     outcome = Outcome(verdict, "run", message, stack=stack)
-    return finding_id(create(BackendSpec(backend)), outcome, operators, "Fuse")
+    return Identity(create(BackendSpec(backend)), outcome, operators, "Fuse").id
 
 
 @pytest.mark.parametrize(("backend", "one", "other"), SAME_BUG)
@@ -93,4 +93,4 @@ def test_error_in_inductors_own_file_is_the_same_for_every_model():
     frames = [f"c{letter * 51}.py:call_{letter}" for letter in "ab"]
     outcomes = [Outcome(Verdict.ERROR, "compile", "AssertionError", stack=(f,)) for f in frames]
     backend = create(BackendSpec("pt2", format="torch"))
-    assert len({finding_id(backend, outcome, (), "") for outcome in outcomes}) == 1
+    assert len({Identity(backend, outcome).id for outcome in outcomes}) == 1

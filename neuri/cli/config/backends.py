@@ -4,15 +4,12 @@ import shutil
 import sys
 from dataclasses import replace
 
-from neuri.abstract.op import FORMAT_DTYPES
 from neuri.backends.base import BackendSpec
-from neuri.backends.registry import BUILT_IN, EAGER, create, find
+from neuri.backends.registry import BUILT_IN, create, find
 from neuri.cli.config.schema import BackendKeys, Config
 from neuri.cli.config.settings import path
 from neuri.errors import UsageError, unknown
-
-_COMPILERS = {"onnx": "onnxruntime", "torch": "pt2", "tensorflow": "xla"}
-_TAKERS = {"TorchScript": ("torchjit", "torch_eager", "onnxruntime"), "TFLite": ("tflite", "tvm")}
+from neuri.formats.registry import FORMATS, get_format
 
 
 def _type(name: str) -> str:
@@ -32,17 +29,20 @@ def _python(text: str | None) -> str | None:
 
 def check_backend_keys(config: Config) -> None:
     """Refuse a typo before any file is read."""
-    if config.model.type not in (None, *FORMAT_DTYPES):
-        raise unknown("model.type", str(config.model.type), FORMAT_DTYPES)
     if config.cmp.with_ and config.cmp.with_.type is None:
         raise UsageError("cmp.with needs a type, as in cmp.with='{type:tvm}'")
     for keys in (config.backend, config.cmp.with_):
         if keys and keys.type:
-            find(_type(keys.type))
+            kind = find(_type(keys.type))
+            if kind.formats[0] not in FORMATS:
+                raise unknown(f"model type of {kind.name}", kind.formats[0], FORMATS)
+    # A plug-in may have added this one.
+    if config.model.type is not None:
+        get_format(config.model.type)
 
 
 def _spec(keys: BackendKeys, name: str, model_type: str | None, insist: bool) -> BackendSpec:
-    """Unless it must have the model type, a back end that lacks it gets its own."""
+    """Make one spec. Unless we `insist`, a back end that lacks the model type gets its own."""
     kind = find(_type(name))
     formats, options = kind.formats, dict(keys.options)
     for key, value in keys.options.items():
@@ -58,15 +58,16 @@ def _spec(keys: BackendKeys, name: str, model_type: str | None, insist: bool) ->
 def backend_specs(
     config: Config, file_type: str | None = None, compiled: bool = True
 ) -> tuple[BackendSpec, ...]:
-    """The back end under test, then the one to compare with if there is one.
+    """Return the back end under test, then the one to compare with if there is one.
 
     `file_type` is that of a model at hand. Unless `compiled`, a framework defaults to eager mode.
     """
     check_backend_keys(config)
     stated, gradients = config.model.type, config.mgen.grad_check
-    model_type = stated or file_type or ("torch" if gradients else None)
-    defaults = _COMPILERS if compiled else _COMPILERS | EAGER
-    name = config.backend.type or defaults[model_type or "onnx"]
+    default = next(each for each in FORMATS.values() if each.has_gradients or not gradients)
+    model_type = stated or file_type or (default.name if gradients else None)
+    form = get_format(model_type) if model_type else default
+    name = config.backend.type or (form.compiler if compiled else form.eager or form.compiler)
     specs = [replace(_spec(config.backend, name, model_type, bool(stated)), gradients=gradients)]
     if (keys := config.cmp.with_) and keys.type:
         first, second = specs[0], _spec(keys, keys.type, specs[0].format, insist=False)
@@ -83,8 +84,8 @@ def backend_specs(
 def specs_for_file(
     config: Config, model_type: str, file_format: str | None
 ) -> tuple[BackendSpec, ...]:
-    """`file_format` is that of a framework's own file, which only some back ends take."""
-    takers = _TAKERS.get(file_format or "", ())
+    """Return the back ends for a file. Only some take a framework's own `file_format`."""
+    takers = get_format(model_type).file_backends.get(file_format or "", ())
     if takers and not config.backend.type:
         config = replace(config, backend=replace(config.backend, type=takers[0]))
     specs = backend_specs(config, model_type)

@@ -57,7 +57,7 @@ def _quoted(value: str) -> str:
 
 
 def _config_name(path: Path) -> str:
-    """Hydra takes only a name, and looks in the folders that it is given for one in `.yaml`."""
+    """Return a file's name for Hydra, which looks only for `.yaml` files in given folders."""
     if not isinstance(document := read_yaml(path) or {}, dict):
         raise UsageError(f"{path} must hold groups of keys, as those in configs/ do")
     if path.suffix == ".yaml":

@@ -15,7 +15,7 @@ _OPEN_ENDED = ("backend.options", "cmp.with.options", "model.sizes")
 
 
 def as_typed(config: Config) -> dict[str, Any]:
-    """The configuration under the names that a user types."""
+    """Return the configuration under the names that a user types."""
     tree = dataclasses.asdict(config)
     tree["cmp"] = {name.rstrip("_"): value for name, value in tree["cmp"].items()}
     return tree

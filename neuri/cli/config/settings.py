@@ -11,10 +11,12 @@ from neuri.abstract.dtypes import ALL, DType
 from neuri.abstract.graph import DEFAULT_OPSET
 from neuri.abstract.onnx_schema import OPSETS
 from neuri.backends.base import BackendSpec
-from neuri.backends.registry import find, usable_dtypes
+from neuri.backends.registry import find
+from neuri.backends.specs import usable_dtypes
 from neuri.cli.config.schema import REPORT_ROOT, Config, GeneratorKeys, KnownKeys
 from neuri.errors import UsageError, unknown
 from neuri.formats import dot
+from neuri.formats.registry import get_format
 from neuri.generators.motifs.library import Motif
 from neuri.generators.settings import Settings
 from neuri.ops import select
@@ -44,7 +46,7 @@ def one_model(config: Config) -> Path:
 
 
 def duration(key: str, text: str) -> float:
-    """Seconds, from `90`, `30s`, `10m` or `1h30m`."""
+    """Parse seconds from `90`, `30s`, `10m` or `1h30m`."""
     match = re.fullmatch(
         rf"(?:{_NUMBER}d)?(?:{_NUMBER}h)?(?:{_NUMBER}m)?(?:{_NUMBER}s?)?", text.strip()
     )
@@ -112,17 +114,17 @@ def dtypes(keys: GeneratorKeys, specs: Sequence[BackendSpec]) -> tuple[DType, ..
     return usable_dtypes(specs, wanted)
 
 
-def _opsets(keys: GeneratorKeys, has_onnx: bool, for_campaign: bool) -> tuple[int, ...]:
-    """The frameworks have no opsets, so their graphs take the one that has every operator."""
+def _opsets(keys: GeneratorKeys, has_opsets: bool, for_campaign: bool) -> tuple[int, ...]:
+    """Choose the opsets. A format that has none takes the one with every operator."""
     if keys.opset is not None:
         return tuple(sorted(set(listed(keys.opset)), key=str))
-    if not has_onnx:
+    if not has_opsets:
         return OPSETS[-1:]
     named = select(_names(keys.include))
     return OPSETS if for_campaign else (max([DEFAULT_OPSET, *[op.since for op in named]]),)
 
 
-def _borrowed(config: Config) -> tuple[Motif, ...]:
+def _model_motifs(config: Config) -> tuple[Motif, ...]:
     if config.mgen.from_model is None:
         return ()
     if config.mgen.method != "concolic":
@@ -137,23 +139,28 @@ def generator_settings(
     config: Config, specs: Sequence[BackendSpec], for_campaign: bool = False
 ) -> Settings:
     keys = config.mgen
-    kinds, formats = [find(spec.type) for spec in specs], [spec.format for spec in specs]
-    takes_dynamic = all(kind.takes_dynamic for kind in kinds) and set(formats) == {"onnx"}
+    kinds, formats = (
+        [find(spec.type) for spec in specs],
+        [get_format(spec.format) for spec in specs],
+    )
+    takes_dynamic = all(kind.takes_dynamic for kind in kinds) and all(
+        f.has_dynamic_shapes for f in formats
+    )
     if keys.dynamic and not takes_dynamic:
         raise UsageError("mgen.dynamic is for ONNX models on onnxruntime and tvm")
     for key, most in (("max_nodes", limits.NODES), ("max_elem_per_tensor", limits.ELEMENTS)):
         if (getattr(keys, key) or 0) > most:
             raise UsageError(f"mgen.{key} must be at most {most}")
-    usual_share = _DYNAMIC_SHARE * (for_campaign and takes_dynamic)
+    usual_share = _DYNAMIC_SHARE if for_campaign and takes_dynamic else 0.0
     choices: dict[str, Any] = {}
     if keys.rank_choices is not None:
         choices["rank_choices"] = listed(keys.rank_choices)
     return Settings(
         max_nodes=min(kind.nodes for kind in kinds) if keys.max_nodes is None else keys.max_nodes,
-        formats=tuple(dict.fromkeys(formats)),
-        opsets=_opsets(keys, "onnx" in formats, for_campaign),
+        formats=tuple(dict.fromkeys(each.name for each in formats)),
+        opsets=_opsets(keys, any(each.has_opsets for each in formats), for_campaign),
         motifs=keys.motifs,
-        model_motifs=_borrowed(config),
+        model_motifs=_model_motifs(config),
         dynamic_share=usual_share if keys.dynamic is None else float(keys.dynamic),
         dtype_choices=dtypes(keys, specs),
         method=keys.method,

@@ -1,4 +1,4 @@
-"""Turning the keys that say where tests run into a sandbox or a crew's settings."""
+"""Turning the keys that say where tests run into a sandbox or a worker pool's settings."""
 
 import os
 import re
@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from neuri.backends.base import BackendSpec
-from neuri.backends.registry import create, with_eager
+from neuri.backends.registry import create
+from neuri.backends.specs import with_eager
 from neuri.cli.config.schema import Config
 from neuri.cli.config.settings import duration, listed, positive
 from neuri.errors import UsageError
@@ -16,7 +17,7 @@ from neuri.generators.patches import locate
 from neuri.util.safe_read import read_bytes
 
 # A user's model may be far larger than a generated one, and take so many times as long.
-PATIENCE = 3
+TIMEOUT_FACTOR = 3
 
 
 def cores() -> int:
@@ -24,16 +25,18 @@ def cores() -> int:
     return count or 1
 
 
-def _limits(config: Config, specs: Sequence[BackendSpec], patience: float) -> tuple[float, float]:
+def _limits(
+    config: Config, specs: Sequence[BackendSpec], timeout_factor: float
+) -> tuple[float, float]:
     given = positive("fuzz.test_timeout", config.fuzz.test_timeout)
-    timeout = given or patience * sum(create(spec).timeout for spec in with_eager(specs))
+    timeout = given or timeout_factor * sum(create(spec).timeout for spec in with_eager(specs))
     return float(timeout), float(positive("fuzz.max_memory", config.fuzz.max_memory))
 
 
 def sandbox_for(
-    config: Config, specs: Sequence[BackendSpec], patience: float = PATIENCE
+    config: Config, specs: Sequence[BackendSpec], timeout_factor: float = TIMEOUT_FACTOR
 ) -> Sandbox:
-    timeout, memory = _limits(config, specs, patience)
+    timeout, memory = _limits(config, specs, timeout_factor)
     return Sandbox(specs, timeout, ["neuri.execution.executor"], memory)
 
 

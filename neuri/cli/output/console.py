@@ -22,7 +22,7 @@ def console() -> Console:
 
 
 def printable(text: str) -> str:
-    """A name in a model may hold a terminal's control codes."""
+    """Escape control codes, which a name in a model may hold."""
     if text.isprintable():
         return text
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
@@ -55,7 +55,7 @@ def warn(text: str) -> None:
 
 
 def invocation() -> str:
-    """How to type the `neuri` script here: after `make`, it is in a `.venv` that is not active."""
+    """Return how to type `neuri` here. After `make`, it is in a `.venv` that is not active."""
     script = Path(sys.executable).with_name("neuri")
     if shutil.which("neuri") or not script.exists():
         return "neuri"

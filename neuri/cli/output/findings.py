@@ -7,13 +7,13 @@ from neuri.report.finding import Finding, ranked
 
 
 def print_findings(findings: Mapping[str, Finding], hits: Mapping[str, int]) -> None:
-    """The known ones come last, under a heading."""
+    """Print the findings in rank order. The known ones come last, under a heading."""
     is_first_known = True
     for name, finding in ranked(findings):
-        if finding["known"] and is_first_known:
+        if finding.known and is_first_known:
             is_first_known = False
             say("Known:")
-        notes = [plural(hits[name], "hit"), finding["culprit"], "flaky" * finding["flaky"]]
-        notes += ["unfinished"] * (not finding["finished"])
+        notes = [plural(hits[name], "hit"), finding.culprit, "flaky" if finding.flaky else ""]
+        notes.append("" if finding.finished else "unfinished")
         say(f"  {name}  ({', '.join(filter(None, notes))})")
-        say(f"      {shorten(finding['link'] or finding['summary'], 150)}")
+        say(f"      {shorten(finding.link or finding.summary, 150)}")

@@ -32,8 +32,15 @@ def _verdicts(summary: Summary) -> str:
 
 
 def _title(campaign: Campaign) -> str:
-    pairs = zip(campaign.backends, campaign.versions, strict=True)
-    return " and ".join(backend.describe(version) for backend, version in pairs)
+    return " and ".join(
+        backend.describe(version)
+        for target in campaign.targets
+        for backend, version in zip(target.backends, target.versions, strict=True)
+    )
+
+
+def _known(finding: Finding) -> str:
+    return " (known)" if finding.known else ""
 
 
 def _hit(campaign: Campaign) -> dict[str, Finding]:
@@ -54,9 +61,10 @@ def _panel(campaign: Campaign) -> Panel:
     workers = plural(len(campaign.workers), "worker")
     grid.add_row("tests", f"{summary.tests:,}{limit} at {_speed(summary)} on {workers}")
     grid.add_row("verdicts", _verdicts(summary))
+    gaps = sum(len(target.support.gaps) for target in campaign.targets)
     grid.add_row(
         "operators",
-        f"{len(summary.ops)} seen, {plural(len(campaign.support.gaps), 'known gap')} avoided",
+        f"{len(summary.ops)} seen, {plural(gaps, 'known gap')} avoided",
     )
     if campaign.last_find is None:
         grid.add_row("findings", "none yet")
@@ -69,9 +77,7 @@ def _panel(campaign: Campaign) -> Panel:
             ),
         )
     for name, finding in ranked(_hit(campaign))[:_LIVE_FINDINGS]:
-        grid.add_row(
-            "", Text(f"{hit[name]:>5} x {name}{' (known)' * finding['known']}", no_wrap=True)
-        )
+        grid.add_row("", Text(f"{hit[name]:>5} x {name}{_known(finding)}", no_wrap=True))
     if len(hit) > _LIVE_FINDINGS:
         grid.add_row("", f"and {len(hit) - _LIVE_FINDINGS} more")
     return Panel(grid, title=Text(f"neuri: {_title(campaign)}"), subtitle="Ctrl-C stops and saves")
@@ -95,7 +101,7 @@ class Screen:
             self._live.stop()
 
     def __call__(self, campaign: Campaign) -> None:
-        """A log on a full disk does not end the campaign. A reader that has gone does."""
+        """Show the campaign. A log on a full disk does not end it; a reader that has gone does."""
         try:
             self._show(campaign)
         except BrokenPipeError:
@@ -116,28 +122,30 @@ class Screen:
             return
         for name in sorted(campaign.findings.hit.keys() - self._announced):
             self._announced.add(name)
-            known = " (known)" * campaign.findings.all[name]["known"]
-            say(f"[{clock(summary.seconds)}] found {name}{known}")
+            say(f"[{clock(summary.seconds)}] found {name}{_known(campaign.findings.all[name])}")
         if summary.seconds >= self._next:
             self._next += min(max(_FIRST_LINE_AFTER, summary.seconds / 10), _LONGEST_PAUSE)
             say(
                 f"[{clock(summary.seconds)}] {plural(summary.tests, 'test')} "
                 f"at {_speed(summary)}: {_verdicts(summary)}; "
                 f"{plural(len(self._announced), 'finding')}"
-                + f"; {plural(len(campaign.workers), 'worker')}"
-                * bool(campaign.workers.cluster)
+                + (
+                    f"; {plural(len(campaign.workers), 'worker')}"
+                    if campaign.workers.cluster
+                    else ""
+                )
             )
 
 
 def _list_findings(campaign: Campaign) -> None:
     findings, hit = campaign.findings, _hit(campaign)
     if hit:
-        new = sum(findings.is_new(name) and not finding["known"] for name, finding in hit.items())
-        known = sum(finding["known"] for finding in hit.values())
-        counts = f"{new} new" + f", {known} known" * bool(known)
+        new = sum(findings.is_new(name) and not finding.known for name, finding in hit.items())
+        known = sum(finding.known for finding in hit.values())
+        counts = f"{new} new, {known} known" if known else f"{new} new"
         say(f"{plural(len(hit), 'finding')} ({counts}) in {findings.folder}:")
         print_findings(hit, findings.hit)
-        if not all(finding["finished"] for finding in hit.values()):
+        if not all(finding.finished for finding in hit.values()):
             say("The next run on this folder examines the unfinished ones first.")
         first = shlex.quote(f"model.path={findings.folder / ranked(hit)[0][0]}")
         say(f"Replay one with: {invocation()} model_exec {first}")
@@ -156,7 +164,7 @@ def conclude(campaign: Campaign) -> None:
         f"{plural(summary.tests, 'test')} in {summary.seconds:.1f} s ({_speed(summary)}): "
         f"{_verdicts(summary)}."
     )
-    for backend in campaign.backends:
+    for backend in (backend for target in campaign.targets for backend in target.backends):
         if not backend.runs:
             say(f"{backend.name} only compiled the models: none was run, and no result was judged.")
     for reason, count in campaign.invalid_reasons.most_common(3):

@@ -13,7 +13,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple, Self, TypeVar
 
 from neuri.backends.base import SCRATCH_VARIABLE, BackendSpec
-from neuri.backends.registry import with_eager
+from neuri.backends.specs import with_eager
 from neuri.errors import UsageError
 from neuri.execution.sandbox.forkserver import STOP, ChildExit, Request
 from neuri.execution.sandbox.shared_state import SharedState, log_file, output_tail, pack
@@ -79,7 +79,7 @@ class Sandbox:
         self._specs = with_eager(specs)
         self.timeout = timeout
         self._memory = memory
-        self.seen_to_work: list[BackendSpec] = []
+        self.healthy_specs: list[BackendSpec] = []
         self.scratch = tempfile.mkdtemp(prefix="neuri-")
         self._output = log_file()
         self._sending = threading.Lock()

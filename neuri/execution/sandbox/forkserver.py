@@ -233,9 +233,9 @@ def _load(spec: BackendSpec) -> str:
         state = "is not installed" if is_missing else "is broken"
         state += f" for {spec.python}" if spec.python else ""
         can_install = backend.install and not spec.python
-        advice = f"; install it with: {backend.install}" if can_install else ""
+        advice = f"install it with: {backend.install}" if can_install else ""
         raise (NotInstalled if is_missing else UsageError)(
-            f"{backend.name} {state} ({type(error).__name__}: {error}){advice}"
+            f"{backend.name} {state} ({type(error).__name__}: {error})", advice
         ) from error
 
 
@@ -244,7 +244,7 @@ def _load_and_serve(client: Connection) -> None:
     try:
         versions = [_load(spec) for spec in specs]
     except UsageError as error:
-        return client.send(type(error)(str(error)))
+        return client.send(error)
     for module in modules:
         importlib.import_module(module)
     # Garbage collection in a child then skips, and so does not copy, all that the imports built.

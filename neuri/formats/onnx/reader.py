@@ -13,7 +13,7 @@ from onnx import helper
 from neuri.abstract.tensor import Arrays
 from neuri.errors import UsageError
 from neuri.formats.inventory.entries import Port
-from neuri.formats.onnx.validate import validate_text, vetted_tensors
+from neuri.formats.onnx.validate import validate_model, validate_text
 from neuri.formats.onnx.writer import PINNED_KEY
 from neuri.util import limits
 from neuri.util.safe_read import check_file
@@ -65,7 +65,7 @@ def load_onnx(path: Path, for_running: bool = True) -> onnx.ModelProto:
     """
     model = _parsed(path)
     try:
-        elsewhere = vetted_tensors(model, path, path.parent)
+        elsewhere = validate_model(model, path, path.parent)
         _load_data([t for t in elsewhere if for_running or prod(t.dims) <= SMALL], path)
         if for_running:
             onnx.checker.check_model(model, full_check=True)

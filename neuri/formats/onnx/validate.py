@@ -68,7 +68,7 @@ def _tensors(holder: Any) -> Iterator[TensorProto]:
         yield from (tensor.values, tensor.indices)
 
 
-def vetted_tensors(
+def validate_model(
     model: onnx.ModelProto, source: object, folder: Path | None
 ) -> list[TensorProto]:
     """Check the model, and return its tensors with external data, which must be in `folder`."""

@@ -12,6 +12,7 @@ from neuri.abstract.op import Call, Lowering
 from neuri.abstract.tensor import Arrays
 from neuri.ops import get_op
 
+# The names that the source itself uses.
 _TAKEN = {
     "self",
     "torch",
@@ -29,9 +30,8 @@ _TAKEN = {
 # A word, or an equation of Einsum.
 _WORDS = re.compile(r"\w+|([A-Za-z, ]|\.\.\.|->)*")
 
-MAIN = """
-
-if __name__ == "__main__":
+MAIN_GUARD = '\n\nif __name__ == "__main__":'
+MAIN = f"""{MAIN_GUARD}
     import pickle
     from pathlib import Path
 
@@ -57,7 +57,7 @@ def _is_variable(name: str) -> bool:
 
 
 def as_variables(case: Case) -> tuple[Case, dict[str, str]]:
-    """The case with names that suit Python, and what each that has changed was before."""
+    """Return the case with names that suit Python, and what each changed one was before."""
     graph, names = case.graph, dict[str, str]()
     # A module has attributes of its own, such as `half` and `name`.
     unfit = [
@@ -77,7 +77,7 @@ def as_variables(case: Case) -> tuple[Case, dict[str, str]]:
 
 
 def _check_words(graph: Graph) -> None:
-    """Names and attributes become code, and a graph may come from anyone."""
+    """Refuse names and attributes that are unsafe as code, since a graph may be anyone's."""
     for name in graph.types:
         if not _is_variable(name):
             raise InvalidGraph(f"the tensor name {name!r} cannot be a Python variable")
@@ -98,12 +98,12 @@ def _check_attribute(op: str, value: Any) -> None:
 
 
 def steps(graph: Graph, framework: str) -> list[Step]:
-    """Raises InvalidGraph if the framework cannot express a node."""
+    """Bind each node to its lowering. Raises InvalidGraph if the framework cannot express one."""
     _check_words(graph)
     found, known = [], graph.constants | graph.pinned
     for node in graph.nodes:
         call, operands = bind(get_op(node.op), node, graph, known)
-        if not all(call.expressible(framework)):
+        if not all(call.lowerable(framework)):
             raise InvalidGraph(
                 f"{framework} cannot express {node.op} on {call.x} with {call.attrs}"
             )
@@ -112,7 +112,7 @@ def steps(graph: Graph, framework: str) -> list[Step]:
 
 
 def weights_of(graph: Graph, plan: list[Step]) -> Arrays:
-    """The constants that are data. Those that decide shapes are written out as numbers."""
+    """Return the constants that are data. Those that decide shapes are written as numbers."""
     used = {name for step in plan for name in step.operands}
     return {name: data for name, data in graph.constants.items() if name in used}
 
@@ -122,7 +122,7 @@ def tuple_of(items: list[str]) -> str:
 
 
 def assignment(graph: Graph, step: Step, texts: Mapping[str, str]) -> str:
-    """`texts` has the expression for each operand that is not simply its name."""
+    """Write a node's line. `texts` has the expression of each operand that is not its name."""
     outputs = list(step.node.outputs)
     operands = [name and texts.get(name, name) for name in step.operands]
     is_list = isinstance(step.call.op.infer(step.call), list)

@@ -1,12 +1,24 @@
 """Writing a Graph as TensorFlow source."""
 
-from neuri.abstract.graph import Case
+from neuri.abstract.dtypes import BF16
+from neuri.abstract.graph import Case, InvalidGraph
+from neuri.abstract.op import Call
 from neuri.abstract.source import Source
+from neuri.formats.base import Program, WriteOptions
 from neuri.formats.python.codegen import MAIN, assignment, block, steps, tuple_of, weights_of
 
 
-def to_tensorflow(case: Case) -> Source:
+def ends_in_transpose(call: Call) -> bool:
+    """Whether the call is written channels-last, as operators on images are."""
+    names = [tensor and "x" for tensor in call.inputs]
+    text = call.emit(call.op.lowerings["tensorflow"].text, names)
+    return text.startswith("tf.transpose(") and call.op.onnx != "Transpose"
+
+
+def to_tensorflow(case: Case, options: WriteOptions) -> Program:
     graph = case.graph
+    if any(dtype is BF16 for dtype, _ in graph.types.values()):
+        raise InvalidGraph("only PyTorch models have bfloat16")
     plan = steps(graph, "tensorflow")
     weights = weights_of(graph, plan)
     texts = {name: f"self.{name}" for name in weights}
@@ -28,4 +40,5 @@ def to_tensorflow(case: Case) -> Source:
         "def arguments(inputs):\n"
         "    return [tf.constant(inputs[spec.name]) for spec in SIGNATURE]\n"
     )
-    return Source(text + MAIN, weights, {name: case.inputs[name] for name in graph.inputs})
+    example = {name: case.inputs[name] for name in graph.inputs}
+    return Program(Source(text + MAIN, weights, example))

@@ -6,19 +6,8 @@ from typing import NamedTuple
 
 from neuri.abstract.dtypes import BF16, BOOL, F16, I8, U8, DType
 from neuri.abstract.graph import Graph, Idiom
-from neuri.abstract.op import Call
+from neuri.abstract.writes import Views, Write
 from neuri.formats.python.codegen import Step
-
-# The views that lead from a tensor to part of it: each call, and which of its results.
-Views = tuple[tuple[Call, int], ...]
-
-
-class Write(NamedTuple):
-    """The value `result` is written into an input, through these views of it."""
-
-    input: str
-    views: Views
-    result: str
 
 
 class _Memory(NamedTuple):
@@ -41,7 +30,7 @@ def _promotes(source: DType, target: DType) -> bool:
 
 
 class Idioms:
-    """`followed` has the idioms that hold, and `writes` what they do to the inputs."""
+    """Finds the idioms that can be `followed`, and the `writes` that they make to the inputs."""
 
     def __init__(self, graph: Graph, plan: list[Step], writes_inputs: bool) -> None:
         self._graph = graph

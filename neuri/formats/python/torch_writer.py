@@ -1,13 +1,13 @@
 """Writing a Graph as PyTorch source."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 from neuri.abstract.dtypes import BF16
 from neuri.abstract.graph import Case, Graph, Idiom
 from neuri.abstract.source import Source
+from neuri.formats.base import Program, WriteOptions
 from neuri.formats.python.codegen import MAIN, Step, assignment, block, steps, tuple_of, weights_of
-from neuri.formats.python.torch_idioms import Idioms, Write
+from neuri.formats.python.torch_idioms import Idioms
 
 _GRADIENTS = '''
 
@@ -22,15 +22,8 @@ def gradients(model, arguments, outputs):
 '''
 
 
-class TorchModel(NamedTuple):
-    source: Source
-    writes: list[Write]
-    # The inputs and parameters that have gradients, in order.
-    leaves: list[str]
-
-
 def _tensor(graph: Graph, data: str, name: str, more: str = "") -> str:
-    dtype = ", dtype=torch.bfloat16" * (graph.types[name].dtype is BF16)
+    dtype = ", dtype=torch.bfloat16" if graph.types[name].dtype is BF16 else ""
     return f'torch.tensor({data}["{name}"]{dtype}{more})'
 
 
@@ -38,12 +31,13 @@ def _argument(graph: Graph, name: str, gradients: bool) -> str:
     (dtype, shape), idiom = graph.types[name], graph.idioms.get(name)
     text = _tensor(graph, "inputs", name, ", device=device")
     if idiom is Idiom.CHANNELS_LAST and len(shape) in (4, 5):
-        text += f".to(memory_format=torch.channels_last{'_3d' * (len(shape) == 5)})"
+        text += f".to(memory_format=torch.channels_last{'_3d' if len(shape) == 5 else ''})"
     elif idiom is Idiom.TRANSPOSED and len(shape) > 1:
         text += ".mT.contiguous().mT"
     elif idiom is Idiom.STRIDED and shape:
         text += ".repeat_interleave(2, -1)[..., ::2]"
-    text += ".requires_grad_()" * (gradients and dtype.is_float)
+    if gradients and dtype.is_float:
+        text += ".requires_grad_()"
     return f"{name} = {text}  # {graph.types[name]}"
 
 
@@ -73,8 +67,8 @@ def _body(graph: Graph, plan: list[Step], idioms: Idioms, texts: dict[str, str])
     return [*[line for group in lines.values() for line in group], f"return {returned}"]
 
 
-def to_torch(case: Case, gradients: bool = False, writes_inputs: bool = True) -> TorchModel:
-    graph = case.graph
+def to_torch(case: Case, options: WriteOptions) -> Program:
+    graph, (gradients, writes_inputs) = case.graph, options
     plan = steps(graph, "torch")
     # Autograd refuses most in-place writes, and a Python number has no gradient.
     idioms = Idioms(replace(graph, idioms={}) if gradients else graph, plan, writes_inputs)
@@ -95,7 +89,7 @@ def to_torch(case: Case, gradients: bool = False, writes_inputs: bool = True) ->
         f"{block(_body(graph, plan, idioms, texts), 2)}\n\n"
         'def arguments(inputs, device="cpu"):\n'
         f"{block([*arguments, f'return {tuple_of(list(graph.inputs))}'], 1)}"
-        f"{_GRADIENTS * gradients}"
+        f"{_GRADIENTS if gradients else ''}"
     )
     main = (
         MAIN
@@ -104,4 +98,6 @@ def to_torch(case: Case, gradients: bool = False, writes_inputs: bool = True) ->
     )
     example = {name: case.inputs[name] for name in graph.inputs}
     floats = [name for name in (*graph.inputs, *weights) if graph.types[name].dtype.is_float]
-    return TorchModel(Source(text + main, weights, example), idioms.writes, floats * gradients)
+    return Program(
+        Source(text + main, weights, example), idioms.writes, floats if gradients else ()
+    )

@@ -6,24 +6,25 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from neuri.abstract.graph import Case
+from neuri.abstract.graph import DEFAULT_ORACLE, Case
 from neuri.abstract.intervals import BoundedValue
-from neuri.abstract.source import Source
+from neuri.abstract.outputs import OutputKind
 from neuri.abstract.tensor import Arrays
 from neuri.errors import UsageError
 from neuri.formats import dot
-from neuri.formats.onnx.writer import to_onnx
+from neuri.formats.base import WriteOptions
+from neuri.formats.onnx.format import ONNX
+from neuri.formats.registry import FORMATS, get_format
 from neuri.formats.storage.graph_json import to_json
-from neuri.formats.storage.oracle_file import Oracle, npz_bytes
+from neuri.formats.storage.oracle_file import Oracle
 from neuri.util.atomic_write import write_atomic
 from neuri.util.limits import MODEL_BYTES
 from neuri.util.safe_read import read_bytes, safe_join
 
-MODEL, GRAPH, ORACLE = "model.onnx", "graph.json", "oracle.pkl"
-SOURCE, WEIGHTS = "model.py", "weights.npz"
-# A list of files that someone has edited must not lead to any other.
+GRAPH, ORACLE = "graph.json", "oracle.pkl"
+# What a save may remove, besides the formats' files, whatever an edited list of files says.
 _OURS = re.compile(
-    r"model\.(onnx|py|pth)|graph\.(json|yaml|png|svg|dot)|oracle\.pkl|weights\.npz"
+    r"model\.pth|graph\.(json|yaml|png|svg|dot)|oracle\.pkl"
     r"|finding\.json|repro\.py|issue\.md|(debug|trace)\.json|(tensors|node)\.npz"
     r"|saved_model/(variables/)?\w[\w.-]*"
 )
@@ -33,25 +34,20 @@ class Written(NamedTuple):
     """A model as a back end gets it, and what else is to be saved with it."""
 
     model_type: str
-    model: bytes | Source
+    model: Any
     # The files that its framework saves it in, or those of a finding.
     more: Mapping[str, bytes] = {}
     gradients: Arrays = {}  # noqa: RUF012
 
 
 def _own_files(index: Path) -> list[str]:
-    """The files that an earlier save here recorded as written."""
+    """List the files that an earlier save here recorded as written."""
     try:
         files = json.loads(read_bytes(index, MODEL_BYTES))["files"]
-        return [name for name in files if _OURS.fullmatch(name)]
+        models = {name for each in FORMATS.values() for name in each.files}
+        return [name for name in files if name in models or _OURS.fullmatch(name)]
     except (KeyError, RecursionError, TypeError, UsageError, ValueError):
         return []
-
-
-def _model_files(model: bytes | Source) -> dict[str, bytes]:
-    if isinstance(model, bytes):
-        return {MODEL: model}
-    return {SOURCE: model.text.encode(), WEIGHTS: npz_bytes(model.weights)}
 
 
 def _remove(folder: Path, name: str) -> None:
@@ -67,12 +63,16 @@ def files_of_test(
     picture: str | None = None,
     written: Written | None = None,
 ) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """The document for `graph.json`, and the other files."""
+    """Return the document for `graph.json`, and the other files."""
     graph = case.graph
-    written = written or Written("onnx", to_onnx(graph).SerializeToString())
-    outputs = {name: values[name].stored() for name in graph.outputs} | written.gradients
-    files = _model_files(written.model) | dict(written.more)
-    files[ORACLE] = Oracle(case.inputs, outputs, "neuri reference").to_bytes()
+    written = written or Written(ONNX.name, ONNX.write(case, WriteOptions()).model)
+    outputs = {name: values[name].stored() for name in graph.outputs if name in values}
+    for name, data in written.gradients.items():
+        outputs.setdefault(OutputKind.GRADIENT.label(name), data)
+    contents = get_format(written.model_type).files.items()
+    files = {name: content(written.model) for name, content in contents} | dict(written.more)
+    provider = "reference" if graph.oracle == DEFAULT_ORACLE else graph.oracle
+    files[ORACLE] = Oracle(case.inputs, outputs or None, f"neuri {provider}").to_bytes()
     if picture:
         files.update([dot.draw(graph, picture)])
     return to_json(graph) | {"model_type": written.model_type}, files
@@ -92,7 +92,7 @@ def save_test(
 def replace_files(
     folder: Path, index: str, document: dict[str, Any], files: Mapping[str, bytes]
 ) -> list[str]:
-    """`index` gets the document and a list of the files, by which the next save knows its own."""
+    """Write the files, and list them in `index` so that the next save can tell its own."""
     names, earlier = [index, *files], _own_files(safe_join(folder, index))
     for name in (*names, *earlier):
         if safe_join(folder, name).exists() and name not in earlier:

@@ -13,10 +13,10 @@ from google.protobuf.message import DecodeError
 
 from neuri.abstract.body import Body, Statement
 from neuri.abstract.dtypes import DType
-from neuri.abstract.graph import Graph, Idiom, Node, Scalar
+from neuri.abstract.graph import DEFAULT_ORACLE, Graph, Idiom, Node, Scalar
 from neuri.abstract.tensor import Array, Shape, TensorType
 from neuri.errors import UsageError
-from neuri.formats.onnx.validate import vetted_tensors
+from neuri.formats.onnx.validate import validate_model
 from neuri.ops.opaque import Observed
 from neuri.util import limits
 from neuri.util.safe_read import read_json, read_yaml, versioned
@@ -76,7 +76,7 @@ def _plain(value: Any) -> Any:
 
 def _observed(value: dict[str, Any]) -> Observed:
     model = base64.b64decode(value["model"])
-    vetted_tensors(proto := onnx.load_from_string(model), "an opaque node", None)
+    validate_model(proto := onnx.load_from_string(model), "an opaque node", None)
     if len(proto.graph.node) != 1:
         raise ValueError("an opaque node holds no single node")
     return Observed(
@@ -126,7 +126,7 @@ def _type(what: str, entry: dict[str, Any]) -> TensorType:
 
 
 def to_json(graph: Graph) -> dict[str, Any]:
-    """Tensor data is base64 of its little-endian bytes, in row-major order."""
+    """Return the graph's document. Tensor data is base64 of its little-endian, row-major bytes."""
 
     def encode(arrays: dict[str, Any]) -> dict[str, str]:
         return {name: _text(data) for name, data in arrays.items()}
@@ -142,7 +142,7 @@ def to_json(graph: Graph) -> dict[str, Any]:
         "pinned": encode(graph.pinned),
         "idioms": graph.idioms,
         "dynamic": graph.dynamic,
-    }
+    } | ({} if graph.oracle == DEFAULT_ORACLE else {"oracle": graph.oracle})
 
 
 def from_json(document: dict[str, Any]) -> Graph:
@@ -178,6 +178,7 @@ def from_json(document: dict[str, Any]) -> Graph:
             )
             for name, labels in document.get("dynamic", {}).items()
         },
+        oracle=_name(document.get("oracle", DEFAULT_ORACLE)),
     )
     _check_names(graph)
     return graph
@@ -199,7 +200,7 @@ def as_yaml(document: dict[str, Any]) -> bytes:
 
 
 def load_document(path: Path) -> tuple[Graph, dict[str, Any]]:
-    """The Graph, and the whole of what its file says."""
+    """Return the file's Graph, and its whole document."""
     if path.suffix.lower() == ".json":
         document = read_json(path, FORMAT, limits.MODEL_BYTES)
     else:

@@ -157,7 +157,7 @@ class DaskTransport:
         if remote := self._workers.get(worker):
             self._loop.call_soon_threadsafe(remote.tasks.put_nowait, task)
 
-    def tell(self, message: bytes) -> None:
+    def broadcast(self, message: bytes) -> None:
         self._loop.call_soon_threadsafe(self._spawn, self._tell(message))
 
     def receive(self, timeout: float) -> list[Message]:

@@ -47,7 +47,7 @@ class LocalTransport:
         with contextlib.suppress(OSError):
             self._connections[worker].send_bytes(task)
 
-    def tell(self, message: bytes) -> None:
+    def broadcast(self, message: bytes) -> None:
         for worker in self._connections:
             self.send(worker, message)
 

@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 
 from neuri.backends.base import BackendSpec
-from neuri.backends.registry import create, with_eager
+from neuri.backends.registry import create
+from neuri.backends.specs import with_eager
 from neuri.errors import UsageError
 from neuri.execution.sandbox.client import MEMORY, Sandbox, Versions
 from neuri.execution.sandbox.shared_state import pack
@@ -85,7 +86,7 @@ class WorkerPool:
         if self.cluster:
             self._versions = _installed(self._specs, self._config.timeout)
         while len(self) < (1 if self.cluster else self._config.jobs or 1):
-            self.finished()
+            self.poll()
 
     def version(self, spec: BackendSpec) -> str:
         return self._versions[spec.type, spec.python]
@@ -94,16 +95,16 @@ class WorkerPool:
         self.busy[worker := self.idle.pop()] = work
         self._transport.send(worker, pack((function, work)))
 
-    def tell(self, message: bytes) -> None:
-        self._transport.tell(message)
+    def broadcast(self, message: bytes) -> None:
+        self._transport.broadcast(message)
 
     def call(self, function: Callable[[Sandbox, T], R], argument: T) -> R:
         """Run `function` on one worker and return its result. No other task may be running."""
         for _ in range(_CALL_TRIES):
             while not self.idle:
-                self.finished()
+                self.poll()
             self.assign(function, argument)
-            while not (done := self.finished()):
+            while not (done := self.poll()):
                 pass
             _, result = done[0]
             if isinstance(result, UsageError):
@@ -112,7 +113,7 @@ class WorkerPool:
                 return result
         raise UsageError(f"{_CALL_TRIES} workers in a row were lost: {result.problem}")
 
-    def finished(self) -> list[tuple[Any, Any]]:
+    def poll(self) -> list[tuple[Any, Any]]:
         """Wait briefly, and return each ended task with its result, UsageError or WorkerLost."""
         done = list(filter(None, map(self._handle, self._transport.receive(TICK))))
         if self.cluster and not done:

@@ -14,9 +14,10 @@ from queue import SimpleQueue
 from typing import Any
 
 from neuri.errors import UsageError
-from neuri.execution.health import check_health
+from neuri.execution.executor import Executor
 from neuri.execution.sandbox.client import ForkServerLost, Sandbox, Versions
 from neuri.execution.sandbox.shared_state import pack
+from neuri.execution.smoke_test import smoke_test
 from neuri.fuzzer.workers.protocol import (
     ALIVE,
     END,
@@ -61,7 +62,7 @@ def _listen(
 def _handshake(sandbox: Sandbox, config: WorkerConfig) -> Versions:
     """Return the compilers' versions. A cluster's machines may differ, so each is tested first."""
     for spec in config.specs if config.files is not None else ():
-        check_health(sandbox, spec)
+        smoke_test(Executor(sandbox), spec)
     return sandbox.versions
 
 

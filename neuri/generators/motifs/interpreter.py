@@ -130,7 +130,7 @@ class Instantiator:
     def __init__(
         self, context: GenContext, builder: Builder, room: int, mutation: str, after: int
     ) -> None:
-        self._search, self._draw = context, context.draw
+        self._context, self._draw = context, context.draw
         self.builder = builder.copy()
         self._start, self._limit = len(builder.nodes), len(builder.nodes) + room
         self._mutation, self._after = mutation, self._start + after
@@ -140,7 +140,7 @@ class Instantiator:
 
     def write(self, motif: Motif, x: MotifTensor) -> None:
         """Instantiate the motif on `x`. After DoesNotFit, the builder is unusable."""
-        self._functions = _Functions(self._search, x)
+        self._functions = _Functions(self._context, x)
         try:
             self._run(motif.text, {"x": x})
         except (IndexError, ValueError) as error:
@@ -200,9 +200,9 @@ class Instantiator:
         return MotifTensor(self.builder.types[name], name)
 
     def _operator(self, choices: list[str], tensor: TensorType | None) -> Op | None:
-        space, opset = self._search.space, self._draw.opset
+        space, opset = self._context.space, self._draw.opset
         if choices == ["Any"] and tensor:
-            table = space.menu_for(tensor, opset)
+            table = space.choices_for(tensor, opset)
             return table.pick(self._draw) if table.ops else None
         ops = [op for name in choices for op in space.by_type.get(name, ()) if op.since <= opset]
         if tensor:
@@ -274,7 +274,7 @@ class Instantiator:
             key: str(value.name) for key, value in attrs.items() if isinstance(value, MotifTensor)
         }
         if wired and (
-            self._search.space.frameworks
+            not self._context.space.has_run_time_shapes
             or not all(map(builder.follows_from_shapes, wired.values()))
         ):
             raise DoesNotFit
@@ -285,8 +285,8 @@ class Instantiator:
             # Shape arithmetic is in int64, and an operator's static operands share one dtype.
             attrs.pop(PARAM_DTYPE, None)
         call = Call(op, attrs, [operand and operand.type for operand in operands], self._draw.opset)
-        if not call.is_valid() or self._search.space.rejection_reason(
-            call, builder.policy.has_empty
+        if not call.is_valid() or self._context.space.rejection_reason(
+            call, builder.swarm.has_empty
         ):
             return False
         leaves = {at: leaf for at, leaf in enumerate(operands) if leaf and not leaf.name}

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from neuri.report.finding import Finding
-from neuri.report.summary import Summary, clock
+from neuri.report.summary import Sample, Summary, clock
 
 # The plot's edges within a picture of 480 by 150.
 _LEFT, _RIGHT, _TOP, _BOTTOM = 44, 460, 10, 126
@@ -49,17 +49,17 @@ def over_time(summary: Summary, findings: Mapping[str, Finding]) -> list[Chart]:
     end = summary.seconds
     if not 0 < end < math.inf:
         return []
-    times = [finding.get("found_after", 0) for finding in findings.values()]
+    times = [finding.found_after or 0.0 for finding in findings.values()]
     steps: list[tuple[float, float]] = [(0, 0)]
-    for count, seconds in enumerate(sorted(t for t in times if isinstance(t, int | float))):
+    for count, seconds in enumerate(sorted(times)):
         steps += [(seconds, count), (seconds, count + 1)]
-    samples = [[0.0, 0.0], *summary.timeline]
+    samples = [Sample(0, 0, 0, 0), *summary.timeline]
     samples = [*samples[: -1 : math.ceil(len(samples) / _STRETCHES)], samples[-1]]
     speeds: list[tuple[float, float]] = []
     for before, after in pairwise(samples):
-        if after[0] > before[0]:
-            speed = (after[1] - before[1]) / (after[0] - before[0])
-            speeds += [(before[0], speed), (after[0], speed)]
+        if after.seconds > before.seconds:
+            speed = (after.tests - before.tests) / (after.seconds - before.seconds)
+            speeds += [(before.seconds, speed), (after.seconds, speed)]
     return [
         _chart("Findings over time", [*steps, (end, steps[-1][1])], end, 2),
         _chart("Tests per second", speeds, end, 0.01),

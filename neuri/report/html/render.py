@@ -44,14 +44,14 @@ def _templates() -> Environment:
 
 
 def _text(path: Path) -> str | None:
-    """A link could lead out of a folder that someone else made."""
+    """Read a text to show, unless it is long or a link, which could lead out of the folder."""
     if path.is_symlink() or not path.is_file() or path.stat().st_size > _LONGEST_TEXT:
         return None
     return path.read_text("utf-8", "replace")
 
 
 class Page:
-    """It remembers each finding's picture and texts, so that a refresh reads no folder again."""
+    """Writes `index.html`. It keeps each finding's picture and texts from one write to the next."""
 
     def __init__(self, root: Path) -> None:
         self.path = root / INDEX
@@ -59,7 +59,7 @@ class Page:
         self._fixed_parts: dict[tuple[str, bool], Markup] = {}
 
     def _fixed_part(self, name: str, finding: Finding) -> Markup:
-        key, folder = (name, finding["finished"]), self._root / "findings" / name
+        key, folder = (name, finding.finished), self._root / "findings" / name
         if key not in self._fixed_parts:
             try:
                 picture = lay_out(load_graph(safe_join(folder, GRAPH)))
@@ -76,14 +76,14 @@ class Page:
         statuses = stored_statuses(self._root)
         rows: list[dict[str, Any]] = [
             {
-                **finding,
+                **finding.to_json(),
                 "name": name,
                 "status": statuses.get(name),
                 "evidence": self._fixed_part(name, finding),
             }
             for name, finding in ranked(findings)
         ]
-        builds = {f"{row['backend']} {row['versions'].get(row['backend'], '')}" for row in rows}
+        builds = {f"{finding.backend} {finding.version}" for finding in findings.values()}
         html = (
             _templates()
             .get_template("page.html")

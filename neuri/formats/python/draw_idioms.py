@@ -7,19 +7,20 @@ from neuri.abstract.graph import Graph, Idiom
 from neuri.ops import get_op
 
 _LAYOUT_SHARE = 0.4
+# Each with the least rank that it needs. Channels-last is drawn twice as often.
+_LAYOUTS = ((Idiom.STRIDED, 1), (Idiom.TRANSPOSED, 2), *[(Idiom.CHANNELS_LAST, 4)] * 2)
 _SCALAR_SHARE = 0.7
 # How much a program writes in place differs from one to the next.
 _IN_PLACE_SHARES = (0.0, 0.3, 0.6, 0.9)
 
 
 def with_idioms(graph: Graph, draw: Draw) -> Graph:
-    """The writer drops each one that would change a result."""
+    """Draw idioms for the graph's tensors. The writer drops any that would change a result."""
     idioms: dict[str, Idiom] = {}
     for name in graph.inputs:
         rank = graph.types[name].rank
         if rank and draw.chance(_LAYOUT_SHARE):
-            layouts = [Idiom.STRIDED] + [Idiom.TRANSPOSED] * (rank > 1)
-            idioms[name] = draw.pick(layouts + [Idiom.CHANNELS_LAST] * 2 * (rank > 3))
+            idioms[name] = draw.pick([layout for layout, least in _LAYOUTS if rank >= least])
     for name in graph.constants:
         if not graph.types[name].rank and draw.chance(_SCALAR_SHARE):
             idioms[name] = Idiom.SCALAR

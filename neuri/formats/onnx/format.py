@@ -1,0 +1,49 @@
+"""The Format record of ONNX."""
+
+import onnx
+
+from neuri.abstract.dtypes import NUMPY_DTYPES, DType
+from neuri.abstract.graph import Graph, InvalidGraph
+from neuri.abstract.op import Op
+from neuri.formats.base import Format, ModelScript, Program
+from neuri.formats.onnx import to_python
+from neuri.formats.onnx.default_unsupported import unportable
+from neuri.formats.onnx.writer import to_onnx
+
+MODEL = "model.onnx"
+
+
+def _op_dtypes(op: Op, opsets: tuple[int, ...]) -> tuple[DType, ...]:
+    schemas = filter(None, map(op.schema, opsets))
+    allowed = [s.outputs[0] if op.is_source else s.inputs[op.primary_input] for s in schemas]
+    return tuple(dtype for dtype in op.dtypes if any(dtype in each for each in allowed))
+
+
+def _check(model: bytes) -> None:
+    try:
+        onnx.checker.check_model(model, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise InvalidGraph(str(error).strip()) from error
+
+
+def _script(model: bytes, graph: Graph) -> ModelScript:
+    source = to_python.onnx_source(graph)
+    return ModelScript(to_python.imports(graph), source, "model.SerializeToString()")
+
+
+ONNX = Format(
+    name="onnx",
+    dtypes=NUMPY_DTYPES,
+    op_dtypes=_op_dtypes,
+    requires=lambda call: (call.conforms(),),
+    has_opsets=True,
+    has_dynamic_shapes=True,
+    has_run_time_shapes=True,
+    has_edge_values=True,
+    write=lambda case, options: Program(to_onnx(case.graph).SerializeToString()),
+    check=_check,
+    files={MODEL: bytes},
+    script=_script,
+    compiler="onnxruntime",
+    usually_unsupported=unportable,
+)

@@ -1,0 +1,89 @@
+"""A campaign's target: one back end, with what the campaign has learnt about it."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+from neuri.backends.base import BackendSpec
+from neuri.backends.registry import create
+from neuri.backends.specs import with_eager
+from neuri.fuzzer.batch import BatchResult
+from neuri.fuzzer.case_sources import RandomSource
+from neuri.fuzzer.fuzz_loop import Batch
+from neuri.fuzzer.preflight import prepare
+from neuri.fuzzer.scheduler import BatchSource
+from neuri.fuzzer.workers.pool import WorkerPool
+from neuri.generators.features import PassCounts
+from neuri.generators.settings import Settings
+from neuri.report.summary import Summary
+from neuri.support.cache import SupportCache
+from neuri.triage.pattern import AvoidedPattern
+
+# Each test is the most novel of several while generating costs under this share of compiling.
+_CHOOSING_SHARE = 0.06
+
+
+class TargetSettings(NamedTuple):
+    # The back end under test, then any second one that runs the same tests.
+    specs: tuple[BackendSpec, ...]
+    generator: Settings
+    steer: bool = True
+    vary: bool = True
+
+
+class Target:
+    """Makes a back end's batches, and learns from their results.
+
+    `avoided` returns the patterns of its findings that the generator is to stay away from.
+    """
+
+    def __init__(
+        self,
+        settings: TargetSettings,
+        workers: WorkerPool,
+        seed: int,
+        saves_tests: bool,
+        avoided: Callable[["Target"], tuple[AvoidedPattern, ...]],
+    ) -> None:
+        self._settings, self._seed, self._saves_tests = settings, seed, saves_tests
+        self._avoided = avoided
+        self.specs = settings.specs
+        self.backends = [create(spec) for spec in self.specs]
+        # The back ends that its findings can be against.
+        self.names = {create(spec).name for spec in with_eager(self.specs)}
+        self._generator, offered = workers.call(prepare, (settings.generator, self.specs))
+        self.versions = list(map(workers.version, self.specs))
+        self.support = SupportCache(self.backends[0], self.versions[0])
+        self.summary = Summary(offered=offered)
+        self.batches = BatchSource(self._batch)
+        self._features_seen: Counter[str] = Counter()
+        self._passes = PassCounts()
+
+    def _batch(self, indexes: range) -> Batch:
+        settings, spent, spec = self._settings, self.summary.cpu_seconds, self.specs[0]
+        can_choose = settings.steer and spent["generate"] < _CHOOSING_SHARE * spent["backend"]
+        source = RandomSource(
+            self._generator,
+            self._seed,
+            self._avoided(self),
+            dict(self._features_seen) if can_choose else None,
+            self._passes.motif_weights(),
+            self.backends[0].is_slow,
+        )
+        return Batch(
+            source,
+            self.specs,
+            indexes,
+            self.support.usages(),
+            saves_tests=self._saves_tests,
+            steers=settings.steer,
+            varies=settings.vary and spec.optmax and "level" not in spec.options,
+        )
+
+    def learn(self, result: BatchResult) -> None:
+        result.count_into(self.summary, self.backends[0].runs)
+        for coverage in result.coverage:
+            self._features_seen.update(coverage.features)
+            self._passes.count(coverage.motifs, coverage.passes)
+        if self.support.add(result.gaps):
+            self.support.save()

@@ -1,0 +1,44 @@
+"""What an oracle is. A graph names its own in `Graph.oracle`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import ClassVar
+
+from neuri.abstract.graph import Case, Graph
+from neuri.abstract.intervals import BoundedValue
+from neuri.abstract.outputs import RunResult
+from neuri.abstract.writes import Write
+from neuri.oracles.verdict import Outcome
+
+# By tensor name.
+Values = Mapping[str, BoundedValue]
+# Runs a case with no compiler, in a process that may die.
+Eager = Callable[[Case], RunResult | Outcome]
+
+
+class Oracle(ABC):
+    """Decides what a case must return. It imports no framework, and asks `eager` instead."""
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def evaluate(self, case: Case, eager: Eager, reference: Values | None = None) -> Values:
+        """Return the expected value of every tensor.
+
+        `reference` is the catalogue's evaluation, if the caller has it. Raises InvalidGraph if the
+        case breaks a rule, and Undefined if it has no defined result.
+        """
+
+    @abstractmethod
+    def judge(
+        self, case: Case, values: Values, result: RunResult, writes: Sequence[Write], eager: Eager
+    ) -> Outcome:
+        """Compare a run's result with `values`. `writes` are those of the model to its inputs."""
+
+    def describe(self, graph: Graph) -> str:
+        """Name what results are compared with, to follow "agrees with"."""
+        return f"the {self.name} oracle"
+
+    def provenance(self, graph: Graph) -> str:
+        """Say in a sentence where a reproducer's expected values come from."""
+        return f"Computed by {self.describe(graph)}."

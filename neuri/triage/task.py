@@ -1,0 +1,83 @@
+"""A worker's task of triage: recognise duplicates, and diagnose the first failure that is new."""
+
+import logging
+import time
+import traceback
+from collections import deque
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from neuri.abstract.graph import InvalidGraph
+from neuri.abstract.intervals import Undefined
+from neuri.errors import UsageError
+from neuri.execution.executor import Executor, Stopped
+from neuri.execution.sandbox.client import Sandbox
+from neuri.oracles.verdict import Verdict
+from neuri.triage.context import Context
+from neuri.triage.dedup import DedupKeys, Duplicate, recognise
+from neuri.triage.diagnosis import Diagnosis
+from neuri.triage.failure import Failure
+from neuri.triage.pipeline import diagnose
+
+Triaged: TypeAlias = Duplicate | Diagnosis
+_log = logging.getLogger("neuri")
+
+
+@dataclass(frozen=True)
+class Triage:
+    failures: tuple[Failure, ...] = ()
+    keys: DedupKeys = field(default_factory=dict)
+    reduce: bool = True
+    reduce_seconds: float | None = None
+
+
+@dataclass
+class TriageResult:
+    triaged: list[Triaged]
+    left: list[Failure]
+    cpu_seconds: float
+
+
+def _replayed(executor: Executor, failure: Failure) -> Failure:
+    """Run a stored failure again, since its files hold less than triage needs.
+
+    Raises InvalidGraph or Undefined if they hold no valid test.
+    """
+    spec, case = failure.spec, failure.case
+    try:
+        failure = failure._replace(expected=executor.expected(spec, case))
+        again = executor.run_and_judge(spec, case)
+        spec, outcome = executor.attribute(
+            spec, case, again if again.verdict.is_bug else failure.outcome
+        )
+    except Stopped:
+        return failure
+    if outcome.verdict is Verdict.INVALID:
+        raise InvalidGraph(outcome.message)
+    return failure._replace(spec=spec, outcome=outcome) if outcome.verdict.is_bug else failure
+
+
+def run_triage(sandbox: Sandbox, triage: Triage) -> TriageResult:
+    """Triage failures up to the first diagnosis, which may explain those that are left."""
+    executor, began = Executor(sandbox), time.thread_time()
+    context = Context(executor, triage.reduce, triage.reduce_seconds, triage.keys.__contains__)
+    triaged, left = list[Triaged](), deque(triage.failures)
+    while left:
+        failure = left.popleft()
+        try:
+            failure = _replayed(executor, failure) if failure.is_stored else failure
+        except (InvalidGraph, Undefined) as error:
+            _log.warning("cannot go on with the stored test %s: %s", failure.seed, error)
+            continue
+        if duplicate := recognise(executor, failure, triage.keys):
+            triaged.append(duplicate)
+            continue
+        try:
+            triaged.append(diagnose(context, failure))
+        except UsageError:
+            raise
+        except Exception:
+            _log.warning("neuri failed to examine a failure:\n%s", traceback.format_exc())
+            triaged.append(Diagnosis.of(failure))
+        break
+    return TriageResult(triaged, list(left), executor.cpu_seconds + time.thread_time() - began)
