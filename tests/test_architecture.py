@@ -67,8 +67,7 @@ def test_no_code_compares_with_the_name_of_a_format_or_back_end():
     names, found = {*BUILT_IN, *registry.FORMATS}, []
     for path in ROOT.glob("neuri/**/*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
-            # That asks whether a package of the same name has been imported.
-            if isinstance(node, ast.Compare) and "sys.modules" not in ast.unparse(node):
+            if isinstance(node, ast.Compare):
                 constants = {n.value for n in ast.walk(node) if isinstance(n, ast.Constant)}
                 found += [f"{path.name}: {ast.unparse(node)}" for _ in constants & names]
     assert found == []

@@ -15,7 +15,7 @@ from neuri.formats.storage.oracle_file import load_oracle
 from neuri.oracles.compare import within_intervals
 from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import Verdict
-from neuri.report.finding import stored_case
+from neuri.report.finding_dir import stored_case
 from neuri.support.cache import SupportCache
 from neuri.util.atomic_write import json_bytes
 from tests.helpers import FIXTURES, FUSION, ROOT, SAFE, counted, findings, read

@@ -246,18 +246,19 @@ def _loop(call: Call, condition: BoundedValue | None, *values: BoundedValue) -> 
     return [*carried, *stacked]
 
 
-def _loop_parts(call: Call, operands: Sequence[str], framework: str) -> tuple[str, str, str]:
+def _loop_parts(
+    call: Call, operands: Sequence[str], framework: str, suffix: str = ""
+) -> tuple[str, str, str]:
     """Return the text of the loop's variables, of their next values, and of its condition."""
     state = ["i", "go", *[f"a{index}" for index in range(_carried(call))]]
     results = _expressions(call, "body", [*state, *operands[_carried(call) :]], framework)
-    if framework == "torch":
-        results = [text + _CONTIGUOUS for text in results]
+    results = [text + suffix for text in results]
     test = "go" if call["trips"] is None else f"go & (i < {call['trips']})"
     return ", ".join(state), ", ".join(["i + 1", *results]), test
 
 
 def _torch_loop(call: Call, condition: str | None, *operands: str) -> str:
-    state, step, test = _loop_parts(call, operands, "torch")
+    state, step, test = _loop_parts(call, operands, "torch", _CONTIGUOUS)
     place = f"device={operands[0]}.device"
     first = [f"torch.tensor(0, {place})", f"{condition or f'torch.tensor(True, {place})'}.clone()"]
     first += [x + _CONTIGUOUS for x in operands[: _carried(call)]]

@@ -24,8 +24,8 @@ def _specifier(versions: str) -> SpecifierSet:
 
 
 class KnownBug(msgspec.Struct):
-    backend: str
-    signature: str
+    backend: str = ""
+    signature: str = ""
     # As pip takes them, such as ">=1.20,<1.33". Empty for every version.
     versions: str = ""
     link: str = ""

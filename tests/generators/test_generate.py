@@ -3,7 +3,6 @@ from collections import Counter
 import numpy as np
 import onnx
 import pytest
-from neuri.support.default_unsupported import unportable
 
 from neuri.abstract.dtypes import ALL, BF16, BOOL, F32, I8
 from neuri.abstract.onnx_schema import OPSETS
@@ -11,6 +10,7 @@ from neuri.abstract.usage import Usage
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
 from neuri.errors import UsageError
+from neuri.formats.onnx.default_unsupported import unportable
 from neuri.formats.onnx.writer import to_onnx
 from neuri.generators.generate import generate
 from neuri.generators.settings import METHODS, Settings

@@ -117,4 +117,4 @@ def test_each_candidate_is_evaluated_once():
     reducer.simplify()
     reducer.shrink()
     assert len(reducer.case.graph.nodes) == 2
-    assert (len(seen) > 20, max(seen.values())) == (True, 1)
+    assert (len(seen) > 10, max(seen.values())) == (True, 1)

@@ -119,7 +119,7 @@ def stopped(*arguments, **named):
 def test_next_run_finishes_what_the_time_limit_cut_short(cli, monkeypatch, fault):
     plant(monkeypatch, fault)
     with monkeypatch.context() as hurried:
-        hurried.setattr(Executor, "_submit", stopped)
+        hurried.setattr(Executor, "run_and_judge", stopped)
         done = cli("fuzz", *TANH_AND_NEG, "fuzz.seed=0", "fuzz.max_tests=30", "fuzz.jobs=1")
     hits = sum(finding["hits"] for finding in findings())
     assert hits and "unfinished" in done.out

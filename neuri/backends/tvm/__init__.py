@@ -95,15 +95,14 @@ class Tvm(Backend):
         # TVM reads this once, as the limit of its thread pool.
         threads = max(self.options["threads"], int(os.environ.get("TVM_NUM_THREADS", "1")))
         os.environ["TVM_NUM_THREADS"] = str(threads)
-        hide_torch = "torch" not in sys.modules and "torch" in self.unneeded()
-        if hide_torch:
-            sys.modules["torch"] = None  # type: ignore[assignment]
+        hidden = [name for name in self.unneeded() if name not in sys.modules]
+        sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
         try:
             import tvm
             import tvm.relax.frontend.onnx
         finally:
-            if hide_torch:
-                del sys.modules["torch"]
+            for name in hidden:
+                del sys.modules[name]
         return str(tvm.__version__)
 
     def _build_script(self, level: str, **changes: Any) -> BuildScript:
