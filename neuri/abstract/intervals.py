@@ -63,6 +63,9 @@ class BoundedValue:
         """The largest absolute value that each float element may have."""
         return np.abs(self.ref) if self.exact else np.maximum(-self.lo, self.hi)
 
+    def least_magnitude(self) -> Array:
+        return np.maximum(np.abs(self.ref) - self.radius(), 0)
+
     def determined(self) -> Array:
         if self.dtype.is_float:
             return self.lo <= self.hi
@@ -72,7 +75,7 @@ class BoundedValue:
         return self.determined() if self.special is None else self.determined() | self.special
 
     def only_where(self, known: Any) -> "BoundedValue":
-        """Mark the elements outside the mask `known` as undetermined."""
+        """Mark the elements outside the mask `known`, which broadcasts, as undetermined."""
         if known.all():
             return self
         dtype = self.dtype

@@ -84,14 +84,6 @@ class Lowering(NamedTuple):
     promotes: bool = False
 
 
-def _draw_unary(draw: Draw, x: TensorType) -> Drawn:
-    return {}, [x]
-
-
-def _like_primary_input(call: "Call") -> TensorType:
-    return call.x
-
-
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Op:
     """All that the project knows about an operator. The semantics are ONNX's."""
@@ -117,10 +109,10 @@ class Op:
 
     # Proposes a call on the existing tensor `x`, with plain ints as sizes, or returns None. The
     # operand types hold the object `x` itself wherever it is to be connected.
-    draw: Callable[[Draw, TensorType], Drawn | None] = _draw_unary
+    draw: Callable[[Draw, TensorType], Drawn | None] = lambda draw, x: ({}, [x])
     # `requires`, `infer` and `work` must hold for Terms as well as ints.
     requires: Callable[["Call"], Conditions] = lambda call: ()
-    infer: Callable[["Call"], TensorType | list[TensorType]] = _like_primary_input
+    infer: Callable[["Call"], TensorType | list[TensorType]] = lambda call: call.x
     # Arithmetic steps per output element.
     work: Callable[["Call"], Dim] | None = None
     # `requires` is complete for operands of any rank, so they need not have the drawn shape.
@@ -233,6 +225,15 @@ class Call:
         return self.inputs[self.op.primary_input] if self.inputs else self.outputs[0]
 
     @property
+    def axis(self) -> int:
+        """The attribute `axis`, counted from the front."""
+        return self["axis"] % self.x.rank
+
+    @property
+    def axis_size(self) -> Dim:
+        return self.x.shape[self["axis"]]
+
+    @property
     def outputs(self) -> list[TensorType]:
         if self._outputs is None:
             inferred = self.op.infer(self)
@@ -246,11 +247,9 @@ class Call:
         if not self.inputs and not op.is_source and op.primary_input >= 0:
             return False
         try:
-            if not (
-                self.x.dtype in op.dtypes and self.x.rank in op.ranks and all(op.requires(self))
-            ):
+            if self.x.dtype not in op.dtypes or self.x.rank not in op.ranks:
                 return False
-            if not self._operands_agree():
+            if not (all(op.requires(self)) and self._operands_agree()):
                 return False
             tensors = filter(None, (*self.inputs, *self.outputs))
             least = min([dim for tensor in tensors for dim in tensor.shape], default=1)
@@ -260,16 +259,14 @@ class Call:
 
     def _operands_agree(self) -> bool:
         """Check the number of operands, and that those of one type variable share a dtype."""
-        found, dtypes = self.op.schema(self.opset), dict[str, DType]()
-        for index, tensor in enumerate(self.inputs if found else ()):
-            variable = found and found.variables[min(index, len(found.variables) - 1)]
-            if (
-                variable
-                and tensor
-                and dtypes.setdefault(variable, tensor.dtype) is not tensor.dtype
-            ):
+        if (found := self.op.schema(self.opset)) is None:
+            return True
+        dtypes: dict[str, DType] = {}
+        for index, tensor in enumerate(self.inputs):
+            name = found.variables[min(index, len(found.variables) - 1)]
+            if name and tensor and dtypes.setdefault(name, tensor.dtype) is not tensor.dtype:
                 return False
-        return not found or len(self.inputs) <= found.most
+        return len(self.inputs) <= found.most
 
     def validate(self) -> None:
         if not self.is_valid():
@@ -292,10 +289,8 @@ class Call:
         results = result if isinstance(result, list) else [result]
         for value in values if op.takes else ():
             if value is not None and value.special is not None and self.takes(values):
-                implementation_defined = op.implementation_defined(self, *values)
-                return resolve_nonfinite(
-                    self.apply, values, results, op.elementwise, implementation_defined
-                )
+                unsettled = op.implementation_defined(self, *values)
+                return resolve_nonfinite(self.apply, values, results, op.elementwise, unsettled)
         return results
 
     def _check_traps(self, values: Sequence[BoundedValue | None]) -> None:
@@ -320,10 +315,7 @@ class Call:
         for tensors, slots in ((self.inputs, found.inputs), (self.outputs, found.outputs)):
             last = len(slots) - 1
             for index, tensor in enumerate(tensors):
-                if (
-                    tensor is not None
-                    and tensor.dtype not in slots[index if index < last else last]
-                ):
+                if tensor and tensor.dtype not in slots[index if index < last else last]:
                     return False
         return True
 

@@ -1,12 +1,14 @@
 """Constructors that make the common operator record a line or two."""
 
 from collections.abc import Callable, Mapping, Sequence
+from operator import eq
 from typing import Any
 
 import numpy as np
 
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import FLOATS, I32, I64, DType
+from neuri.abstract.intervals import BoundedValue
 from neuri.abstract.nonfinite import NonFiniteSupport
 from neuri.abstract.op import (
     PARAM_DTYPE,
@@ -26,10 +28,24 @@ from neuri.abstract.tensor import MAX_RANK, Shape, TensorType
 LoweringLike = Lowering | str | Callable[..., str] | None
 
 
+def _reference_of(bounds: Rule) -> Callable[..., Any]:
+    def reference(call: Call, *arrays: Any) -> Any:
+        pairs = zip(call.inputs, arrays, strict=True)
+        values = [tensor and BoundedValue.exactly(tensor.dtype, x) for tensor, x in pairs]
+        result = bounds(call, *values)
+        return [value.ref for value in result] if isinstance(result, list) else result.ref
+
+    return reference
+
+
 def define(
     onnx: str, *, name: str = "", torch: LoweringLike = None, tf: LoweringLike = None, **fields: Any
 ) -> Op:
-    """Make a record named `core.<name>`, or after its ONNX type."""
+    """Make a record named `core.<name>`, or after its ONNX type.
+
+    With no `reference`, the `bounds` rule must compute the reference value itself.
+    """
+    fields.setdefault("reference", _reference_of(fields["bounds"]))
     lowerings = {
         framework: given if isinstance(given, Lowering) else Lowering(given)
         for framework, given in (("torch", torch), ("tensorflow", tf))
@@ -56,9 +72,17 @@ def within(low: float, high: float, nonzero: bool = False) -> Callable[[Call], D
     return lambda call: domain
 
 
+def constant(name: str, domain: Callable[[Call], Domain] | None = None) -> Operand:
+    return Operand(name, domain, usually_constant=True)
+
+
 def some_of(draw: Draw, choices: Mapping[str, Sequence[Any]], share: float = 0.6) -> Attrs:
     """Set some attributes and omit the rest, since compilers get defaults wrong too."""
     return {name: draw.pick(options) for name, options in choices.items() if draw.chance(share)}
+
+
+def some_axis(draw: Draw, x: TensorType, share: float) -> Attrs:
+    return some_of(draw, {"axis": (draw.axis(x.rank),)}, share)
 
 
 ELEMENTWISE: dict[str, Any] = {"elementwise": True, "takes": NonFiniteSupport.NAN, "empty": always}
@@ -90,6 +114,14 @@ def unary(
     )
 
 
+def on_axes(
+    onnx: str, reference: Callable[..., Any], bounds: Rule, dtypes: tuple[DType, ...], **fields: Any
+) -> Op:
+    """An operator that works along axes, and so takes no scalar."""
+    fields.setdefault("ranks", ranks_from(1))
+    return define(onnx, dtypes=dtypes, reference=reference, bounds=bounds, **fields)
+
+
 def broadcast(*shapes: Shape) -> Shape:
     result = shapes[0]
     for shape in shapes[1:]:
@@ -97,10 +129,7 @@ def broadcast(*shapes: Shape) -> Shape:
             result, shape = shape, result
         extra = len(result) - len(shape)
         pairs = zip(result[extra:], shape, strict=True)
-        result = (
-            *result[:extra],
-            *[a if a is b else choose(a == 1, b, a) for a, b in pairs],
-        )
+        result = (*result[:extra], *[a if a is b else choose(a == 1, b, a) for a, b in pairs])
     return result
 
 
@@ -110,6 +139,11 @@ def broadcastable(*shapes: Shape) -> Conditions:
             for a, b in zip(reversed(first), reversed(second), strict=False):
                 if a is not b:
                     yield (a == b) | (a == 1) | (b == 1)
+
+
+def same_shape(shape: Shape, other: Shape) -> Conditions:
+    yield len(shape) == len(other)
+    yield from map(eq, shape, other)
 
 
 def stretches_to(shape: Shape, target: Shape) -> Conditions:

@@ -88,7 +88,7 @@ def bitwise(call: Call, *values: BoundedValue) -> BoundedValue:
     result = BoundedValue.exactly(call.outputs[0].dtype, call.apply(*_part(values, "ref")))
     for value in values:
         if not value.exact:
-            result = result.only_where(np.broadcast_to(value.lo == value.hi, result.ref.shape))
+            result = result.only_where(value.lo == value.hi)
     return result
 
 
@@ -118,10 +118,7 @@ def growth(steps: Any, dtype: DType) -> Any:
 
 
 def summing(
-    terms: Callable[[Call], int],
-    *,
-    mean: bool = False,
-    absolute: Callable[..., Any] | None = None,
+    terms: Callable[[Call], int], *, mean: bool = False, absolute: Callable[..., Any] | None = None
 ) -> Rule:
     """Bound a sum of `terms` products of the operands, in any order, in the type or a wider one.
 
@@ -163,16 +160,3 @@ def multiplying(call: Call, count: int, *values: BoundedValue) -> BoundedValue:
     top = call.apply(*sizes)
     error = np.abs(top - np.abs(ref)) + top * growth(count, dtype) + peak * (count * dtype.tiny)
     return widened(dtype, ref, ref, ref, error, peak)
-
-
-def reference_of(bounds: Rule) -> Callable[..., Any]:
-    """Derive the reference function from a rule that computes the reference value itself."""
-
-    def reference(call: Call, *arrays: Any) -> Any:
-        pairs = zip(call.inputs, arrays, strict=True)
-        result = bounds(
-            call, *[tensor and BoundedValue.exactly(tensor.dtype, x) for tensor, x in pairs]
-        )
-        return [value.ref for value in result] if isinstance(result, list) else result.ref
-
-    return reference

@@ -7,7 +7,10 @@ import numpy as np
 
 from neuri.abstract.dtypes import F32
 from neuri.abstract.intervals import BoundedValue, widened
+from neuri.ops._family import single
 from neuri.ops._interval_rules import coarse, growth
+
+EPSILONS = single(1e-5, 1e-3, 0.1)
 
 
 class Standardised(NamedTuple):
@@ -23,9 +26,8 @@ class Standardised(NamedTuple):
 def reshaped(value: BoundedValue, shape: Any) -> BoundedValue:
     if value.exact:
         return BoundedValue.exactly(value.dtype, value.ref.reshape(shape))
-    return BoundedValue(
-        value.dtype, *[part.reshape(shape) for part in (value.ref, value.lo, value.hi)]
-    )
+    parts = [part.reshape(shape) for part in (value.ref, value.lo, value.hi)]
+    return BoundedValue(value.dtype, *parts)
 
 
 def standardised(

@@ -13,6 +13,7 @@ from neuri.abstract.op import RESULTS, Call, Conditions, Domain, Drawn, Lowering
 from neuri.abstract.tensor import TensorType
 from neuri.ops._family import (
     always,
+    constant,
     define,
     partner_shape,
     single,
@@ -79,7 +80,7 @@ def _dropout_bounds(call: Call, x: BoundedValue, ratio: Any = None, training: An
     mask = BoundedValue.exactly(BOOL, np.ones(x.ref.shape, bool))
     # Before opset 12, nothing is said about the mask outside training.
     mask = mask.only_where(mask.ref & (not is_random and call.opset >= 12))
-    x = x.only_where(np.zeros(x.ref.shape, bool)) if is_random else x
+    x = x.only_where(np.False_) if is_random else x
     return [x, mask] if call[RESULTS] > 1 else x
 
 
@@ -99,8 +100,7 @@ def _prelu_bounds(call: Call, x: BoundedValue, slope: BoundedValue) -> BoundedVa
         spans_zero = (x.lo < 0) & (x.hi > 0)
         lo = np.where(spans_zero, np.minimum(lo, 0.0), lo)
     # An implementation may multiply first and select afterwards.
-    known = np.broadcast_to(slope.determined(), x.ref.shape)
-    return correctly_rounded(x.dtype, ref, lo, hi).only_where(known)
+    return correctly_rounded(x.dtype, ref, lo, hi).only_where(slope.determined())
 
 
 def _draw_clip(draw: Draw, x: TensorType) -> Drawn:
@@ -121,6 +121,15 @@ def _torch_hard_sigmoid(call: Call, x: str) -> str:
 
 def _tf_elu(x: str, alpha: float) -> str:
     return f"tf.nn.elu({x})" if alpha == 1 else f"tf.where({x} > 0, {x}, {alpha} * tf.nn.elu({x}))"
+
+
+def _torch_shrink(call: Call, x: str) -> str:
+    bias, limit = call["bias"], call["lambd"]
+    if bias == limit:
+        return f"F.softshrink({x}, {limit})"
+    if not bias:
+        return f"F.hardshrink({x}, {limit})"
+    return f"torch.where({x}.abs() > {limit}, {x} - {x}.sign() * {bias}, 0)"
 
 
 def _torch_prelu(call: Call, x: str, slope: str) -> str:
@@ -298,13 +307,7 @@ OPS = (
         weight=1,
         takes=NonFiniteSupport.FINITE,
         nondifferentiable=at_points(lambda call: [-call["lambd"], call["lambd"]]),
-        torch=lambda call, x: (
-            f"F.softshrink({x}, {call['lambd']})"
-            if call["bias"] == call["lambd"]
-            else f"F.hardshrink({x}, {call['lambd']})"
-            if not call["bias"]
-            else f"torch.where({x}.abs() > {call['lambd']}, {x} - {x}.sign() * {call['bias']}, 0)"
-        ),
+        torch=_torch_shrink,
         tf="tf.where(tf.abs({0}) > {lambd}, {0} - tf.sign({0}) * {bias}, tf.zeros_like({0}))",
     ),
     define(
@@ -312,8 +315,8 @@ OPS = (
         dtypes=FLOATS,
         operands=(
             Operand("x"),
-            Operand("ratio", within(0, 0.75), usually_constant=True),
-            Operand("training_mode", within(0, 0), usually_constant=True),
+            constant("ratio", within(0, 0.75)),
+            constant("training_mode", within(0, 0)),
         ),
         attrs={"seed": None, "ratio": None, RESULTS: 1},
         draw=_draw_dropout,
@@ -332,7 +335,7 @@ OPS = (
         "PRelu",
         name="PReLU",
         dtypes=WIDE_NUMBERS,
-        operands=(Operand("x"), Operand("slope", usually_constant=True)),
+        operands=(Operand("x"), constant("slope")),
         draw=_draw_prelu,
         requires=lambda call: stretches_to(call.inputs[1].shape, call.x.shape),
         any_shapes=True,
@@ -351,8 +354,8 @@ OPS = (
         dtypes=NUMBERS,
         operands=(
             Operand("x"),
-            Operand("min", lambda call: Domain(-3, 1), usually_constant=True),
-            Operand("max", lambda call: Domain(0, 6), usually_constant=True),
+            constant("min", lambda call: Domain(-3, 1)),
+            constant("max", lambda call: Domain(0, 6)),
         ),
         draw=_draw_clip,
         requires=lambda call: [limit is None or limit.rank == 0 for limit in call.inputs[1:]],

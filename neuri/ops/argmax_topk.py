@@ -10,7 +10,7 @@ from neuri.abstract.intervals import BoundedValue
 from neuri.abstract.nonfinite import NonFiniteSupport
 from neuri.abstract.op import Call, Conditions, Drawn, Lowering, Op, Operand, StaticOperand
 from neuri.abstract.tensor import TensorType
-from neuri.ops._family import define, one_axis, present, ranks_from, reduced, replaced, some_of
+from neuri.ops._family import on_axes, one_axis, present, reduced, replaced, some_axis, some_of
 from neuri.ops._nondifferentiable import ties
 
 _FLAG = (0, 1)
@@ -27,9 +27,9 @@ def _oriented(call: Call, x: Any, largest: bool) -> Any:
     return np.flip(x, call["axis"]) if call["select_last_index"] else x
 
 
-def _arg_extreme(onnx: str, largest: bool, **fields: Any) -> Op:
+def _arg_extreme(onnx: str, largest: bool) -> Op:
     def position(call: Call, found: Any) -> Any:
-        found = call.x.shape[call["axis"]] - 1 - found if call["select_last_index"] else found
+        found = call.axis_size - 1 - found if call["select_last_index"] else found
         return found.reshape(call.outputs[0].shape)
 
     def reference(call: Call, x: Any) -> Any:
@@ -45,10 +45,10 @@ def _arg_extreme(onnx: str, largest: bool, **fields: Any) -> Op:
         bar = lo.max(axis, keepdims=True)
         first = (hi >= bar).argmax(axis, keepdims=True)
         above = np.flip(hi > bar, axis)
-        last_above = (lo.shape[axis] - 1 - above.argmax(axis, keepdims=True)) * above.any(
-            axis, keepdims=True
+        last_above = lo.shape[axis] - 1 - above.argmax(axis, keepdims=True)
+        last = np.maximum(
+            last_above * above.any(axis, keepdims=True), lo.argmax(axis, keepdims=True)
         )
-        last = np.maximum(last_above, lo.argmax(axis, keepdims=True))
         one, other = position(call, first), position(call, last)
         value = BoundedValue(I64, ref, np.minimum(one, other), np.maximum(one, other))
         return value.only_where(x.determined().all(axis).reshape(ref.shape))
@@ -58,24 +58,21 @@ def _arg_extreme(onnx: str, largest: bool, **fields: Any) -> Op:
 
     def tf_text(call: Call, x: str) -> str:
         text = f"tf.{onnx.lower()}({x}, {call['axis']})"
-        return f"tf.expand_dims({text}, {call['axis']})" if bool(call["keepdims"]) else text
+        return f"tf.expand_dims({text}, {call['axis']})" if call["keepdims"] else text
 
     def draw_axis(draw: Draw, x: TensorType) -> Drawn:
         attrs = some_of(draw, {"axis": (draw.axis(x.rank),), "keepdims": _FLAG}, 0.85)
         return attrs | some_of(draw, {"select_last_index": _FLAG}), [x]
 
-    return define(
+    return on_axes(
         onnx,
-        dtypes=NUMBERS,
-        ranks=ranks_from(1),
+        reference,
+        bounds,
+        NUMBERS,
         attrs={"axis": 0, "keepdims": 1, "select_last_index": 0},
         draw=draw_axis,
         requires=one_axis,
-        infer=lambda call: TensorType(
-            I64, reduced(call.x.shape, (call["axis"] % call.x.rank,), call["keepdims"])
-        ),
-        reference=reference,
-        bounds=bounds,
+        infer=lambda call: TensorType(I64, reduced(call.x.shape, (call.axis,), call["keepdims"])),
         takes=NonFiniteSupport.INFINITE,
         traits=lambda call: ["select_last_index"] if call["select_last_index"] else [],
         torch=Lowering(
@@ -83,7 +80,6 @@ def _arg_extreme(onnx: str, largest: bool, **fields: Any) -> Op:
             first_wins,
         ),
         tf=Lowering(tf_text, first_wins),
-        **fields,
     )
 
 
@@ -96,7 +92,7 @@ def _hardmax(call: Call, x: BoundedValue) -> BoundedValue:
     ref = call.apply(x.ref)
     if found.exact:
         return BoundedValue.exactly(x.dtype, ref)
-    sure = np.broadcast_to(found.lo == found.hi, ref.shape)
+    sure = found.lo == found.hi
     return BoundedValue(x.dtype, ref, ref * sure, np.where(sure, ref, 1.0))
 
 
@@ -122,7 +118,7 @@ def _draw_top(draw: Draw, x: TensorType) -> Drawn:
 
 def _top_requires(call: Call) -> Conditions:
     yield from one_axis(call)
-    yield _count(call) <= call.x.shape[call["axis"]]
+    yield _count(call) <= call.axis_size
     yield (_count(call) == 1) | bool(call["sorted"])
 
 
@@ -145,7 +141,7 @@ def _top_bounds(call: Call, x: BoundedValue) -> list[BoundedValue]:
     (values, indices), axis = call.apply(x.ref), call["axis"]
     if x.exact:
         return [BoundedValue.exactly(x.dtype, values), BoundedValue.exactly(I64, indices)]
-    known = np.broadcast_to(x.determined().all(axis, keepdims=True), values.shape)
+    known = x.determined().all(axis, keepdims=True)
     # An index is certain if rounding can move no element across the gap on either side of it.
     ends = (_negated(x.hi), _negated(x.lo)) if call["largest"] else (x.lo, x.hi)
     lo, hi = (np.take_along_axis(end, _order(call, x.ref), axis).swapaxes(axis, 0) for end in ends)
@@ -170,35 +166,33 @@ def _torch_top(call: Call, x: str) -> str:
 OPS = (
     _ARG_MAX,
     _arg_extreme("ArgMin", largest=False),
-    define(
+    on_axes(
         "Hardmax",
+        _one_hot_maximum,
+        _hardmax,
+        FLOATS,
         since=13,
-        dtypes=FLOATS,
-        ranks=ranks_from(1),
         attrs={"axis": -1},
-        draw=lambda draw, x: (some_of(draw, {"axis": (draw.axis(x.rank),)}, 0.8), [x]),
+        draw=lambda draw, x: (some_axis(draw, x, 0.8), [x]),
         requires=one_axis,
-        reference=_one_hot_maximum,
-        bounds=_hardmax,
         weight=1,
         torch="torch.zeros_like({0}).scatter({axis}, {0}.argmax({axis}, True), 1)",
         tf=lambda call, x: (
-            f"tf.one_hot(tf.argmax({x}, {call['axis']}), {call.x.shape[call['axis']]}, "
-            f"axis={call['axis'] % call.x.rank}, dtype=tf.{call.x.dtype})"
+            f"tf.one_hot(tf.argmax({x}, {call['axis']}), {call.axis_size}, "
+            f"axis={call.axis}, dtype=tf.{call.x.dtype})"
         ),
     ),
-    define(
+    on_axes(
         "TopK",
-        dtypes=NUMBERS,
-        ranks=ranks_from(1),
+        _top,
+        _top_bounds,
+        NUMBERS,
         operands=(Operand("x"), StaticOperand("k", since=10)),
         attrs={"k": None, "axis": -1, "largest": 1, "sorted": 1},
         sizes={"k": 1},
         draw=_draw_top,
         requires=_top_requires,
         infer=_top_types,
-        reference=_top,
-        bounds=_top_bounds,
         takes=NonFiniteSupport.INFINITE,
         nondifferentiable=ties,
         traits=lambda call: present(
@@ -207,7 +201,7 @@ OPS = (
         torch=_torch_top,
         tf=Lowering(
             lambda call, x: f"tf.math.top_k({x}, {_count(call)}, index_type=tf.int64)",
-            lambda call: [call["largest"], call["axis"] % call.x.rank == call.x.rank - 1],
+            lambda call: [call["largest"], call.axis == call.x.rank - 1],
         ),
     ),
 )

@@ -10,7 +10,7 @@ import numpy as np
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import F32, F64, FLOATS, I32, I64, NUMBERS, WIDE_NUMBERS
 from neuri.abstract.intervals import BoundedValue, Undefined, correctly_rounded, rounded
-from neuri.abstract.op import Call, Conditions, Domain, Drawn, Lowering, Op, Operand
+from neuri.abstract.op import Call, Conditions, Domain, Drawn, Lowering, Op, Operand, Rule
 from neuri.abstract.tensor import TensorType
 from neuri.ops._family import broadcastable, broadcasting, draw_operands, partner_shape, within
 from neuri.ops._interval_rules import bitwise, by_kind, corners, hull, ordered, summing
@@ -51,7 +51,7 @@ def _divide(a: Any, b: Any) -> Any:
 def _quotient(call: Call, a: BoundedValue, b: BoundedValue) -> BoundedValue:
     # Never exact: multiplying by the reciprocal is a legal rewrite.
     value = rounded(a.dtype, *corners(call, a, b), ulps=2)
-    return value.only_where(np.broadcast_to(_off_zero(b), value.ref.shape))
+    return value.only_where(_off_zero(b))
 
 
 def _integer_division(call: Call, a: BoundedValue, b: BoundedValue) -> BoundedValue:
@@ -127,10 +127,6 @@ def _integer_power(call: Call, base: BoundedValue, exponent: BoundedValue) -> Bo
     return bitwise(call, base, exponent).only_where(size < base.dtype.highest)
 
 
-def _draw_variadic(draw: Draw, x: TensorType) -> Drawn:
-    return draw_operands(draw, x, draw.pick((1, 2, 2, 2, 2, 3, 3, 4)))
-
-
 def _fold(function: Any) -> Any:
     return lambda *arrays: reduce(function, arrays)
 
@@ -152,54 +148,36 @@ def _mean_text(call: Call, *names: str) -> str:
     return f"({' + '.join(names)}) / {len(names)}"
 
 
-def _extremum(onnx: str, function: np.ufunc) -> Op:
+def _variadic(onnx: str, *arguments: Any, **fields: Any) -> Op:
     return broadcasting(
         onnx,
-        _fold(function),
-        ordered,
-        NUMBERS,
-        nondifferentiable=crossings,
-        torch=folded(f"torch.{function.__name__}({{}}, {{}})", "{}.clone()"),
-        tf=folded(f"tf.{function.__name__}({{}}, {{}})", "tf.identity({})"),
-        **_VARIADIC,
+        *arguments,
+        since=8,
+        draw=lambda draw, x: draw_operands(draw, x, draw.pick((1, 2, 2, 2, 2, 3, 3, 4))),
+        traits=lambda call: [f"{len(call.inputs)} operands"],
+        **fields,
     )
 
 
+def _extremum(onnx: str, function: np.ufunc) -> Op:
+    torch = folded(f"torch.{function.__name__}({{}}, {{}})", "{}.clone()")
+    tf = folded(f"tf.{function.__name__}({{}}, {{}})", "tf.identity({})")
+    return _variadic(
+        onnx, _fold(function), ordered, NUMBERS, nondifferentiable=crossings, torch=torch, tf=tf
+    )
+
+
+def _infix(onnx: str, symbol: str, function: np.ufunc, floats: Rule, weight: int) -> Op:
+    torch, tf = torch_operator(symbol, f"{onnx.lower()}_"), f"{{0}} {symbol} {{1}}"
+    return broadcasting(onnx, function, by_kind(floats), NUMBERS, weight=weight, torch=torch, tf=tf)
+
+
 _DIVISION = (Operand("a"), Operand("b", within(-math.inf, math.inf, nonzero=True), traps=True))
-_VARIADIC: dict[str, Any] = {
-    "since": 8,
-    "draw": _draw_variadic,
-    "traits": lambda call: [f"{len(call.inputs)} operands"],
-}
 
 OPS = (
-    broadcasting(
-        "Add",
-        np.add,
-        by_kind(_add),
-        NUMBERS,
-        weight=7,
-        torch=torch_operator("+", "add_"),
-        tf="{0} + {1}",
-    ),
-    broadcasting(
-        "Sub",
-        np.subtract,
-        by_kind(_subtract),
-        NUMBERS,
-        weight=4,
-        torch=torch_operator("-", "sub_"),
-        tf="{0} - {1}",
-    ),
-    broadcasting(
-        "Mul",
-        np.multiply,
-        by_kind(_multiply),
-        NUMBERS,
-        weight=7,
-        torch=torch_operator("*", "mul_"),
-        tf="{0} * {1}",
-    ),
+    _infix("Add", "+", np.add, _add, weight=7),
+    _infix("Sub", "-", np.subtract, _subtract, weight=4),
+    _infix("Mul", "*", np.multiply, _multiply, weight=7),
     broadcasting(
         "Div",
         _divide,
@@ -269,22 +247,20 @@ OPS = (
     ),
     _extremum("Max", np.maximum),
     _extremum("Min", np.minimum),
-    broadcasting(
+    _variadic(
         "Sum",
         _fold(np.add),
         summing(_operand_count),
         FLOATS,
         torch=folded("{} + {}", "{}.clone()"),
         tf=_tf_sum,
-        **_VARIADIC,
     ),
-    broadcasting(
+    _variadic(
         "Mean",
         lambda *arrays: reduce(np.add, arrays) / len(arrays),
         summing(_operand_count, mean=True),
         FLOATS,
         torch=_mean_text,
         tf=_mean_text,
-        **_VARIADIC,
     ),
 )

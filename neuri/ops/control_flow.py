@@ -21,8 +21,7 @@ from neuri.abstract.op import (
     StaticOperand,
 )
 from neuri.abstract.tensor import MAX_RANK, TensorType
-from neuri.ops._family import define, partner_shape
-from neuri.ops._interval_rules import reference_of
+from neuri.ops._family import define, partner_shape, same_shape
 
 _MOST_TRIPS = 64
 _CONTIGUOUS = ".clone(memory_format=torch.contiguous_format)"
@@ -100,8 +99,8 @@ def _outputs(call: Call, name: str) -> list[TensorType]:
 
 def _same_types(ones: Sequence[TensorType], others: Sequence[TensorType]) -> Conditions:
     for one, other in zip(ones, others, strict=True):
-        yield (one.dtype, one.rank) == (other.dtype, other.rank)
-        yield from (a == b for a, b in zip(one.shape, other.shape, strict=False))
+        yield one.dtype is other.dtype
+        yield from same_shape(one.shape, other.shape)
 
 
 def _bodies_require(call: Call) -> Conditions:
@@ -216,10 +215,9 @@ def _loop_requires(call: Call) -> Conditions:
 
 def _loop_types(call: Call) -> list[TensorType]:
     _, *results = _outputs(call, "body")
-    scans = [
-        tensor.with_shape((call["trips"], *tensor.shape)) for tensor in results[_carried(call) :]
-    ]
-    return [*results[: _carried(call)], *scans]
+    count = _carried(call)
+    scans = [tensor.with_shape((call["trips"], *tensor.shape)) for tensor in results[count:]]
+    return [*results[:count], *scans]
 
 
 def _loop(call: Call, condition: BoundedValue | None, *values: BoundedValue) -> list[BoundedValue]:
@@ -268,11 +266,8 @@ def _torch_loop(call: Call, condition: str | None, *operands: str) -> str:
 
 def _tf_loop(call: Call, condition: str | None, *operands: str) -> str:
     state, step, test = _loop_parts(call, operands, "tensorflow")
-    first = [
-        "tf.constant(0, tf.int64)",
-        condition or "tf.constant(True)",
-        *operands[: _carried(call)],
-    ]
+    first = ["tf.constant(0, tf.int64)", condition or "tf.constant(True)"]
+    first += operands[: _carried(call)]
     loop = f"lambda {state}: {test}, lambda {state}: ({step}), ({', '.join(first)})"
     return f"tf.while_loop({loop})[2:]"
 
@@ -283,6 +278,7 @@ def _everywhere(call: Call, *values: BoundedValue | None) -> list[Any]:
 
 
 _CONTROL: dict[str, Any] = {
+    "since": 11,
     "dtypes": ALL,
     "primary_input": 1,
     "nondifferentiable": _everywhere,
@@ -292,13 +288,11 @@ _CONTROL: dict[str, Any] = {
 OPS = (
     define(
         "If",
-        since=11,
         operands=(Operand("condition"), Operand("values")),
         attrs=dict.fromkeys(_BRANCHES),
         draw=_draw_if,
         requires=_if_requires,
         infer=lambda call: _outputs(call, "then_branch"),
-        reference=reference_of(_if),
         bounds=_if,
         torch=Lowering(_torch_if, _lowerable("torch")),
         tf=Lowering(_tf_if, _lowerable("tensorflow")),
@@ -306,14 +300,12 @@ OPS = (
     ),
     define(
         "Loop",
-        since=11,
         operands=(StaticOperand("trips"), Operand("condition"), _POSITIVE),
         attrs={"trips": None, "body": None},
         draw=_draw_loop,
         requires=_loop_requires,
         infer=_loop_types,
         work=lambda call: 64,
-        reference=reference_of(_loop),
         bounds=_loop,
         traits=lambda call: ["scan output"] if _scanned(call) else [],
         torch=Lowering(_torch_loop, _lowerable("torch")),

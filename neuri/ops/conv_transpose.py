@@ -2,6 +2,7 @@
 
 from itertools import product
 from math import prod
+from operator import eq
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,10 +11,10 @@ from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import FLOATS
 from neuri.abstract.op import Attrs, Call, Conditions, Drawn, Lowering, Operand
 from neuri.abstract.tensor import Dim, TensorType
-from neuri.ops._family import define, ranks_from, some_of
+from neuri.ops._family import constant, on_axes, ranks_from, same_shape, some_of
 from neuri.ops._interval_rules import summing
 from neuri.ops._lowering import channels_last, output_shape
-from neuri.ops._window import WINDOW_ATTRS, WINDOW_SIZES, one_padding, window_traits
+from neuri.ops._window import WINDOW_ATTRS, WINDOW_SIZES, one_padding, tf_padding, window_traits
 
 
 class _Spread(NamedTuple):
@@ -74,10 +75,9 @@ def _requires(call: Call) -> Conditions:
     x, weight, *bias = call.inputs
     yield weight.rank == x.rank
     yield (x.shape[1] == weight.shape[0]) & (x.shape[1] % call["group"] == 0)
-    yield from (a == b for a, b in zip(call["kernel_shape"] or (), weight.shape[2:], strict=False))
+    yield from map(eq, call["kernel_shape"] or (), weight.shape[2:])
     for vector in bias:
-        yield vector.rank == 1
-        yield vector.shape[0] == weight.shape[1] * call["group"]
+        yield from same_shape(vector.shape, (weight.shape[1] * call["group"],))
     yield from one_padding(call)
     # ONNX does not say what a negative padding means, nor VALID beside an output shape.
     yield not (call["output_shape"] and call["auto_pad"] == "VALID")
@@ -127,7 +127,7 @@ def _torch(call: Call, x: str, weight: str, bias: str | None = None) -> str:
 def _tf(call: Call, x: str, weight: str, bias: str | None = None) -> str:
     batch, filters, *sizes = output_shape(call)
     rest = f"{[batch, *sizes, filters]}, {[axis.stride for axis in _spreads(call)]}"
-    padding = "SAME" if call["auto_pad"] == "SAME_UPPER" else "VALID"
+    padding = tf_padding(call)
     kernel = f"tf.transpose({weight}, {[*range(2, call.x.rank), 1, 0]})"
     added = f" + {bias}" if bias else ""
     return channels_last(
@@ -144,24 +144,20 @@ def _tf_requires(call: Call) -> Conditions:
 
 
 OPS = (
-    define(
+    on_axes(
         "ConvTranspose",
+        _reference,
+        summing(_terms),
+        FLOATS,
         since=11,
-        dtypes=FLOATS,
         ranks=ranks_from(3),
-        operands=(
-            Operand("x"),
-            Operand("weight", usually_constant=True),
-            Operand("bias", usually_constant=True),
-        ),
+        operands=(Operand("x"), constant("weight"), constant("bias")),
         attrs=WINDOW_ATTRS | {"group": 1, "output_padding": None, "output_shape": None},
         sizes=WINDOW_SIZES | {"group": 1, "output_padding": 0, "output_shape": 1},
         draw=_draw,
         requires=_requires,
         infer=_infer,
         work=_terms,
-        reference=_reference,
-        bounds=summing(_terms),
         traits=lambda call: window_traits(call) + (["grouped"] if call["group"] > 1 else []),
         weight=6,
         torch=Lowering(_torch, lambda call: [axis.before == axis.after for axis in _spreads(call)]),

@@ -1,13 +1,14 @@
 """Conv."""
 
 from math import prod
+from operator import eq
 from typing import Any
 
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import FLOATS
 from neuri.abstract.op import Call, Conditions, Drawn, Lowering, Op, Operand
 from neuri.abstract.tensor import Dim, TensorType
-from neuri.ops._family import define
+from neuri.ops._family import constant, define, same_shape
 from neuri.ops._interval_rules import summing
 from neuri.ops._lowering import channels_last
 from neuri.ops._window import (
@@ -43,11 +44,9 @@ def _conv_requires(call: Call) -> Conditions:
     yield weight.rank == x.rank
     yield x.shape[1] == weight.shape[1] * call["group"]
     yield weight.shape[0] % call["group"] == 0
-    for stated, actual in zip(call["kernel_shape"] or (), weight.shape[2:], strict=False):
-        yield stated == actual
+    yield from map(eq, call["kernel_shape"] or (), weight.shape[2:])
     for vector in bias:
-        yield vector.rank == 1
-        yield vector.shape[0] == weight.shape[0]
+        yield from same_shape(vector.shape, (weight.shape[0],))
     yield from window_requires(call, sweeps(call))
 
 
@@ -101,11 +100,7 @@ def _convolution(name: str, count: int) -> Op:
         name=name,
         dtypes=FLOATS,
         ranks=range(count + 2, count + 3),
-        operands=(
-            Operand("x"),
-            Operand("weight", usually_constant=True),
-            Operand("bias", usually_constant=True),
-        ),
+        operands=(Operand("x"), constant("weight"), constant("bias")),
         attrs=WINDOW_ATTRS | {"group": 1},
         sizes=WINDOW_SIZES | {"group": 1},
         aliases=window_aliases(count)

@@ -9,7 +9,7 @@ from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import WIDE_NUMBERS
 from neuri.abstract.op import Call, Drawn, Lowering, Op, Operand, Rule, StaticOperand
 from neuri.abstract.tensor import TensorType
-from neuri.ops._family import always, define, one_axis, ranks_from, some_narrow, some_of
+from neuri.ops._family import always, on_axes, one_axis, some_narrow, some_of
 from neuri.ops._interval_rules import multiplying, summing
 
 _FLAGS = {"exclusive": (0, 1), "reverse": (0, 1)}
@@ -32,10 +32,6 @@ def _magnitude(call: Call, x: Any) -> Any:
     return call.apply(x) + x * call["exclusive"]
 
 
-def _length(call: Call) -> Any:
-    return call.x.shape[call["axis"]]
-
-
 def _draw(draw: Draw, x: TensorType) -> Drawn:
     return {"axis": draw.axis(x.rank)} | some_of(draw, _FLAGS) | some_narrow(draw), [x]
 
@@ -49,16 +45,15 @@ def _cumulative(onnx: str, function: np.ufunc, bounds: Rule, **fields: Any) -> O
         text = f"{x}{flip}.{name}({call['axis']}{dtype}){flip}"
         return f"{text} - {x}" if call["exclusive"] else text
 
-    return define(
+    return on_axes(
         onnx,
-        dtypes=WIDE_NUMBERS,
-        ranks=ranks_from(1),
+        _running(function),
+        bounds,
+        WIDE_NUMBERS,
         operands=(Operand("x"), StaticOperand("axis", flexible=True)),
         attrs={"axis": None, "exclusive": 0, "reverse": 0},
         draw=_draw,
         requires=one_axis,
-        reference=_running(function),
-        bounds=bounds,
         empty=always,
         traits=lambda call: [flag for flag in _FLAGS if call[flag]],
         torch=Lowering(torch, lambda call: [function is np.add or not call["exclusive"]]),
@@ -71,8 +66,10 @@ def _cumulative(onnx: str, function: np.ufunc, bounds: Rule, **fields: Any) -> O
 
 
 OPS = (
-    _cumulative("CumSum", np.add, summing(_length, absolute=_magnitude), since=11),
     _cumulative(
-        "CumProd", np.multiply, lambda call, x: multiplying(call, _length(call), x), since=26
+        "CumSum", np.add, summing(lambda call: call.axis_size, absolute=_magnitude), since=11
+    ),
+    _cumulative(
+        "CumProd", np.multiply, lambda call, x: multiplying(call, call.axis_size, x), since=26
     ),
 )

@@ -82,9 +82,8 @@ def _requires(call: Call) -> Conditions:
 
 def _terms(call: Call) -> Any:
     result = _labels(call).result
-    return prod([dim for name, dim in _sizes(call).items() if name not in result]) + len(
-        call.inputs
-    )
+    summed = [dim for name, dim in _sizes(call).items() if name not in result]
+    return prod(summed) + len(call.inputs)
 
 
 def _traits(call: Call) -> list[str]:

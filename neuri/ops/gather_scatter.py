@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from math import prod
+from operator import eq
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,19 @@ from neuri.abstract.op import (
     StaticOperand,
 )
 from neuri.abstract.tensor import MAX_RANK, Array, Shape, TensorType
-from neuri.ops._family import define, index_dtype, one_axis, ranks_from, replaced, some_of, within
+from neuri.ops._family import (
+    constant,
+    define,
+    index_dtype,
+    on_axes,
+    one_axis,
+    ranks_from,
+    replaced,
+    same_shape,
+    some_axis,
+    some_of,
+    within,
+)
 from neuri.ops._interval_rules import multiplying, ordered, summing
 from neuri.ops._nondifferentiable import any_tie
 
@@ -63,16 +76,15 @@ def _replaces(call: Call) -> bool:
 
 
 def _element_domain(call: Call) -> Domain:
-    axis, size = call["axis"], call.x.shape[call["axis"]]
+    axis, size = call["axis"], call.axis_size
 
     def fit(indices: Array) -> Array:
         ordered_indices = np.sort(indices % size, axis)
         if not _replaces(call) or np.diff(ordered_indices, axis=axis).all():
             return indices
         steps: Array = np.indices(indices.shape, sparse=True)[axis]
-        return ((indices.take([0], axis) - steps) % size - size * (indices < 0)).astype(
-            indices.dtype
-        )
+        distinct = (indices.take([0], axis) - steps) % size
+        return (distinct - size * (indices < 0)).astype(indices.dtype)
 
     return Domain(-size, size - 1, fit=fit)
 
@@ -105,14 +117,13 @@ def _gathering(onnx: str, places: Places, domain: Callable[[Call], Domain], **fi
         _checked(places, call, indices)
         return ordered(call, x, BoundedValue.exactly(indices.dtype, indices.ref))
 
-    return define(
+    return on_axes(
         onnx,
+        lambda call, x, indices: x.ravel()[places(call, indices)],
+        bounds,
+        ALL,
         since=11,
-        dtypes=ALL,
-        ranks=ranks_from(1),
         operands=(Operand("x"), Operand("indices", domain, traps=True)),
-        reference=lambda call, x, indices: x.ravel()[places(call, indices)],
-        bounds=bounds,
         **fields,
     )
 
@@ -153,20 +164,18 @@ def _scattering(onnx: str, places: Places, domain: Callable[[Call], Domain], **f
         rule = summing(lambda call: most + 1) if whole["reduction"] == "add" else ordered
         return rule(call, x, updates)
 
-    def nondifferentiable(
-        call: Call, x: BoundedValue, indices: BoundedValue, updates: BoundedValue
-    ) -> list[Any]:
+    def nondifferentiable(call: Call, *values: BoundedValue) -> list[Any]:
+        x, _, updates = values
         is_tied = call["reduction"] in ("max", "min") and any_tie(x, updates)
-        return [np.full(value.ref.shape, is_tied) for value in (x, indices, updates)]
+        return [np.full(value.ref.shape, is_tied) for value in values]
 
-    return define(
+    return on_axes(
         onnx,
+        reference,
+        bounds,
+        ALL,
         since=11,
-        dtypes=ALL,
-        ranks=ranks_from(1),
         operands=(Operand("x"), Operand("indices", domain, traps=True), Operand("updates")),
-        reference=reference,
-        bounds=bounds,
         nondifferentiable=nondifferentiable,
         **fields,
     )
@@ -175,12 +184,11 @@ def _scattering(onnx: str, places: Places, domain: Callable[[Call], Domain], **f
 def _updates_require(call: Call, shape: Shape) -> Conditions:
     yield call["reduction"] in _reductions(call.opset)
     yield _replaces(call) or call.x.dtype is not BOOL
-    yield call.inputs[2].rank == len(shape)
-    yield from (a == b for a, b in zip(call.inputs[2].shape, shape, strict=False))
+    yield from same_shape(call.inputs[2].shape, shape)
 
 
 def _draw_elements(draw: Draw, x: TensorType, attrs: Attrs) -> Drawn:
-    attrs |= some_of(draw, {"axis": (draw.axis(x.rank),)}, 0.85)
+    attrs |= some_axis(draw, x, 0.85)
     axis, whole = attrs.get("axis", 0), draw.chance(0.7)
     shape = tuple([dim if whole else draw.between(1, dim) for dim in x.shape])
     count = draw.between(1, x.shape[axis] + draw.between(0, 1))
@@ -192,7 +200,7 @@ def _elements_require(call: Call) -> Conditions:
     indices = call.inputs[1]
     yield indices.rank == call.x.rank
     for axis, (count, size) in enumerate(zip(indices.shape, call.x.shape, strict=False)):
-        if axis != call["axis"] % call.x.rank or _replaces(call):
+        if axis != call.axis or _replaces(call):
             yield count <= size
     if len(call.inputs) > 2:
         yield from _updates_require(call, indices.shape)
@@ -216,7 +224,7 @@ def _slices_require(call: Call) -> Conditions:
     # This size decides the result's rank, so z3 must not change it.
     yield indices.shape[-1] == int(indices.shape[-1])
     yield int(indices.shape[-1]) <= call.x.rank - batch
-    yield from (a == b for a, b in zip(indices.shape[:batch], call.x.shape, strict=False))
+    yield from map(eq, indices.shape[:batch], call.x.shape)
     if len(call.inputs) > 2:
         yield from _updates_require(call, _slices_shape(call))
     if _replaces(call):
@@ -229,7 +237,7 @@ def _draw_scatter_slices(draw: Draw, x: TensorType) -> Drawn:
 
 
 def _from_the_start(call: Call, indices: str) -> str:
-    return f"{indices}.long() % {call.x.shape[call['axis']]}"
+    return f"{indices}.long() % {call.axis_size}"
 
 
 def _torch_scatter(call: Call, x: str, indices: str, updates: str) -> str:
@@ -238,6 +246,12 @@ def _torch_scatter(call: Call, x: str, indices: str, updates: str) -> str:
         return f"{x}.scatter{'_add' if call['reduction'] == 'add' else ''}({operands})"
     name = {"mul": "prod", "max": "amax", "min": "amin"}[call["reduction"]]
     return f"{x}.scatter_reduce({operands}, {name!r})"
+
+
+def _index_put(method: str) -> Callable[..., str]:
+    return lambda call, x, at, updates: (
+        f"{x}.{method}({at}.unbind(-1), {updates}, {not _replaces(call)})"
+    )
 
 
 def _several_slices(call: Call) -> Conditions:
@@ -255,13 +269,13 @@ def _tf_scatter(call: Call, x: str, indices: str, updates: str) -> str:
 
 
 def _tf_gather_elements(call: Call, x: str, indices: str) -> str:
-    axis = call["axis"] % call.x.rank
-    return f"tf.gather({x}, {indices} % {call.x.shape[axis]}, axis={axis}, batch_dims={axis})"
+    axis = call.axis
+    return f"tf.gather({x}, {indices} % {call.axis_size}, axis={axis}, batch_dims={axis})"
 
 
 def _along_the_last(call: Call) -> Conditions:
-    yield call["axis"] % call.x.rank == call.x.rank - 1
-    yield from (a == b for a, b in zip(call.inputs[1].shape[:-1], call.x.shape, strict=False))
+    yield call.axis == call.x.rank - 1
+    yield from map(eq, call.inputs[1].shape[:-1], call.x.shape)
 
 
 def _draw_one_hot(draw: Draw, x: TensorType) -> Drawn:
@@ -283,7 +297,7 @@ def _one_hot(call: Call, indices: Any, values: Any) -> Any:
 def _one_hot_bounds(call: Call, indices: BoundedValue, values: BoundedValue) -> BoundedValue:
     value = ordered(call, BoundedValue.exactly(indices.dtype, indices.ref), values)
     known = np.expand_dims(indices.lo == indices.hi, call["axis"])
-    return value.only_where(np.broadcast_to(known, value.ref.shape))
+    return value.only_where(known)
 
 
 def _torch_one_hot(call: Call, indices: str, values: str) -> str:
@@ -300,7 +314,7 @@ def _tf_one_hot(call: Call, indices: str, values: str) -> str:
 
 
 def _draw_compress(draw: Draw, x: TensorType) -> Drawn:
-    attrs = some_of(draw, {"axis": (draw.axis(x.rank),)}, 0.8)
+    attrs = some_axis(draw, x, 0.8)
     size = x.shape[attrs["axis"]] if attrs else x.size
     count = size if size < 40 and draw.chance(0.7) else draw.between(1, min(size, 40))
     return attrs | {"condition": tuple([draw.chance(0.6) for _ in range(count)])}, [x]
@@ -309,9 +323,7 @@ def _draw_compress(draw: Draw, x: TensorType) -> Drawn:
 def _compress_requires(call: Call) -> Conditions:
     if call["axis"] is not None:
         yield from one_axis(call)
-    yield len(call["condition"]) <= (
-        call.x.size if call["axis"] is None else call.x.shape[call["axis"]]
-    )
+    yield len(call["condition"]) <= (call.x.size if call["axis"] is None else call.axis_size)
 
 
 def _compress_type(call: Call) -> TensorType:
@@ -391,13 +403,9 @@ OPS = (
         draw=_draw_scatter_slices,
         requires=_slices_require,
         torch=Lowering(
-            lambda call, x, at, updates: (
-                f"{x}.index_put({at}.unbind(-1), {updates}, {not _replaces(call)})"
-            ),
+            _index_put("index_put"),
             lambda call: [*_several_slices(call), call["reduction"] in ("none", "add")],
-            in_place=lambda call, x, at, updates: (
-                f"{x}.index_put_({at}.unbind(-1), {updates}, {not _replaces(call)})"
-            ),
+            in_place=_index_put("index_put_"),
         ),
         tf=Lowering(
             _tf_scatter, lambda call: [call["reduction"] != "mul", call.inputs[1].rank > 1]
@@ -408,11 +416,7 @@ OPS = (
         since=11,
         dtypes=(I32, I64),
         ranks=range(1, MAX_RANK),
-        operands=(
-            Operand("indices", within(-9, 9)),
-            StaticOperand("depth"),
-            Operand("values", usually_constant=True),
-        ),
+        operands=(Operand("indices", within(-9, 9)), StaticOperand("depth"), constant("values")),
         attrs={"axis": -1, "depth": None},
         sizes={"depth": 1},
         draw=_draw_one_hot,
@@ -429,33 +433,34 @@ OPS = (
         torch=_torch_one_hot,
         tf=_tf_one_hot,
     ),
-    define(
+    on_axes(
         "Compress",
+        lambda call, x: np.compress(call["condition"], x, call["axis"]),
+        ordered,
+        ALL,
         since=11,
-        dtypes=ALL,
-        ranks=ranks_from(1),
         operands=(Operand("x"), StaticOperand("condition", BOOL)),
         attrs={"axis": None, "condition": None},
         draw=_draw_compress,
         requires=_compress_requires,
         infer=_compress_type,
-        reference=lambda call, x: np.compress(call["condition"], x, call["axis"]),
-        bounds=ordered,
         weight=1,
         torch=lambda call, x: (
             f"{x}.flatten()[{_kept(call)}]"
             if call["axis"] is None
-            else f"{x}[{':, ' * (call['axis'] % call.x.rank)}{_kept(call)}]"
+            else f"{x}[{':, ' * call.axis}{_kept(call)}]"
         ),
         tf=Lowering(
             lambda call, x: f"tf.gather({x}, {_kept(call)}, axis={call['axis']})",
             lambda call: [call["axis"] is not None],
         ),
     ),
-    define(
+    on_axes(
         "ReverseSequence",
+        _reversal,
+        _reversal_bounds,
+        ALL,
         since=10,
-        dtypes=ALL,
         ranks=ranks_from(2),
         operands=(
             Operand("x"),
@@ -464,8 +469,6 @@ OPS = (
         attrs={"batch_axis": 1, "time_axis": 0},
         draw=_draw_reversal,
         requires=_reversal_requires,
-        reference=_reversal,
-        bounds=_reversal_bounds,
         weight=1,
         tf="tf.reverse_sequence({0}, {1}, {time_axis}, {batch_axis})",
     ),

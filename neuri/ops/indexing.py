@@ -28,19 +28,23 @@ from neuri.abstract.smt_term import choose
 from neuri.abstract.tensor import MAX_RANK, Dim, TensorType
 from neuri.ops._family import (
     MOVES,
-    define,
+    constant,
     index_dtype,
     normal_axes,
+    on_axes,
     one_axis,
     present,
     ranks_from,
     replaced,
+    some_axis,
     some_narrow,
     some_of,
     valid_axes,
 )
 from neuri.ops._interval_rules import ordered
 from neuri.ops._lowering import span, subscript
+
+_SLICING = ("starts", "ends", "axes", "steps")
 
 
 def _draw_slice(draw: Draw, x: TensorType) -> Drawn:
@@ -80,10 +84,9 @@ def _slices(call: Call) -> Iterator[tuple[int, Dim, Dim, int]]:
     def clamp(index: Dim, size: Dim, low: int, high: Dim) -> Dim:
         return nnsmith_min(nnsmith_max(choose(index < 0, index + size, index), low), high)
 
-    steps = call["steps"] or (1,) * len(call["starts"])
-    for axis, start, end, step in zip(
-        _slice_axes(call), call["starts"], call["ends"], steps, strict=True
-    ):
+    starts, ends = call["starts"], call["ends"]
+    steps = call["steps"] or (1,) * len(starts)
+    for axis, start, end, step in zip(_slice_axes(call), starts, ends, steps, strict=True):
         size = call.x.shape[axis]
         last = size if step > 0 else size - 1
         yield axis, clamp(start, size, 0, last), clamp(end, size, 0 if step > 0 else -1, last), step
@@ -126,7 +129,7 @@ def _concat_requires(call: Call) -> Conditions:
     for other in call.inputs[1:]:
         yield other.rank == call.x.rank
         for axis, (dim, first) in enumerate(zip(other.shape, call.x.shape, strict=True)):
-            if axis != call["axis"] % call.x.rank:
+            if axis != call.axis:
                 yield dim == first
 
 
@@ -151,7 +154,7 @@ def _draw_split(draw: Draw, x: TensorType) -> Drawn | None:
 def _split_sizes(call: Call) -> list[Dim]:
     if call["split"]:
         return list(call["split"])
-    size, count = call.x.shape[call["axis"]], call[RESULTS]
+    size, count = call.axis_size, call[RESULTS]
     chunk = (size + count - 1) // count
     return [chunk] * (count - 1) + [size - chunk * (count - 1)]
 
@@ -161,9 +164,9 @@ def _split_requires(call: Call) -> Conditions:
     if call.opset >= 18:
         yield call["num_outputs"] == (None if call["split"] else call[RESULTS])
     elif not call["split"]:
-        yield call.x.shape[call["axis"]] % call[RESULTS] == 0
+        yield call.axis_size % call[RESULTS] == 0
     sizes = _split_sizes(call)
-    yield sum(sizes) == call.x.shape[call["axis"]]
+    yield sum(sizes) == call.axis_size
     yield sizes[-1] >= 0
 
 
@@ -176,16 +179,15 @@ def _split(call: Call, x: Any) -> list[Any]:
 def _draw_gather(draw: Draw, x: TensorType) -> Drawn:
     rank = draw.rank(max(x.rank - 1, 0), min(x.rank + 1, MAX_RANK)) - x.rank + 1
     indices = TensorType(index_dtype(draw), tuple([min(draw.dim(), 4) for _ in range(rank)]))
-    return some_of(draw, {"axis": (draw.axis(x.rank),)}, 0.85), [x, indices]
+    return some_axis(draw, x, 0.85), [x, indices]
 
 
 def _index_range(call: Call) -> Domain:
-    size = call.x.shape[call["axis"]]
-    return Domain(-size, size - 1)
+    return Domain(-call.axis_size, call.axis_size - 1)
 
 
 def _gather_type(call: Call) -> TensorType:
-    shape, axis = call.x.shape, call["axis"] % call.x.rank
+    shape, axis = call.x.shape, call.axis
     return call.x.with_shape(shape[:axis] + call.inputs[1].shape + shape[axis + 1 :])
 
 
@@ -197,7 +199,7 @@ def _gather_bounds(call: Call, x: BoundedValue, indices: BoundedValue) -> Bounde
 
 
 def _torch_gather(call: Call, x: str, indices: str) -> str:
-    before = [":"] * (call["axis"] % call.x.rank)
+    before = [":"] * call.axis
     if call.inputs[1].rank:
         return subscript(x, [*before, indices])
     # PyTorch would turn a rank-0 index into a Python number, which no graph can hold.
@@ -328,14 +330,15 @@ def _trilu(call: Call, x: Any) -> Any:
     return (np.triu if call["upper"] else np.tril)(x, call["k"])
 
 
-_PAD = define(
+_PAD = on_axes(
     "Pad",
-    dtypes=ALL,
-    ranks=ranks_from(1),
+    _pad,
+    ordered,
+    ALL,
     operands=(
         Operand("x"),
         StaticOperand("pads", since=11),
-        Operand("constant_value", usually_constant=True),
+        constant("constant_value"),
         StaticOperand("axes"),
     ),
     takes=NonFiniteSupport.NAN,
@@ -345,8 +348,6 @@ _PAD = define(
     draw=_draw_pad,
     requires=_pad_requires,
     infer=_pad_type,
-    reference=_pad,
-    bounds=ordered,
     traits=lambda call: present({"axes": call["axes"], "crops": min(call["pads"]) < 0}),
     torch=Lowering(_torch_pad, _torch_pad_requires),
     tf=Lowering(_tf_pad, _tf_pad_requires),
@@ -354,18 +355,16 @@ _PAD = define(
 )
 
 OPS = (
-    define(
+    on_axes(
         "Slice",
-        dtypes=ALL,
-        ranks=ranks_from(1),
+        _slice,
+        ordered,
+        ALL,
         operands=(
             Operand("x"),
-            *[
-                StaticOperand(name, since=10, flexible=True)
-                for name in ("starts", "ends", "axes", "steps")
-            ],
+            *[StaticOperand(name, since=10, flexible=True) for name in _SLICING],
         ),
-        attrs={"starts": None, "ends": None, "axes": None, "steps": None},
+        attrs=dict.fromkeys(_SLICING),
         sizes={"starts": 0, "ends": 0},
         draw=_draw_slice,
         requires=lambda call: [
@@ -375,8 +374,6 @@ OPS = (
             max(map(abs, map(int, call["ends"]))) <= 2**31 or PARAM_DTYPE not in call.attrs,
         ],
         infer=_slice_type,
-        reference=_slice,
-        bounds=ordered,
         traits=lambda call: ["negative step"] if min(call["steps"] or (1,)) < 0 else [],
         torch=Lowering(_sliced, lambda call: [min(call["steps"] or (1,)) > 0], view=True),
         tf=_sliced,
@@ -384,26 +381,26 @@ OPS = (
         **MOVES,
         weight=4,
     ),
-    define(
+    on_axes(
         "Concat",
-        dtypes=ALL,
-        ranks=ranks_from(1),
+        lambda call, *parts: np.concatenate(parts, call["axis"]),
+        ordered,
+        ALL,
         attrs={"axis": None},
         draw=_draw_concat,
         requires=_concat_requires,
         infer=_concat_type,
         any_shapes=True,
-        reference=lambda call, *parts: np.concatenate(parts, call["axis"]),
-        bounds=ordered,
         weight=4,
         torch=lambda call, *parts: f"torch.cat([{', '.join(parts)}], {call['axis']})",
         tf=lambda call, *parts: f"tf.concat([{', '.join(parts)}], {call['axis']})",
         **MOVES,
     ),
-    define(
+    on_axes(
         "Split",
-        dtypes=ALL,
-        ranks=ranks_from(1),
+        _split,
+        ordered,
+        ALL,
         operands=(Operand("x"), StaticOperand("split", since=13)),
         attrs={"axis": 0, "split": None, "num_outputs": None, RESULTS: 1},
         takes=NonFiniteSupport.NAN,
@@ -414,40 +411,38 @@ OPS = (
             call.x.with_shape(replaced(call.x.shape, call["axis"], size))
             for size in _split_sizes(call)
         ],
-        reference=_split,
-        bounds=ordered,
         weight=3,
         torch=Lowering(
             lambda call, x: f"torch.split({x}, {_split_sizes(call)}, {call['axis']})", view=True
         ),
         tf=lambda call, x: f"tf.split({x}, {_split_sizes(call)}, {call['axis']})",
     ),
-    define(
+    on_axes(
         "Gather",
-        dtypes=ALL,
-        ranks=ranks_from(1),
+        lambda call, x, indices: x.take(indices, call["axis"]),
+        _gather_bounds,
+        ALL,
         operands=(Operand("x"), Operand("indices", _index_range, traps=True)),
         attrs={"axis": 0},
         draw=_draw_gather,
         requires=one_axis,
         infer=_gather_type,
-        reference=lambda call, x, indices: x.take(indices, call["axis"]),
-        bounds=_gather_bounds,
         takes=NonFiniteSupport.NAN,
-        empty=lambda call: call.x.shape[call["axis"]] > 0,
+        empty=lambda call: call.axis_size > 0,
         torch=_torch_gather,
         # TensorFlow does not count indices from the end.
         tf=lambda call, x, indices: (
-            f"tf.gather({x}, {indices} % {call.x.shape[call['axis']]}, axis={call['axis']})"
+            f"tf.gather({x}, {indices} % {call.axis_size}, axis={call['axis']})"
         ),
         weight=3,
     ),
     _PAD,
-    define(
+    on_axes(
         "CenterCropPad",
+        lambda call, x: _pad(_as_pad(call), x),
+        ordered,
+        ALL,
         since=18,
-        dtypes=ALL,
-        ranks=ranks_from(1),
         operands=(Operand("x"), StaticOperand("shape")),
         attrs={"shape": None, "axes": None},
         sizes={"shape": 1},
@@ -457,20 +452,19 @@ OPS = (
             len(call["shape"]) == len(call["axes"] or call.x.shape),
         ],
         infer=lambda call: _pad_type(_as_pad(call)),
-        reference=lambda call, x: _pad(_as_pad(call), x),
-        bounds=ordered,
         weight=1,
         torch=lambda call, x: _torch_pad(_as_pad(call), x),
     ),
-    define(
+    on_axes(
         "Trilu",
+        _trilu,
+        ordered,
+        ALL,
         since=14,
-        dtypes=ALL,
         ranks=ranks_from(2),
         operands=(Operand("x"), StaticOperand("k")),
         attrs={"k": 0, "upper": 1},
         draw=lambda draw, x: (some_of(draw, {"k": range(-3, 4), "upper": (0, 1)}, 0.7), [x]),
-        reference=_trilu,
         **MOVES,
         torch=Lowering(
             lambda call, x: f"{x}.{_triangle(call)}({call['k']})",
@@ -480,6 +474,5 @@ OPS = (
             lambda call, x: f"tf.experimental.numpy.{_triangle(call)}({x}, {call['k']})",
             lacks=(BOOL,),
         ),
-        bounds=ordered,
     ),
 )

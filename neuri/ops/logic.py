@@ -29,8 +29,8 @@ def _comparison(onnx: str, symbol: str, holds: np.ufunc, fails: np.ufunc, **fiel
         never = fails(a.lo, b.hi) & fails(a.hi, b.lo)
         return BoundedValue(BOOL, ref, always, ~never)
 
-    lowerings = {"torch": torch_operator(symbol), "tf": f"{{0}} {symbol} {{1}}"}
-    return broadcasting(onnx, holds, bounds, NUMBERS, result=BOOL, **(lowerings | fields))
+    torch, tf = torch_operator(symbol), f"{{0}} {symbol} {{1}}"
+    return broadcasting(onnx, holds, bounds, NUMBERS, result=BOOL, torch=torch, tf=tf, **fields)
 
 
 def _connective(onnx: str, function: np.ufunc, bounds: Rule) -> Op:
@@ -47,9 +47,8 @@ def _equal(call: Call, a: BoundedValue, b: BoundedValue) -> BoundedValue:
     ref = a.ref == b.ref
     if a.exact and b.exact:
         return BoundedValue.exactly(BOOL, ref)
-    return BoundedValue(
-        BOOL, ref, (a.lo == b.hi) & (a.hi == b.lo), ~((a.hi < b.lo) | (b.hi < a.lo))
-    )
+    never = (a.hi < b.lo) | (b.hi < a.lo)
+    return BoundedValue(BOOL, ref, (a.lo == b.hi) & (a.hi == b.lo), ~never)
 
 
 def _draw_where(draw: Draw, x: TensorType) -> Drawn:
@@ -66,10 +65,8 @@ def _draw_where(draw: Draw, x: TensorType) -> Drawn:
 def _where(call: Call, condition: BoundedValue, a: BoundedValue, b: BoundedValue) -> BoundedValue:
     if condition.exact:
         return ordered(call, condition, a, b)
-    sides = (condition.lo, condition.hi)
-    lo, hi = hull(
-        [np.where(side, *ends) for side in sides for ends in ((a.lo, b.lo), (a.hi, b.hi))]
-    )
+    sides, ends = (condition.lo, condition.hi), ((a.lo, b.lo), (a.hi, b.hi))
+    lo, hi = hull([np.where(side, *end) for side in sides for end in ends])
     return BoundedValue(a.dtype, np.where(condition.ref, a.ref, b.ref), lo, hi)
 
 
@@ -92,11 +89,9 @@ def _cast_bounds(call: Call, x: BoundedValue, like: BoundedValue | None = None) 
     if target is BOOL:
         zero = BoundedValue.exactly(source, np.zeros((), x.ref.dtype))
         same = _equal(call, x, zero)
-        return (
-            BoundedValue.exactly(BOOL, ~same.ref)
-            if x.exact
-            else BoundedValue(BOOL, ~same.ref, ~same.hi, ~same.lo)
-        )
+        if x.exact:
+            return BoundedValue.exactly(BOOL, ~same.ref)
+        return BoundedValue(BOOL, ~same.ref, ~same.hi, ~same.lo)
     if source.is_integer and target.is_integer:
         # ONNX specifies that the high bits are discarded.
         return bitwise(call, x)
@@ -108,6 +103,10 @@ def _cast_bounds(call: Call, x: BoundedValue, like: BoundedValue | None = None) 
         return value
     # The interval holds the unrounded value too, since a compiler may keep it wide.
     return correctly_rounded(target, value.ref, value.lo, value.hi).only_where(x.determined())
+
+
+def _casting(onnx: str, **fields: Any) -> Op:
+    return define(onnx, dtypes=ALL, reference=_cast, bounds=_cast_bounds, empty=always, **fields)
 
 
 def _predicate(onnx: str, function: Callable[..., Any], **fields: Any) -> Op:
@@ -136,7 +135,7 @@ def _draw_shift(draw: Draw, x: TensorType) -> Drawn:
 def _shift_bounds(call: Call, x: BoundedValue, y: BoundedValue) -> BoundedValue:
     """Leave a shift by the type's width or more undetermined, as C++ and opsets below 28 do."""
     value, bits = bitwise(call, x, y), 8 * x.dtype.numpy.itemsize
-    return value.only_where(np.broadcast_to((y.lo >= 0) & (y.hi < bits), value.ref.shape))
+    return value.only_where((y.lo >= 0) & (y.hi < bits))
 
 
 OPS = (
@@ -191,31 +190,23 @@ OPS = (
         torch="torch.where({0}, {1}, {2})",
         tf="tf.where({0}, {1}, {2})",
     ),
-    define(
+    _casting(
         "Cast",
-        dtypes=ALL,
         attrs={"to": None} | dict.fromkeys(_FLOAT8_ONLY),
         draw=_draw_cast,
-        empty=always,
         infer=lambda call: TensorType(call["to"], call.x.shape),
-        reference=_cast,
-        bounds=_cast_bounds,
         weight=5,
         torch=Lowering("{0}.to(torch.{to})", view=None),
         tf="tf.cast({0}, tf.{to})",
     ),
-    define(
+    _casting(
         "CastLike",
         since=15,
-        dtypes=ALL,
         operands=(Operand("x"), Operand("like")),
         attrs=dict.fromkeys(_FLOAT8_ONLY),
         draw=_draw_cast_like,
         infer=lambda call: TensorType(call.inputs[1].dtype, call.x.shape),
         any_shapes=True,
-        reference=_cast,
-        bounds=_cast_bounds,
-        empty=always,
         weight=1,
         torch=Lowering("{0}.type_as({1})", view=None),
         tf="tf.cast({0}, {1}.dtype)",

@@ -14,8 +14,8 @@ from neuri.ops._family import (
     broadcast,
     broadcastable,
     define,
+    on_axes,
     partner_shape,
-    ranks_from,
     some_of,
     stretches_to,
 )
@@ -126,10 +126,11 @@ def _tf_gemm(call: Call, a: str, b: str, c: str | None = None) -> str:
     return f"{product} + {_scaled(call['beta'], c)}" if c else product
 
 
-MAT_MUL = define(
+MAT_MUL = on_axes(
     "MatMul",
-    dtypes=WIDE_NUMBERS,
-    ranks=ranks_from(1),
+    lambda call, a, b: np.matmul(a, b),
+    summing(_matmul_terms),
+    WIDE_NUMBERS,
     operands=(Operand("a"), Operand("b")),
     draw=_draw_matmul,
     requires=_matmul_requires,
@@ -137,8 +138,6 @@ MAT_MUL = define(
     work=_matmul_terms,
     any_shapes=True,
     empty=always,
-    reference=lambda call, a, b: np.matmul(a, b),
-    bounds=summing(_matmul_terms),
     traits=lambda call: ["1-D right operand"] if call.inputs[1].rank == 1 else [],
     weight=8,
     torch="torch.matmul({0}, {1})",
@@ -162,8 +161,7 @@ OPS = (
         reference=_gemm,
         # The unscaled product is formed first, so a small factor does not shrink its bound.
         bounds=summing(
-            _gemm_terms,
-            absolute=partial(_gemm, scale=lambda factor: max(abs(factor), 1)),
+            _gemm_terms, absolute=partial(_gemm, scale=lambda factor: max(abs(factor), 1))
         ),
         weight=12,
         torch=_torch_gemm,

@@ -11,6 +11,7 @@ from neuri.abstract.intervals import BoundedValue, rounded
 from neuri.abstract.op import RESULTS, Call, Conditions, Drawn, Lowering, Op, Operand, Rule
 from neuri.abstract.tensor import TensorType
 from neuri.ops._family import (
+    constant,
     define,
     normal_axes,
     one_axis,
@@ -18,28 +19,25 @@ from neuri.ops._family import (
     present,
     ranks_from,
     reduced,
+    same_shape,
     single,
+    some_axis,
     some_of,
     stretches_to,
     valid_axes,
 )
-from neuri.ops._interval_rules import coarse, growth, hull, reference_of
+from neuri.ops._interval_rules import coarse, growth, hull
 from neuri.ops._lowering import channels_last, output_shape
-from neuri.ops._moments import Standardised, affine, reshaped, standardised
+from neuri.ops._moments import EPSILONS, Standardised, affine, reshaped, standardised
 from neuri.ops._nondifferentiable import AT_ZERO
 from neuri.ops.unary import LIBRARY_ULPS
 
-_EPSILONS = single(1e-5, 1e-3, 0.1)
-_AFFINE = (
-    Operand("x"),
-    Operand("scale", usually_constant=True),
-    Operand("bias", usually_constant=True),
-)
-_STASHED = {"epsilon": _EPSILONS[0], "stash_type": 1}
+_AFFINE = (Operand("x"), constant("scale"), constant("bias"))
+_STASHED = {"epsilon": EPSILONS[0], "stash_type": 1}
 
 
-def _normalization(onnx: str, bounds: Rule, **fields: Any) -> Op:
-    return define(onnx, dtypes=FLOATS, reference=reference_of(bounds), bounds=bounds, **fields)
+def _normalization(onnx: str, bounds: Rule, least_rank: int = 1, **fields: Any) -> Op:
+    return define(onnx, dtypes=FLOATS, ranks=ranks_from(least_rank), bounds=bounds, **fields)
 
 
 def _grad_scale(statistics: Callable[[Call, BoundedValue], Standardised]) -> Rule:
@@ -53,15 +51,15 @@ def _grad_scale(statistics: Callable[[Call, BoundedValue], Standardised]) -> Rul
 
 
 def _draw_stashed(draw: Draw) -> dict[str, Any]:
-    return some_of(draw, {"epsilon": _EPSILONS}) | some_of(draw, {"stash_type": (1,)}, 0.15)
+    return some_of(draw, {"epsilon": EPSILONS}) | some_of(draw, {"stash_type": (1,)}, 0.15)
 
 
 def _trailing(call: Call) -> tuple[int, ...]:
-    return tuple(range(call["axis"] % call.x.rank, call.x.rank))
+    return tuple(range(call.axis, call.x.rank))
 
 
 def _draw_layer(draw: Draw, x: TensorType, centred: bool = True) -> Drawn:
-    attrs = _draw_stashed(draw) | some_of(draw, {"axis": (draw.axis(x.rank),)}, 0.5)
+    attrs = _draw_stashed(draw) | some_axis(draw, x, 0.5)
     shape = x.shape[attrs.get("axis", -1) :]
     others = [
         x.with_shape(shape if draw.chance(0.8) else partner_shape(draw, shape, enlarge=False))
@@ -103,8 +101,7 @@ def _plain_affine(call: Call) -> Conditions:
     yield len(call.outputs) == 1
     shape = call.x.shape[call["axis"] :]
     for other in call.inputs[1:]:
-        yield other.rank == len(shape)
-        yield from (a == b for a, b in zip(other.shape, shape, strict=False))
+        yield from same_shape(other.shape, shape)
 
 
 def _torch_layer(call: Call, x: str, *others: str) -> str:
@@ -136,8 +133,7 @@ def _grouped_requires(call: Call) -> Conditions:
     yield call.attrs.get("stash_type", 1) == 1
     yield call.x.shape[1] % _groups(call) == 0
     for vector in call.inputs[1:]:
-        yield vector.rank == 1
-        yield vector.shape[0] == call.x.shape[1]
+        yield from same_shape(vector.shape, (call.x.shape[1],))
 
 
 def _split(call: Call) -> tuple[int, ...]:
@@ -161,6 +157,19 @@ def _tf_grouped(call: Call, x: str, scale: str, bias: str) -> str:
     )
     standard = _tf_standardised(x, (2, 3), call["epsilon"], scale, bias)
     return f"tf.reshape({standard}, {output_shape(call)})"
+
+
+def _by_groups(onnx: str, **fields: Any) -> Op:
+    return _normalization(
+        onnx,
+        _grouped,
+        least_rank=3,
+        operands=_AFFINE,
+        requires=_grouped_requires,
+        grad_scale=_grad_scale(_group_statistics),
+        tf=_tf_grouped,
+        **fields,
+    )
 
 
 def _several_each(call: Call) -> Conditions:
@@ -194,12 +203,12 @@ def _norm(call: Call, x: Any) -> Any:
 def _lp(call: Call, x: BoundedValue) -> BoundedValue:
     size, norm, count = x.magnitude(), _norm(call, x.ref), x.ref.shape[call["axis"]]
     ref = np.where(norm == 0, 0.0, x.ref / norm)
-    least = _norm(call, np.maximum(np.abs(x.ref) - x.radius(), 0)) - (count * x.dtype.tiny) ** 0.5
+    least = _norm(call, x.least_magnitude()) - (count * x.dtype.tiny) ** 0.5
     most = _norm(call, size)
     lo, hi = hull([end / divisor for end in (x.lo, x.hi) for divisor in (least, most)])
     value = rounded(x.dtype, ref, lo, hi, growth(count, x.dtype) / x.dtype.eps + LIBRARY_ULPS)
     known = (least > 0) & (most ** call["p"] < x.dtype.highest / 2)
-    return value.only_where(np.broadcast_to(known, ref.shape))
+    return value.only_where(known)
 
 
 def _local_divisor(call: Call, x: Any) -> Any:
@@ -212,16 +221,14 @@ def _local_divisor(call: Call, x: Any) -> Any:
 
 def _local_response(call: Call, x: BoundedValue) -> BoundedValue:
     dtype, size = x.dtype, x.magnitude()
-    divisors = [
-        _local_divisor(call, end) for end in (np.maximum(np.abs(x.ref) - x.radius(), 0), size)
-    ]
+    divisors = [_local_divisor(call, end) for end in (x.least_magnitude(), size)]
     lo, hi = hull([end / divisor for end in (x.lo, x.hi) for divisor in divisors])
     # A running sum over the channels keeps the rounding of those that have left its window.
     total = (size * size).sum(1, keepdims=True)
     steps = 2 * x.ref.shape[1] * (1 + total * call["alpha"] / (call["size"] * call["bias"]))
     ulps = (2 * LIBRARY_ULPS + steps) * coarse(dtype)
     value = rounded(dtype, x.ref / _local_divisor(call, x.ref), lo, hi, ulps)
-    return value.only_where(np.broadcast_to(total < dtype.highest / 2, x.ref.shape))
+    return value.only_where(total < dtype.highest / 2)
 
 
 def _draw_local(draw: Draw, x: TensorType) -> Drawn:
@@ -239,7 +246,6 @@ OPS = (
         "LayerNormalization",
         _layer,
         since=17,
-        ranks=ranks_from(1),
         operands=_AFFINE,
         attrs=_STASHED | {"axis": -1, RESULTS: 1},
         draw=_draw_layer,
@@ -260,7 +266,6 @@ OPS = (
         "RMSNormalization",
         _root_mean_square,
         since=23,
-        ranks=ranks_from(1),
         operands=_AFFINE[:2],
         attrs=_STASHED | {"axis": -1},
         draw=lambda draw, x: _draw_layer(draw, x, centred=False),
@@ -272,37 +277,24 @@ OPS = (
             f" + {call['epsilon']}) * {scale}"
         ),
     ),
-    _normalization(
+    _by_groups(
         "InstanceNormalization",
-        _grouped,
-        ranks=ranks_from(3),
-        operands=_AFFINE,
-        attrs={"epsilon": _EPSILONS[0]},
-        draw=lambda draw, x: (some_of(draw, {"epsilon": _EPSILONS}), _with_vectors(x)),
-        requires=_grouped_requires,
-        grad_scale=_grad_scale(_group_statistics),
+        attrs={"epsilon": EPSILONS[0]},
+        draw=lambda draw, x: (some_of(draw, {"epsilon": EPSILONS}), _with_vectors(x)),
         torch=Lowering("F.instance_norm({0}, weight={1}, bias={2}, eps={epsilon})", _several_each),
-        tf=_tf_grouped,
     ),
-    _normalization(
+    _by_groups(
         "GroupNormalization",
-        _grouped,
         since=21,
-        ranks=ranks_from(3),
-        operands=_AFFINE,
         attrs=_STASHED | {"num_groups": None},
         sizes={"num_groups": 1},
         draw=_draw_grouped,
-        requires=_grouped_requires,
-        grad_scale=_grad_scale(_group_statistics),
         torch=Lowering("F.group_norm({0}, {num_groups}, {1}, {2}, {epsilon})", _several_each),
-        tf=_tf_grouped,
     ),
     _normalization(
         "MeanVarianceNormalization",
         _mean_variance,
         since=9,
-        ranks=ranks_from(1),
         attrs={"axes": (0, 2, 3), "epsilon": single(1e-9)[0]},
         draw=_draw_mean_variance,
         requires=_mean_variance_requires,
@@ -316,7 +308,6 @@ OPS = (
     _normalization(
         "LpNormalization",
         _lp,
-        ranks=ranks_from(1),
         attrs={"axis": -1, "p": 2},
         draw=lambda draw, x: (some_of(draw, {"axis": (draw.axis(x.rank),), "p": (1, 2)}), [x]),
         requires=lambda call: [*one_axis(call), call["p"] in (1, 2)],
@@ -329,7 +320,7 @@ OPS = (
     _normalization(
         "LRN",
         _local_response,
-        ranks=ranks_from(3),
+        least_rank=3,
         attrs={"alpha": single(1e-4)[0], "beta": 0.75, "bias": 1.0, "size": None},
         draw=_draw_local,
         requires=lambda call: [call["size"] > 0, call["bias"] > 0, call["alpha"] >= 0],

@@ -12,7 +12,7 @@ from neuri.abstract.intervals import BoundedValue, rounded
 from neuri.abstract.op import RESULTS, Call, Conditions, Drawn, Lowering, Op, Rule
 from neuri.abstract.tensor import Dim, TensorType
 from neuri.ops._family import define, ranks_from, some_of
-from neuri.ops._interval_rules import coarse, growth, hull, ordered, reference_of, summing
+from neuri.ops._interval_rules import coarse, growth, hull, ordered, summing
 from neuri.ops._lowering import channels_last, one_result
 from neuri.ops._nondifferentiable import AT_ZERO, ties
 from neuri.ops._window import (
@@ -66,18 +66,17 @@ def _winners(call: Call, lo: Any, hi: Any) -> tuple[Any, Any]:
     inside = np.arange(prod(sizes)).reshape(sizes, order="F" if call["storage_order"] else "C")
     planes = np.arange(batch * channels).reshape(batch, channels, *[1] * len(sizes))
     numbers = windows(planes * prod(sizes) + inside, axes, -1)
-    bar = np.expand_dims(_maxima(call, lo), tuple(range(2, 2 + len(sizes))))
-    may_win = (numbers >= 0) & ~(windows(hi, axes, 0) < bar)
     kernel = tuple(range(2, 2 + len(sizes)))
+    bar = np.expand_dims(_maxima(call, lo), kernel)
+    may_win = (numbers >= 0) & ~(windows(hi, axes, 0) < bar)
     return np.where(may_win, numbers, call.x.size).min(kernel), (numbers * may_win).max(kernel)
 
 
 def _max_pool_bounds(call: Call, x: BoundedValue) -> Any:
     """Accept the index of any of equal maxima, since ONNX does not say which."""
     ref = _maxima(call, x.ref)
-    maxima = BoundedValue(
-        x.dtype, ref, *([ref, ref] if x.exact else [_maxima(call, e) for e in (x.lo, x.hi)])
-    )
+    lo, hi = (ref, ref) if x.exact else (_maxima(call, x.lo), _maxima(call, x.hi))
+    maxima = BoundedValue(x.dtype, ref, lo, hi)
     if call[RESULTS] == 1:
         return maxima
     return [maxima, BoundedValue(I64, _winners(call, x.ref, x.ref)[0], *_winners(call, x.lo, x.hi))]
@@ -93,15 +92,14 @@ def _lp(total: Callable[[Call, Any], Any], count: Callable[[Call], Any]) -> Rule
 
     def bounds(call: Call, x: BoundedValue) -> BoundedValue:
         dtype, power, terms = x.dtype, call["p"], count(call)
-        sizes = (np.abs(x.ref), np.maximum(np.abs(x.ref) - x.radius(), 0), x.magnitude())
+        sizes = (np.abs(x.ref), x.least_magnitude(), x.magnitude())
         ref, low, high = (total(call, size**power) for size in sizes)
         error = high * (growth(terms, dtype) + LIBRARY_ULPS * dtype.eps) + terms * dtype.tiny
         roots = [end ** (1 / power) for end in (ref, np.maximum(low - error, 0), high + error)]
         # The exponent 1 / p is rounded too.
         ulps = (LIBRARY_ULPS + np.abs(np.log(roots[2]))) * coarse(dtype)
-        return rounded(dtype, roots[0], roots[1], roots[2], ulps).only_where(
-            high < dtype.highest / 2
-        )
+        value = rounded(dtype, roots[0], roots[1], roots[2], ulps)
+        return value.only_where(high < dtype.highest / 2)
 
     return bounds
 
@@ -176,15 +174,13 @@ def _tf_pool(call: Call, x: str) -> str:
     # SAME leaves the padding out of an average.
     padding = "VALID" if call.attrs.get("count_include_pad") else tf_padding(call)
     lowest = f", constant_values=tf.{call.x.dtype}.min" if is_max else ""
-    return channels_last(
-        call,
-        x,
-        lambda t: (
-            f"tf.nn.{'max' if is_max else 'avg'}_pool"
-            f"({t if padding == 'SAME' else tf_padded(call, t, lowest)}, "
-            f"{[axis.kernel for axis in axes]}, {[axis.stride for axis in axes]}, {padding!r})"
-        ),
-    )
+    window = f"{[axis.kernel for axis in axes]}, {[axis.stride for axis in axes]}"
+
+    def pooled(t: str) -> str:
+        padded = t if padding == "SAME" else tf_padded(call, t, lowest)
+        return f"tf.nn.{'max' if is_max else 'avg'}_pool({padded}, {window}, {padding!r})"
+
+    return channels_last(call, x, pooled)
 
 
 def _tf_pool_requires(call: Call) -> Conditions:
@@ -285,7 +281,6 @@ OPS = (
         {"p": (2, 1, 3)},
         since=11,
         dtypes=FLOATS,
-        reference=reference_of(_window_norm),
         bounds=_window_norm,
         nondifferentiable=AT_ZERO,
     ),
@@ -298,7 +293,6 @@ OPS = (
         attrs={"p": 2},
         draw=lambda draw, x: (some_of(draw, {"p": (1, 2, 3)}), [x]),
         infer=_pooled_wholly,
-        reference=reference_of(_global_norm),
         bounds=_global_norm,
         nondifferentiable=AT_ZERO,
         weight=1,

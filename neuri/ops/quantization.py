@@ -11,11 +11,11 @@ from neuri.abstract.intervals import BoundedValue, rounded
 from neuri.abstract.op import Attrs, Call, Conditions, Domain, Drawn, Lowering, Op, Operand
 from neuri.abstract.tensor import Shape, TensorType
 from neuri.ops import convolution, matmul
-from neuri.ops._family import define, one_axis, replaced, some_of
-from neuri.ops._interval_rules import hull, reference_of
+from neuri.ops._family import constant, define, one_axis, replaced, same_shape, some_of
+from neuri.ops._interval_rules import hull
 
 _NARROW = (I8, U8)
-_SCALE = Operand("scale", lambda call: Domain(1 / 32, 0.5), usually_constant=True)
+_SCALE = constant("scale", lambda call: Domain(1 / 32, 0.5))
 
 
 def _zero_point(name: str = "zero_point") -> Operand:
@@ -24,7 +24,7 @@ def _zero_point(name: str = "zero_point") -> Operand:
         is_wide = call.op.onnx == "DequantizeLinear" and call.x.dtype is I32
         return Domain(0, 0) if is_wide else Domain(-math.inf, math.inf)
 
-    return Operand(name, domain, usually_constant=True)
+    return constant(name, domain)
 
 
 def _draw_granularity(draw: Draw, x: TensorType) -> tuple[Attrs, Shape]:
@@ -47,15 +47,14 @@ def _granularity_requires(call: Call) -> Conditions:
         size = x.shape[call["axis"]]
         wanted = replaced(x.shape, call["axis"], (size + block - 1) // block) if block else (size,)
     for other in filter(None, (scale, *zero)):
-        yield other.rank == len(wanted)
-        yield from (a == b for a, b in zip(other.shape, wanted, strict=False))
+        yield from same_shape(other.shape, wanted)
 
 
 def _spread(call: Call, data: Any) -> Any:
     """Reshape a scale or a zero point so that it broadcasts with the tensor."""
     if not data.ndim:
         return data
-    axis = call["axis"] % call.x.rank
+    axis = call.axis
     if call["block_size"]:
         return data.take(np.arange(call.x.shape[axis]) // call["block_size"], axis)
     return data.reshape((-1,) + (1,) * (call.x.rank - 1 - axis))
@@ -86,12 +85,9 @@ def _quantized_type(call: Call) -> TensorType:
 
 
 def _to_steps(dtype: DType, quotient: BoundedValue, zero: list[Any]) -> BoundedValue:
-    ref, lo, hi = (
-        np.clip(np.rint(np.nan_to_num(end)) + shift, dtype.lowest, dtype.highest).astype(
-            dtype.numpy
-        )
-        for end, shift in zip((quotient.ref, quotient.lo, quotient.hi), zero, strict=True)
-    )
+    ends = zip((quotient.ref, quotient.lo, quotient.hi), zero, strict=True)
+    steps = [np.rint(np.nan_to_num(end)) + shift for end, shift in ends]
+    ref, lo, hi = (np.clip(x, dtype.lowest, dtype.highest).astype(dtype.numpy) for x in steps)
     return BoundedValue(dtype, ref, lo, hi).only_where(quotient.determined())
 
 
@@ -102,7 +98,7 @@ def _quantize(
     lo, hi = hull([end / divisor for end in (x.lo, x.hi) for divisor in steps])
     # Multiplying by the reciprocal is as good as dividing.
     quotient = rounded(x.dtype, x.ref / step, lo, hi, 2)
-    known = np.broadcast_to(steps[0] > 0, x.ref.shape) & (quotient.magnitude() < 2**30)
+    known = (steps[0] > 0) & (quotient.magnitude() < 2**30)
     return _to_steps(call.outputs[0].dtype, quotient.only_where(known), _ends(call, zero))
 
 
@@ -129,9 +125,12 @@ def _per_tensor(call: Call) -> Conditions:
     return [not call.inputs[1].rank, len(call.inputs) == 3, call.inputs[1].dtype in (F32, F64)]
 
 
-def _clamped(call: Call, template: str, *names: str) -> str:
-    dtype = call.outputs[0].dtype
-    return template.format(*names, dtype=dtype, low=dtype.lowest, high=dtype.highest)
+def _clamping(template: str, **fields: Any) -> Lowering:
+    def text(call: Call, *names: str) -> str:
+        dtype = call.outputs[0].dtype
+        return template.format(*names, dtype=dtype, low=dtype.lowest, high=dtype.highest)
+
+    return Lowering(text, _per_tensor, **fields)
 
 
 def _dynamic_quantize(call: Call, x: BoundedValue) -> list[BoundedValue]:
@@ -160,10 +159,10 @@ def _integer_product(onnx: str, like: Op, **fields: Any) -> Op:
     def draw_operands(draw: Draw, x: TensorType) -> Drawn | None:
         attrs, operands = like.draw(draw, x) or ({}, [])
         pair = [t if t is x else t._replace(dtype=draw.pick(_NARROW)) for t in operands[:2]]
-        return attrs, [
-            *pair,
-            *[t.with_shape(draw.pick(((), (), (1,)))) if draw.chance(0.6) else None for t in pair],
+        zeros = [
+            t.with_shape(draw.pick(((), (), (1,)))) if draw.chance(0.6) else None for t in pair
         ]
+        return attrs, [*pair, *zeros]
 
     def requires(call: Call) -> Conditions:
         yield all(zero is None or zero.shape in ((), (1,)) for zero in call.inputs[2:])
@@ -176,7 +175,7 @@ def _integer_product(onnx: str, like: Op, **fields: Any) -> Op:
         centred = [x.ref.astype(np.int32) - shift for x, shift in zip((a, b), shifts, strict=False)]
         ref = np.asarray(plain(call).apply(*centred)).astype(np.int32)
         known = all(value is None or (value.lo == value.hi).all() for value in (a, b, *zeros))
-        return BoundedValue.exactly(I32, ref).only_where(np.full(ref.shape, known))
+        return BoundedValue.exactly(I32, ref).only_where(np.bool_(known))
 
     return define(
         onnx,
@@ -190,7 +189,6 @@ def _integer_product(onnx: str, like: Op, **fields: Any) -> Op:
         requires=requires,
         infer=lambda call: plain(call).outputs[0],
         work=like.work,
-        reference=reference_of(bounds),
         bounds=bounds,
         traits=lambda call: [*like.traits(plain(call)), f"{call.inputs[1].dtype} weights"],
         **fields,
@@ -223,22 +221,11 @@ OPS = (
             call["output_dtype"] in (None, call.outputs[0].dtype),
         ],
         infer=_quantized_type,
-        reference=reference_of(_quantize),
         bounds=_quantize,
         traits=_traits,
-        torch=Lowering(
-            lambda call, *names: _clamped(
-                call, "(({0} / {1}).round() + {2}).clamp({low}, {high}).to(torch.{dtype})", *names
-            ),
-            _per_tensor,
-        ),
-        tf=Lowering(
-            lambda call, *names: _clamped(
-                call,
-                "tf.saturate_cast(tf.round({0} / {1}) + tf.cast({2}, tf.float32), tf.{dtype})",
-                *names,
-            ),
-            _per_tensor,
+        torch=_clamping("(({0} / {1}).round() + {2}).clamp({low}, {high}).to(torch.{dtype})"),
+        tf=_clamping(
+            "tf.saturate_cast(tf.round({0} / {1}) + tf.cast({2}, tf.float32), tf.{dtype})",
             lacks=(F64,),
         ),
     ),
@@ -254,7 +241,6 @@ OPS = (
             call["output_dtype"] in (None, call.inputs[1].dtype),
         ],
         infer=lambda call: call.inputs[1].with_shape(call.x.shape),
-        reference=reference_of(_dequantize),
         bounds=_dequantize,
         traits=_traits,
         weight=6,
@@ -266,7 +252,6 @@ OPS = (
         since=11,
         dtypes=(F32,),
         infer=lambda call: [call.x._replace(dtype=U8), TensorType(F32, ()), TensorType(U8, ())],
-        reference=reference_of(_dynamic_quantize),
         bounds=_dynamic_quantize,
         weight=1,
     ),

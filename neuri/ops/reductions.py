@@ -65,9 +65,8 @@ def _reduction(
         elif draw.opset >= axes_since:
             attrs |= some_of(draw, {"axes": ((),)}, 0.3)
         if draw.opset >= axes_since and (plain or attrs.get("axes")):
-            attrs |= some_of(
-                draw, {"noop_with_empty_axes": (1,)}, 0.05 if attrs.get("axes") else 0.4
-            )
+            share = 0.05 if attrs.get("axes") else 0.4
+            attrs |= some_of(draw, {"noop_with_empty_axes": (1,)}, share)
         return attrs, [x]
 
     return define(
@@ -133,9 +132,8 @@ def _log_sum_exp_bounds(call: Call, x: BoundedValue) -> BoundedValue:
     value = rounded(dtype, *extremes(call, x), LIBRARY_ULPS, slack)
     # ONNX's own formula does not subtract the maximum first, so it overflows and underflows.
     normal = np.log(np.finfo(dtype.numpy).tiny)
-    return value.only_where(
-        (value.hi < np.log(dtype.highest)) & (value.lo > normal + np.log(count))
-    )
+    known = (value.hi < np.log(dtype.highest)) & (value.lo > normal + np.log(count))
+    return value.only_where(known)
 
 
 def _torch(text: str | Callable[[Call], str], **fields: Any) -> Lowering:

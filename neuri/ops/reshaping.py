@@ -62,9 +62,8 @@ def _reshape_requires(call: Call) -> Conditions:
     dims = _stated_dims(call)
     stated = [dim for dim in dims if dim is not None]
     yield len(dims) - len(stated) <= 1
-    yield (
-        call.x.size == prod(stated) if len(dims) == len(stated) else call.x.size % prod(stated) == 0
-    )
+    size = prod(stated)
+    yield call.x.size == size if len(dims) == len(stated) else call.x.size % size == 0
 
 
 def _reshape_type(call: Call) -> TensorType:
@@ -163,53 +162,50 @@ def _regrouped(call: Call, to_space: bool) -> Shape:
     return batch, channels * block * block, height // block, width // block
 
 
-def _depth_to_space(call: Call, x: Any) -> Any:
-    (batch, _, height, width), block = x.shape, call["blocksize"]
+def _block_layout(call: Call, to_space: bool) -> tuple[list[int], tuple[int, ...]]:
+    """Return a shape that gives the blocks axes of their own, and the order to put its axes in."""
+    (batch, channels, height, width), block = call.x.shape, call["blocksize"]
+    if not to_space:
+        order = {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}[call["mode"]]
+        return [batch, channels, height // block, block, -1, block], order
     if call["mode"] == "DCR":
-        x = x.reshape(batch, block, block, -1, height, width).transpose(0, 3, 4, 1, 5, 2)
-    else:
-        x = x.reshape(batch, -1, block, block, height, width).transpose(0, 1, 4, 2, 5, 3)
-    return _to_output_shape(call, x)
-
-
-_DEPTH_ORDERS = {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}
-
-
-def _space_to_depth(call: Call, x: Any) -> Any:
-    (batch, channels, height, _), block = x.shape, call["blocksize"]
-    x = x.reshape(batch, channels, height // block, block, -1, block)
-    return _to_output_shape(call, x.transpose(_DEPTH_ORDERS[call["mode"]]))
+        return [batch, block, block, -1, height, width], (0, 3, 4, 1, 5, 2)
+    return [batch, -1, block, block, height, width], (0, 1, 4, 2, 5, 3)
 
 
 def _unsqueezed(call: Call, x: str) -> str:
     rank = call.outputs[0].rank
-    return subscript(
-        x, ["None" if a in normal_axes(call["axes"], rank) else ":" for a in range(rank)]
-    )
+    axes = normal_axes(call["axes"], rank)
+    return subscript(x, ["None" if axis in axes else ":" for axis in range(rank)])
 
 
-def _torch_depth_to_space(call: Call, x: str) -> str:
-    (batch, _, height, width), block = call.x.shape, call["blocksize"]
-    if call["mode"] == "CRD":
-        return f"F.pixel_shuffle({x}, {block})"
-    split = [batch, block, block, -1, height, width]
-    return f"{x}.reshape({split}).permute(0, 3, 4, 1, 5, 2).reshape({output_shape(call)})"
+def _blocks(onnx: str, torch_name: str, tf_name: str, to_space: bool, **fields: Any) -> Op:
+    def reference(call: Call, x: Any) -> Any:
+        split, order = _block_layout(call, to_space)
+        return _to_output_shape(call, x.reshape(split).transpose(order))
 
+    def torch(call: Call, x: str) -> str:
+        if call["mode"] == "CRD":
+            return f"F.{torch_name}({x}, {call['blocksize']})"
+        split, order = _block_layout(call, to_space)
+        return f"{x}.reshape({split}).permute{order}.reshape({output_shape(call)})"
 
-def _torch_space_to_depth(call: Call, x: str) -> str:
-    (batch, channels, height, _), block = call.x.shape, call["blocksize"]
-    if call["mode"] == "CRD":
-        return f"F.pixel_unshuffle({x}, {block})"
-    split = [batch, channels, height // block, block, -1, block]
-    return f"{x}.reshape({split}).permute(0, 3, 5, 1, 2, 4).reshape({output_shape(call)})"
+    def tf(call: Call, x: str) -> str:
+        return channels_last(call, x, lambda t: f"tf.nn.{tf_name}({t}, {call['blocksize']})")
 
-
-def _tf_blocks(function: str) -> Lowering:
-    return Lowering(
-        lambda call, x: channels_last(
-            call, x, lambda t: f"tf.nn.{function}({t}, {call['blocksize']})"
-        ),
-        lambda call: [call["blocksize"] > 1, call.attrs.get("mode") != "CRD"],
+    return _movement(
+        onnx,
+        reference,
+        ranks=range(4, 5),
+        empty=None,
+        attrs={"blocksize": None, "mode": "DCR"},
+        sizes={"blocksize": 1},
+        draw=lambda draw, x: _draw_block(draw, x, to_space),
+        infer=lambda call: call.x.with_shape(_regrouped(call, to_space)),
+        torch=Lowering(torch, view=None),
+        tf=Lowering(tf, lambda call: [call["blocksize"] > 1, call["mode"] != "CRD"]),
+        weight=8,
+        **fields,
     )
 
 
@@ -314,32 +310,18 @@ OPS = (
         torch=lambda call, x: f"{x}.repeat({list(call['repeats'])})",
         tf=lambda call, x: f"tf.tile({x}, {list(call['repeats'])})",
     ),
-    _movement(
+    _blocks(
         "DepthToSpace",
-        _depth_to_space,
-        ranks=range(4, 5),
-        empty=None,
-        attrs={"blocksize": None, "mode": "DCR"},
-        sizes={"blocksize": 1},
-        draw=lambda draw, x: _draw_block(draw, x, to_space=True),
+        "pixel_shuffle",
+        "depth_to_space",
+        to_space=True,
         requires=lambda call: [call.x.shape[1] % (call["blocksize"] * call["blocksize"]) == 0],
-        infer=lambda call: call.x.with_shape(_regrouped(call, to_space=True)),
-        torch=Lowering(_torch_depth_to_space, view=None),
-        tf=_tf_blocks("depth_to_space"),
-        weight=8,
     ),
-    _movement(
+    _blocks(
         "SpaceToDepth",
-        _space_to_depth,
-        ranks=range(4, 5),
-        empty=None,
-        attrs={"blocksize": None, "mode": "DCR"},
-        sizes={"blocksize": 1},
-        draw=lambda draw, x: _draw_block(draw, x, to_space=False),
+        "pixel_unshuffle",
+        "space_to_depth",
+        to_space=False,
         requires=lambda call: [dim % call["blocksize"] == 0 for dim in call.x.shape[2:]],
-        infer=lambda call: call.x.with_shape(_regrouped(call, to_space=False)),
-        torch=Lowering(_torch_space_to_depth, view=None),
-        tf=_tf_blocks("space_to_depth"),
-        weight=8,
     ),
 )

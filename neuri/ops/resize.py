@@ -12,7 +12,7 @@ from neuri.abstract.intervals import BoundedValue, widened
 from neuri.abstract.op import Attrs, Call, Conditions, Drawn, Lowering, Operand, StaticOperand
 from neuri.abstract.smt_term import choose
 from neuri.abstract.tensor import Array, TensorType
-from neuri.ops._family import define, normal_axes, ranks_from, some_of, valid_axes
+from neuri.ops._family import normal_axes, on_axes, some_of, valid_axes
 from neuri.ops._interval_rules import coarse, hull
 from neuri.ops._lowering import channels_last, output_shape
 
@@ -115,11 +115,8 @@ def _ratios(call: Call) -> list[tuple[Any, Any]]:
         return ratios
     top, bottom = ratios[0]
     for size, dim in ratios[1:]:
-        takes = (
-            size * bottom < top * dim
-            if call[_POLICY] == "not_larger"
-            else size * bottom > top * dim
-        )
+        ours, theirs = size * bottom, top * dim
+        takes = ours < theirs if call[_POLICY] == "not_larger" else ours > theirs
         top, bottom = choose(takes, size, top), choose(takes, dim, bottom)
     return [(top, bottom)] * len(ratios)
 
@@ -145,10 +142,8 @@ def _samplings(call: Call) -> Iterator[_Sampling]:
             continue
         length, stretch = size * top / bottom, max(1 / scale, 1.0) if call["antialias"] else 1.0
         # Where a policy rounds the length, ONNX does not say whether the scale follows.
-        steps, is_defined = (
-            np.arange(count, dtype=np.float64),
-            bool(call["scales"]) or length == count,
-        )
+        is_defined = bool(call["scales"]) or length == count
+        steps = np.arange(count, dtype=np.float64)
         if transform == _CROP:
             shares = steps / (count - 1) if count > 1 else steps + 0.5
             positions, scale = (start + shares * (end - start)) * (size - 1), 3.0
@@ -197,11 +192,8 @@ def _outside(call: Call, samplings: list[_Sampling], margin: float = 0.0) -> Arr
     """The output elements that a region of interest puts beyond the input."""
     mask = np.zeros(call.outputs[0].shape, bool)
     for sampling in samplings:
-        positions, last, slack = (
-            sampling.positions,
-            sampling.size - 1,
-            margin * sampling.position_error,
-        )
+        positions, last = sampling.positions, sampling.size - 1
+        slack = margin * sampling.position_error
         beyond = (positions < -slack) | (positions > last + slack)
         # The first position is the region's start, with no rounding.
         beyond[0] = not 0 <= positions[0] <= last
@@ -233,7 +225,7 @@ def _bounds(call: Call, x: BoundedValue) -> BoundedValue:
 
 def _sampled(call: Call, x: BoundedValue, samplings: list[_Sampling]) -> BoundedValue:
     ref = call.apply(x.ref)
-    is_defined = np.full(ref.shape, all(sampling.is_defined for sampling in samplings))
+    is_defined = np.bool_(all(sampling.is_defined for sampling in samplings))
     if call["mode"] == "nearest":
         # A position within rounding of a tie may go to either neighbour.
         lo, hi = x.lo, x.hi
@@ -334,11 +326,12 @@ def _tf_requires(call: Call) -> Conditions:
 
 
 OPS = (
-    define(
+    on_axes(
         "Resize",
+        _resize,
+        _bounds,
+        (*FLOATS, I8, I32, U8),
         since=11,
-        dtypes=(*FLOATS, I8, I32, U8),
-        ranks=ranks_from(1),
         operands=(
             Operand("x"),
             StaticOperand("roi", F32),
@@ -364,8 +357,6 @@ OPS = (
         requires=_requires,
         infer=_infer,
         work=lambda call: 16,
-        reference=_resize,
-        bounds=_bounds,
         traits=_traits,
         torch=Lowering(_torch, _torch_requires, lacks=(I8, I32)),
         tf=Lowering(_tf, _tf_requires),

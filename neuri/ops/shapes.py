@@ -23,9 +23,7 @@ def _of_types(onnx: str, reference: Any, **fields: Any) -> Op:
         dtype = call.outputs[0].dtype
         return BoundedValue.finite(dtype, dtype.cast(np.asarray(reference(call))))
 
-    return define(
-        onnx, dtypes=ALL, reference=lambda call, *x: bounds(call).ref, bounds=bounds, **fields
-    )
+    return define(onnx, dtypes=ALL, bounds=bounds, weight=1, **fields)
 
 
 def _dims(call: Call) -> tuple[Any, ...]:
@@ -98,7 +96,6 @@ OPS = (
         draw=_draw_shape,
         infer=lambda call: TensorType(I64, (len(_dims(call)),)),
         empty=always,
-        weight=1,
         # A trace keeps `torch.tensor` as a constant, so a write to it would outlast the call.
         torch=lambda call, x: (
             f"torch.tensor({x}.shape[{call['start']}:{call['end']}], device={x}.device).clone()"
@@ -110,7 +107,6 @@ OPS = (
         lambda call: call.x.size,
         infer=lambda call: TensorType(I64, ()),
         empty=always,
-        weight=1,
         torch="torch.full([], {0}.numel(), device={0}.device)",
         tf="tf.size({0}, tf.int64)",
     ),
@@ -123,7 +119,6 @@ OPS = (
         draw=_draw_eye,
         infer=lambda call: TensorType(call["dtype"] or call.x.dtype, call.x.shape),
         traits=lambda call: [f"{call.outputs[0].dtype} result"],
-        weight=1,
         torch=_eye_text("torch.eye({n}, {m}, dtype=torch.{dtype}, device={x}.device)"),
         tf=_eye_text("tf.eye({n}, {m}, dtype=tf.{dtype})"),
     ),
@@ -137,7 +132,6 @@ OPS = (
         draw=_draw_constant,
         infer=lambda call: TensorType(call["value"].dtype, call["shape"]),
         empty=always,
-        weight=1,
         tf=lambda call: (
             f"tf.fill({output_shape(call)}, tf.cast({call['value'].value}, tf.{call.x.dtype}))"
         ),

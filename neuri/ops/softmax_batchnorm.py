@@ -10,10 +10,21 @@ from neuri.abstract.dtypes import FLOATS
 from neuri.abstract.intervals import BoundedValue, rounded, widened
 from neuri.abstract.op import RESULTS, Call, Conditions, Drawn, Lowering, Op, Operand, Rule
 from neuri.abstract.tensor import TensorType
-from neuri.ops._family import always, define, one_axis, ranks_from, single, some_of, within
+from neuri.ops._family import (
+    always,
+    constant,
+    on_axes,
+    one_axis,
+    ranks_from,
+    same_shape,
+    single,
+    some_axis,
+    some_of,
+    within,
+)
 from neuri.ops._interval_rules import coarse, growth, hull
 from neuri.ops._lowering import one_result
-from neuri.ops._moments import affine, reshaped, standardised
+from neuri.ops._moments import EPSILONS, affine, reshaped, standardised
 from neuri.ops.unary import LIBRARY_ULPS
 
 
@@ -46,31 +57,25 @@ def _along_one_axis(call: Call) -> Conditions:
     """Require that one axis is normalised. Before opset 13, all from `axis` on are."""
     yield from one_axis(call)
     if call.opset < 13:
-        yield (
-            "axis" in call.attrs and math.prod(call.x.shape[call["axis"] % call.x.rank + 1 :]) == 1
-        )
+        yield "axis" in call.attrs and math.prod(call.x.shape[call.axis + 1 :]) == 1
 
 
 def _along_axis(onnx: str, reference: Any, bounds: Rule, **fields: Any) -> Op:
-    return define(
+    return on_axes(
         onnx,
-        dtypes=FLOATS,
-        ranks=ranks_from(1),
+        reference,
+        bounds,
+        FLOATS,
         attrs={"axis": -1},
-        draw=lambda draw, x: (some_of(draw, {"axis": (draw.axis(x.rank),)}, 0.8), [x]),
+        draw=lambda draw, x: (some_axis(draw, x, 0.8), [x]),
         requires=_along_one_axis,
         empty=always,
-        reference=reference,
-        bounds=bounds,
         **fields,
     )
 
 
-_EPSILONS = single(1e-5, 1e-3, 0.1)
-
-
 def _draw_batch_norm(draw: Draw, x: TensorType) -> Drawn:
-    attrs = some_of(draw, {"epsilon": _EPSILONS, "momentum": single(0.9, 0.1)}, 0.4)
+    attrs = some_of(draw, {"epsilon": EPSILONS, "momentum": single(0.9, 0.1)}, 0.4)
     if draw.opset >= 14 and draw.chance(0.1):
         attrs |= {"training_mode": 1, RESULTS: 3} if draw.chance(0.8) else {"training_mode": 0}
     return attrs, [x, *[x.with_shape(x.shape[1:2]) for _ in range(4)]]
@@ -79,8 +84,7 @@ def _draw_batch_norm(draw: Draw, x: TensorType) -> Drawn:
 def _batch_norm_requires(call: Call) -> Conditions:
     yield call[RESULTS] == (3 if call["training_mode"] else 1)
     for statistic in call.inputs[1:]:
-        yield statistic.rank == 1
-        yield statistic.shape[0] == call.x.shape[1]
+        yield from same_shape(statistic.shape, (call.x.shape[1],))
 
 
 def _per_channel(call: Call, vector: Any) -> Any:
@@ -108,15 +112,9 @@ def _training_bounds(
     return results
 
 
-def _batch_norm_bounds(
-    call: Call,
-    x: BoundedValue,
-    scale: BoundedValue,
-    bias: BoundedValue,
-    mean: BoundedValue,
-    variance: BoundedValue,
-) -> BoundedValue:
+def _batch_norm_bounds(call: Call, x: BoundedValue, *vectors: BoundedValue) -> BoundedValue:
     """Bound inference, also in the form x * gain + (bias - mean * gain), which cancels more."""
+    scale, bias, mean, variance = vectors
     dtype, epsilon = x.dtype, call["epsilon"]
     ref = call.apply(x.ref, scale.ref, bias.ref, mean.ref, variance.ref)
     # Epsilon itself may be rounded to the tensor's type, or be the default in double precision.
@@ -159,25 +157,25 @@ OPS = (
         torch="torch.log_softmax({0}, {axis})",
         tf="tf.nn.log_softmax({0}, {axis})",
     ),
-    define(
+    on_axes(
         "BatchNormalization",
+        _batch_norm,
+        lambda call, *values: (_training_bounds if call["training_mode"] else _batch_norm_bounds)(
+            call, *values
+        ),
+        FLOATS,
         name="BatchNorm",
-        dtypes=FLOATS,
         ranks=ranks_from(2),
         operands=(
             Operand("x"),
-            Operand("scale", usually_constant=True),
-            Operand("bias", usually_constant=True),
-            Operand("mean", usually_constant=True),
-            Operand("variance", within(0, math.inf, nonzero=True), usually_constant=True),
+            constant("scale"),
+            constant("bias"),
+            constant("mean"),
+            constant("variance", within(0, math.inf, nonzero=True)),
         ),
-        attrs={"epsilon": _EPSILONS[0], "momentum": single(0.9)[0], "training_mode": 0, RESULTS: 1},
+        attrs={"epsilon": EPSILONS[0], "momentum": single(0.9)[0], "training_mode": 0, RESULTS: 1},
         draw=_draw_batch_norm,
         requires=_batch_norm_requires,
-        reference=_batch_norm,
-        bounds=lambda call, *values: (
-            _training_bounds if call["training_mode"] else _batch_norm_bounds
-        )(call, *values),
         infer=lambda call: [call.x, *call.inputs[3:]] if call["training_mode"] else call.x,
         traits=lambda call: ["training"] if call["training_mode"] else [],
         # PyTorch refuses statistics that need a gradient.

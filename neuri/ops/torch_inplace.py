@@ -13,7 +13,7 @@ from neuri.abstract.intervals import BoundedValue
 from neuri.abstract.op import Attrs, Call, Conditions, Drawn, Lowering, Operand
 from neuri.abstract.tensor import Shape, TensorType
 from neuri.ops import arithmetic
-from neuri.ops._family import define, ranks_from, replaced, valid_axes
+from neuri.ops._family import define, on_axes, replaced, same_shape, valid_axes
 from neuri.ops._interval_rules import ordered
 from neuri.ops._lowering import span, subscript
 
@@ -25,10 +25,8 @@ def _draw_update(draw: Draw, x: TensorType) -> Drawn:
     action = "copy" if x.dtype is BOOL else draw.pick(("copy", "copy", *_COMBINED))
     attrs: Attrs = {"axis": axis, "start": draw.between(0, x.shape[axis] - 1), "action": action}
     if draw.chance(0.6):
-        attrs |= {
-            "end": draw.between(attrs["start"] + 1, x.shape[axis]),
-            "step": draw.between(1, 2),
-        }
+        attrs["end"] = draw.between(attrs["start"] + 1, x.shape[axis])
+        attrs["step"] = draw.between(1, 2)
     return attrs, [x, x.with_shape(_view_shape(x.shape, attrs))]
 
 
@@ -44,10 +42,8 @@ def _update_requires(call: Call) -> Conditions:
     yield call["axis"] >= 0 and valid_axes([call["axis"]], call.x.rank)
     yield call["action"] == "copy" or (call["action"] in _COMBINED and call.x.dtype is not BOOL)
     yield call["start"] >= 0 and call["step"] > 0
-    yield (call["end"] or call["start"] + 1) <= call.x.shape[call["axis"]]
-    view, source = _view_shape(call.x.shape, call.attrs), call.inputs[1].shape
-    yield len(view) == len(source)
-    yield from (a == b for a, b in zip(view, source, strict=True))
+    yield (call["end"] or call["start"] + 1) <= call.axis_size
+    yield from same_shape(_view_shape(call.x.shape, call.attrs), call.inputs[1].shape)
 
 
 def _index(call: Call) -> tuple[Any, ...]:
@@ -83,22 +79,17 @@ def _torch_scatter(call: Call, x: str, source: str) -> str:
     return f"torch.select_scatter({x}, {source}, {call['axis']}, {call['start']})"
 
 
-def _fill(call: Call, x: Any) -> Any:
-    return np.full(x.shape, call["value"], x.dtype)
-
-
 OPS = (
-    define(
+    on_axes(
         "",
+        _scatter,
+        _update_bounds,
+        ALL,
         name="ViewUpdate",
-        dtypes=ALL,
-        ranks=ranks_from(1),
         operands=(Operand("x"), Operand("source")),
         attrs={"axis": None, "start": None, "end": None, "step": 1, "action": "copy"},
         draw=_draw_update,
         requires=_update_requires,
-        reference=_scatter,
-        bounds=_update_bounds,
         weight=14,
         torch=Lowering(
             _torch_scatter,
@@ -111,7 +102,7 @@ OPS = (
         dtypes=ALL,
         attrs={"value": None},
         draw=lambda draw, x: ({"value": draw.pick((0, 1, 2, 7))}, [x]),
-        reference=_fill,
+        reference=lambda call, x: np.full(x.shape, call["value"], x.dtype),
         bounds=lambda call, x: BoundedValue.exactly(x.dtype, call.apply(x.ref)),
         # High, since most draws are rejected for their constant result.
         weight=12,

@@ -81,13 +81,7 @@ OPS = (
     _function(
         "Abs", np.abs, by_kind(_sign_change), NUMBERS, nondifferentiable=AT_ZERO, tf_lacks=(U8,)
     ),
-    _function(
-        "Neg",
-        np.negative,
-        by_kind(_sign_change),
-        NUMBERS,
-        tf=Lowering("-{0}", lacks=(U8,)),
-    ),
+    _function("Neg", np.negative, by_kind(_sign_change), NUMBERS, tf=Lowering("-{0}", lacks=(U8,))),
     _function(
         "Sign", np.sign, ordered, NUMBERS, since=9, tf_lacks=(U8,), takes=NonFiniteSupport.INFINITE
     ),
