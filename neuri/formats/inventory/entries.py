@@ -42,9 +42,8 @@ class Entry(NamedTuple):
         """The tensor whose dtype it works in: the first typed one that is not a condition."""
         typed = [port for port in (*self.inputs, *self.outputs) if port.dtype]
         is_select = "where" in self.operator.lower() or "select" in self.operator.lower()
-        return next(
-            iter([p for p in typed if p.dtype != "bool" or not is_select] or typed), Port("")
-        )
+        candidates = [port for port in typed if port.dtype != "bool" or not is_select] or typed
+        return candidates[0] if candidates else Port("")
 
 
 class Inventory(NamedTuple):

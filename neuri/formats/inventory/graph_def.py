@@ -92,9 +92,8 @@ class _Reader:
             self._aliases[f"{prefix}{argument.name}:0"] = source
         yield from self.entries(_in_order(function.node_def), prefix, inner)
         for index, result in enumerate(function.signature.output_arg):
-            self._aliases[f"{prefix[:-2]}:{index}"] = self._resolved(
-                function.ret[result.name], prefix
-            )
+            source = function.ret[result.name]
+            self._aliases[f"{prefix[:-2]}:{index}"] = self._resolved(source, prefix)
 
     def entries(
         self, nodes: Sequence[Any], prefix: str = "", inner: bool = False
@@ -123,10 +122,7 @@ class _Reader:
 
 
 def _signature_ports(infos: Mapping[str, Any]) -> list[Port]:
-    return [
-        Port(key, _dtype(infos[key].dtype), _shape(infos[key].tensor_shape))
-        for key in sorted(infos)
-    ]
+    return [Port(key, _dtype(x.dtype), _shape(x.tensor_shape)) for key, x in sorted(infos.items())]
 
 
 def read_saved_model(path: Path, expand: bool) -> Inventory:
@@ -162,7 +158,5 @@ def read_graph_def(path: Path, expand: bool) -> Inventory:
     read = {_source(item) for node in graph.node for item in node.input}
     ports = {entry.outputs[0].name: entry.outputs[0] for entry in entries}
     inputs = [ports[node.name] for node in graph.node if node.op == "Placeholder"]
-    ends = [
-        node for node in graph.node if node.name not in read and node.input and node.op != "NoOp"
-    ]
-    return Inventory("GraphDef", inputs, [ports.get(n.name, Port(n.name)) for n in ends], entries)
+    ends = [n.name for n in graph.node if n.name not in read and n.input and n.op != "NoOp"]
+    return Inventory("GraphDef", inputs, [ports.get(name, Port(name)) for name in ends], entries)

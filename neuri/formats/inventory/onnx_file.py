@@ -85,10 +85,9 @@ class _Walk:
         ports = [self._port(name) for name in (*proto.input, *proto.output)]
         types = [(p.dtype, p.shape and len(p.shape), p.name in self._known) for p in ports]
         versions = [(item.domain, item.version) for item in self._model.opset_import]
-        own = [
-            f for f in self._model.functions if (f.domain, f.name) == (proto.domain, proto.op_type)
-        ]
-        parts = [repr((proto.domain, proto.op_type, types, versions)).encode()]
+        key = proto.domain, proto.op_type
+        own = [f for f in self._model.functions if (f.domain, f.name) == key]
+        parts = [repr((*key, types, versions)).encode()]
         parts += [part.SerializeToString() for part in (*proto.attribute, *own)]
         return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
 

@@ -40,9 +40,8 @@ def _entries(model: Any, number: int) -> Iterator[Entry]:
     for index in range(graph.OperatorsLength()):
         code = model.OperatorCodes(graph.Operators(index).OpcodeIndex())
         builtin = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
-        operator = (code.CustomCode() or b"").decode() or builtins.get(
-            builtin, f"BUILTIN_{builtin}"
-        )
+        custom = (code.CustomCode() or b"").decode()
+        operator = custom or builtins.get(builtin, f"BUILTIN_{builtin}")
         inputs, outputs = _sides(graph.Operators(index), graph, f"{number}/" if number else "")
         name = outputs[0].name if outputs else f"{operator}_{index}"
         yield Entry(name, operator, inputs, outputs, is_inner=bool(number))

@@ -93,10 +93,8 @@ class _Reader:
         result = Port(path, "" if operator == "aten::size" else dtype)
         role = role_of(operator, arguments[-1] if arguments else None)
         if self._expand or not self._inner:
-            inner = bool(self._inner)
-            self.entries.append(
-                Entry(result.name, operator, inputs, [result], role, is_inner=inner)
-            )
+            entry = Entry(path, operator, inputs, [result], role, is_inner=bool(self._inner))
+            self.entries.append(entry)
         return result
 
     def _called(self, node: ast.Call, scope: _Scope) -> Any:
@@ -130,12 +128,9 @@ class _Reader:
             return self._value(node.value, scope)
         if isinstance(node, ast.Attribute):
             owner = self._value(node.value, scope)
-            is_module = isinstance(owner, _Module)
-            return (
-                owner.attribute(node.attr)
-                if is_module
-                else self._definitions.get(ast.unparse(node))
-            )
+            if isinstance(owner, _Module):
+                return owner.attribute(node.attr)
+            return self._definitions.get(ast.unparse(node))
         parts = ast.iter_child_nodes(node)
         return [self._value(part, scope) for part in parts if isinstance(part, ast.expr)]
 
@@ -150,9 +145,8 @@ class _Reader:
     def _control(self, statement: Any, scope: _Scope) -> None:
         test = statement.iter if isinstance(statement, ast.For) else statement.test
         condition, before = self._value(test, scope), dict(scope)
-        result = self._add(
-            "prim::If" if isinstance(statement, ast.If) else "prim::Loop", [condition]
-        )
+        operator = "prim::If" if isinstance(statement, ast.If) else "prim::Loop"
+        result = self._add(operator, [condition])
         self._inner += 1
         self._block([*statement.body, *statement.orelse], scope)
         self._inner -= 1

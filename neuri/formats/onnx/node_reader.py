@@ -49,9 +49,8 @@ def captured(proto: NodeProto) -> list[str]:
     for body in subgraphs(proto):
         own = {item.name for item in (*body.input, *body.initializer)}
         own |= {name for node in body.node for name in node.output}
-        found += [
-            n for node in body.node for n in (*node.input, *captured(node)) if n and n not in own
-        ]
+        read = [name for node in body.node for name in (*node.input, *captured(node))]
+        found += [name for name in read if name and name not in own]
     return list(dict.fromkeys(found))
 
 

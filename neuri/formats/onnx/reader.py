@@ -30,19 +30,12 @@ def _parsed(path: Path) -> onnx.ModelProto:
             model = onnx.parser.parse_model(text)
         else:
             model = onnx.load(path, load_external_data=False)
-        if not (model.HasField("graph") and model.opset_import):
-            raise ValueError("it has no graph or no opset, so it is truncated or of another format")
-    except UsageError:
-        raise
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
     except DecodeError as error:
-        raise UsageError(
-            f"{path} is not a valid ONNX model: it is truncated, nested too deeply, or of another "
-            "format"
-        ) from error
-    except Exception as error:
-        raise UsageError(f"{path} is not a valid ONNX model: {str(error).strip()}") from error
+        raise ValueError("it is truncated, nested too deeply, or of another format") from error
+    if not (model.HasField("graph") and model.opset_import):
+        raise ValueError("it has no graph or no opset, so it is truncated or of another format")
     return model
 
 
@@ -63,8 +56,8 @@ def load_onnx(path: Path, for_running: bool = True) -> onnx.ModelProto:
 
     Otherwise the file need only be complete, and only small external tensors are read.
     """
-    model = _parsed(path)
     try:
+        model = _parsed(path)
         elsewhere = validate_model(model, path, path.parent)
         _load_data([t for t in elsewhere if for_running or prod(t.dims) <= SMALL], path)
         if for_running:

@@ -17,9 +17,8 @@ _NESTING = ("core.If", "core.Loop")
 
 def _subgraph(call: Call, body: Body, outer: list[str], prefix: str, is_dynamic: bool) -> Graph:
     operands, constants, nodes = body_types(call), Arrays(), []
-    names = {name: prefix + name for name in body.inputs} | dict(
-        zip(body.captured, outer, strict=True)
-    )
+    names = {name: prefix + name for name in body.inputs}
+    names.update(zip(body.captured, outer, strict=True))
     types = dict(zip(names.values(), operands, strict=True))
 
     def define(param: StaticOperand, value: Any) -> str:
@@ -27,25 +26,17 @@ def _subgraph(call: Call, body: Body, outer: list[str], prefix: str, is_dynamic:
         types[name] = TensorType(param.dtype, data.shape)
         return name
 
-    for statement, inner in zip(
-        body.statements, calls_in(body, operands, call.opset)[0], strict=True
-    ):
+    calls = calls_in(body, operands, call.opset).calls
+    for statement, inner in zip(body.statements, calls, strict=True):
         results = tuple(prefix + name for name in statement.results)
         nodes.append(unbind(inner, [n and names[n] for n in statement.operands], results, define))
         names.update(zip(statement.results, results, strict=True))
         types.update(zip(results, inner.outputs, strict=True))
     inputs, outputs = (tuple(names[name] for name in side) for side in (body.inputs, body.outputs))
     # Each open dimension gets a name of its own, which promises nothing about the others.
-    dynamic = {n: tuple(f"{n}_{axis}" for axis in range(t.rank)) for n, t in types.items()}
-    return Graph(
-        inputs,
-        constants,
-        tuple(nodes),
-        outputs,
-        types,
-        call.opset,
-        dynamic=dynamic if is_dynamic else {},
-    )
+    labels = {n: tuple(f"{n}_{axis}" for axis in range(t.rank)) for n, t in types.items()}
+    dynamic = labels if is_dynamic else {}
+    return Graph(inputs, constants, tuple(nodes), outputs, types, call.opset, dynamic=dynamic)
 
 
 def with_subgraphs(node: Node, graph: Graph) -> Node:

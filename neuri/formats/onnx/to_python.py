@@ -72,18 +72,16 @@ def _parts(graph: Graph) -> dict[str, Iterable[str]]:
 
 def onnx_source(graph: Graph) -> str:
     """Statements that set `model`."""
-    version = ir_version(graph.opset)
+    version, check = ir_version(graph.opset), "checker.check_model(model, full_check=True)\n"
     if opaque_types(graph):
         (model := to_onnx(graph)).ClearField("producer_name")
         lines = printer.to_text(model).splitlines(keepends=True)
         text = "".join(f"    {quoted(line)}\n" for line in lines)
-        return (
-            f"model = parser.parse_model(\n{text})\nchecker.check_model(model, full_check=True)\n"
-        )
+        return f"model = parser.parse_model(\n{text})\n{check}"
     return (
         "".join(_assigned(name, items) for name, items in _parts(graph).items())
         + 'graph = helper.make_graph(nodes, "repro", graph_inputs, graph_outputs, constants)\n'
         + f'opsets = [helper.make_opsetid("", {graph.opset})]\n'
         + f"model = helper.make_model(graph, opset_imports=opsets, ir_version={version})\n"
-        + "checker.check_model(model, full_check=True)\n"
+        + check
     )

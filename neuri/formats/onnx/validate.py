@@ -22,9 +22,8 @@ _MOST_EXTERNAL_BYTES = 1 << 62
 def validate_text(text: str, source: Path) -> None:
     """Limit the nesting of brackets, since ONNX's parser recurses in C++."""
     steps = (bool(opening) - bool(closing) for opening, closing in _TOKENS.findall(text))
-    limits.check(
-        source, max(accumulate(steps), default=0), "levels of nesting", limits.BRACKET_DEPTH
-    )
+    depth = max(accumulate(steps), default=0)
+    limits.check(source, depth, "levels of nesting", limits.BRACKET_DEPTH)
 
 
 def _check_nodes(model: onnx.ModelProto, source: object) -> None:

@@ -43,9 +43,8 @@ def _add_attribute(node: Any, name: str, value: Any) -> None:
 @cache
 def _dimension(size: int | str | None) -> bytes:
     """Serialise a one-dimension shape. Joining such bytes joins the dimensions."""
-    named: dict[str, Any] = (
-        {} if size is None else {"dim_param" if isinstance(size, str) else "dim_value": size}
-    )
+    field = "dim_param" if isinstance(size, str) else "dim_value"
+    named: dict[str, Any] = {} if size is None else {field: size}
     return TensorShapeProto(dim=[TensorShapeProto.Dimension(**named)]).SerializeToString()
 
 
@@ -76,10 +75,8 @@ def _fill(body: GraphProto, graph: Graph, prefix: str = "") -> None:
             tensor.elem_type = ELEMENT_TYPES[graph.types[name].dtype]
             tensor.shape.MergeFromString(b"".join(map(_dimension, declared_shape(graph, name))))
     for name, data in graph.constants.items():
-        element_type = ELEMENT_TYPES[graph.types[name].dtype]
-        body.initializer.add(
-            name=name, dims=data.shape, data_type=element_type, raw_data=data.tobytes()
-        )
+        dtype = ELEMENT_TYPES[graph.types[name].dtype]
+        body.initializer.add(name=name, dims=data.shape, data_type=dtype, raw_data=data.tobytes())
     for index, node in enumerate(graph.nodes):
         if node.op.startswith(PREFIX):
             body.node.extend(as_observed(node).graph.node)
@@ -103,9 +100,8 @@ def to_onnx(graph: Graph) -> ModelProto:
     model.opset_import.add(domain="", version=graph.opset)
     _fill(model.graph, graph)
     for shell in [as_observed(node) for node in graph.nodes if node.op.startswith(PREFIX)][:1]:
-        model.opset_import.extend(
-            item for item in shell.opset_import if item.domain not in STANDARD
-        )
+        others = [item for item in shell.opset_import if item.domain not in STANDARD]
+        model.opset_import.extend(others)
         model.functions.extend(shell.functions)
     if pinned := {n: data.tolist() for n, data in graph.pinned.items() if n in graph.inputs}:
         model.metadata_props.add(key=PINNED_KEY, value=json.dumps(pinned))

@@ -2,7 +2,6 @@
 
 import base64
 import json
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,24 +33,22 @@ def _array(text: str, dtype: DType, shape: Shape) -> Array:
     return data.astype(dtype.numpy).reshape(shape)
 
 
-def _encoded(attrs: Mapping[str, Any]) -> dict[str, Any]:
-    def encode(value: Any) -> Any:
-        if isinstance(value, Body):
-            statements = [s._asdict() | {"attrs": _encoded(s.attrs)} for s in value.statements]
-            return value._asdict() | {"statements": statements}
-        if isinstance(value, Observed):
-            results = [
-                {"dtype": x.dtype.name, "shape": x.shape, "data": _text(x)} for x in value.results
-            ]
-            return value._asdict() | {
-                "model": base64.b64encode(value.model).decode(),
-                "results": results,
-            }
-        if isinstance(value, Scalar):
-            return value._asdict()
-        return {"dtype": value.value} if isinstance(value, DType) else value
+def _encoded(value: Any) -> Any:
+    if isinstance(value, Body):
+        return value._asdict() | {"statements": [_entry(each) for each in value.statements]}
+    if isinstance(value, Observed):
+        results = [
+            {"dtype": x.dtype.name, "shape": x.shape, "data": _text(x)} for x in value.results
+        ]
+        model = base64.b64encode(value.model).decode()
+        return value._asdict() | {"model": model, "results": results}
+    if isinstance(value, Scalar):
+        return value._asdict()
+    return {"dtype": value.value} if isinstance(value, DType) else value
 
-    return {name: encode(value) for name, value in attrs.items()}
+
+def _entry(node: Node | Statement) -> dict[str, Any]:
+    return node._asdict() | {"attrs": {name: _encoded(x) for name, x in node.attrs.items()}}
 
 
 def _name(value: Any, may_be_omitted: bool = False) -> Any:
@@ -88,33 +85,35 @@ def _observed(value: dict[str, Any]) -> Observed:
     )
 
 
+def _nodes(entries: list[Any], kind: type[Node | Statement], depth: int = 0) -> tuple[Any, ...]:
+    _, inputs, outputs, _ = kind._fields
+    return tuple(
+        kind(
+            _name(entry["op"]),
+            _names(entry[inputs], True),
+            _names(entry[outputs]),
+            {_name(name): _decoded(value, depth) for name, value in entry["attrs"].items()},
+        )
+        for entry in entries
+    )
+
+
 def _body(value: dict[str, Any], depth: int) -> Body:
     limits.check("it", depth, "levels of nesting", limits.BODY_DEPTH)
-    statements = tuple(
-        Statement(
-            _name(entry["op"]),
-            _names(entry["operands"], True),
-            _names(entry["results"]),
-            _decoded(entry["attrs"], depth),
-        )
-        for entry in limits.nodes_of("it", value["statements"])
-    )
+    statements = _nodes(limits.nodes_of("it", value["statements"]), Statement, depth)
     inputs, captured, outputs = (_names(value[key]) for key in ("inputs", "captured", "outputs"))
     return Body(inputs, captured, statements, outputs)
 
 
-def _decoded(attrs: Mapping[str, Any], depth: int = 0) -> dict[str, Any]:
-    def decode(value: Any) -> Any:
-        if not isinstance(value, dict):
-            return _plain(value)
-        if "model" in value:
-            return _observed(value)
-        if "statements" in value:
-            return _body(value, depth + 1)
-        dtype = DType(value["dtype"])
-        return Scalar(dtype, value["value"] + 0) if "value" in value else dtype
-
-    return {_name(name): decode(value) for name, value in attrs.items()}
+def _decoded(value: Any, depth: int) -> Any:
+    if not isinstance(value, dict):
+        return _plain(value)
+    if "model" in value:
+        return _observed(value)
+    if "statements" in value:
+        return _body(value, depth + 1)
+    dtype = DType(value["dtype"])
+    return Scalar(dtype, value["value"] + 0) if "value" in value else dtype
 
 
 def _type(what: str, entry: dict[str, Any]) -> TensorType:
@@ -128,18 +127,15 @@ def _type(what: str, entry: dict[str, Any]) -> TensorType:
 def to_json(graph: Graph) -> dict[str, Any]:
     """Return the graph's document. Tensor data is base64 of its little-endian, row-major bytes."""
 
-    def encode(arrays: dict[str, Any]) -> dict[str, str]:
-        return {name: _text(data) for name, data in arrays.items()}
-
     return {
         "format": FORMAT,
         "opset": graph.opset,
         "inputs": graph.inputs,
         "outputs": graph.outputs,
-        "nodes": [node._asdict() | {"attrs": _encoded(node.attrs)} for node in graph.nodes],
+        "nodes": [_entry(node) for node in graph.nodes],
         "types": {name: tensor._asdict() for name, tensor in graph.types.items()},
-        "constants": encode(graph.constants),
-        "pinned": encode(graph.pinned),
+        "constants": {name: _text(data) for name, data in graph.constants.items()},
+        "pinned": {name: _text(data) for name, data in graph.pinned.items()},
         "idioms": graph.idioms,
         "dynamic": graph.dynamic,
     } | ({} if graph.oracle == DEFAULT_ORACLE else {"oracle": graph.oracle})
@@ -154,15 +150,10 @@ def from_json(document: dict[str, Any]) -> Graph:
     def decode(texts: dict[str, str]) -> dict[str, Any]:
         return {name: _array(text, *types[name]) for name, text in texts.items()}
 
-    nodes = tuple(
-        Node(
-            _name(entry["op"]),
-            _names(entry["inputs"], True),
-            _names(entry["outputs"]),
-            _decoded(entry["attrs"]),
-        )
-        for entry in entries
-    )
+    def labels(name: str, given: list[Any]) -> tuple[Any, ...]:
+        return tuple(_name(label, True) for label, _ in zip(given, types[name].shape, strict=True))
+
+    nodes = _nodes(entries, Node)
     graph = Graph(
         inputs=_names(document["inputs"]),
         constants=decode(document["constants"]),
@@ -172,12 +163,7 @@ def from_json(document: dict[str, Any]) -> Graph:
         opset=int(document["opset"]),
         pinned=decode(document["pinned"]),
         idioms={name: Idiom(idiom) for name, idiom in document.get("idioms", {}).items()},
-        dynamic={
-            name: tuple(
-                _name(label, True) for label, _ in zip(labels, types[name].shape, strict=True)
-            )
-            for name, labels in document.get("dynamic", {}).items()
-        },
+        dynamic={name: labels(name, given) for name, given in document.get("dynamic", {}).items()},
         oracle=_name(document.get("oracle", DEFAULT_ORACLE)),
     )
     _check_names(graph)
