@@ -92,12 +92,8 @@ class Builder:
         cost = extra_cost(call)
         if self._spent + cost > space.budget:
             return "the graph's cost budget, which grows with mgen.max_elem_per_tensor"
-        if (
-            strict
-            and operands
-            and (primary := operands[op.primary_input])
-            and not self._in_domain(call, primary)
-        ):
+        primary = operands[op.primary_input] if strict and operands else None
+        if primary and not self._in_domain(call, primary):
             return _OUT_OF_DOMAIN
 
         run_time, is_input = self._choose_inputs(call, operands, as_input, given)
@@ -174,14 +170,14 @@ class Builder:
 
         Return those that are usually constants, and for each new leaf whether it is an input.
         """
-        op, draw, space = call.op, self.draw, self.space
+        op, draw, space, swarm = call.op, self.draw, self.space, self.swarm
         run_time = [
             param.name
             for param in op.params
             if param.name in call.attrs
             and param.since <= call.opset
             and space.has_run_time_shapes
-            and draw.chance(self.swarm.static_share)
+            and draw.chance(swarm.static_share)
             and space.may_be_input(_static_type(param, call.attrs[param.name]))
         ] + list(given.wired)
         is_input = {}
@@ -190,13 +186,9 @@ class Builder:
                 continue
             operand = op.operand(index)
             if name is None:
-                share = (
-                    self.swarm.unusual_share if operand.usually_constant else self.swarm.input_share
-                )
-                chosen = given.is_input.get(index, draw.chance(share)) and space.may_be_input(
-                    tensor
-                )
-                is_input[index] = index == as_input or chosen
+                share = swarm.unusual_share if operand.usually_constant else swarm.input_share
+                chosen = given.is_input.get(index, draw.chance(share))
+                is_input[index] = index == as_input or (chosen and space.may_be_input(tensor))
             if operand.usually_constant and is_input.get(index, name not in self.constants):
                 run_time.append(operand.name)
         return run_time, is_input

@@ -57,9 +57,8 @@ class _Growth:
             op = first if first and attempt < 10 else self._operator(context.space.choices, bool)
             if proposal := context.propose_first(op):
                 call, positions = proposal
-                if self._place(
-                    call, [None] * len(call.inputs), min(positions, default=None), attempt
-                ):
+                as_input = min(positions, default=None)
+                if self._place(call, [None] * len(call.inputs), as_input, attempt):
                     return True
         return False
 
@@ -96,9 +95,8 @@ class _Growth:
             name = anchor if index in positions else None
             if name is None and tensor is not None and tensor.dtype in self._by_dtype:
                 operand = op.operand(index)
-                if draw.chance(
-                    _SHARED_SHARE / (4 if operand.usually_constant or operand.traps else 1)
-                ):
+                is_rarely_shared = operand.usually_constant or operand.traps
+                if draw.chance(_SHARED_SHARE / (4 if is_rarely_shared else 1)):
                     recent = self._by_dtype[tensor.dtype][-_RECENT:]
                     for other in [draw.pick(recent) for _ in range(3)]:
                         if other == anchor and draw.chance(0.85):
@@ -142,12 +140,8 @@ def grow(context: GenContext, first: Op | None = None) -> Generated | None:
         wants_motif = share and room > 1 and draw.chance(share)
         if not ((wants_motif and growth.add_motif()) or growth.extend()):
             return None
-    stranded = growth.stranded
-    if (
-        stranded
-        and first is None
-        and all(node.op != stranded.name for node in growth.builder.nodes)
-    ):
+    stranded, nodes = growth.stranded, growth.builder.nodes
+    if stranded and first is None and all(node.op != stranded.name for node in nodes):
         # Restart with it as the first node, whose input shape can be chosen to suit the patch.
         return grow(context, stranded)
     return growth.builder.finish()._replace(motifs=tuple(growth.motifs))

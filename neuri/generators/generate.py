@@ -48,11 +48,9 @@ def generate(space: Space, seed: int) -> Generated:
             if generated is None:
                 continue
             generated = generated._replace(case=_for_formats(context, generated.case))
-            return (
-                with_open_dimensions(context, generated)
-                if _is_dynamic(context, generated)
-                else generated
-            )
+            if _is_dynamic(context, generated):
+                return with_open_dimensions(context, generated)
+            return generated
     raise GaveUp(
         f"cannot build a graph of {space.settings.max_nodes} nodes; "
         f"most tries were stopped by {context.main_obstacle()}"

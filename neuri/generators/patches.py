@@ -31,17 +31,13 @@ class _Attributes:
             return op.aliases[name](call)
         if name in op.attrs:
             return call[name]
-        raise AttributeError(
-            str(unknown(f"attribute of {op.name}", name, {**op.attrs, **op.aliases}))
-        )
+        error = unknown(f"attribute of {op.name}", name, {**op.attrs, **op.aliases})
+        raise AttributeError(str(error))
 
 
 def _describe(error: BaseException, path: str) -> str:
-    lines = [
-        frame.lineno
-        for frame in traceback.extract_tb(error.__traceback__)
-        if frame.filename == path
-    ]
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if frame.filename == path]
     return f"{path}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {error}"
 
 

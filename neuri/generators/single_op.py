@@ -26,8 +26,7 @@ _STRICT_DRAWS = 100
 
 @cache
 def _space(format_name: str) -> Space:
-    settings = Settings(1, max_elem_per_tensor=2048, opsets=OPSETS, formats=(format_name,))
-    return Space(settings)
+    return Space(Settings(1, max_elem_per_tensor=2048, opsets=OPSETS, formats=(format_name,)))
 
 
 def _opset(pattern: Usage, format_name: str) -> int:
@@ -52,10 +51,8 @@ def probes(
 
     `run_time_share` is how often a usual constant is an input, unless the pattern asks for one.
     """
-    op, context = (
-        get_op(pattern.op),
-        GenContext(_space(format_name), seed, _opset(pattern, format_name)),
-    )
+    op = get_op(pattern.op)
+    context = GenContext(_space(format_name), seed, _opset(pattern, format_name))
     assert pattern.dtype is not None and pattern.rank is not None
     run_time = [trait.removeprefix(RUN_TIME) for trait in pattern.traits if RUN_TIME in trait]
     share, has_empty = 0.5 if run_time else run_time_share, EMPTY in pattern.traits

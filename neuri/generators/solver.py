@@ -20,18 +20,18 @@ _ROUNDS = 40
 class _Problem:
     """A shape graph with a variable for each size, and its constraints as SMT-LIB text."""
 
-    def __init__(self, space: Space, opset: int) -> None:
-        self._space = space
-        self._opset = opset
+    def __init__(self, space: Space, opset: int, graph: ShapeGraph) -> None:
+        self._space, self._opset = space, opset
         self.lines: list[str] = []
         # The value that each free variable was drawn with.
         self.drawn: dict[str, int] = {}
+        # None if no choice of sizes can meet the constraints.
+        self.lifted = self._lift(graph)
 
     def _declare(self, value: int, low: int) -> Term:
         name = f"n{len(self.lines)}"
-        self.lines.append(
-            f"(declare-const {name} Int) (assert (<= {low} {name} {self._space.max_size}))"
-        )
+        high = self._space.max_size
+        self.lines.append(f"(declare-const {name} Int) (assert (<= {low} {name} {high}))")
         return Term(name, value)
 
     def _free(self, value: Any, low: int) -> Any:
@@ -72,7 +72,7 @@ class _Problem:
         patches = self._space.patches.get(call.op.name, ())
         return all(self._require(item) for patch in patches for item in patch.conditions(call))
 
-    def lift(self, graph: ShapeGraph) -> ShapeGraph | None:
+    def _lift(self, graph: ShapeGraph) -> ShapeGraph | None:
         leaves = {
             name: tensor if name in graph.fixed else tensor.with_shape(self._free(tensor.shape, 1))
             for name, tensor in graph.leaves.items()
@@ -110,46 +110,39 @@ class Solver:
 
     def repair(self, graph: ShapeGraph) -> ShapeGraph | None:
         """Return the graph with sizes that pass its check, or None if z3 finds none."""
-        problem = _Problem(self._space, self._draw.opset)
-        lifted = problem.lift(graph)
-        return lifted and self._solved(problem, lifted)
+        return self._solved(_Problem(self._space, self._draw.opset, graph))
 
     def sizes(self, graph: ShapeGraph) -> list[int]:
         """The dimensions and attributes that z3 may change."""
-        problem = _Problem(self._space, self._draw.opset)
-        problem.lift(graph)
-        return list(problem.drawn.values())
+        return list(_Problem(self._space, self._draw.opset, graph).drawn.values())
 
     def shrink(self, graph: ShapeGraph, wishes: list[int], firm: int | None) -> ShapeGraph | None:
         """Move the `sizes` towards `wishes`, raising none. The one at `firm` must get there."""
-        problem = _Problem(self._space, self._draw.opset)
-        lifted = problem.lift(graph)
+        problem = _Problem(self._space, self._draw.opset, graph)
         for at, (name, size) in enumerate(problem.drawn.items()):
             problem.lines.append(f"(assert (<= {name} {wishes[at] if at == firm else size}))")
         problem.drawn = dict(zip(problem.drawn, wishes, strict=True))
-        return lifted and self._solved(problem, lifted)
+        return self._solved(problem)
 
     def move(self, graph: ShapeGraph, name: str, axis: int, size: int) -> ShapeGraph | None:
         """Resize one dimension of a leaf, and change as few others as possible."""
-        problem = _Problem(self._space, self._draw.opset)
-        if (lifted := problem.lift(graph)) is None:
+        problem = _Problem(self._space, self._draw.opset, graph)
+        if problem.lifted is None:
             return None
-        dim = lifted.leaves[name].shape[axis]
+        dim = problem.lifted.leaves[name].shape[axis]
         problem.lines.append(f"(assert (= {smt(dim)} {size}))")
         problem.drawn[smt(dim)] = size
-        return self._solved(problem, lifted)
+        return self._solved(problem)
 
-    def _solved(self, problem: _Problem, lifted: ShapeGraph) -> ShapeGraph | None:
-        if (answer := self._solve(problem)) is None:
+    def _solved(self, problem: _Problem) -> ShapeGraph | None:
+        if (lifted := problem.lifted) is None or (answer := self._solve(problem)) is None:
             return None
         leaves = {
             name: TensorType(tensor.dtype, _substituted(tensor.shape, answer))
             for name, tensor in lifted.leaves.items()
         }
         steps = [
-            step._replace(
-                attrs={key: _substituted(item, answer) for key, item in step.attrs.items()}
-            )
+            step._replace(attrs={key: _substituted(x, answer) for key, x in step.attrs.items()})
             for step in lifted.steps
         ]
         repaired = ShapeGraph(leaves, tuple(steps), lifted.fixed)
@@ -188,9 +181,7 @@ class Solver:
                 }
             if outcome != z3.Z3_L_FALSE:
                 return None
-            core = sorted(
-                literal.decl().name().partition("_")[2] for literal in solver.unsat_core()
-            )
+            core = sorted(item.decl().name().partition("_")[2] for item in solver.unsat_core())
             if not core:
                 return None
             core = [name for name in core if name not in loosened] or core

@@ -34,10 +34,10 @@ class _Growth:
         for _ in range(_TRIES_PER_NODE):
             if not self.graph.steps:
                 graph = self._first()
+            elif context.draw.chance(_BACKWARD_SHARE):
+                graph = self._backward()
             else:
-                graph = (
-                    self._backward() if context.draw.chance(_BACKWARD_SHARE) else self._forward()
-                )
+                graph = self._forward()
             if graph is not None and self._adopt(graph):
                 return True
         return False
@@ -73,9 +73,7 @@ class _Growth:
             if name and operand.traps:
                 return None
             if name is None and tensor is not None:
-                share = (
-                    0 if operand.domain else _SHARED_SHARE / (4 if operand.usually_constant else 1)
-                )
+                share = _SHARED_SHARE / (4 if operand.usually_constant else 1)
                 matching = [
                     other
                     for other in pool
@@ -83,7 +81,7 @@ class _Growth:
                     and self.types[other].rank == tensor.rank
                     and other != anchor
                 ]
-                if matching and context.draw.chance(share):
+                if matching and context.draw.chance(0 if operand.domain else share):
                     name = context.draw.pick(matching)
                 else:
                     name = f"t{next(self._numbers)}"
@@ -116,8 +114,7 @@ class _Growth:
         if not table.ops:
             return None
         proposal = context.propose(table.pick(context.draw), self.types[anchor], resize=True)
-        wired = self._step(proposal, anchor, pool)
-        if proposal is None or wired is None:
+        if (wired := self._step(proposal, anchor, pool)) is None:
             return None
         step, leaves = wired
         return ShapeGraph(leaves, (*graph.steps, step), graph.fixed)
@@ -170,12 +167,11 @@ def _fill(context: GenContext, growth: _Growth, strict: bool) -> Builder | None:
         starts = [index for index, name in enumerate(step.operands) if name in graph.fixed]
         if not starts and not builder.nodes:
             starts = [i for i, t in enumerate(call.inputs) if t and context.space.may_be_input(t)]
+        as_input = min(starts, default=None)
         for attempt in range(12):
             context.check_time()
             tried = _replacement(context, call) if 3 <= attempt < 9 else call
-            refusal = builder.place(
-                tried, operands, min(starts, default=None), strict or attempt < 9
-            )
+            refusal = builder.place(tried, operands, as_input, strict or attempt < 9)
             if refusal is None:
                 break
             context.refusals[refusal] += 1

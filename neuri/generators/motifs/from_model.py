@@ -125,11 +125,10 @@ class _Writer:
     def text(self, window: Sequence[_ModelNode]) -> str:
         for index, node in enumerate(window):
             known = [self._names[port.name] for port in node.operands if port.name in self._names]
-            words = (
-                [self._operand(p, node) for p in node.operands]
-                if node.is_whole
-                else [known[0], "..."]
-            )
+            if node.is_whole:
+                words = [self._operand(port, node) for port in node.operands]
+            else:
+                words = [known[0], "..."]
             words += [
                 f"{k}={v if isinstance(v, DType) else ascii(v)}" for k, v in node.attrs.items()
             ]

@@ -214,14 +214,11 @@ class Instantiator:
         given = [item for item in arguments if item is not ...]
         tensors = [item for item in given if isinstance(item, MotifTensor)]
         if choices == ["Again"]:
-            twin = self._placed[str(tensors[0].name)]
-            return twin._replace(operands=[self._resolved(item) for item in twin.operands])
+            return self._resolved(self._placed[str(tensors[0].name)])
         primary = next((t for t in tensors if t.dtype is not BOOL), tensors[0]) if tensors else None
         if (op := self._operator(choices, primary and primary.type)) is None:
             return None
-        operands = [
-            item if isinstance(item, MotifTensor) else _scalar(item, primary) for item in given
-        ]
+        operands = [x if isinstance(x, MotifTensor) else _scalar(x, primary) for x in given]
         if primary is None or (len(given) == len(arguments) and choices != ["Any"]):
             return Planned(op, dict(stated), list(operands))
         if (drawn := op.draw(self._draw, primary.type)) is None:
@@ -238,20 +235,21 @@ class Instantiator:
                 filled.append(tensor and MotifTensor(tensor))
         return None if rest else Planned(op, attrs | stated, filled)
 
-    def _resolved(self, operand: MotifTensor | None) -> MotifTensor | None:
-        return operand and (
-            self._tensor(self._made[id(operand)][1]) if id(operand) in self._made else operand
-        )
+    def _resolved(self, node: Planned) -> Planned:
+        """Put the tensors that have been made in the place of their new operands."""
+        made = self._made
+        operands = [self._tensor(made[id(x)][1]) if id(x) in made else x for x in node.operands]
+        return node._replace(operands=operands)
 
     def _add(self, planned: Planned) -> MotifTensor | None:
         builder, draw = self.builder, self._draw
-        node = planned._replace(operands=[self._resolved(item) for item in planned.operands])
+        node = self._resolved(planned)
         kind = self._mutation if len(builder.nodes) >= self._after else ""
         if kind == near_misses.NO_OP and node.operands:
             self._mutation, at = "", draw.between(0, len(node.operands) - 1)
             if operand := node.operands[at]:
                 node.operands[at] = self._run(draw.pick(near_misses.NO_OPS), {"x": operand})
-                node = node._replace(operands=[self._resolved(item) for item in node.operands])
+                node = self._resolved(node)
         changed = near_misses.OF_A_NODE[kind](node, draw) if kind in near_misses.OF_A_NODE else None
         if not self._place(changed or node):
             return None
@@ -267,27 +265,19 @@ class Instantiator:
         return result
 
     def _place(self, node: Planned) -> bool:
-        builder, (op, attrs, operands) = self.builder, node
+        builder, space, (op, attrs, operands) = self.builder, self._context.space, node
         if len(builder.nodes) >= self._limit:
             raise DoesNotFit
-        wired = {
-            key: str(value.name) for key, value in attrs.items() if isinstance(value, MotifTensor)
-        }
-        if wired and (
-            not self._context.space.has_run_time_shapes
-            or not all(map(builder.follows_from_shapes, wired.values()))
-        ):
-            raise DoesNotFit
-        attrs = attrs | {
-            key: tuple(builder.values[name].ref.tolist()) for key, name in wired.items()
-        }
-        if wired:
+        wired = {key: str(x.name) for key, x in attrs.items() if isinstance(x, MotifTensor)}
+        attrs = dict(attrs)
+        for key, name in wired.items():
+            if not (space.has_run_time_shapes and builder.follows_from_shapes(name)):
+                raise DoesNotFit
+            attrs[key] = tuple(builder.values[name].ref.tolist())
             # Shape arithmetic is in int64, and an operator's static operands share one dtype.
             attrs.pop(PARAM_DTYPE, None)
         call = Call(op, attrs, [operand and operand.type for operand in operands], self._draw.opset)
-        if not call.is_valid() or self._context.space.rejection_reason(
-            call, builder.swarm.has_empty
-        ):
+        if not call.is_valid() or space.rejection_reason(call, builder.swarm.has_empty):
             return False
         leaves = {at: leaf for at, leaf in enumerate(operands) if leaf and not leaf.name}
         given = Given(
@@ -297,11 +287,8 @@ class Instantiator:
         )
         if builder.place(call, [operand and operand.name for operand in operands], given=given):
             return False
-        data = [
-            name
-            for name in builder.nodes[-1].inputs
-            if name in builder.values and name not in wired.values()
-        ]
+        inputs = builder.nodes[-1].inputs
+        data = [name for name in inputs if name in builder.values and name not in wired.values()]
         for operand, name in zip(filter(None, operands), data, strict=True):
             if not operand.name:
                 self._made[id(operand)] = operand, str(name)

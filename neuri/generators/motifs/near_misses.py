@@ -122,9 +122,7 @@ OF_A_NODE: dict[str, Mutation] = {
     "rank": _of_a_leaf(_other_rank),
     "broadcast": _of_a_leaf(_other_broadcast),
     "operand dtype": _of_a_leaf(_other_dtype),
-    "run-time operand": _of_a_leaf(
-        lambda leaf, node, draw: leaf._replace(is_input=not leaf.is_input)
-    ),
+    "run-time operand": _of_a_leaf(lambda leaf, *_: leaf._replace(is_input=not leaf.is_input)),
 }
 # These change the graph around a node, or the tensor that the motif starts from.
 NO_OP, SECOND_READER, EXPOSED, START = "no-op", "second consumer", "exposed", "rank and dtype"

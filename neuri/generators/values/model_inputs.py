@@ -54,9 +54,8 @@ def inputs_for_graph(graph: Graph, seed: int) -> Arrays:
     best, best_share = None, -1.0
     for case, values, *_ in _draws(graph, seed, _TRIES):
         outputs = [values[name] for name in graph.outputs]
-        share = float(
-            np.mean([y.judged().sum() / y.ref.size if y.ref.size else 1 for y in outputs])
-        )
+        shares = [y.judged().sum() / y.ref.size if y.ref.size else 1 for y in outputs]
+        share = float(np.mean(shares))
         if share > best_share:
             best, best_share = case.inputs, share
         if share == 1:
