@@ -14,7 +14,7 @@ from neuri.abstract.binding import unbind
 from neuri.abstract.dtypes import DType
 from neuri.abstract.graph import DEFAULT_OPSET, Case, Graph, InvalidGraph, Node
 from neuri.abstract.intervals import BoundedValue, Undefined
-from neuri.abstract.op import Call, Op, StaticOperand
+from neuri.abstract.op import Call, StaticOperand
 from neuri.abstract.tensor import Arrays
 from neuri.analysis.loaded_model import InputKeys, Runners, load_model
 from neuri.errors import UsageError
@@ -138,9 +138,8 @@ class Editor:
         except InvalidGraph as error:
             raise EditError(f"a graph cannot hold {data.dtype}") from error
         if is_input:
-            self._commit(
-                replace(graph, inputs=(*graph.inputs, name)), self._case.inputs | {name: data}
-            )
+            inputs = self._case.inputs | {name: data}
+            self._commit(replace(graph, inputs=(*graph.inputs, name)), inputs)
         else:
             self._commit(replace(graph, constants=graph.constants | {name: data}))
         return name
@@ -154,7 +153,7 @@ class Editor:
 
     def _call(self, kind: str, operands: Sequence[str | None], attrs: dict[str, Any]) -> Call:
         try:
-            ops: list[Op] = select([kind])
+            ops = select([kind])
         except UsageError as error:
             raise EditError(str(error)) from error
         self._check_names(operands, self._graph.types)
@@ -220,9 +219,8 @@ class Editor:
         node, graph = self._node(name), self._graph
         if first := next(iter(node.inputs), None):
             graph = self._rewired(graph, name, first, None)
-        self._commit(
-            replace(graph, nodes=tuple(n for n in graph.nodes if n.outputs != node.outputs))
-        )
+        others = tuple(other for other in graph.nodes if other.outputs != node.outputs)
+        self._commit(replace(graph, nodes=others))
 
     def save(self, folder: _Path) -> None:
         """Save the test as `model_gen` does, leaving out what no output needs."""

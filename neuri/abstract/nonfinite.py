@@ -27,11 +27,8 @@ class NonFiniteSupport(IntEnum):
 def needed(value: BoundedValue) -> NonFiniteSupport:
     if value.special is None:
         return NonFiniteSupport.FINITE
-    return (
-        NonFiniteSupport.NAN
-        if np.isnan(value.ref[value.special]).any()
-        else NonFiniteSupport.INFINITE
-    )
+    has_nan = np.isnan(value.ref[value.special]).any()
+    return NonFiniteSupport.NAN if has_nan else NonFiniteSupport.INFINITE
 
 
 def same(one: Any, other: Any) -> Any:
@@ -62,9 +59,8 @@ def _whole(value: BoundedValue | None, step: int) -> Any:
 def _resolved(result: BoundedValue, sure: Any, rounds: bool) -> BoundedValue:
     ref, dtype = result.ref, result.dtype
     if not dtype.is_float:
-        return BoundedValue(
-            dtype, ref, np.where(sure, ref, result.lo), np.where(sure, ref, result.hi)
-        )
+        lo, hi = np.where(sure, ref, result.lo), np.where(sure, ref, result.hi)
+        return BoundedValue(dtype, ref, lo, hi)
     sure = sure & ~result.determined()
     finite = sure & np.isfinite(ref)
     slack = (np.abs(ref) + 1) * (_ULPS * max(dtype.eps, F32.eps) * rounds)

@@ -15,7 +15,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from neuri import __version__
-from neuri.backends.base import BackendSpec
 from neuri.backends.registry import BUILT_IN, compilers, find
 from neuri.cli.config import settings
 from neuri.cli.config.backends import backend_specs
@@ -55,18 +54,12 @@ def _writable(folder: Path) -> str:
 
 
 def _extras() -> list[_Extra]:
-    folder = cache_folder()
+    folder, dask = cache_folder(), _version_of("distributed")
+    fix = f"make {folder} writable, or set XDG_CACHE_HOME"
     return [
         _Extra("Graphviz", "debug.viz", shutil.which("dot") or "", "apt install graphviz"),
-        _Extra(
-            "Dask", "fuzz.cluster", _version_of("distributed"), "pip install 'neuri-fuzz[cluster]'"
-        ),
-        _Extra(
-            "cache",
-            "learnt gaps",
-            _writable(folder),
-            f"make {folder} writable, or set XDG_CACHE_HOME",
-        ),
+        _Extra("Dask", "fuzz.cluster", dask, "pip install 'neuri-fuzz[cluster]'"),
+        _Extra("cache", "learnt gaps", _writable(folder), fix),
     ]
 
 
@@ -76,7 +69,7 @@ def _checked(config: Config, name: str) -> SelfTest | None:
     try:
         if not config.backend.type and keys.target == "cuda" and "cuda" not in find(name).targets:
             return None
-        spec: BackendSpec = backend_specs(dataclasses.replace(config, backend=keys))[0]
+        spec = backend_specs(dataclasses.replace(config, backend=keys))[0]
     except UsageError as error:
         if config.backend.type or name in BUILT_IN:
             raise
@@ -86,27 +79,17 @@ def _checked(config: Config, name: str) -> SelfTest | None:
 
 def _print(results: list[SelfTest], extras: list[_Extra]) -> None:
     ran, caught = {True: "yes", False: "NO", None: ""}, {True: "caught", False: "MISSED", None: ""}
-    print_table(
-        ("back end", "status", "version", "runs a model", "planted error", "planted crash"),
-        [
-            (
-                c.backend,
-                c.status,
-                c.version,
-                ran[c.runs],
-                caught[c.catches_wrong_result],
-                caught[c.catches_crash],
-            )
-            for c in results
-        ],
-    )
-    print_table(
-        ("also", "for", "found"), [(e.name, e.purpose, e.found or "missing") for e in extras]
-    )
+    rows = []
+    for c in results:
+        faults = caught[c.catches_wrong_result], caught[c.catches_crash]
+        rows.append((c.backend, c.status, c.version, ran[c.runs], *faults))
+    headings = ("back end", "status", "version", "runs a model", "planted error", "planted crash")
+    print_table(headings, rows)
+    found = [(e.name, e.purpose, e.found or "missing") for e in extras]
+    print_table(("also", "for", "found"), found)
     problems = [(c.backend, c.problem, c.fix) for c in results if c.status != self_test.OK]
-    for name, problem, fix in problems + [
-        (e.name, "missing", e.fix) for e in extras if not e.found
-    ]:
+    problems += [(e.name, "missing", e.fix) for e in extras if not e.found]
+    for name, problem, fix in problems:
         say(f"{name}: {problem.removeprefix(f'{name} ')}")
         if fix:
             say(f"  fix: {fix}")

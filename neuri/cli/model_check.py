@@ -78,11 +78,8 @@ def _print(report: dict[str, Any], inventory: Inventory, names: bool) -> None:
         + ([", ".join(row["nodes"])] if names else [])
         for row in report["operators"]
     ]
-    print_table(
-        ["operator", "count", "dtypes", "status", "reason", *(["nodes"] if names else [])],
-        rows,
-        ["count"],
-    )
+    headings = ["operator", "count", "dtypes", "status", "reason", *(["nodes"] if names else [])]
+    print_table(headings, rows, ["count"])
     left_out = report["nodes"] - report["counted"]
     say(
         f"{report['supported']:,} of {plural(report['counted'], 'node')} are supported "

@@ -6,12 +6,10 @@ from pathlib import Path
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).resolve().parents[2])
 
-from collections.abc import Mapping
 from dataclasses import replace
 from tempfile import TemporaryDirectory
 
 from neuri.abstract.graph import Case, InvalidGraph
-from neuri.abstract.intervals import BoundedValue
 from neuri.abstract.tensor import Arrays
 from neuri.analysis.loaded_model import LoadedModel, with_graph
 from neuri.analysis.run_model import Execution
@@ -32,9 +30,10 @@ from neuri.formats import dot
 from neuri.formats.model_file import open_model
 from neuri.formats.onnx.format import ONNX
 from neuri.formats.registry import FORMATS, get_format
-from neuri.formats.storage import graph_json
 from neuri.formats.storage.case_dir import Written, save_test
+from neuri.formats.storage.graph_json import as_yaml, to_json
 from neuri.instrument.bake_weights import under_tool
+from neuri.oracles.base import Values
 from neuri.oracles.compare import plain, within_tolerance
 from neuri.oracles.verdict import Outcome, Verdict
 
@@ -71,17 +70,15 @@ def _source(
 
 
 def _at_a_tolerance(
-    answer: Arrays, original: Arrays | Outcome, case: Case, values: Mapping[str, BoundedValue]
+    answer: Arrays, original: Arrays | Outcome, case: Case, values: Values
 ) -> tuple[Outcome, str]:
     """Compare with the original's outputs, whose names `case` has, or else the reference."""
     if isinstance(original, Outcome):
-        return within_tolerance(
-            answer, {n: values[n].stored() for n in answer if n in values}
-        ), "the reference"
+        reference = {name: values[name].stored() for name in answer if name in values}
+        return within_tolerance(answer, reference), "the reference"
     pairs = zip(answer, case.graph.outputs, strict=False)
-    return within_tolerance(
-        answer, {new: plain(original[old]) for new, old in pairs}
-    ), "the original"
+    expected = {new: plain(original[old]) for new, old in pairs}
+    return within_tolerance(answer, expected), "the original"
 
 
 def _written(target: str, case: Case, job: Job, executor: Executor, backend: Backend) -> Written:
@@ -89,9 +86,7 @@ def _written(target: str, case: Case, job: Job, executor: Executor, backend: Bac
     if get_format(model_type).eager:
         more = executor.native_files(backend.spec, job)
     if target == "yaml":
-        more["graph.yaml"] = graph_json.as_yaml(
-            graph_json.to_json(case.graph) | {"model_type": model_type}
-        )
+        more["graph.yaml"] = as_yaml(to_json(case.graph) | {"model_type": model_type})
     return Written(model_type, job.model, more)
 
 
@@ -146,11 +141,8 @@ def run(config: Config) -> int:
     if outcome.verdict is Verdict.PASS:
         say(f"On {backend.name}, its outputs agree with {against}.")
         return OK
-    say(
-        printable(
-            f"On {backend.name}, it ends in {outcome.verdict}: {backend.gist(outcome.message)}"
-        )
-    )
+    gist = backend.gist(outcome.message)
+    say(printable(f"On {backend.name}, it ends in {outcome.verdict}: {gist}"))
     return BUG if outcome.verdict.is_bug else UNSUPPORTED
 
 

@@ -82,16 +82,10 @@ def run_nodes(model: onnx.ModelProto, inputs: Mapping[str, Any]) -> tuple[Arrays
             weights.add(proto.output[0])
             continue
         call = _Call(model, proto, tensors)
-        context = Context(
-            proto.op_type,
-            proto.op_type,
-            "onnx",
-            tuple(
-                Tensor(x.dtype.name, x.shape, name in weights)
-                for name, x in zip(call.names, call.operands, strict=True)
-            ),
-            {item.name: helper.get_attribute_value(item) for item in proto.attribute},
-        )
+        pairs = zip(call.names, call.operands, strict=True)
+        operands = tuple(Tensor(x.dtype.name, x.shape, name in weights) for name, x in pairs)
+        attrs = {item.name: helper.get_attribute_value(item) for item in proto.attribute}
+        context = Context(proto.op_type, proto.op_type, "onnx", operands, attrs)
         announce(context)
         results = run_with_hooks(context, call.operands, call)
         tensors.update(zip(filter(None, proto.output), results, strict=True))

@@ -45,7 +45,8 @@ def define(
 
     With no `reference`, the `bounds` rule must compute the reference value itself.
     """
-    fields.setdefault("reference", _reference_of(fields["bounds"]))
+    if "reference" not in fields:
+        fields["reference"] = _reference_of(fields["bounds"])
     lowerings = {
         framework: given if isinstance(given, Lowering) else Lowering(given)
         for framework, given in (("torch", torch), ("tensorflow", tf))

@@ -1,6 +1,6 @@
 """Reduction passes. Each yields graphs that are one edit simpler, and may be invalid."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -8,13 +8,15 @@ import numpy as np
 
 from neuri.abstract.dtypes import BOOL, F32
 from neuri.abstract.graph import DEFAULT_OPSET
-from neuri.abstract.intervals import BoundedValue
 from neuri.abstract.op import Attrs, Call, Op
 from neuri.abstract.roles import Role
 from neuri.abstract.tensor import TensorType
 from neuri.formats.base import Format
 from neuri.ops.replacements import binary, idempotent, reshape, self_inverse, to_channels_first
+from neuri.oracles.base import Values
 from neuri.reduction.editable_graph import EditableGraph, Leaf
+
+Edits = Iterator[EditableGraph]
 
 
 def _rewired(graph: EditableGraph, old: str, new: str) -> EditableGraph:
@@ -26,12 +28,12 @@ def _rewired(graph: EditableGraph, old: str, new: str) -> EditableGraph:
     return replace(graph, steps=steps, outputs=outputs)
 
 
-def fewer_outputs(graph: EditableGraph) -> Iterator[EditableGraph]:
+def fewer_outputs(graph: EditableGraph) -> Edits:
     for dropped in graph.outputs if len(graph.outputs) > 1 else ():
         yield replace(graph, outputs=tuple(name for name in graph.outputs if name != dropped))
 
 
-def bypasses(graph: EditableGraph) -> Iterator[EditableGraph]:
+def bypasses(graph: EditableGraph) -> Edits:
     """Bypass a node: its consumers read one of its operands instead."""
     types = {name: leaf.type for name, leaf in graph.leaves.items()}
     for step, call in graph.calls() if len(graph.steps) > 1 else ():
@@ -43,7 +45,7 @@ def bypasses(graph: EditableGraph) -> Iterator[EditableGraph]:
                     yield _rewired(graph, result, name)
 
 
-def folds(graph: EditableGraph, values: Mapping[str, BoundedValue]) -> Iterator[EditableGraph]:
+def folds(graph: EditableGraph, values: Values) -> Edits:
     """Replace a node whose operands are all constants by its value."""
     for index, step in enumerate(graph.steps):
         leaves = [graph.leaves.get(name) for name in step.operands if name]
@@ -55,26 +57,19 @@ def folds(graph: EditableGraph, values: Mapping[str, BoundedValue]) -> Iterator[
             yield replace(graph.with_leaves(folded), steps=steps)
 
 
-def to_transposes(
-    graph: EditableGraph, values: Mapping[str, BoundedValue], form: Format
-) -> Iterator[EditableGraph]:
+def to_transposes(graph: EditableGraph, values: Values, form: Format) -> Edits:
     """Replace a node by the transpose that its format ends it with, which may be the fault."""
     for index, (step, call) in enumerate(graph.calls()):
         result, *others = step.results
         if form.ends_in_transpose(call) and not others:
             rank, source = step.results[result], f"{result} channels last"
-            leaf = Leaf(
-                values[result].dtype, np.moveaxis(values[result].stored(), 1, -1).copy(), True
-            )
+            data = np.moveaxis(values[result].stored(), 1, -1).copy()
+            changed = graph.with_leaves({source: Leaf(values[result].dtype, data, True)})
             op, attrs, _ = to_channels_first(rank)
-            yield graph.with_leaves({source: leaf}).with_step(
-                index, op=op, attrs=attrs, operands=(source,)
-            )
+            yield changed.with_step(index, op=op, attrs=attrs, operands=(source,))
 
 
-def replacements(
-    graph: EditableGraph, index: int, values: Mapping[str, BoundedValue]
-) -> Iterator[EditableGraph]:
+def replacements(graph: EditableGraph, index: int, values: Values) -> Edits:
     """Replace this node's operator by a simple one, or by another if it is that one already."""
     step, others = graph.steps[index], (*graph.steps[:index], *graph.steps[index + 1 :])
     read = {name for other in others for name in other.operands}
@@ -101,13 +96,8 @@ def replacements(
 
 
 def _similar_operators(
-    graph: EditableGraph,
-    index: int,
-    result: str,
-    source: str,
-    shared: list[str],
-    values: Mapping[str, BoundedValue],
-) -> Iterator[EditableGraph]:
+    graph: EditableGraph, index: int, result: str, source: str, shared: list[str], values: Values
+) -> Edits:
     """Try a binary operator or a Reshape: a fault may need any two-input or data-moving node."""
     step, ref = graph.steps[index], values[source].ref
     if shared and values[source].dtype is not BOOL:
@@ -151,42 +141,38 @@ def _plainer_attributes(call: Call) -> Iterator[Attrs]:
         yield attrs | {shape: result.shape}
 
 
-def fewer_conditions(graph: EditableGraph) -> Iterator[EditableGraph]:
+def fewer_conditions(graph: EditableGraph) -> Edits:
     """Remove dynamic shapes, computed StaticOperands, non-finite values or empty tensors."""
     if graph.dynamic:
         yield replace(graph, dynamic={})
     for key in graph.wired:
         yield replace(graph, wired={k: name for k, name in graph.wired.items() if k != key})
-    odd = {n: leaf for n, leaf in graph.leaves.items() if not np.isfinite(leaf.data).all()}
-    if odd:
-        yield graph.with_leaves(
-            {
-                n: leaf.holding(np.nan_to_num(leaf.data, nan=1, posinf=9, neginf=-9))
-                for n, leaf in odd.items()
-            }
-        )
-    if empty := {n: leaf for n, leaf in graph.leaves.items() if not leaf.data.size}:
-        yield graph.with_leaves(
-            {
-                n: leaf.holding(np.ones([dim or 2 for dim in leaf.data.shape]))
-                for n, leaf in empty.items()
-            }
-        )
+    finite = {
+        name: leaf.holding(np.nan_to_num(leaf.data, nan=1, posinf=9, neginf=-9))
+        for name, leaf in graph.leaves.items()
+        if not np.isfinite(leaf.data).all()
+    }
+    filled = {
+        name: leaf.holding(np.ones([dim or 2 for dim in leaf.data.shape]))
+        for name, leaf in graph.leaves.items()
+        if not leaf.data.size
+    }
+    yield from map(graph.with_leaves, filter(None, (finite, filled)))
 
 
-def usual_opset(graph: EditableGraph) -> Iterator[EditableGraph]:
+def usual_opset(graph: EditableGraph) -> Edits:
     if graph.opset != DEFAULT_OPSET and not any(step.op.is_opaque for step in graph.steps):
         yield replace(graph, opset=DEFAULT_OPSET)
 
 
-def fewer_idioms(graph: EditableGraph) -> Iterator[EditableGraph]:
+def fewer_idioms(graph: EditableGraph) -> Edits:
     if graph.idioms:
         yield replace(graph, idioms={})
     for name in graph.idioms:
         yield replace(graph, idioms={n: idiom for n, idiom in graph.idioms.items() if n != name})
 
 
-def plainer_nodes(graph: EditableGraph) -> Iterator[EditableGraph]:
+def plainer_nodes(graph: EditableGraph) -> Edits:
     """Simplify an attribute, drop an operand, or make a usually constant input a constant."""
     yield from fewer_idioms(graph)
     for key in sorted(graph.run_time):
@@ -208,7 +194,7 @@ def plainer_nodes(graph: EditableGraph) -> Iterator[EditableGraph]:
                 yield graph.with_leaves({operand: leaf._replace(is_input=False)})
 
 
-def commoner_dtypes(graph: EditableGraph) -> Iterator[EditableGraph]:
+def commoner_dtypes(graph: EditableGraph) -> Edits:
     for dtype in sorted({leaf.dtype for leaf in graph.leaves.values()} - {F32}):
         leaves = {
             name: leaf._replace(dtype=F32).holding(leaf.data)
@@ -228,11 +214,11 @@ def _plain_values(leaf: Leaf) -> Iterator[Leaf]:
             yield leaf.holding(np.rint(data.astype(np.float64) * step) / step + 0.0)
 
 
-def plainer_values(graph: EditableGraph) -> Iterator[EditableGraph]:
-    options = {name: list(_plain_values(leaf)) for name, leaf in graph.leaves.items()}
+def plainer_values(graph: EditableGraph) -> Edits:
     plainer: dict[str, list[Leaf]] = {}
-    for name, leaves in options.items():
-        same = [np.array_equal(leaf.data, graph.leaves[name].data, True) for leaf in leaves]
+    for name, given in graph.leaves.items():
+        leaves = list(_plain_values(given))
+        same = [np.array_equal(leaf.data, given.data, True) for leaf in leaves]
         plainer[name] = leaves[: [*same, True].index(True)]
     for rank in range(max(map(len, plainer.values()), default=0)):
         together = {name: leaves[rank] for name, leaves in plainer.items() if leaves[rank:]}

@@ -1,13 +1,12 @@
 """The pass that removes an axis from tensors and their nodes' attributes."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from neuri.abstract.op import Attrs, Op
 from neuri.abstract.roles import Role
 from neuri.ops import CATALOGUE
 from neuri.reduction.editable_graph import EditableGraph
-from neuri.reduction.passes import without_entries, without_listed_axis
+from neuri.reduction.passes import Edits, without_entries, without_listed_axis
 
 
 def _attributes(op: Op, attrs: Attrs, axis: int, rank: int) -> Attrs:
@@ -57,7 +56,7 @@ def _without_axis(graph: EditableGraph, axis: int, least_rank: int) -> EditableG
     return replace(graph.with_leaves(leaves), steps=tuple(steps))
 
 
-def lower_ranks(graph: EditableGraph) -> Iterator[EditableGraph]:
+def lower_ranks(graph: EditableGraph) -> Edits:
     top = max((leaf.data.ndim for leaf in graph.leaves.values()), default=0)
     for axis in range(-top, 0):
         yield _without_axis(graph, axis, -axis)

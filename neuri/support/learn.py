@@ -1,19 +1,19 @@
 """Learning, from a model that a back end refused, which uses of an operator it lacks."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, combinations, islice
 from typing import NamedTuple
 
 from neuri.abstract.binding import usage_of
 from neuri.abstract.dtypes import F32
 from neuri.abstract.graph import Case, Node
-from neuri.abstract.intervals import BoundedValue
 from neuri.abstract.subgraph import part
 from neuri.abstract.usage import Usage
 from neuri.backends.base import Backend
 from neuri.formats.registry import get_format
 from neuri.generators.single_op import probes
 from neuri.ops import get_op
+from neuri.oracles.base import Values
 from neuri.oracles.verdict import Outcome, Verdict
 from neuri.support.cache import UnsupportedUsage
 
@@ -57,9 +57,7 @@ class GapFinder:
         self._format = backend.spec.format
         self._effort = _THRIFTY if backend.is_slow else _THOROUGH
 
-    def find(
-        self, case: Case, values: Mapping[str, BoundedValue], message: str
-    ) -> UnsupportedUsage | None:
+    def find(self, case: Case, values: Values, message: str) -> UnsupportedUsage | None:
         def refusal(nodes: Sequence[Node]) -> str | None:
             outcome = self._attempt(part(case, nodes, values))
             return outcome.message if outcome and outcome.verdict is Verdict.UNSUPPORTED else None

@@ -200,10 +200,8 @@ class Tvm(Backend):
         return None
 
     def script(self, operators: Collection[str]) -> Script:
-        build, front_end = (
-            self._build_script(self.level, tune_trials=0),
-            FRONT_ENDS[self.spec.format],
-        )
+        build = self._build_script(self.level, tune_trials=0)
+        front_end = FRONT_ENDS[self.spec.format]
         lines = [*build.helper_lines(), *map(inspect.getsource, front_end.helpers)]
         lines += [*front_end.lines, *build.target_lines(), *build.build_lines()]
         arrays = "map(inputs.get, names)" if front_end.reorders else "inputs.values()"

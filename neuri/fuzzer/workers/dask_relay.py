@@ -37,9 +37,8 @@ class _Worker:
         with contextlib.suppress(EOFError, OSError):
             return self.connection.recv_bytes()
         code, descriptor = self._process.wait(), self._output.fileno()
-        tail = os.pread(
-            descriptor, _OUTPUT_TAIL, max(os.fstat(descriptor).st_size - _OUTPUT_TAIL, 0)
-        )
+        start = max(os.fstat(descriptor).st_size - _OUTPUT_TAIL, 0)
+        tail = os.pread(descriptor, _OUTPUT_TAIL, start)
         last = tail.decode(errors="replace").strip().rpartition("\n")[2]
         return f"its process ended with code {code}" + (f": {last}" if last else "")
 

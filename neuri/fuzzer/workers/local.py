@@ -30,10 +30,9 @@ class LocalTransport:
         worker = WorkerId("this machine", next(self._numbers))
         self._connections[worker], theirs = Pipe()
         arguments = theirs, list(self._connections.values())
-        self._processes[worker] = get_context("fork").Process(
-            target=_forked, args=arguments, daemon=True
-        )
-        self._processes[worker].start()
+        process = get_context("fork").Process(target=_forked, args=arguments, daemon=True)
+        self._processes[worker] = process
+        process.start()
         theirs.close()
         self._connections[worker].send(self._config)
 
