@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from neuri.abstract.dtypes import DType
 from neuri.abstract.op import Call, Op
-from neuri.generators.builder import Builder, Generated
+from neuri.generators.builder import Generated
 from neuri.generators.context import GenContext
 from neuri.generators.motifs.interpreter import instantiate_motif
 from neuri.generators.space import ChoiceTable
@@ -22,7 +22,7 @@ _MOTIF_SHARE = 0.3
 class _Growth:
     def __init__(self, context: GenContext) -> None:
         self.context = context
-        self.builder: Builder = context.new_builder()
+        self.builder = context.new_builder()
         # A patched operator that the tensors at hand could not satisfy.
         self.stranded: Op | None = None
         self._tensors: list[str] = []

@@ -9,7 +9,7 @@ from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import BOOL, F32, F64, FLOATS, NUMBERS, SIGNED, WIDE_NUMBERS
 from neuri.abstract.intervals import BoundedValue, Undefined, correctly_rounded, rounded
 from neuri.abstract.nonfinite import NonFiniteSupport
-from neuri.abstract.op import RESULTS, Call, Conditions, Domain, Drawn, Lowering, Operand, Rule
+from neuri.abstract.op import RESULTS, Call, Conditions, Drawn, Lowering, Operand, Rule
 from neuri.abstract.tensor import TensorType
 from neuri.ops._family import (
     always,
@@ -352,11 +352,7 @@ OPS = (
         # Before opset 11 the limits are attributes.
         attrs={"min": None, "max": None},
         dtypes=NUMBERS,
-        operands=(
-            Operand("x"),
-            constant("min", lambda call: Domain(-3, 1)),
-            constant("max", lambda call: Domain(0, 6)),
-        ),
+        operands=(Operand("x"), constant("min", within(-3, 1)), constant("max", within(0, 6))),
         draw=_draw_clip,
         requires=lambda call: [limit is None or limit.rank == 0 for limit in call.inputs[1:]],
         reference=_clip,

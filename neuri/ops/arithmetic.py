@@ -127,10 +127,6 @@ def _integer_power(call: Call, base: BoundedValue, exponent: BoundedValue) -> Bo
     return bitwise(call, base, exponent).only_where(size < base.dtype.highest)
 
 
-def _fold(function: Any) -> Any:
-    return lambda *arrays: reduce(function, arrays)
-
-
 def _operand_count(call: Call) -> int:
     return len(call.inputs)
 
@@ -163,7 +159,13 @@ def _extremum(onnx: str, function: np.ufunc) -> Op:
     torch = folded(f"torch.{function.__name__}({{}}, {{}})", "{}.clone()")
     tf = folded(f"tf.{function.__name__}({{}}, {{}})", "tf.identity({})")
     return _variadic(
-        onnx, _fold(function), ordered, NUMBERS, nondifferentiable=crossings, torch=torch, tf=tf
+        onnx,
+        lambda *arrays: reduce(function, arrays),
+        ordered,
+        NUMBERS,
+        nondifferentiable=crossings,
+        torch=torch,
+        tf=tf,
     )
 
 
@@ -249,7 +251,7 @@ OPS = (
     _extremum("Min", np.minimum),
     _variadic(
         "Sum",
-        _fold(np.add),
+        lambda *arrays: reduce(np.add, arrays),
         summing(_operand_count),
         FLOATS,
         torch=folded("{} + {}", "{}.clone()"),

@@ -10,18 +10,9 @@ from neuri.abstract.body import Body, Statement
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import ALL, BF16, BOOL, I32, I64
 from neuri.abstract.intervals import BoundedValue, Undefined
-from neuri.abstract.op import (
-    Attrs,
-    Call,
-    Conditions,
-    Domain,
-    Drawn,
-    Lowering,
-    Operand,
-    StaticOperand,
-)
+from neuri.abstract.op import Attrs, Call, Conditions, Drawn, Lowering, Operand, StaticOperand
 from neuri.abstract.tensor import MAX_RANK, TensorType
-from neuri.ops._family import define, partner_shape, same_shape
+from neuri.ops._family import define, partner_shape, same_shape, within
 
 _MOST_TRIPS = 64
 _CONTIGUOUS = ".clone(memory_format=torch.contiguous_format)"
@@ -32,7 +23,7 @@ _ON_INTEGERS = ("Add", "Sub", "Max", "Min", "Abs")
 _ON_BOOLS = ("And", "Or", "Xor", "Not")
 _BINARY = {"Add", "Sub", "Mul", "Max", "Min", "And", "Or", "Xor"}
 # Positive, so that a loop counter that steps by one of them reaches its limit.
-_POSITIVE = Operand("values", lambda call: Domain(1, 4))
+_POSITIVE = Operand("values", within(1, 4))
 
 
 def _walk(
@@ -220,6 +211,11 @@ def _loop_types(call: Call) -> list[TensorType]:
     return [*results[:count], *scans]
 
 
+def _stacked(values: Sequence[BoundedValue]) -> BoundedValue:
+    parts = [np.stack([getattr(value, part) for value in values]) for part in ("ref", "lo", "hi")]
+    return BoundedValue(values[0].dtype, *parts)
+
+
 def _loop(call: Call, condition: BoundedValue | None, *values: BoundedValue) -> list[BoundedValue]:
     count, trips = _carried(call), call["trips"]
     carried, captured, scans = list(values[:count]), values[count:], list[list[BoundedValue]]()
@@ -234,14 +230,7 @@ def _loop(call: Call, condition: BoundedValue | None, *values: BoundedValue) -> 
     # With no first condition, ONNX's text ignores the body's, and implementations do not.
     if (_scanned(call) or condition is None) and len(scans) != trips:
         raise Undefined("a loop that ends early")
-    stacked = [
-        BoundedValue(
-            each[0].dtype,
-            *[np.stack([getattr(v, part) for v in each]) for part in ("ref", "lo", "hi")],
-        )
-        for each in zip(*scans, strict=True)
-    ]
-    return [*carried, *stacked]
+    return [*carried, *map(_stacked, zip(*scans, strict=True))]
 
 
 def _loop_parts(

@@ -269,8 +269,7 @@ def _tf_scatter(call: Call, x: str, indices: str, updates: str) -> str:
 
 
 def _tf_gather_elements(call: Call, x: str, indices: str) -> str:
-    axis = call.axis
-    return f"tf.gather({x}, {indices} % {call.axis_size}, axis={axis}, batch_dims={axis})"
+    return f"tf.gather({x}, {indices} % {call.axis_size}, axis={call.axis}, batch_dims={call.axis})"
 
 
 def _along_the_last(call: Call) -> Conditions:
@@ -296,8 +295,7 @@ def _one_hot(call: Call, indices: Any, values: Any) -> Any:
 
 def _one_hot_bounds(call: Call, indices: BoundedValue, values: BoundedValue) -> BoundedValue:
     value = ordered(call, BoundedValue.exactly(indices.dtype, indices.ref), values)
-    known = np.expand_dims(indices.lo == indices.hi, call["axis"])
-    return value.only_where(known)
+    return value.only_where(np.expand_dims(indices.lo == indices.hi, call["axis"]))
 
 
 def _torch_one_hot(call: Call, indices: str, values: str) -> str:

@@ -1,6 +1,6 @@
 """Operators that select, join or pad along axes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -20,6 +20,7 @@ from neuri.abstract.op import (
     Domain,
     Drawn,
     Lowering,
+    Op,
     Operand,
     StaticOperand,
 )
@@ -172,7 +173,7 @@ def _split_requires(call: Call) -> Conditions:
 
 def _split(call: Call, x: Any) -> list[Any]:
     cuts = list(accumulate(_split_sizes(call), initial=0))
-    before = (slice(None),) * (call["axis"] % x.ndim)
+    before = (slice(None),) * (call.axis)
     return [x[(*before, slice(start, end))] for start, end in pairwise(cuts)]
 
 
@@ -330,11 +331,13 @@ def _trilu(call: Call, x: Any) -> Any:
     return (np.triu if call["upper"] else np.tril)(x, call["k"])
 
 
-_PAD = on_axes(
+def _moving(onnx: str, reference: Callable[..., Any], **fields: Any) -> Op:
+    return on_axes(onnx, reference, ordered, ALL, **fields)
+
+
+_PAD = _moving(
     "Pad",
     _pad,
-    ordered,
-    ALL,
     operands=(
         Operand("x"),
         StaticOperand("pads", since=11),
@@ -355,11 +358,9 @@ _PAD = on_axes(
 )
 
 OPS = (
-    on_axes(
+    _moving(
         "Slice",
         _slice,
-        ordered,
-        ALL,
         operands=(
             Operand("x"),
             *[StaticOperand(name, since=10, flexible=True) for name in _SLICING],
@@ -381,11 +382,9 @@ OPS = (
         **MOVES,
         weight=4,
     ),
-    on_axes(
+    _moving(
         "Concat",
         lambda call, *parts: np.concatenate(parts, call["axis"]),
-        ordered,
-        ALL,
         attrs={"axis": None},
         draw=_draw_concat,
         requires=_concat_requires,
@@ -396,11 +395,9 @@ OPS = (
         tf=lambda call, *parts: f"tf.concat([{', '.join(parts)}], {call['axis']})",
         **MOVES,
     ),
-    on_axes(
+    _moving(
         "Split",
         _split,
-        ordered,
-        ALL,
         operands=(Operand("x"), StaticOperand("split", since=13)),
         attrs={"axis": 0, "split": None, "num_outputs": None, RESULTS: 1},
         takes=NonFiniteSupport.NAN,
@@ -437,11 +434,9 @@ OPS = (
         weight=3,
     ),
     _PAD,
-    on_axes(
+    _moving(
         "CenterCropPad",
         lambda call, x: _pad(_as_pad(call), x),
-        ordered,
-        ALL,
         since=18,
         operands=(Operand("x"), StaticOperand("shape")),
         attrs={"shape": None, "axes": None},
@@ -455,11 +450,9 @@ OPS = (
         weight=1,
         torch=lambda call, x: _torch_pad(_as_pad(call), x),
     ),
-    on_axes(
+    _moving(
         "Trilu",
         _trilu,
-        ordered,
-        ALL,
         since=14,
         ranks=ranks_from(2),
         operands=(Operand("x"), StaticOperand("k")),

@@ -110,6 +110,13 @@ def _torch_layer(call: Call, x: str, *others: str) -> str:
     return f"F.{name}({x}, {shape}, {', '.join(others)}, eps={call['epsilon']})"
 
 
+def _by_layer(onnx: str, bounds: Rule, **fields: Any) -> Op:
+    torch, scale = Lowering(_torch_layer, _plain_affine), _grad_scale(_layer_statistics)
+    return _normalization(
+        onnx, bounds, requires=_layer_requires, grad_scale=scale, torch=torch, **fields
+    )
+
+
 def _tf_standardised(x: str, axes: Any, epsilon: float, scale: Any = None, bias: Any = None) -> str:
     moments = f"*tf.nn.moments({x}, {list(axes)}, keepdims=True)"
     return f"tf.nn.batch_normalization({x}, {moments}, {bias}, {scale}, {epsilon})"
@@ -242,36 +249,30 @@ def _tf_local(call: Call, x: str) -> str:
 
 
 OPS = (
-    _normalization(
+    _by_layer(
         "LayerNormalization",
         _layer,
         since=17,
         operands=_AFFINE,
         attrs=_STASHED | {"axis": -1, RESULTS: 1},
         draw=_draw_layer,
-        requires=_layer_requires,
-        grad_scale=_grad_scale(_layer_statistics),
         infer=_layer_types,
         traits=lambda call: present(
             {"statistics": call[RESULTS] > 1, "bias": len(call.inputs) > 2}
         ),
         weight=3,
-        torch=Lowering(_torch_layer, _plain_affine),
         tf=Lowering(
             lambda call, x, *others: _tf_standardised(x, _trailing(call), call["epsilon"], *others),
             _plain_affine,
         ),
     ),
-    _normalization(
+    _by_layer(
         "RMSNormalization",
         _root_mean_square,
         since=23,
         operands=_AFFINE[:2],
         attrs=_STASHED | {"axis": -1},
         draw=lambda draw, x: _draw_layer(draw, x, centred=False),
-        requires=_layer_requires,
-        grad_scale=_grad_scale(_layer_statistics),
-        torch=Lowering(_torch_layer, _plain_affine),
         tf=lambda call, x, scale: (
             f"{x} * tf.math.rsqrt(tf.reduce_mean(tf.square({x}), {list(_trailing(call))}, True)"
             f" + {call['epsilon']}) * {scale}"

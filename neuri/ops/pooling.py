@@ -203,8 +203,7 @@ def _pooling(onnx: str, name: str, choices: dict[str, tuple[int, ...]], **fields
         return attrs | some_of(draw, choices, 0.5), [x]
 
     def lowerings(count: int) -> dict[str, Any]:
-        lacks = _TORCH_LACKS.get((onnx, count), ())
-        torch = Lowering(_torch_pool, _torch_pool_requires, lacks)
+        torch = Lowering(_torch_pool, _torch_pool_requires, _TORCH_LACKS.get((onnx, count), ()))
         tf = Lowering(_tf_pool, _tf_pool_requires, (F16, F64, I8, U8) if count == 3 else ())
         if onnx != "LpPool":
             return {"torch": torch, "tf": tf}
@@ -237,13 +236,14 @@ def _pooled_wholly(call: Call) -> TensorType:
     return call.x.with_shape(call.x.shape[:2] + (1,) * (call.x.rank - 2))
 
 
+def _global(onnx: str, **fields: Any) -> Op:
+    return define(onnx, dtypes=FLOATS, ranks=ranks_from(3), infer=_pooled_wholly, **fields)
+
+
 def _global_pooling(onnx: str, function: Callable[..., Any], bounds: Rule, **fields: Any) -> Op:
     name = function.__name__
-    return define(
+    return _global(
         onnx,
-        dtypes=FLOATS,
-        ranks=ranks_from(3),
-        infer=_pooled_wholly,
         reference=lambda call, x: function(x, tuple(range(2, x.ndim)), keepdims=True),
         bounds=bounds,
         torch=lambda call, x: (
@@ -286,13 +286,10 @@ OPS = (
     ),
     _global_pooling("GlobalMaxPool", np.max, ordered, nondifferentiable=ties),
     _global_pooling("GlobalAveragePool", np.mean, summing(_spatial_size, mean=True)),
-    define(
+    _global(
         "GlobalLpPool",
-        dtypes=FLOATS,
-        ranks=ranks_from(3),
         attrs={"p": 2},
         draw=lambda draw, x: (some_of(draw, {"p": (1, 2, 3)}), [x]),
-        infer=_pooled_wholly,
         bounds=_global_norm,
         nondifferentiable=AT_ZERO,
         weight=1,

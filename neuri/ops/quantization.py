@@ -11,11 +11,11 @@ from neuri.abstract.intervals import BoundedValue, rounded
 from neuri.abstract.op import Attrs, Call, Conditions, Domain, Drawn, Lowering, Op, Operand
 from neuri.abstract.tensor import Shape, TensorType
 from neuri.ops import convolution, matmul
-from neuri.ops._family import constant, define, one_axis, replaced, same_shape, some_of
+from neuri.ops._family import constant, define, one_axis, replaced, same_shape, some_of, within
 from neuri.ops._interval_rules import hull
 
 _NARROW = (I8, U8)
-_SCALE = constant("scale", lambda call: Domain(1 / 32, 0.5))
+_SCALE = constant("scale", within(1 / 32, 0.5))
 
 
 def _zero_point(name: str = "zero_point") -> Operand:

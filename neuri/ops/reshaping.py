@@ -17,6 +17,7 @@ from neuri.ops._family import (
     normal_axes,
     partner_shape,
     ranks_from,
+    reduced,
     some_of,
     valid_axes,
 )
@@ -104,8 +105,7 @@ def _squeeze_requires(call: Call) -> Conditions:
 
 
 def _squeeze_type(call: Call) -> TensorType:
-    axes = _squeezed_axes(call)
-    return call.x.with_shape([dim for axis, dim in enumerate(call.x.shape) if axis not in axes])
+    return call.x.with_shape(reduced(call.x.shape, _squeezed_axes(call), keep=0))
 
 
 def _draw_unsqueeze(draw: Draw, x: TensorType) -> Drawn:

@@ -1,7 +1,6 @@
 """Elementwise mathematical functions of one operand."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ import numpy as np
 from neuri.abstract.dtypes import ALL, NUMBERS, U8, DType
 from neuri.abstract.intervals import BoundedValue, rounded, widened
 from neuri.abstract.nonfinite import NonFiniteSupport
-from neuri.abstract.op import Call, Lowering, Op, Rule
+from neuri.abstract.op import Call, Lowering, Op
 from neuri.ops._family import unary, within
 from neuri.ops._interval_rules import by_kind, extremes, ordered, smooth
 from neuri.ops._lowering import torch_function
@@ -62,16 +61,11 @@ _fitted = smooth(LIBRARY_ULPS, absolute=2)
 _POSITIVE = within(0, math.inf, nonzero=True)
 
 
-def _function(
-    onnx: str, function: Callable[..., Any], bounds: Rule, *dtypes: tuple[DType, ...], **fields: Any
-) -> Op:
+def _function(onnx: str, *arguments: Any, tf_lacks: tuple[DType, ...] = (), **fields: Any) -> Op:
     """Define an operator that both frameworks have under its ONNX name in lower case."""
-    name, lacks = onnx.lower(), fields.pop("tf_lacks", ())
-    lowerings: dict[str, Any] = {
-        "torch": torch_function(name),
-        "tf": Lowering(f"tf.math.{name}({{0}})", lacks=lacks),
-    }
-    return unary(onnx, function, bounds, *dtypes, **(lowerings | fields))
+    name = onnx.lower()
+    fields.setdefault("tf", Lowering(f"tf.math.{name}({{0}})", lacks=tf_lacks))
+    return unary(onnx, *arguments, torch=torch_function(name), **fields)
 
 
 _AT_ONE = at_points([-1.0, 1.0])

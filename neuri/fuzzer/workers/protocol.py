@@ -55,8 +55,7 @@ class Transport(Protocol):
 
     def send(self, worker: WorkerId, task: bytes) -> None: ...
 
-    def broadcast(self, message: bytes) -> None:
-        """Send a message to every worker."""
+    def broadcast(self, message: bytes) -> None: ...
 
     def receive(self, timeout: float) -> list[Message]: ...
 
