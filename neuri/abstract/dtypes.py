@@ -21,6 +21,9 @@ class DType(StrEnum):
     int64 = "int64"
     uint8 = "uint8"
     bool = "bool"
+    # Only recorded calls have these.
+    complex64 = "complex64"
+    complex128 = "complex128"
 
     def __init__(self, name: str) -> None:
         # NumPy has no bfloat16, so its values are held in float32.
@@ -28,6 +31,7 @@ class DType(StrEnum):
         kind = self.numpy.kind
         self.is_float = kind == "f"
         self.is_integer = kind in "iu"
+        self.is_complex = kind == "c"
         self.short = name if kind == "b" else f"{kind}{self.numpy.itemsize * 8}"
         self.lowest: Any = False
         self.highest: Any = True
@@ -65,6 +69,7 @@ class DType(StrEnum):
 F16, BF16, F32, F64 = FLOATS = (DType.float16, DType.bfloat16, DType.float32, DType.float64)
 I8, I16, I32, I64 = SIGNED = (DType.int8, DType.int16, DType.int32, DType.int64)
 U8, BOOL = DType.uint8, DType.bool
+C64, C128 = COMPLEX = (DType.complex64, DType.complex128)
 INTEGERS = (*SIGNED, U8)
 NUMBERS = (*FLOATS, *INTEGERS)
 WIDE_NUMBERS = (*FLOATS, I32, I64)

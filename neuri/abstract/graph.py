@@ -1,5 +1,6 @@
 """The Graph: a model as a plain value, with no framework in it."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
@@ -12,7 +13,8 @@ from neuri.abstract.tensor import Arrays, TensorType
 
 # The newest opset that every ONNX Runtime from 1.19 on accepts.
 DEFAULT_OPSET = 21
-DEFAULT_ORACLE = "intervals"
+DEFAULT_ORACLE, EAGER_ORACLE = "intervals", "eager"
+_WORD = re.compile(r"(?<![.\w])\w+")
 
 
 class InvalidGraph(Exception):
@@ -57,6 +59,13 @@ class Node(NamedTuple):
     attrs: Mapping[str, Any]
 
 
+class Code(NamedTuple):
+    """A user's own Python file."""
+
+    text: str
+    path: str
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     """Nodes in execution order, over named values that are each defined once."""
@@ -77,6 +86,16 @@ class Graph:
     dynamic: Mapping[str, tuple[str | None, ...]] = field(default_factory=dict)
     # The name of the oracle that judges its results.
     oracle: str = DEFAULT_ORACLE
+    # For each time that a program is called, the expression of each argument that is not simply its
+    # input: a view, a Python number, a leaf of autograd. It may name that input and constants.
+    arguments: tuple[Mapping[str, str], ...] = ()
+    # The file of a user's own function. It is never saved with the graph, since it is code.
+    code: Code | None = None
+
+    @property
+    def is_program(self) -> bool:
+        """Whether it may have recorded calls, whose writes and views are part of its meaning."""
+        return self.oracle == EAGER_ORACLE
 
     @property
     def is_dynamic(self) -> bool:
@@ -95,6 +114,9 @@ class Graph:
         def listed(entries: Iterable[Any]) -> tuple[Any, ...]:
             return tuple(names.get(name, name) for name in entries)
 
+        def renamed(text: str) -> str:
+            return _WORD.sub(lambda found: names.get(found[0], found[0]), text)
+
         nodes = [n._replace(inputs=listed(n.inputs), outputs=listed(n.outputs)) for n in self.nodes]
         return Graph(
             listed(self.inputs),
@@ -107,6 +129,10 @@ class Graph:
             keyed(self.idioms),
             keyed(self.dynamic),
             self.oracle,
+            tuple(
+                {names.get(n, n): renamed(text) for n, text in g.items()} for g in self.arguments
+            ),
+            self.code,
         )
 
     def computing(self, outputs: Iterable[str]) -> "Graph":
@@ -115,9 +141,14 @@ class Graph:
         needed = set(outputs)
         nodes = []
         for node in reversed(self.nodes):
-            if not needed.isdisjoint(node.outputs):
+            # A write may reach any tensor, through a view.
+            if not needed.isdisjoint(node.outputs) or "writes" in node.attrs:
                 nodes.append(node)
                 needed.update(name for name in (*node.inputs, *node.outputs) if name)
+        arguments = tuple({n: text for n, text in g.items() if n in needed} for g in self.arguments)
+        needed.update(
+            word for g in arguments for text in g.values() for word in _WORD.findall(text)
+        )
         return Graph(
             inputs=tuple(name for name in self.inputs if name in needed),
             constants={name: data for name, data in self.constants.items() if name in needed},
@@ -129,6 +160,8 @@ class Graph:
             idioms={name: idiom for name, idiom in self.idioms.items() if name in needed},
             dynamic={name: dims for name, dims in self.dynamic.items() if name in needed},
             oracle=self.oracle,
+            arguments=arguments if len(arguments) > 1 or any(arguments) else (),
+            code=self.code,
         )
 
 

@@ -145,6 +145,8 @@ class Op:
     reshape_like: bool = False
     # It stands for a node of a user's model that the catalogue lacks.
     is_opaque: bool = False
+    # Its nodes hold a PyTorch expression, and only eager mode knows their results.
+    is_recorded: bool = False
 
     @property
     def kind(self) -> str:

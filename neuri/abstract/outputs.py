@@ -5,6 +5,8 @@ from __future__ import annotations
 from enum import Enum
 from typing import Any, NamedTuple
 
+from neuri.abstract.program_result import ProgramResult
+
 # How a run returns bfloat16, which NumPy lacks: as float32 in a field of that name.
 BFLOAT16 = [("bfloat16", "float32")]
 
@@ -28,3 +30,5 @@ class RunResult(NamedTuple):
     # None if the back end does not return its inputs.
     inputs_after: dict[str, Any] | None = None
     gradients: dict[str, Any] = {}  # noqa: RUF012
+    # For a program: all that each of its calls did. `outputs` are then those of the last.
+    program: ProgramResult | None = None

@@ -21,7 +21,9 @@ def part(case: Case, nodes: Sequence[Node], values: Mapping[str, BoundedValue]) 
         if name not in graph.constants and name not in made
     }
     ends = {name for node in nodes if read.keys().isdisjoint(node.outputs) for name in node.outputs}
-    outputs = [name for name in made if name in ends or name in graph.outputs]
+    # The result of a program's write shows in what it has changed.
+    written = {name for node in nodes if "writes" in node.attrs for name in node.outputs}
+    outputs = [name for name in made if name in (ends - written or ends) or name in graph.outputs]
     whole = replace(graph, inputs=tuple(inputs), nodes=tuple(nodes))
     return Case(whole, inputs).computing(outputs)
 

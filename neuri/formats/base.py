@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import DType
-from neuri.abstract.graph import DEFAULT_ORACLE, Case, Graph
+from neuri.abstract.graph import DEFAULT_ORACLE, Case, Graph, Node
 from neuri.abstract.op import Call, Conditions, Op
+from neuri.abstract.program_result import Variant
 from neuri.abstract.usage import Usage
 from neuri.abstract.writes import Write
 
@@ -16,6 +17,8 @@ class WriteOptions(NamedTuple):
     gradients: bool = False
     # Whether the model may write to its inputs.
     writes_inputs: bool = False
+    # For a back end that takes whole programs: how eager mode is to run one.
+    variant: Variant | None = None
 
 
 class Program(NamedTuple):
@@ -66,6 +69,7 @@ class Format:
     # Whether empty tensors, infinities and NaN mean what the catalogue says.
     has_edge_values: bool = False
     has_gradients: bool = False
+    has_recorded_calls: bool = False
     # Whether a model is compiled by tracing it on example inputs.
     is_traced: bool = False
 
@@ -77,6 +81,8 @@ class Format:
     # A model's files, by name, each with the function that gives its content.
     files: Mapping[str, Callable[[Any], bytes]]
     script: Callable[[Any, Graph], ModelScript]
+    # What the format's users call a node, if that is not its ONNX type.
+    call_name: Callable[[Graph, Node], str] = lambda graph, node: ""
 
     # Running. `eager` is the back end that runs a model with no compiler, if there is one.
     compiler: str

@@ -1,5 +1,7 @@
 """Drawing a Graph with Graphviz."""
 
+import re
+
 import graphviz
 
 from neuri.abstract.body import Body
@@ -7,6 +9,7 @@ from neuri.abstract.graph import Graph, Node, Scalar
 from neuri.formats.onnx.writer import declared_shape
 from neuri.ops import get_op
 from neuri.ops.opaque import Observed
+from neuri.ops.recorded import CALL
 
 FORMATS = ("png", "svg")
 INSTALL_HINT = (
@@ -33,6 +36,8 @@ def node_lines(node: Node) -> list[str]:
             return f"{value:.4g}"
         return str(list(value) if isinstance(value, tuple) else value)
 
+    if CALL in node.attrs:
+        return [re.sub(r"\b_(\d+)\b", r"#\1", str(node.attrs[CALL]))]
     return [get_op(node.op).kind, *[f"{key}={show(value)}" for key, value in node.attrs.items()]]
 
 
@@ -45,6 +50,7 @@ def leaf_lines(graph: Graph, name: str) -> list[str]:
     if data is not None and 0 < data.size <= (4 if data.dtype.kind == "f" else 10):
         numbers = data.ravel().tolist()
         lines.append(", ".join(f"{n:.3g}" if isinstance(n, float) else str(n) for n in numbers))
+    lines += dict.fromkeys(given[name] for given in graph.arguments if name in given)
     return [*lines, str(graph.idioms[name])] if name in graph.idioms else lines
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass, replace
+from importlib.util import decode_source
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ from neuri.formats.inventory.entries import Inventory, Port
 from neuri.formats.onnx.format import MODEL, ONNX
 from neuri.formats.onnx.reader import declared_inputs, load_onnx
 from neuri.formats.onnx.writer import PRODUCER, declared_shape, to_onnx
-from neuri.formats.python.formats import WEIGHTS
+from neuri.formats.python.formats import TORCH, WEIGHTS
+from neuri.formats.python.user_file import NEEDED, defined_names, function_graph
 from neuri.formats.registry import FORMATS
 from neuri.formats.storage import case_dir, graph_json
 from neuri.util.safe_read import read_bytes, safe_join
@@ -104,24 +106,33 @@ def model_in(path: Path) -> Path:
     return safe_join(path, MODEL) if (path / MODEL).is_file() else path
 
 
-def open_model(path: Path) -> ModelFile:
-    suffix, graph_path = path.suffix.lower(), own_graph(path)
-    if graph_path is None:
-        if suffix == ".py" and path.exists():
-            raise UsageError(
-                f"there is no {case_dir.GRAPH} beside {path}; of Python files, only those that "
-                "neuri wrote can be run"
-            )
-        return _other_file(model_in(path))
-    file = _graph_file(path, graph_path)
-    if suffix != ".py":
-        return replace(file, weights=path if suffix == ".pth" else None)
+def _python_file(path: Path, graph_path: Path | None) -> ModelFile:
+    """Open a file with a user's own function, or a `model.py` that neuri wrote."""
     try:
-        compile(text := read_bytes(path).decode("utf-8-sig"), path, "exec")
+        compile(text := decode_source(read_bytes(path)), path, "exec", dont_inherit=True)
     except (RecursionError, SyntaxError, ValueError) as error:
         raise UsageError(f"{path} is not valid Python: {error}") from error
-    weights = safe_join(path.parent, WEIGHTS)
-    return replace(file, text=text, weights=weights if weights.is_file() else None)
+    names = defined_names(text)
+    if missing := [name for name in NEEDED if name not in names]:
+        if graph_path is None or "Model" not in names:
+            raise UsageError(
+                f"{path} does not define {' or '.join(missing)}. It needs fn, a function or "
+                "nn.Module, and inputs(), which returns its arguments; or it is a model.py that "
+                f"neuri wrote, with its {case_dir.GRAPH} beside it"
+            )
+        weights = safe_join(path.parent, WEIGHTS)
+        file = _graph_file(path, graph_path)
+        return replace(file, text=text, weights=weights if weights.is_file() else None)
+    return ModelFile(path, path.parent, TORCH.name, function_graph(text, path))
+
+
+def open_model(path: Path) -> ModelFile:
+    suffix, graph_path = path.suffix.lower(), own_graph(path)
+    if suffix == ".py" and path.exists():
+        return _python_file(path, graph_path)
+    if graph_path is None:
+        return _other_file(model_in(path))
+    return replace(_graph_file(path, graph_path), weights=path if suffix == ".pth" else None)
 
 
 def with_weights(graph: Graph, weights: Arrays, source: Path) -> Graph | None:

@@ -25,6 +25,7 @@ from neuri.ops import (
     opaque,
     pooling,
     quantization,
+    recorded,
     reductions,
     reshaping,
     resize,
@@ -64,6 +65,8 @@ CATALOGUE: dict[str, Op] = {op.name: op for family in _FAMILIES for op in family
 def get_op(name: str) -> Op:
     """The record that a Graph's node names."""
     if name not in CATALOGUE:
+        if name.startswith(recorded.PREFIXES):
+            return recorded.recorded(name)
         if name.startswith(opaque.PREFIX):
             return opaque.opaque(name)
         raise InvalidGraph(f"operator {name!r} is not in the catalogue")

@@ -93,6 +93,8 @@ def _fill(body: GraphProto, graph: Graph, prefix: str = "") -> None:
 
 
 def to_onnx(graph: Graph) -> ModelProto:
+    if graph.is_program:
+        raise InvalidGraph("only PyTorch models have recorded calls")
     if any(dtype is BF16 for dtype, _ in graph.types.values()):
         raise InvalidGraph("only PyTorch models have bfloat16")
     # The messages are filled in place: onnx.helper copies each one, which triples the time.

@@ -18,6 +18,7 @@ _TAKEN = {
     "torch",
     "tf",
     "np",
+    "fn",
     "F",
     "inputs",
     "device",
@@ -76,13 +77,11 @@ def as_variables(case: Case) -> tuple[Case, dict[str, str]]:
     return Case(graph.renamed(new), inputs), names
 
 
-def _check_words(graph: Graph) -> None:
-    """Refuse names and attributes that are unsafe as code, since a graph may be anyone's."""
+def check_names(graph: Graph) -> None:
+    """Refuse names that are unsafe as code, since a graph may be anyone's."""
     for name in graph.types:
         if not _is_variable(name):
             raise InvalidGraph(f"the tensor name {name!r} cannot be a Python variable")
-    for node in graph.nodes:
-        _check_attribute(node.op, tuple(node.attrs.values()))
 
 
 def _check_attribute(op: str, value: Any) -> None:
@@ -99,9 +98,12 @@ def _check_attribute(op: str, value: Any) -> None:
 
 def steps(graph: Graph, framework: str) -> list[Step]:
     """Bind each node to its lowering. Raises InvalidGraph if the framework cannot express one."""
-    _check_words(graph)
+    check_names(graph)
     found, known = [], graph.constants | graph.pinned
     for node in graph.nodes:
+        if get_op(node.op).is_recorded:
+            raise InvalidGraph(f"{framework} cannot express {node.op}")
+        _check_attribute(node.op, tuple(node.attrs.values()))
         call, operands = bind(get_op(node.op), node, graph, known)
         if not all(call.lowerable(framework)):
             raise InvalidGraph(

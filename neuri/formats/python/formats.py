@@ -3,13 +3,14 @@
 from typing import Any
 
 from neuri.abstract.dtypes import ALL, NUMPY_DTYPES, DType
-from neuri.abstract.graph import Graph, InvalidGraph
+from neuri.abstract.graph import Graph, InvalidGraph, Node
 from neuri.abstract.op import Call, Conditions, Op
 from neuri.abstract.source import Source
 from neuri.formats.base import Format, ModelScript
 from neuri.formats.python.codegen import MAIN_GUARD, as_variables
 from neuri.formats.python.draw_idioms import with_idioms
 from neuri.formats.python.literals import assigned
+from neuri.formats.python.program_writer import as_recorded
 from neuri.formats.python.tensorflow_writer import ends_in_transpose, to_tensorflow
 from neuri.formats.python.torch_writer import to_torch
 from neuri.formats.storage.oracle_file import npz_bytes
@@ -44,6 +45,13 @@ def _torch_script(model: Source, graph: Graph) -> ModelScript:
     return _script(model, graph)._replace(to_array=_TORCH_TO_ARRAY, dtype="torch.{}")
 
 
+def _torch_name(graph: Graph, node: Node) -> str:
+    try:
+        return as_recorded(graph, node).op
+    except InvalidGraph:
+        return ""
+
+
 def _source_format(name: str, dtypes: tuple[DType, ...], **fields: Any) -> Format:
     """Make the record of a format that is written from the operators' lowerings of that name."""
 
@@ -75,6 +83,8 @@ TORCH = _source_format(
     "torch",
     ALL,
     has_gradients=True,
+    has_recorded_calls=True,
+    call_name=_torch_name,
     write=to_torch,
     script=_torch_script,
     compiler="pt2",

@@ -31,18 +31,18 @@ def _wrapped(text: str) -> str:
     return "\n        ".join(lines)
 
 
-def literal(data: Array) -> str:
+def literal(data: Array, packed: bool = False) -> str:
     """Return an expression for the array. It may call `unpack`."""
     dtype, shape = "bool" if data.dtype == bool else f"np.{data.dtype.name}", list(data.shape)
     if not data.size:
         return f"np.zeros({shape}, {dtype})"
-    if data.size > 6 and (data == data.flat[0]).all():
+    if data.size > 6 and not packed and (data == data.flat[0]).all():
         return f"np.full({shape}, {_number(data.flat[0])}, {dtype})"
     if data.size > 18 and (data.ravel() == np.arange(data.size) % 9 + 1).all():
         return f"(np.arange({data.size}) % 9 + 1).astype({dtype}).reshape({shape})"
-    if data.size > _MOST_WRITTEN_OUT:
-        packed = base64.b64encode(zlib.compress(data.tobytes(), 9)).decode()
-        lines = "".join(f'\n        "{packed[at : at + 88]}"' for at in range(0, len(packed), 88))
+    if packed or data.size > _MOST_WRITTEN_OUT:
+        text = base64.b64encode(zlib.compress(data.tobytes(), 9)).decode()
+        lines = "".join(f'\n        "{text[at : at + 88]}"' for at in range(0, len(text), 88))
         return f"unpack({dtype}, {shape},{lines})"
     if data.size > 24 and data.ndim > 1:
         return _wrapped(f"np.array({_nested(data.ravel())}, {dtype})") + f".reshape({shape})"

@@ -1,13 +1,16 @@
 """Writing a Graph as PyTorch source."""
 
+import re
 from dataclasses import replace
 
 from neuri.abstract.dtypes import BF16
-from neuri.abstract.graph import Case, Graph, Idiom
+from neuri.abstract.graph import Case, Graph, Idiom, InvalidGraph
 from neuri.abstract.source import Source
 from neuri.formats.base import Program, WriteOptions
 from neuri.formats.python.codegen import MAIN, Step, assignment, block, steps, tuple_of, weights_of
+from neuri.formats.python.program_writer import argument_texts, body_lines, program_text
 from neuri.formats.python.torch_idioms import Idioms
+from neuri.ops.recorded import WRITES
 
 _GRADIENTS = '''
 
@@ -67,11 +70,49 @@ def _body(graph: Graph, plan: list[Step], idioms: Idioms, texts: dict[str, str])
     return [*[line for group in lines.values() for line in group], f"return {returned}"]
 
 
+def _model_text(
+    graph: Graph, constants: list[str], body: list[str], arguments: list[str], gradients: bool
+) -> str:
+    no_grad = "    torch.set_grad_enabled(False)\n    print("
+    return (
+        "import torch\nimport torch.nn.functional as F\n\n\n"
+        "class Model(torch.nn.Module):\n"
+        "    def __init__(self, weights):\n"
+        f"{block(['super().__init__()', *constants], 2)}\n"
+        f"    def forward({', '.join(['self', *graph.inputs])}):\n"
+        f"{block(body, 2)}\n\n"
+        'def arguments(inputs, device="cpu"):\n'
+        f"{block(arguments, 1)}"
+    ) + (_GRADIENTS + MAIN if gradients else MAIN.replace("    print(", no_grad))
+
+
+def _program_as_model(case: Case, options: WriteOptions) -> Source:
+    """Write a program for a back end that traces a model once."""
+    graph = case.graph
+    body = [*body_lines(graph), f"return {tuple_of(list(graph.outputs))}"]
+    texts, *more = argument_texts(graph)
+    pairs = zip(graph.inputs, texts, strict=True)
+    is_plain = all(
+        re.search(rf"\b{x}\b", text) and "requires_grad" not in text for x, text in pairs
+    )
+    if more or options.gradients or not is_plain:
+        raise InvalidGraph("several calls, shared storage, numbers and gradients need pt2")
+    if not options.writes_inputs and any(WRITES in node.attrs for node in graph.nodes):
+        raise InvalidGraph("the back end takes no writes")
+    arguments = [*[_argument(graph, x, False) for x in graph.inputs], f"return {tuple_of(texts)}"]
+    return Source(_model_text(graph, [], body, arguments, False), {}, dict(case.inputs))
+
+
 def to_torch(case: Case, options: WriteOptions) -> Program:
-    graph, (gradients, writes_inputs) = case.graph, options
+    graph, gradients = case.graph, options.gradients
+    if graph.is_program and options.variant is not None:
+        path, calls = graph.code.path if graph.code else "", len(graph.arguments) or 1
+        return Program(Source(program_text(case), {}, {}, options.variant, path, calls))
+    if graph.is_program:
+        return Program(_program_as_model(case, options))
     plan = steps(graph, "torch")
     # Autograd refuses most in-place writes, and a Python number has no gradient.
-    idioms = Idioms(replace(graph, idioms={}) if gradients else graph, plan, writes_inputs)
+    idioms = Idioms(replace(graph, idioms={}) if gradients else graph, plan, options.writes_inputs)
     weights = weights_of(graph, plan)
     texts = {name: f"self.{name}" for name in weights}
     for name, idiom in idioms.followed.items():
@@ -80,24 +121,8 @@ def to_torch(case: Case, options: WriteOptions) -> Program:
             texts[name] = f"({number})" if number < 0 else str(number)
     constants = [_constant(graph, name) for name in weights]
     arguments = [_argument(graph, name, gradients) for name in graph.inputs]
-    text = (
-        "import torch\nimport torch.nn.functional as F\n\n\n"
-        "class Model(torch.nn.Module):\n"
-        "    def __init__(self, weights):\n"
-        f"{block(['super().__init__()', *constants], 2)}\n"
-        f"    def forward({', '.join(['self', *graph.inputs])}):\n"
-        f"{block(_body(graph, plan, idioms, texts), 2)}\n\n"
-        'def arguments(inputs, device="cpu"):\n'
-        f"{block([*arguments, f'return {tuple_of(list(graph.inputs))}'], 1)}"
-        f"{_GRADIENTS if gradients else ''}"
-    )
-    main = (
-        MAIN
-        if gradients
-        else MAIN.replace("    print(", "    torch.set_grad_enabled(False)\n    print(")
-    )
+    arguments.append(f"return {tuple_of(list(graph.inputs))}")
+    text = _model_text(graph, constants, _body(graph, plan, idioms, texts), arguments, gradients)
     example = {name: case.inputs[name] for name in graph.inputs}
     floats = [name for name in (*graph.inputs, *weights) if graph.types[name].dtype.is_float]
-    return Program(
-        Source(text + main, weights, example), idioms.writes, floats if gradients else ()
-    )
+    return Program(Source(text, weights, example), idioms.writes, floats if gradients else ())

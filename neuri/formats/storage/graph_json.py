@@ -138,7 +138,11 @@ def to_json(graph: Graph) -> dict[str, Any]:
         "pinned": {name: _text(data) for name, data in graph.pinned.items()},
         "idioms": graph.idioms,
         "dynamic": graph.dynamic,
-    } | ({} if graph.oracle == DEFAULT_ORACLE else {"oracle": graph.oracle})
+    } | (
+        {}
+        if graph.oracle == DEFAULT_ORACLE
+        else {"oracle": graph.oracle, "arguments": graph.arguments}
+    )
 
 
 def from_json(document: dict[str, Any]) -> Graph:
@@ -165,6 +169,9 @@ def from_json(document: dict[str, Any]) -> Graph:
         idioms={name: Idiom(idiom) for name, idiom in document.get("idioms", {}).items()},
         dynamic={name: labels(name, given) for name, given in document.get("dynamic", {}).items()},
         oracle=_name(document.get("oracle", DEFAULT_ORACLE)),
+        arguments=tuple(
+            {_name(n): _name(x) for n, x in g.items()} for g in document.get("arguments", ())
+        ),
     )
     _check_names(graph)
     return graph
