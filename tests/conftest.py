@@ -1,4 +1,5 @@
 import importlib
+import os
 import random
 from typing import NamedTuple
 
@@ -19,6 +20,14 @@ def _private_folders(tmp_path, tmp_path_factory, monkeypatch):
     """Each test starts in an empty folder, with a cold cache of its own."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def warm_cache(_private_folders, tmp_path_factory, monkeypatch):
+    """Share a cache with other tests, since harvesting and precompiling take half a minute."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    monkeypatch.setenv("XDG_CACHE_HOME", str(shared / "warm"))
 
 
 @pytest.fixture

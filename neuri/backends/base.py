@@ -108,6 +108,8 @@ class Backend(ABC):
     writes_inputs: ClassVar[bool] = False
     # Whether a run can return gradients. With `spec.gradients`, they come last.
     has_gradients: ClassVar[bool] = False
+    # Whether it takes a Source that is a program, and then returns a ProgramResult.
+    takes_programs: ClassVar[bool] = False
 
     @property
     def runs(self) -> bool:
@@ -151,6 +153,13 @@ class Backend(ABC):
         """The one line of an error that says what is wrong, for tables and for grouping."""
         return message.strip().partition("\n")[0]
 
+    def former_gist(self, message: str) -> str:
+        """The gist in the first release, by which stored findings and known bugs still match."""
+        return self.gist(message)
+
+    # A regular expression for its own names of dtypes, which tell no two errors apart.
+    dtype_names: ClassVar[str] = ""
+
     def origin(self, stack: Sequence[str]) -> str:
         """The stack frame that tells apart errors with the same message."""
         return stack[-1] if stack else ""
@@ -164,6 +173,13 @@ class Backend(ABC):
     input_sets: ClassVar[int] = 1
     # The options that `vary` draws, each with the culprit, if any, of a fault that needs it.
     varied: ClassVar[Mapping[str, str]] = {}
+    # Options that make a compile quicker, but not as users have it. Most tests run with them, and
+    # a failure counts only if it is there without them.
+    shortcut: ClassVar[Mapping[str, Any]] = {}
+    # The share of a default campaign's PyTorch tests that are made of recorded calls.
+    recorded_share: ClassVar[float] = 0.0
+    # Whether it uses Inductor's decompositions, so that recorded calls can be screened with them.
+    decomposes: ClassVar[bool] = False
 
     def vary(self, random: Random) -> dict[str, Any]:
         """Draw options for one test. Those that the user has set take precedence."""
@@ -178,6 +194,14 @@ class Backend(ABC):
     def script(self, operators: Collection[str]) -> Script | None:
         """Return `compile` as source that needs no neuri, for a model with these operator types."""
         return None
+
+    def program_script(self) -> Script | None:
+        """Return the lines that set `compiled` to a program's `fn`, compiled."""
+        return None
+
+    def script_environment(self) -> dict[str, str]:
+        """Variables with which a script starts sooner. It is called in the sandbox."""
+        return {}
 
     def unneeded(self) -> tuple[str, ...]:
         """Packages that the compiler imports if it can, and is quicker without."""

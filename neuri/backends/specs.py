@@ -45,6 +45,18 @@ def unoptimised(spec: BackendSpec) -> BackendSpec:
     return at_level(spec, find(spec.type).levels[0])
 
 
+def with_shortcut(spec: BackendSpec) -> BackendSpec:
+    """Return the back end with the options that make it quicker, unless the user has set them."""
+    return replace(spec, options={**find(spec.type).shortcut, **spec.options})
+
+
+def without_shortcut(spec: BackendSpec) -> BackendSpec:
+    shortcut = find(spec.type).shortcut.items()
+    return replace(
+        spec, options=dict(item for item in spec.options.items() if item not in shortcut)
+    )
+
+
 def storable(spec: BackendSpec) -> BackendSpec:
     """Return the back end without the options that write files."""
     unstored = find(spec.type).unstored

@@ -9,6 +9,8 @@ from typing import Any
 
 from neuri.abstract.graph import Case
 from neuri.abstract.outputs import RunResult
+from neuri.abstract.program_result import Variant
+from neuri.abstract.samples import Trace
 from neuri.abstract.tensor import Arrays
 from neuri.backends.base import BackendSpec, Kernel
 from neuri.backends.registry import create
@@ -19,7 +21,6 @@ from neuri.execution.job import Job
 from neuri.execution.judge import attribute, judge
 from neuri.execution.sandbox.client import ONE_THREAD, Sandbox
 from neuri.execution.tasks import ScriptRun
-from neuri.formats.registry import get_format
 from neuri.oracles.base import Eager, Values
 from neuri.oracles.compare import plain
 from neuri.oracles.registry import oracle_of
@@ -62,6 +63,11 @@ class Executor:
     ) -> RunResult | Outcome:
         return self._submit(tasks.run, (spec, job), fresh=fresh, timeout=timeout)
 
+    def run_case(
+        self, spec: BackendSpec, case: Case, variant: Variant | None = None
+    ) -> RunResult | Outcome:
+        return self.run(spec, Job.of(case, create(spec), variant))
+
     def compile(self, spec: BackendSpec, job: Job) -> Outcome:
         """Compile the model unoptimised, and do not run it."""
         return self._submit(tasks.compile_only, (spec, job))
@@ -73,11 +79,7 @@ class Executor:
     def eager(self, spec: BackendSpec) -> Eager:
         """Return the function that runs a case in the back end's framework, with no compiler."""
 
-        def run(case: Case) -> RunResult | Outcome:
-            eager = eager_of(create(spec))
-            return self.run(eager.spec, Job.of(case, eager))
-
-        return run
+        return lambda case, variant=None: self.run_case(eager_of(create(spec)).spec, case, variant)
 
     def evaluate(self, spec: BackendSpec, case: Case) -> Values:
         """Ask the case's oracle for its values. Asking again for the same case costs nothing."""
@@ -88,7 +90,7 @@ class Executor:
     def expected(self, spec: BackendSpec, case: Case) -> Values:
         """Return the values of the case's outputs alone."""
         values = self.evaluate(spec, case)
-        return {name: values[name] for name in case.graph.outputs}
+        return {name: values[name] for name in case.graph.outputs if name in values}
 
     def run_and_judge(
         self, spec: BackendSpec, case: Case, fresh: bool = False, timeout: float | None = None
@@ -111,22 +113,17 @@ class Executor:
         answer = self._submit(tasks.time_runs, (spec, job, count))
         return [] if isinstance(answer, Outcome) else answer
 
-    def run_script(self, spec: BackendSpec, text: str, raises: bool = False) -> ScriptRun:
+    def run_script(self, spec: BackendSpec, text: str, may_fork: bool = False) -> ScriptRun:
         """Run a reproducer in a new interpreter and an empty folder.
 
-        One that needs no framework and `raises` does so in any process, so it runs in a fork and
-        is spared the compiler's import.
+        With `may_fork`, it runs in a fork that has imported the compiler and not yet used it.
         """
-        if raises and not get_format(spec.format).eager and not spec.python:
-            answer = self._submit(tasks.run_script_forked, text, fresh=True)
+        if may_fork and not spec.python:
+            answer = self._submit(tasks.run_script_forked, (spec, text), fresh=True)
             if not isinstance(answer, Outcome):
                 return answer
         paths = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-        own = {
-            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, paths)),
-            # It would leave its kernels in the user's own cache.
-            "TORCHINDUCTOR_CACHE_DIR": os.path.join(self.sandbox.scratch, "inductor"),
-        }
+        own = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, paths))}
         argument = (spec, text, os.environ | ONE_THREAD | own)
         timeout = self.sandbox.timeout + _SCRIPT_START_UP
         answer = self._submit(tasks.run_script, argument, timeout=timeout)
@@ -167,6 +164,12 @@ class Executor:
         prefix = f"{path} does not hold plain tensors by name, and nothing else is loaded: "
         weights = self._call(eager, prefix, methodcaller("native_weights", str(path.absolute())))
         return {name: plain(data) for name, data in (weights or {}).items()}
+
+    def trace(self, spec: BackendSpec, function: Case) -> Trace:
+        eager = eager_of(create(spec))
+        method = methodcaller("trace", Job.of(function, eager).model)
+        found: Trace = self._call(eager.spec, "the function cannot be traced: ", method)
+        return found
 
     def as_onnx(self, eager: BackendSpec, job: Job, path: Path) -> bytes:
         prefix = f"PyTorch cannot export {path}: "

@@ -7,6 +7,7 @@ import numpy as np
 
 from neuri.abstract.graph import Case
 from neuri.abstract.outputs import OutputKind, RunResult
+from neuri.abstract.program_result import ProgramResult, Variant
 from neuri.abstract.tensor import Array, Arrays
 from neuri.abstract.writes import Write
 from neuri.backends.base import Backend
@@ -36,13 +37,16 @@ class Job(NamedTuple):
     writes: Sequence[Write] = ()
 
     @classmethod
-    def of(cls, case: Case, backend: Backend) -> "Job":
+    def of(cls, case: Case, backend: Backend, variant: Variant | None = None) -> "Job":
         """Write the case in the back end's format. Raises InvalidGraph if that cannot be done."""
         graph, spec, form = case.graph, backend.spec, get_format(backend.spec.format)
         renamed, before = form.rename(case)
-        traced = _with_other_inputs(renamed) if spec.other_example and form.is_traced else renamed
+        # A trace would keep what a recorded call reads from the example's values.
+        is_varied = spec.other_example and form.is_traced and not graph.is_program
+        traced = _with_other_inputs(renamed) if is_varied else renamed
+        variant = (variant or Variant()) if backend.takes_programs else None
         model, writes, gradients = form.write(
-            traced, WriteOptions(spec.gradients, backend.writes_inputs)
+            traced, WriteOptions(spec.gradients, backend.writes_inputs, variant)
         )
         if before:
             gradients = [before.get(name, name) for name in gradients]
@@ -56,8 +60,11 @@ class Job(NamedTuple):
         pairs = zip(OutputKind, groups, strict=True)
         return [(kind, name) for kind, names in pairs for name in names]
 
-    def named(self, arrays: Sequence[Array]) -> RunResult:
+    def named(self, arrays: Sequence[Array] | ProgramResult) -> RunResult:
         """Give a run's arrays their names. Any that are missing are left out."""
+        if isinstance(arrays, ProgramResult):
+            last = arrays.calls[-1].outputs if arrays.calls else ()
+            return RunResult(dict(zip(self.outputs, last, strict=False)), program=arrays)
         rest = iter(arrays)
         outputs = dict(zip(self.outputs, rest, strict=False))
         after = dict(zip(self.inputs_after or (), rest, strict=False))

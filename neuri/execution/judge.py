@@ -5,7 +5,8 @@ from collections.abc import Callable
 from neuri.abstract.graph import Case, InvalidGraph
 from neuri.abstract.outputs import RunResult
 from neuri.backends.base import Backend
-from neuri.backends.specs import eager_of
+from neuri.backends.registry import create
+from neuri.backends.specs import eager_of, without_shortcut
 from neuri.execution.job import Job
 from neuri.formats.registry import get_format
 from neuri.oracles.base import Eager, Values
@@ -32,10 +33,12 @@ def attribute(
 ) -> tuple[Backend, Outcome]:
     """Return the back end that a failure counts against, and how that one fails.
 
-    Every failure passes through here before a compiler is accused: it is `invalid` if the model
-    is, and the framework's if the model fails in eager mode too. `try_on` runs the same test on
-    another back end.
+    Every failure passes through here before a compiler is accused: it is none if it needs a
+    shortcut, `invalid` if the model is, and the framework's if the model fails in eager mode too.
+    `try_on` runs the same test on another back end.
     """
+    if outcome.verdict.is_bug and (usual := without_shortcut(backend.spec)) != backend.spec:
+        outcome = try_on(backend := create(usual))
     if not outcome.verdict.is_bug:
         return backend, outcome
     try:

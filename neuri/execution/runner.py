@@ -5,7 +5,7 @@ import re
 from neuri.abstract.outputs import RunResult
 from neuri.backends.base import Backend, Compiled, stack_of
 from neuri.execution.external.client import RemoteError, resolve
-from neuri.execution.external.server import as_array
+from neuri.execution.external.server import as_arrays
 from neuri.execution.job import Job
 from neuri.execution.sandbox.shared_state import SharedState
 from neuri.oracles.verdict import Outcome, Stage, Verdict
@@ -98,7 +98,7 @@ class Runner:
             for _ in range(2 if self.backend.runs_twice else 1):
                 # A compiler may write to its inputs, and the case must stay as it is.
                 inputs = {name: data.copy() for name, data in job.inputs.items()}
-                results = [as_array(result) for result in self._compiled(inputs)]
+                results = as_arrays(self._compiled(inputs))
             # Freeing a model is the compiler's code too, and can crash.
             self._compiled = self._compiled if keep else None
         except Exception as error:

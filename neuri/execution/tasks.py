@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -68,18 +69,29 @@ def call_method(
         raise UsageError(f"{error_prefix}{backend.gist(str(error) or repr(error))}") from error
 
 
-def _as_main(folder: str) -> None:
+def _as_main(folder: str, variables: dict[str, str]) -> None:
     os.chdir(folder)
+    os.environ.update(variables)
     with open("output", "wb") as output:
         for descriptor in (1, 2):
             os.dup2(output.fileno(), descriptor)
-    runpy.run_path("repro.py", run_name="__main__")
+    try:
+        runpy.run_path("repro.py", run_name="__main__")
+    except Exception as error:
+        # Print it as a new interpreter would, without the frames above the script.
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_code.co_filename != "repro.py":
+            frames = frames.tb_next
+        traceback.print_exception(error.with_traceback(frames))
+        sys.exit(1)
 
 
-def run_script_forked(state: SharedState, text: str) -> None:
+def run_script_forked(state: SharedState, argument: tuple[BackendSpec, str]) -> None:
+    spec, text = argument
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "repro.py").write_text(text, "utf-8")
-        child = multiprocessing.get_context("fork").Process(target=_as_main, args=(folder,))
+        arguments = folder, create(spec).script_environment()
+        child = multiprocessing.get_context("fork").Process(target=_as_main, args=arguments)
         child.start()
         child.join()
         output = Path(folder, "output").read_text(errors="replace")
@@ -95,7 +107,7 @@ def run_script(state: SharedState, argument: tuple[BackendSpec, str, dict[str, s
         done = subprocess.run(
             [spec.python or sys.executable, "-u", "repro.py"],
             cwd=folder,
-            env=environment,
+            env=environment | create(spec).script_environment(),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
         )

@@ -1,19 +1,24 @@
 """What an oracle is. A graph names its own in `Graph.oracle`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from typing import ClassVar
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, Protocol
 
 from neuri.abstract.graph import Case, Graph
 from neuri.abstract.intervals import BoundedValue
 from neuri.abstract.outputs import RunResult
+from neuri.abstract.program_result import Variant
 from neuri.abstract.writes import Write
 from neuri.oracles.verdict import Outcome
 
 # By tensor name.
 Values = Mapping[str, BoundedValue]
-# Runs a case with no compiler, in a process that may die.
-Eager = Callable[[Case], RunResult | Outcome]
+
+
+class Eager(Protocol):
+    """Runs a case with no compiler, in a process that may die. A `variant` is for programs."""
+
+    def __call__(self, case: Case, variant: Variant | None = None, /) -> RunResult | Outcome: ...
 
 
 class Oracle(ABC):

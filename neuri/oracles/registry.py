@@ -3,9 +3,10 @@
 from neuri.abstract.graph import Graph
 from neuri.errors import unknown
 from neuri.oracles.base import Oracle
+from neuri.oracles.eager import EagerOracle
 from neuri.oracles.intervals import IntervalOracle
 
-_ORACLES: dict[str, Oracle] = {each.name: each for each in (IntervalOracle(),)}
+_ORACLES: dict[str, Oracle] = {each.name: each for each in (IntervalOracle(), EagerOracle())}
 
 
 def register_oracle(added: Oracle) -> None:

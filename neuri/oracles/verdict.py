@@ -50,6 +50,7 @@ class Aspect(Enum):
     VALUES = auto()
     SHAPE = auto()
     DTYPE = auto()
+    ALIASING = auto()
 
 
 class Outcome(NamedTuple):

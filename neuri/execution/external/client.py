@@ -10,6 +10,8 @@ from multiprocessing.connection import Pipe
 from typing import Any
 
 import neuri
+from neuri.abstract.samples import Entry, Trace
+from neuri.abstract.source import Source
 from neuri.backends.base import Backend, Compiled, Kernel
 from neuri.execution.external.server import send
 from neuri.util.uploaded_files import local_path
@@ -135,6 +137,15 @@ class Remote(Backend):
 
     def native_weights(self, path: str) -> Any:
         return self._process().ask("native_weights", path)
+
+    def op_db_names(self) -> list[str]:
+        return list(self._process().ask("op_db_names"))
+
+    def op_db_entry(self, name: str) -> Entry | None:
+        return self._process().ask("op_db_entry", name)
+
+    def trace(self, source: Source) -> Trace:
+        return self._process().ask("trace", source)
 
 
 def resolve(backend: Backend) -> Backend:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from neuri.abstract.program_result import ProgramResult
 from neuri.backends.base import stack_of
 
 
@@ -20,6 +21,10 @@ def as_array(result: Any) -> Any:
     if isinstance(result, list) and len({np.shape(item) for item in result}) > 1:
         return np.concatenate([np.ravel(item) for item in result])
     return np.asarray(result)
+
+
+def as_arrays(results: Any) -> Any:
+    return results if isinstance(results, ProgramResult) else list(map(as_array, results))
 
 
 def from_npy(data: bytes) -> Any:
@@ -63,7 +68,7 @@ def serve(descriptor: int) -> None:
             if stage == "compile":
                 compiled = backend.compile(*arguments, enter)
             elif stage == "run" and compiled:
-                result = [as_array(output) for output in compiled(*arguments)]
+                result = as_arrays(compiled(*arguments))
             else:
                 result = getattr(backend, stage)(*arguments)
                 faulthandler.enable(all_threads=False)

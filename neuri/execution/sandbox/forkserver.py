@@ -142,6 +142,8 @@ def _explain_exit(code: int) -> Outcome:
     if code >= 0:
         return Outcome(Verdict.CRASH, message=f"the process exited with code {code}")
     name = {number.value: number.name for number in signal.Signals}.get(-code, f"signal {-code}")
+    if -code == signal.SIGPROF:
+        return Outcome(Verdict.INVALID, message="it was given up for taking too much CPU time")
     if -code in _FROM_OUTSIDE:
         cause = f"the worker was ended from outside, by {name}; is the machine out of memory?"
         return Outcome(Verdict.INVALID, message=cause)
