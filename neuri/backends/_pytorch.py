@@ -23,7 +23,7 @@ _PRECISE_CUDA_LINES = (
 def as_array(tensor: Any) -> Any:
     import torch
 
-    tensor = tensor.detach().cpu()
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     if tensor.dtype == torch.bfloat16:
         return tensor.float().contiguous().numpy().view(BFLOAT16)
     return tensor.numpy()
@@ -74,6 +74,27 @@ class PyTorchBackend(Backend):
     def transform(self, model: Any, example: Callable[[], Any], level: str) -> Any:
         """Return what to call in place of the model. `example()` makes fresh arguments."""
         return model
+
+    def compile_program(self, source: Source, transform: Callable[[Any], Any]) -> Compiled:
+        """Run a program's `fn` as `transform` makes it. That first run also compiles it."""
+        import torch
+
+        from neuri.backends.torch_programs.harness import run_program
+
+        torch.set_grad_enabled(True)
+        torch.default_generator.manual_seed(0)
+        module = source.module()
+        function, device = transform(module.fn), self.spec.target
+        results = [run_program(function, module.inputs, source.variant, device)]
+
+        def run(inputs: Any) -> Any:
+            return (
+                results.pop()
+                if results
+                else run_program(function, module.inputs, source.variant, device)
+            )
+
+        return run
 
     def compile(self, model: Any, level: str, enter: Callable[[str], None]) -> Compiled:
         device = self.spec.target

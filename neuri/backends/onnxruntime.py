@@ -156,6 +156,7 @@ class OnnxRuntime(Backend):
     install = "pip install onnxruntime"
     timeout = 10.0
     takes_dynamic = True
+    recorded_share = 0.5
     varied: ClassVar = {"level": "", "disabled_optimizers": "", "threads": "several threads"}
 
     def load(self) -> str:

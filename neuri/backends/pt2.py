@@ -2,12 +2,18 @@
 
 import os
 import re
-import shutil
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from random import Random
 from typing import Any, ClassVar
 
 from neuri.backends._pytorch import PyTorchBackend
 from neuri.backends.base import Compiled, Script, scratch_folder
+from neuri.backends.inductor import caches, fast_build, messages
+from neuri.backends.inductor.preload import preload
+from neuri.backends.inductor.settings import check_known, flatten
+from neuri.errors import UsageError
 
 # Inductor's optimisations in the order in which they act, and the settings that switch each off.
 _SWITCHES: dict[str, dict[str, Any]] = {
@@ -18,6 +24,35 @@ _SWITCHES: dict[str, dict[str, Any]] = {
     "fusion": {"max_fusion_size": 1},
     "vectorisation": {"cpp.simdlen": 1},
 }
+# The options that are Inductor's own settings, with `__` for a dot.
+_NAMED_SETTINGS: dict[str, Any] = {
+    "cpp__simdlen": 0,
+    "cpp_wrapper": False,
+    "freezing": False,
+    "layout_optimization": True,
+    "max_autotune": False,
+    "max_fusion_size": 64,
+    "pattern_matcher": True,
+}
+# Inductor gives a loop to several threads only if each gets 512 elements, which few tests have.
+_THREADED = {"cpp.min_chunk_size": 1}
+# What a campaign draws, each with its share of the tests in percent. None loosens the numerics.
+_VARIATIONS: tuple[tuple[float, dict[str, Any]], ...] = (
+    (65, {}),
+    (12, {"dynamic": True}),
+    (8, {"threads": 2}),
+    (3, {"cpp__simdlen": 1}),
+    (3, {"freezing": True}),
+    (1.5, {"max_fusion_size": 2}),
+    (1, {"layout_optimization": False}),
+    (1.5, {"pattern_matcher": False}),
+    (0.2, {"cpp_wrapper": True}),
+    (2, {"config": {"cpp.enable_tiling_heuristics": False}}),
+    (1, {"config": {"cpp.enable_loop_tail_vec": False}}),
+    (1, {"config": {"inplace_buffers": False}}),
+    (0.8, {"config": {"allow_buffer_reuse": False}}),
+)
+_SWITCHED_OFF = "torch.compile ran the model eagerly; is it switched off?"
 
 
 class Pt2(PyTorchBackend):
@@ -25,114 +60,183 @@ class Pt2(PyTorchBackend):
     levels = ("eager", "aot_eager", "inductor")
     culprits: ClassVar = {"eager": "dynamo", "aot_eager": "aot_autograd", "inductor": "inductor"}
     pass_switch = "disabled_passes"
-    # The rest are Inductor's own settings, with `__` for a dot.
     defaults: ClassVar[Mapping[str, Any]] = {
         "disabled_passes": (),
-        "cpp__simdlen": 0,
-        "cpp_wrapper": False,
-        "freezing": False,
-        "layout_optimization": True,
-        "max_autotune": False,
-        "max_fusion_size": 64,
-        "pattern_matcher": True,
+        "dynamic": None,
+        "threads": 1,
+        "config": {},
+        "fast_build": False,
+        **_NAMED_SETTINGS,
+    }
+    varied: ClassVar = {
+        "dynamic": "dynamic shapes",
+        "threads": "several threads",
+        "freezing": "freezing",
+        "cpp_wrapper": "cpp_wrapper",
+        "cpp__simdlen": "",
+        "max_fusion_size": "",
+        "layout_optimization": "",
+        "pattern_matcher": "",
+        "config": "",
     }
     remedies: ClassVar = {
         "C++ compiler": "install one (apt install g++), or name it in CXX",
         "Python.h": "install Python's headers (apt install python3-dev)",
     }
+    dtype_names = messages.DTYPE_NAMES
     timeout = 180.0
     input_sets = 4
     nodes = 40
+    takes_programs = True
+    shortcut: ClassVar = {"fast_build": True}
+    # A graph of 40 catalogue operators takes as long as five programs.
+    recorded_share = 0.98
+    decomposes = True
 
     def load(self) -> str:
         os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(scratch_folder(), "inductor")
-        os.environ["TRITON_CACHE_DIR"] = os.path.join(scratch_folder(), "inductor", "triton")
+        caches.use_scratch_folder()
         import torch._dynamo
         import torch._inductor.compile_fx  # noqa: F401
 
+        caches.keep_headers()
+        caches.remember_vector_checks()
+        if self.level == "inductor" and self.spec.target == "cpu":
+            preload()
         return super().load()
 
+    @property
+    def dynamic(self) -> bool | None:
+        """The value for `torch.compile(dynamic=...)`."""
+        return self.options["dynamic"]
+
     def _settings(self) -> dict[str, Any]:
-        settings = {
-            name.replace("__", "."): value
-            for name, value in self.options.items()
-            if name != self.pass_switch and value != Pt2.defaults.get(name, value)
-        }
+        """Return Inductor's settings by dotted name, where the options change them."""
+        settings = dict(_THREADED) if self.options["threads"] > 1 else {}
+        for name, default in _NAMED_SETTINGS.items():
+            if self.options[name] != default:
+                settings[name.replace("__", ".")] = self.options[name]
+        settings |= flatten(self.options["config"])
         for name in self.options[self.pass_switch]:
             settings |= _SWITCHES[name.removeprefix("inductor: ")]
         return settings
+
+    def check_options(self) -> None:
+        if (threads := self.options["threads"]) < 1:
+            raise UsageError(f"option threads of pt2 must be 1 or more, not {threads}")
+        check_known(flatten(self.options["config"]))
+
+    def vary(self, random: Random) -> dict[str, Any]:
+        shares, variations = zip(*_VARIATIONS, strict=True)
+        return dict(random.choices(variations, shares)[0])
+
+    @contextmanager
+    def _configured(self, keeps_caches: bool = False) -> Iterator[None]:
+        """Use this back end's settings, threads and way of building, and then restore the old.
+
+        A later call of a compiled function belongs in here too, or Dynamo may compile it again.
+        """
+        import torch
+
+        settings = self._settings()
+        with ExitStack() as stack:
+            if (before := torch.get_num_threads()) != self.options["threads"]:
+                stack.callback(torch.set_num_threads, before)
+                torch.set_num_threads(self.options["threads"])
+            if self._builds_fast(settings):
+                stack.enter_context(fast_build.fast_build(keeps_caches))
+            stack.enter_context(torch._dynamo.config.patch(suppress_errors=False))
+            stack.enter_context(torch._inductor.config.patch(settings))
+            yield
+
+    def _builds_fast(self, settings: Mapping[str, Any]) -> bool:
+        is_possible = self.spec.target == "cpu" and not settings.get("cpp_wrapper")
+        return self.options["fast_build"] and is_possible and fast_build.is_available()
+
+    def config_lines(self) -> list[str]:
+        """The source lines that give a script this back end's threads and Inductor settings."""
+        settings = self._settings().items()
+        return [
+            f"torch.set_num_threads({self.options['threads']})",
+            *(f"torch._inductor.config.{name} = {value!r}" for name, value in settings),
+        ]
+
+    def script_environment(self) -> dict[str, str]:
+        return caches.script_environment(scratch_folder())
 
     def passes(self, level: str) -> list[str]:
         return [f"inductor: {name}" for name in _SWITCHES] if level == "inductor" else []
 
     def transform_lines(self, example: str) -> list[str]:
+        dynamic = "" if self.dynamic is None else f", dynamic={self.dynamic}"
         return [
-            *[f"torch._inductor.config.{key} = {value}" for key, value in self._settings().items()],
-            f'compiled = torch.compile(model, backend="{self.level}", fullgraph=True)',
+            f'compiled = torch.compile(model, backend="{self.level}", fullgraph=True{dynamic})',
             *([f"compiled(*{example})"] if self.spec.other_example else []),
         ]
 
     def script(self, operators: Collection[str]) -> Script:
         imports = "import torch._inductor.config" if self._settings() else ""
-        return super().script(operators)._replace(imports=imports)
+        run = super().script(operators).run.removeprefix("torch.set_num_threads(1)\n")
+        return Script(imports, "\n".join([*self.config_lines(), run]))
 
     def transform(self, model: Any, example: Callable[[], Any], level: str) -> Any:
         import torch
 
-        # Otherwise graphs that share a `forward` run eagerly after the eighth.
-        torch._dynamo.reset()
-        torch._dynamo.config.suppress_errors = False
-
         def witnessed(*arguments: Any) -> tuple[Any, bool]:
             return model(*arguments), torch.compiler.is_compiling()
 
-        compiled = torch.compile(witnessed, backend=level, fullgraph=True, dynamic=False)
+        compiled = torch.compile(witnessed, backend=level, fullgraph=True, dynamic=self.dynamic)
 
         def call(*arguments: Any) -> Any:
             outputs, was_compiled = compiled(*arguments)
             if not was_compiled:
-                raise RuntimeError("torch.compile ran the model eagerly; is it switched off?")
+                raise RuntimeError(_SWITCHED_OFF)
             return outputs
 
         return call
 
-    def compile(self, model: Any, level: str, enter: Callable[[str], None]) -> Compiled:
+    def _as_users_do(self, level: str, fn: Any) -> Any:
+        """Compile a program's function, which may break the graph and be compiled again."""
         import torch
 
-        _trim_cache()
-        run = super().compile(model, level, enter)
-        # Compiling happens in the first call, and for gradients in the first backward pass.
-        # The graph cache is off: no graph comes twice, and a replay must compile again.
-        with torch._inductor.config.patch({"fx_graph_cache": False, **self._settings()}):
-            run(model.example)
-        return run
+        if (compiled := torch.compile(fn, backend=level, dynamic=self.dynamic)) is fn:
+            raise RuntimeError(_SWITCHED_OFF)
+        return compiled
+
+    def program_script(self) -> Script:
+        backend = "" if self.level == self.levels[-1] else f', backend="{self.level}"'
+        dynamic = "" if self.dynamic is None else f", dynamic={self.dynamic}"
+        lines = [*self.config_lines(), f"compiled = torch.compile(fn{backend}{dynamic})"]
+        return Script("import torch._inductor.config" if self._settings() else "", "\n".join(lines))
+
+    def compile(self, model: Any, level: str, enter: Callable[[str], None]) -> Compiled:
+        caches.forget_graphs()
+        with self._configured(keeps_caches=model.calls > 1):
+            if model.variant is not None:
+                run = self.compile_program(model, partial(self._as_users_do, level))
+            else:
+                run = super().compile(model, level, enter)
+                # Compiling happens in the first call, and for gradients in the first backward pass.
+                run(model.example)
+
+        def run_again(inputs: dict[str, Any]) -> list[Any]:
+            with self._configured():
+                return run(inputs)
+
+        return run_again
 
     def origin(self, stack: Sequence[str]) -> str:
         """Give Inductor's generated files one name, since each is named by a model's hash."""
         return re.sub(r"^c[a-z2-7]{40,}\.py:.*", "generated code", super().origin(stack))
 
+    def unsupported(self, stage: str, error: Exception) -> bool:
+        return super().unsupported(stage, error) or messages.is_refusal(str(error))
+
     def gist(self, message: str) -> str:
-        lines = [line for line in message.splitlines() if line.strip()]
-        if "C++ compile error" in lines[0]:
-            lines = [
-                line.partition(": error: ")[2] for line in lines if ": error: " in line
-            ] or lines
-            return f"C++ compile error: {lines[0]}"
-        return " ".join(lines[:2]) if lines[0].endswith("raised:") else lines[0]
+        return messages.innermost(message)
 
-
-_KERNEL_FOLDERS = 200
-
-
-def _trim_cache() -> None:
-    """Empty Inductor's cache when it is large. Each graph adds 0.4 MB, in two-letter folders."""
-    from torch._inductor.utils import clear_caches
-
-    folder = os.environ["TORCHINDUCTOR_CACHE_DIR"]
-    if os.path.isdir(folder) and len(os.listdir(folder)) > _KERNEL_FOLDERS:
-        clear_caches()
-        shutil.rmtree(folder, ignore_errors=True)
+    def former_gist(self, message: str) -> str:
+        return messages.first_line(message)
 
 
 BACKEND = Pt2

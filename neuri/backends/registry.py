@@ -56,6 +56,9 @@ def _check_options(kind: type[Backend], options: Mapping[str, Any]) -> None:
         wanted = type(defaults[key])
         if wanted is tuple:
             fits = isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
+        elif defaults[key] is None:
+            # A switch that may also be left unset.
+            wanted, fits = bool, value is None or type(value) is bool
         else:
             fits = type(value) is wanted or (wanted is float and type(value) is int)
         if not fits:

@@ -19,6 +19,7 @@ class TorchJit(PyTorchBackend):
     timeout = 30.0
     input_sets = 2
     nodes = 20
+    recorded_share = 0.5
 
     def __init__(self, spec: BackendSpec) -> None:
         super().__init__(spec)

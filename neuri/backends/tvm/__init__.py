@@ -84,6 +84,7 @@ class Tvm(Backend):
         "schedule_seed": "a sampled schedule",
     }
     takes_dynamic = True
+    recorded_share = 0.5
     pass_switch = "disabled_passes"
     install = "pip install 'neuri-fuzz[tvm]' (in a checkout: make install)"
 
