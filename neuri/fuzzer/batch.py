@@ -2,12 +2,14 @@
 
 import contextlib
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from neuri.execution.executor import Executor, Stopped
 from neuri.execution.sandbox.client import Sandbox
+from neuri.fuzzer.case_sources import RandomSource
 from neuri.fuzzer.events import Attempt, Coverage, CpuTime, SavedTest, TestResult
 from neuri.fuzzer.fuzz_loop import Batch, run_tests
+from neuri.fuzzer.preflight import with_database
 from neuri.ops import op_types
 from neuri.oracles.verdict import Outcome, Verdict
 from neuri.report.summary import PHASES, Summary
@@ -56,7 +58,12 @@ def _add_fatal_test(
 ) -> None:
     """Count the test that killed the child, unless it had its verdict by then."""
     index, ops = attempt if isinstance(attempt, int) else attempt.test, tuple[str, ...]()
-    if isinstance(attempt, Attempt) and outcome.verdict.is_bug:
+    if isinstance(attempt, int):
+        # The test was still being made.
+        outcome = outcome._replace(
+            verdict=Verdict.INVALID, message=outcome.message.partition("\n")[0]
+        )
+    elif outcome.verdict.is_bug:
         failure = _attributed(executor, seed, attempt, outcome)
         result.cpu_seconds["triage"] += executor.cpu_seconds
         outcome, ops = failure.outcome, op_types(attempt.case)
@@ -64,7 +71,7 @@ def _add_fatal_test(
             result.failures.append(failure)
     if all(test.test != index for test in result.tests):
         reason = f"in the {outcome.stage} stage: {outcome.message}"
-        reason = "" if outcome.verdict.is_bug else reason
+        reason = "" if outcome.verdict.is_bug or outcome.verdict is Verdict.PASS else reason
         result.tests.append(TestResult(index, outcome.verdict, ops, reason))
 
 
@@ -89,6 +96,13 @@ def _collected(events: list[object]) -> BatchResult:
 
 def run_batch(sandbox: Sandbox, batch: Batch) -> BatchResult:
     started = time.monotonic()
+    if isinstance(source := batch.source, RandomSource) and source.programs:
+        try:
+            # Each machine of a cluster has a cache of its own.
+            programs = with_database(Executor(sandbox), batch.specs[0], source.programs)
+        except Stopped:
+            return BatchResult(left=[batch.indexes])
+        batch = replace(batch, source=replace(source, programs=programs))
     events, death, cpu_seconds = sandbox.run(run_tests, batch)
     result = _collected(events)
     rest = batch.indexes[len(result.tests) :]

@@ -15,10 +15,13 @@ from neuri.formats.registry import dtypes_in
 from neuri.generators.builder import Generated
 from neuri.generators.features import features, novelty
 from neuri.generators.generate import generate
+from neuri.generators.programs.generate import generate_program
+from neuri.generators.programs.settings import ProgramSettings
 from neuri.generators.settings import Settings
 from neuri.generators.single_op import probes
 from neuri.generators.space import Space
 from neuri.ops import CATALOGUE, op_types
+from neuri.oracles.base import Eager
 from neuri.triage.pattern import AvoidedPattern
 
 # If so many graphs in a row have an avoided pattern, the settings leave no way round it.
@@ -36,7 +39,7 @@ class CaseSource(Protocol):
 
     def seed(self, index: int) -> int: ...
 
-    def make(self, index: int, space: Space) -> Generated | None: ...
+    def make(self, index: int, space: Space, eager: Eager) -> Generated | None: ...
 
 
 @dataclass(frozen=True)
@@ -48,19 +51,27 @@ class RandomSource:
     seen: Mapping[str, int] | None = None
     motif_weights: Mapping[str, float] = field(default_factory=dict)
     compiles_slowly: bool = False
+    programs: ProgramSettings | None = None
 
     def seed(self, index: int) -> int:
         """Return the test's seed: 48 bits, which any JSON reader holds exactly."""
         digest = hashlib.blake2b(f"{self.campaign_seed}:{index}".encode(), digest_size=6).digest()
         return int.from_bytes(digest)
 
-    def _allowed(self, space: Space, seed: int) -> Iterator[Generated]:
+    def _allowed(self, index: int, space: Space, eager: Eager) -> Iterator[Generated]:
+        seed, programs = self.seed(index), self.programs
+        if programs and random.Random(seed << 2 | 2).random() >= programs.share:
+            programs = None
         coin = random.Random(seed << 1 | 1).random if self.avoided else float
         avoided = [each for each in self.avoided if coin() > each.share]
         refused, affordable = 0, _RETRY_NODES // self.settings.max_nodes
         limit = _RETRIES if self.compiles_slowly else min(affordable, _RETRIES)
         for retry in count():
-            generated = generate(space, seed + (retry << 48))
+            own = seed + (retry << 48)
+            if programs:
+                generated = generate_program(space, programs, eager, own, index, self.campaign_seed)
+            else:
+                generated = generate(space, own)
             refused += 1
             present = set(op_types(generated.case)) if avoided else set()
             suspects = (each for each in avoided if present.issuperset(each.pattern.kinds))
@@ -68,9 +79,9 @@ class RandomSource:
                 refused = 0
                 yield generated
 
-    def make(self, index: int, space: Space) -> Generated:
+    def make(self, index: int, space: Space, eager: Eager) -> Generated:
         space.motif_weights, seen = self.motif_weights, self.seen
-        allowed = self._allowed(space, self.seed(index))
+        allowed = self._allowed(index, space, eager)
         if seen is None:
             return next(allowed)
         return max(islice(allowed, _CANDIDATES), key=lambda test: novelty(features(test), seen))
@@ -117,7 +128,7 @@ class ProbeSource:
     def seed(self, index: int) -> int:
         return index
 
-    def make(self, index: int, space: Space) -> Generated | None:
+    def make(self, index: int, space: Space, eager: Eager) -> Generated | None:
         op, dtype, rank, plain = all_probes(self.settings)[index]
         share, (name,) = 0.0 if plain else 0.4, self.settings.formats
         stream = partial(probes, Usage(op, dtype, rank), share, index, format_name=name)

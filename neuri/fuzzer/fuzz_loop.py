@@ -2,8 +2,11 @@
 
 import random
 import resource
+import signal
 import time
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import chain
@@ -11,10 +14,11 @@ from typing import NamedTuple
 
 from neuri.abstract.graph import Case
 from neuri.abstract.outputs import RunResult
+from neuri.abstract.program_result import Variant
 from neuri.abstract.usage import Usage
 from neuri.backends.base import Backend, BackendSpec
 from neuri.backends.registry import create
-from neuri.backends.specs import eager_of
+from neuri.backends.specs import eager_of, without_shortcut
 from neuri.errors import UsageError
 from neuri.execution.external.client import resolve
 from neuri.execution.job import Job
@@ -43,6 +47,11 @@ from neuri.triage.failure import Failure
 _MADE_AHEAD = 256
 # Seeing which passes change a model takes a compile, so only one test in so many does it.
 _SAMPLED_EVERY = 40
+# The share of tests that take the back end's shortcut. The rest see what it would hide.
+_SHORTCUT_SHARE = 0.97
+# After so many CPU seconds in the child itself, the making of a test or a run with a shortcut is
+# given up. Either is usually done in under one.
+_GIVE_UP_SECONDS = 20.0
 
 
 @dataclass(frozen=True)
@@ -105,6 +114,10 @@ class _FuzzLoop:
         usual = self._runners[0]
         self._random.seed(self._batch.source.seed(index) << 1)
         options = usual.backend.vary(self._random) if self._batch.varies else None
+        options = {
+            **(options or {}),
+            **(usual.backend.shortcut if self._random.random() < _SHORTCUT_SHARE else {}),
+        }
         if not options:
             return usual
         spec = replace(usual.backend.spec, options={**options, **usual.backend.spec.options})
@@ -118,12 +131,19 @@ class _FuzzLoop:
             passes = tuple(resolve(backend).fired(test.jobs[0].model))
             self._state.emit(Coverage((), tuple(name for name, _ in generated.motifs), passes))
 
+    def _trial(self, case: Case, variant: Variant | None = None) -> RunResult | Outcome:
+        """Run a program in eager mode while it is made. If the child dies, no test has failed."""
+        eager = eager_of(self._runners[0].backend)
+        return Runner(eager, self._state).run(Job.of(case, eager, variant))
+
     def prepare(self, index: int) -> PreparedTest | str | None:
         """Return the test, or why it cannot be made, or None if the source has no such test."""
         self._state.begin(Stage.GENERATE)
         self._state.set_current_case(pack(index))
         try:
-            if generated := self._batch.source.make(index, self._space):
+            with _cpu_limit(self._runners[0].backend.is_slow):
+                generated = self._batch.source.make(index, self._space, self._trial)
+            if generated:
                 runners = [self._varied(index), *self._runners[1:]]
                 jobs = [Job.of(generated.case, runner.backend) for runner in runners]
                 attempts = [pack(Attempt(index, r.backend.spec, generated.case)) for r in runners]
@@ -162,10 +182,11 @@ class _FuzzLoop:
                 self._state.emit(SavedTest(self._index, f"{self._index:06d}-{seed}", *files))
             self._charge("generate")
             case, values, outcome = self._on_each_input(runner, job, test.generated)
+            if outcome.verdict is not Verdict.PASS:
+                try_on = partial(self._run_and_judge, case, values)
+                backend, outcome = attribute(backend, job, outcome, try_on)
             if outcome.verdict is Verdict.PASS:
                 continue
-            try_on = partial(self._run_and_judge, case, values)
-            backend, outcome = attribute(backend, job, outcome, try_on)
             if outcome.verdict.is_bug:
                 self._charge("triage")
                 expected = {name: values[name] for name in case.graph.outputs}
@@ -176,7 +197,8 @@ class _FuzzLoop:
             if is_first:
                 self._report(outcome.verdict, op_types(case), backend.gist(outcome.message))
                 usual = self._runners[0].backend if backend is runner.backend else backend
-                self._learn_gap(usual, outcome, case, values)
+                if not case.graph.is_program:
+                    self._learn_gap(usual, outcome, case, values)
                 self._charge("triage")
                 return self._state.emit(CpuTime(self._spent()))
         if self._batch.steers:
@@ -192,10 +214,13 @@ class _FuzzLoop:
     ) -> tuple[Case, Values, Outcome]:
         """Run the model on each set of inputs, up to the first that does not pass."""
         backend, more = runner.backend, iter(test.resized)
-        if backend.input_sets > 1:
+        if backend.input_sets > 1 and not test.case.graph.is_program:
             seed = self._batch.source.seed(self._index)
             more = chain(more, variations(test.case, seed, backend.input_sets - 1))
-        result = runner.run(job, keep=backend.input_sets > 1 or bool(test.resized))
+        with _cpu_limit(
+            test.case.graph.is_program and without_shortcut(backend.spec) != backend.spec
+        ):
+            result = runner.run(job, keep=backend.input_sets > 1 or bool(test.resized))
         while True:
             self._charge("backend")
             values = self._evaluate(backend, test)
@@ -213,9 +238,11 @@ class _FuzzLoop:
         self._state.begin(Stage.ORACLE)
         self._state.set_current_case(pack(Attempt(self._index, backend.spec, case)))
 
-    def _run_eager(self, backend: Backend, case: Case) -> RunResult | Outcome:
+    def _run_eager(
+        self, backend: Backend, case: Case, variant: Variant | None = None
+    ) -> RunResult | Outcome:
         self._begin(eager := eager_of(backend), case)
-        return Runner(eager, self._state).run(Job.of(case, eager))
+        return Runner(eager, self._state).run(Job.of(case, eager, variant))
 
     def _run_and_judge(self, case: Case, values: Values, backend: Backend) -> Outcome:
         self._begin(backend, case)
@@ -232,6 +259,18 @@ class _FuzzLoop:
         if gap := finder.find(case, values, outcome.message):
             self._space.avoid([gap.usage])
             self._state.emit(gap)
+
+
+@contextmanager
+def _cpu_limit(applies: bool) -> Iterator[None]:
+    """End this process if the block takes too long, which the fork server counts as `invalid`."""
+    if applies:
+        signal.setitimer(signal.ITIMER_PROF, _GIVE_UP_SECONDS)
+    try:
+        yield
+    finally:
+        if applies:
+            signal.setitimer(signal.ITIMER_PROF, 0)
 
 
 def _cpu_time() -> float:

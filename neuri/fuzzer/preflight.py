@@ -3,17 +3,24 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
+from neuri.abstract.graph import Case
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
+from neuri.backends.specs import eager_of
 from neuri.errors import UsageError
 from neuri.execution.executor import Executor
 from neuri.execution.sandbox.client import Sandbox
 from neuri.execution.sandbox.shared_state import SharedState
 from neuri.execution.smoke_test import opsets_taken, smoke_test
 from neuri.generators.generate import drop_unsatisfiable
+from neuri.generators.programs.database import load_database
+from neuri.generators.programs.generate import entries_of
+from neuri.generators.programs.settings import ProgramSettings
 from neuri.generators.settings import Settings
 from neuri.generators.space import Space
+from neuri.support.op_db import harvest
 
 
 def _check_settings(state: SharedState, argument: tuple[Settings, str]) -> None:
@@ -40,3 +47,23 @@ def prepare(
         opsets = opsets_taken(executor, spec, opsets)
     settings = replace(settings, exclude=(*settings.exclude, *unusable), opsets=opsets)
     return settings, frozenset(offered)
+
+
+def with_database(
+    executor: Executor, spec: BackendSpec, programs: ProgramSettings
+) -> ProgramSettings:
+    """Return the settings with this machine's file of harvested calls, which may be made now."""
+    return replace(programs, database=str(harvest(executor, eager_of(create(spec)).spec)))
+
+
+def prepare_programs(
+    sandbox: Sandbox, argument: tuple[ProgramSettings, BackendSpec]
+) -> tuple[ProgramSettings, frozenset[str]]:
+    """Harvest the calls and trace any function of the user's. Also name what may be drawn."""
+    executor, (programs, spec) = Executor(sandbox), argument
+    programs = with_database(executor, spec, programs)
+    if programs.user_function:
+        trace = executor.trace(spec, Case(programs.user_function, {}))
+        programs = replace(programs, user_trace=trace, user_function=None)
+    functions = load_database(Path(programs.database)).functions
+    return programs, frozenset(functions[name] for name in entries_of(programs))

@@ -10,10 +10,11 @@ from neuri.backends.specs import with_eager
 from neuri.fuzzer.batch import BatchResult
 from neuri.fuzzer.case_sources import RandomSource
 from neuri.fuzzer.fuzz_loop import Batch
-from neuri.fuzzer.preflight import prepare
+from neuri.fuzzer.preflight import prepare, prepare_programs
 from neuri.fuzzer.scheduler import BatchSource
 from neuri.fuzzer.workers.pool import WorkerPool
 from neuri.generators.features import PassCounts
+from neuri.generators.programs.settings import ProgramSettings
 from neuri.generators.settings import Settings
 from neuri.report.summary import Summary
 from neuri.support.cache import SupportCache
@@ -29,6 +30,7 @@ class TargetSettings(NamedTuple):
     generator: Settings
     steer: bool = True
     vary: bool = True
+    programs: ProgramSettings | None = None
 
 
 class Target:
@@ -52,6 +54,12 @@ class Target:
         # The back ends that its findings can be against.
         self.names = {create(spec).name for spec in with_eager(self.specs)}
         self._generator, offered = workers.call(prepare, (settings.generator, self.specs))
+        self._programs = settings.programs
+        if self._programs:
+            self._programs, functions = workers.call(
+                prepare_programs, (self._programs, self.specs[0])
+            )
+            offered = functions | (offered if self._programs.mixes_catalogue else frozenset())
         self.versions = list(map(workers.version, self.specs))
         self.support = SupportCache(self.backends[0], self.versions[0])
         self.summary = Summary(offered=offered)
@@ -61,7 +69,11 @@ class Target:
 
     def _batch(self, indexes: range) -> Batch:
         settings, spent, spec = self._settings, self.summary.cpu_seconds, self.specs[0]
-        can_choose = settings.steer and spent["generate"] < _CHOOSING_SHARE * spent["backend"]
+        can_choose = (
+            settings.steer
+            and not self._programs
+            and spent["generate"] < _CHOOSING_SHARE * spent["backend"]
+        )
         source = RandomSource(
             self._generator,
             self._seed,
@@ -69,6 +81,7 @@ class Target:
             dict(self._features_seen) if can_choose else None,
             self._passes.motif_weights(),
             self.backends[0].is_slow,
+            self._programs,
         )
         return Batch(
             source,

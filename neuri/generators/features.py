@@ -5,8 +5,11 @@ from collections.abc import Iterable, Mapping
 
 from neuri.abstract.binding import bind, usage_of
 from neuri.abstract.graph import Graph, Node
+from neuri.abstract.usage import EMPTY
 from neuri.generators.builder import Generated
+from neuri.generators.programs.edits import keywords
 from neuri.ops import get_op
+from neuri.ops.recorded import CALL
 
 # Bounds on a motif's weight factor. One that fires no rare pass gets the least.
 _LEAST, _MOST = 0.6, 3.0
@@ -14,6 +17,10 @@ _LEAST, _MOST = 0.6, 3.0
 
 def node_features(node: Node, graph: Graph) -> frozenset[str]:
     op = get_op(node.op)
+    if op.is_recorded:
+        tensors = [graph.types[name] for name in (*node.inputs, *node.outputs) if name]
+        is_empty = any(not tensor.size for tensor in tensors)
+        return frozenset([*keywords(node.attrs.get(CALL, "0")), *([EMPTY] if is_empty else [])])
     call, _ = bind(op, node, graph, graph.constants | graph.pinned)
     changed = {
         name

@@ -1,0 +1,1 @@
+"""Programs: PyTorch functions that are made of recorded calls."""
