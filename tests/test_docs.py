@@ -60,6 +60,9 @@ BRIEFLY = {
 def test_commands_work_as_shown(cli, page, request):
     shutil.copytree(FIXTURES / "report", "fuzz_report")
     Path("patch.py").write_text(example("generation.md"))
+    Path("case.py").write_text(example("pytorch.md"))
+    if "backend.type=pt2" in page.read_text():
+        request.getfixturevalue("warm_cache")
     replacements = {"/opt/ort-1.20/bin/python": sys.executable, "/ID": f"/{FUSION}", "=32": "=1"}
     if page.name == "clusters.md":
         dask = request.getfixturevalue("dask")

@@ -51,11 +51,15 @@ class LoadedModel:
     notes: list[str] = field(default_factory=list)
     # Why the intervals cannot judge it, if they cannot.
     obstacle: str = ""
+    # Why nothing can be demanded of a compiler on this program, if that is so.
+    undefined: str = ""
 
     @cached_property
     def is_loose(self) -> bool:
         """Whether its intervals may have grown too wide for its outputs to say much."""
         case, values = self.case, self.values or {}
+        if case and case.graph.is_program:
+            return False
         if case and not self.file.graph and len(case.graph.nodes) > _SHARP:
             return True
         return bool(
@@ -231,10 +235,35 @@ def _add_reference(loaded: LoadedModel, runners: Runners) -> None:
         loaded.notes.append("the oracle file differs from the reference, and is taken to be right")
 
 
+def _load_program(file: ModelFile, keys: InputKeys, eager: Eager) -> LoadedModel:
+    """Load a user's function or a graph of recorded calls. Eager mode alone says what is right."""
+    graph = file.graph
+    assert graph is not None
+    if graph.code and (keys.raw_input or keys.sizes or keys.oracle not in (None, "auto")):
+        raise UsageError(f"{file.path} makes its own arguments, in inputs()")
+    has_inputs = keys.raw_input or (keys.oracle and not keys.sizes)
+    if not graph.code and not (
+        has_inputs
+        and (keys.oracle != "auto" or keys.raw_input or (file.folder / case_dir.ORACLE).exists())
+    ):
+        raise UsageError(f"{file.path} has recorded calls, whose inputs cannot be drawn; give them")
+    inputs = {} if graph.code else _with_inputs(file, keys).inputs
+    loaded = LoadedModel(file, inputs, Case(graph, {name: inputs[name] for name in graph.inputs}))
+    try:
+        loaded.values = oracle_of(graph).evaluate(Case(graph, inputs), eager)
+    except InvalidGraph as error:
+        raise UsageError(f"{file.path} cannot be judged, since {error}") from error
+    except Undefined as error:
+        loaded.undefined = str(error)
+    return loaded
+
+
 def load_model(file: ModelFile, keys: InputKeys, runners: Runners) -> LoadedModel:
     """Find the model's inputs, and the values to judge its outputs by."""
     if not file.foreign and not file.outputs:
         raise UsageError(f"{file.path} has no outputs")
+    if file.graph and file.graph.is_program:
+        return _load_program(file, keys, runners.eager)
     try:
         loaded = _with_inputs(file, keys)
         _add_reference(loaded, runners)

@@ -132,7 +132,7 @@ class Execution:
             return Judgement(backend, answer if isinstance(answer, Outcome) else PASSED, None)
         if isinstance(answer, Outcome) and not answer.verdict.is_bug:
             return Judgement(backend, answer, None)
-        job, eager = self.job(backend), partial(self.run, eager_of(backend))
+        job, eager = self.job(backend), self._executor.eager(backend.spec)
         outcome, against = judge(case, values, job, answer, eager), None
         if not isinstance(answer, Outcome):
             against, stored = oracle_of(case.graph).describe(case.graph), loaded.stored_gradients
@@ -195,6 +195,9 @@ def execute(
     loaded: LoadedModel, executor: Executor, backends: Sequence[Backend]
 ) -> list[Judgement]:
     """Run and judge the model. With no oracle, the first back end meets the second or itself."""
+    if loaded.undefined:
+        message = f"it is not judged, since PyTorch does not define the result: {loaded.undefined}"
+        return [Judgement(each, PASSED._replace(message=message), None) for each in backends]
     execution = Execution(loaded, executor)
     answers = [execution.run(backend, loaded.case) for backend in backends]
     judgements = list(map(execution.judge, backends, answers))

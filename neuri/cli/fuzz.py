@@ -9,6 +9,7 @@ if __name__ == "__main__":
 from neuri.cli.config import settings
 from neuri.cli.config.backends import backend_specs
 from neuri.cli.config.hydra_app import BUG, INTERRUPTED, OK, Command, launch
+from neuri.cli.config.programs import program_settings
 from neuri.cli.config.schema import REPORT_ROOT, Config, FuzzKeys, GeneratorKeys
 from neuri.cli.config.workers import pool_config
 from neuri.cli.output.progress import Screen, conclude
@@ -19,8 +20,9 @@ from neuri.fuzzer.target import TargetSettings
 def _settings(config: Config) -> CampaignSettings:
     keys, specs = config.fuzz, backend_specs(config)
     generator = settings.generator_settings(config, specs, for_campaign=True)
+    programs = program_settings(config, specs, generator.max_nodes, for_campaign=True)
     return CampaignSettings(
-        targets=(TargetSettings(specs, generator, keys.steer, keys.vary),),
+        targets=(TargetSettings(specs, generator, keys.steer, keys.vary, programs),),
         root=settings.root(config),
         seed=settings.seed("fuzz.seed", config.mgen.seed if keys.seed is None else keys.seed),
         pool=pool_config(config, specs),

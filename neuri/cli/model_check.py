@@ -36,6 +36,8 @@ def _inventory(path: Path, config: Config) -> Inventory:
     if (own_graph(path) and not is_saved_model) or path.suffix.lower() in SUFFIXES:
         graph = open_model(path).graph
         assert graph is not None
+        if graph.is_program:
+            raise UsageError(f"{path} is PyTorch code; save it with torch.export.save to check it")
         if any(dtype == "bfloat16" for dtype, _ in graph.types.values()):
             raise UsageError(f"{path} has bfloat16; save it with torch.export.save to check it")
         return inventory_of(to_onnx(graph), expand, sizes)

@@ -54,6 +54,8 @@ def _source(
     """Return the model with a Graph, and what it gives in its own framework."""
     original = open_model(path)
     model_type = original.model_type
+    if original.graph and original.graph.is_program:
+        raise UsageError(f"{path} is PyTorch code; save it with torch.export.save to convert it")
     loaded, executor, (backend, *_) = opened(_plainly(config, model_type), original, sandboxes)
     execution = Execution(loaded, executor)
     answer = execution.outputs(backend, loaded.case)

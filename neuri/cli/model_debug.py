@@ -7,16 +7,18 @@ if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).resolve().parents[2])
 
 import json
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from neuri.abstract.graph import Node
+from neuri.abstract.graph import InvalidGraph, Node
 from neuri.abstract.tensor import Arrays
 from neuri.analysis import profiling
-from neuri.analysis.first_divergence import Divergence
+from neuri.analysis.first_divergence import Divergence, Locator
 from neuri.analysis.loaded_model import LoadedModel
 from neuri.analysis.run_model import Execution
+from neuri.analysis.user_function import ProgramLocator, traced
 from neuri.backends.base import Backend
 from neuri.cli.config import settings
 from neuri.cli.config.backends import check_backend_keys
@@ -110,12 +112,26 @@ def _fetched(tensors: Arrays | Outcome, names: tuple[str, ...] | None) -> Arrays
     return {name: plain(data) for name, data in tensors.items() if names is None or name in names}
 
 
+def _taken_apart(loaded: LoadedModel, executor: Executor, backend: Backend) -> LoadedModel:
+    """Return a user's function as the graph of its calls, and any other model as it is."""
+    if not (loaded.case and loaded.case.graph.code):
+        return loaded
+    try:
+        case = traced(executor, backend.spec, loaded.case)
+    except InvalidGraph as error:
+        raise UsageError(f"{loaded.file.path} cannot be taken apart: {error}") from error
+    notes = [*loaded.notes, "these are the calls of a trace; model_exec compiles it as written"]
+    values = executor.evaluate(backend.spec, case)
+    return replace(loaded, case=case, values=values, inputs=case.inputs, notes=notes)
+
+
 def run(config: Config) -> int:
     check_backend_keys(config)
     keys, path = config.debug, settings.one_model(config)
     folder, picture, schedule = settings.path(keys.save), settings.picture(config), _schedule(keys)
     with Sandboxes(config) as sandboxes:
         loaded, executor, (backend, *others) = opened(config, open_model(path), sandboxes)
+        loaded = _taken_apart(loaded, executor, backend)
         case, execution = case_for(loaded, "taken apart"), Execution(loaded, executor)
         wanted = _wanted(loaded, case.graph.nodes, keys.node) if keys.node else ()
         if not backend.runs:
@@ -133,12 +149,18 @@ def run(config: Config) -> int:
             keys.by, schedule, loaded, executor, backend, isinstance(answers[0], dict)
         )
         _print_timings(way, runs, rows := profiling.table_of(runs))
-        locator = execution.locator(backend, *others)
+        locator: Locator | ProgramLocator = (
+            ProgramLocator(executor, backend.spec, case)
+            if case.graph.is_program
+            else execution.locator(backend, *others)
+        )
         found, tensors = locator.first(answers[0]), locator.tensors
     is_bug = bool(
         found and (found.small or others or found.outcome.verdict is not Verdict.MISMATCH)
     )
-    _print_divergence(loaded, found, others[0].describe() if others else "the reference", is_bug)
+    oracle = "eager mode" if case.graph.is_program else ""
+    against = oracle or (others[0].describe() if others else "the reference")
+    _print_divergence(loaded, found, against, is_bug)
     files = {"trace.json": json.dumps(profiling.chrome_trace(runs)).encode()}
     if keys.dump:
         files["tensors.npz"] = npz_bytes(case.inputs | _fetched(tensors, None))

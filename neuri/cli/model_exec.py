@@ -21,6 +21,8 @@ from neuri.oracles.verdict import Verdict
 def _describe(judgement: Judgement, executor: Executor, alone: bool) -> str:
     backend, outcome, against, _ = judgement
     head = f"  {backend.describe(executor.version(backend.spec))}: {outcome.verdict}"
+    if outcome.verdict is Verdict.PASS and outcome.message:
+        return f"{head}: {outcome.message}"
     if outcome.verdict is Verdict.PASS and not backend.runs:
         return f"{head}: it compiles, and was not run"
     if outcome.verdict is Verdict.PASS:

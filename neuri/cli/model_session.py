@@ -7,9 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from neuri.abstract.graph import Case
+from neuri.abstract.graph import Case, InvalidGraph
 from neuri.analysis.loaded_model import InputKeys, LoadedModel, Runners, load_model
 from neuri.analysis.run_model import Judgement, execute, observe
+from neuri.analysis.user_function import traced
 from neuri.backends.base import Backend, BackendSpec
 from neuri.backends.registry import create, find
 from neuri.backends.specs import eager_of, storable
@@ -23,11 +24,13 @@ from neuri.execution.executor import Executor
 from neuri.formats.dot import INSTALL_HINT
 from neuri.formats.model_file import ModelFile, open_model
 from neuri.formats.registry import get_format
+from neuri.oracles.verdict import Outcome
 from neuri.report.finding import ISSUE, SCRIPT, describe
 from neuri.report.finding_dir import stored_backend, write_finding
 from neuri.triage.context import Context
 from neuri.triage.failure import Failure
 from neuri.triage.pipeline import diagnose
+from neuri.triage.signature import same_failure
 
 
 class Sandboxes(ExitStack):
@@ -147,12 +150,30 @@ def case_for(loaded: LoadedModel, purpose: str, suggest_convert: bool = True) ->
     return loaded.case
 
 
+def _traced_if_it_fails(
+    executor: Executor, spec: BackendSpec, function: Case, outcome: Outcome
+) -> tuple[Case, Outcome]:
+    """Return a user's function as a graph of its calls, or as it is if those do not fail alike."""
+    try:
+        case = traced(executor, spec, function)
+    except InvalidGraph as error:
+        say(f"note: the function is reported as it is, since {error}")
+        return function, outcome
+    if same_failure(create(spec), outcome, again := executor.run_and_judge(spec, case)):
+        return case, again
+    say("note: the function is reported as it is, since a trace of its calls does not fail")
+    return function, outcome
+
+
 def save_finding(
     config: Config, replayed: Replayed, failed: Judgement, folder: Path, must_reduce: bool = False
 ) -> None:
     loaded, spec, executor = replayed.loaded, failed.backend.spec, replayed.executor
     whole, picture = case_for(loaded, "made into a finding"), settings.picture(config)
     case, outcome = failed.small or whole, failed.outcome
+    if whole.graph.code:
+        whole, outcome = _traced_if_it_fails(executor, spec, whole, outcome)
+        case = whole
     if not loaded.file.graph or loaded.stored or loaded.stored_gradients or loaded.file.text:
         outcome = executor.run_and_judge(spec, case)
     if not outcome.verdict.is_bug:

@@ -62,6 +62,7 @@ class Finding(Struct, kw_only=True):
     symptom: Verdict
     stage: str = ""
     signature: str = ""
+    former_signature: str | UnsetType = UNSET
     known_by: KnownBy | UnsetType = UNSET
     message: str = ""
     summary: str
@@ -122,14 +123,14 @@ def read_finding(path: Path) -> Finding:
 def ranked(findings: Mapping[str, Finding]) -> list[tuple[str, Finding]]:
     """Sort findings: wrong results and crashes first, and of those the ones that a pass causes.
 
-    What needs infinities or NaN comes last.
+    What needs infinities, NaN or an empty tensor comes last.
     """
 
     def place(item: tuple[str, Finding]) -> tuple[Any, ...]:
         name, finding = item
         return (
             finding.known,
-            Condition.NONFINITE in finding.conditions,
+            not {Condition.NONFINITE, Condition.EMPTY}.isdisjoint(finding.conditions),
             (*_SEVERITY, finding.symptom).index(finding.symptom),
             finding.flaky or not finding.finished,
             not finding.passes,
@@ -182,6 +183,8 @@ def describe(diagnosis: Diagnosis, version: str, seed: int | None) -> Finding:
         script=_script_state(diagnosis),
         finished=diagnosis.finished,
     )
+    if (former := diagnosis.identity.former_signature) != finding.signature:
+        finding.former_signature = former
     for tensor in diagnosis.failing_types:
         finding.note_type(tensor, 0)
     return finding

@@ -107,7 +107,9 @@ class KnownBugs:
 
     def label(self, finding: Finding, version: str | None = None) -> bool:
         """Set the finding's `known` and `link`, and return whether that changed them."""
-        listed = self._bugs.get(_identity(finding.backend, finding.signature), ())
+        signatures = finding.signature, finding.former_signature or ""
+        identities = [_identity(finding.backend, signature) for signature in signatures]
+        listed = [bug for identity in identities for bug in self._bugs.get(identity, ())]
         bugs = [bug for bug in listed if bug.holds_for(version or finding.version)]
         before = finding.known, finding.link
         finding.known, finding.link = bool(bugs), bugs[0].link if bugs else ""

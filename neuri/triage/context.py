@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from neuri.abstract.graph import Case
 from neuri.backends.base import BackendSpec
+from neuri.backends.specs import with_shortcut
 from neuri.execution.executor import Executor
 from neuri.oracles.verdict import Outcome
 from neuri.triage.diagnosis import Diagnosis
@@ -39,11 +40,13 @@ class Context:
     reduce_seconds: float | None = None
     # Whether the report has a finding of that ID already.
     is_saved: Callable[[str], bool] = lambda identifier: False
+    allows_shortcut: bool = True
 
     def run_once(
         self, found: Diagnosis, spec: BackendSpec, case: Case, fresh: bool = False
     ) -> Outcome:
         """Run and judge a case, with the care that the failure under study calls for."""
+        spec = with_shortcut(spec) if found.takes_shortcut and not fresh else spec
         timeout = short_timeout(self.executor) if found.hangs else None
         # A case that corrupts the heap can bring down a later one, so each gets its own process.
         return self.executor.run_and_judge(spec, case, fresh or found.corrupts_heap, timeout)

@@ -4,21 +4,25 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple, TypeAlias
 
-from neuri.abstract.graph import Case, Node
+from neuri.abstract.graph import Case, InvalidGraph, Node
+from neuri.abstract.intervals import Undefined
 from neuri.abstract.subgraph import part
 from neuri.backends.registry import create
-from neuri.backends.specs import at_level
+from neuri.backends.specs import at_level, with_shortcut
 from neuri.execution.executor import Executor, Stopped
 from neuri.oracles.verdict import Aspect, Verdict
 from neuri.triage.context import short_timeout
 from neuri.triage.failure import Failure
 from neuri.triage.pattern import Pattern, has_nonfinite
-from neuri.triage.signature import Identity, KnownBy, message_signature, same_failure, symptom_of
+from neuri.triage.signature import KnownBy, message_signature, same_failure, symptom_of
 
 # So many matches of one pattern are looked at.
 _MOST_MATCHES = 8
 # So many matches in all are checked on the compiler.
 _MOST_CHECKS = 4
+
+# Any other wrong output may be the same bug under another symptom.
+_APART = (KnownBy.WRONG_GRADIENT, KnownBy.WRONG_ALIASING)
 
 
 class DedupKey(NamedTuple):
@@ -82,8 +86,8 @@ def _suspects(failure: Failure, keys: DedupKeys) -> list[Match]:
             return False
         if outcome.verdict is Verdict.ERROR:
             return key.verdict is Verdict.MISMATCH
-        is_gradient = symptom_of(outcome) is KnownBy.WRONG_GRADIENT
-        same_kind = is_gradient == (key.known_by is KnownBy.WRONG_GRADIENT)
+        symptoms = {symptom_of(outcome), key.known_by}
+        same_kind = len(symptoms) == 1 or symptoms.isdisjoint(_APART)
         return key.verdict is outcome.verdict and same_kind
 
     if case.graph.producer(outcome.wrong_result):
@@ -93,15 +97,14 @@ def _suspects(failure: Failure, keys: DedupKeys) -> list[Match]:
 
 def _by_message(failure: Failure, keys: DedupKeys) -> Duplicate | None:
     backend, outcome = create(failure.spec), failure.outcome
-    if not (message := message_signature(backend, outcome)):
+    messages = {message_signature(backend, outcome, former) for former in (False, True)}
+    if None in messages:
         return None
     same = {
         identifier: key
         for identifier, key in keys.items()
         if key.backend == backend.name
-        and key.signature.startswith(message)
-        and key.signature
-        in (message, Identity(backend, outcome, cause=" + ".join(key.passes)).signature)
+        and messages & {key.signature, key.signature.removesuffix(f" ({' + '.join(key.passes)})")}
     }
     if matches := _matches(failure.case, same):
         return Duplicate(failure, matches[0].id, matches[0])
@@ -118,7 +121,7 @@ def match_offline(failure: Failure, keys: DedupKeys) -> Duplicate | None:
 
 def _checked(executor: Executor, failure: Failure, keys: DedupKeys) -> Iterator[Match]:
     """Yield the suspects whose pass cures the failure, or whose nodes alone have it."""
-    spec, case, outcome = failure.spec, failure.case, failure.outcome
+    spec, case, outcome = with_shortcut(failure.spec), failure.case, failure.outcome
     backend, values = create(spec), None
     timeout = short_timeout(executor) if outcome.verdict is Verdict.TIMEOUT else None
     # Each place in the graph is tried once, and each pass.
@@ -133,7 +136,11 @@ def _checked(executor: Executor, failure: Failure, keys: DedupKeys) -> Iterator[
         else:
             values = values or executor.evaluate(spec, case)
             nodes = [node for node in case.graph.nodes if node in match.nodes]
-            alone = executor.run_and_judge(spec, part(case, nodes, values), timeout=timeout)
+            try:
+                alone = executor.run_and_judge(spec, part(case, nodes, values), timeout=timeout)
+            except (InvalidGraph, Undefined):
+                # A recorded call may need the strides that the others gave it.
+                continue
             is_downstream = outcome.verdict is Verdict.ERROR and alone.has_wrong_type
             explains = is_downstream or same_failure(backend, outcome, alone)
             explains &= (alone.aspect is Aspect.DTYPE) == (key.known_by is KnownBy.WRONG_DTYPE)

@@ -1,5 +1,6 @@
 """All that is known about one failure, and the names that follow from it."""
 
+import re
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -8,6 +9,7 @@ from neuri.abstract.tensor import TensorType
 from neuri.backends.base import Backend, BackendSpec
 from neuri.backends.registry import create
 from neuri.execution.tasks import ScriptRun
+from neuri.formats.registry import get_format
 from neuri.ops import get_op
 from neuri.oracles.base import Values
 from neuri.oracles.verdict import Aspect, Outcome, Verdict
@@ -33,6 +35,9 @@ class Condition(StrEnum):
     NONFINITE = "infinities or NaN"
     DYNAMIC = "dynamic shapes"
     EMPTY = "an empty tensor"
+    SEVERAL_CALLS = "several calls"
+    # Two calls read it, and a compiler may take it for a constant in only one.
+    CHANGING_FLOAT = "changing Python floats"
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,8 @@ class Diagnosis:
     through_view: bool = False
     conditions: tuple[Condition, ...] = ()
     fails_unoptimised: bool = False
+    # It fails with the back end's shortcut too, so candidates can be run with that.
+    takes_shortcut: bool = False
     out_of_time: bool = False
 
     culprit: Culprit | None = None
@@ -106,7 +113,8 @@ class Diagnosis:
 
     @property
     def script_fails(self) -> bool:
-        return bool(self.script_run and self.script_run.code and MARKER in self.script_run.output)
+        run = self.script_run
+        return bool(run and run.code and re.search(rf"^(\w+Error: )?{MARKER}", run.output, re.M))
 
     @property
     def passes(self) -> tuple[str, ...]:
@@ -131,18 +139,30 @@ class Diagnosis:
         # What a pass needs to crash differs from one model to the next, in memory above all.
         if outcome.verdict is Verdict.CRASH and (self.passes or self.culprit == HEAP_CORRUPTION):
             return Identity(backend, outcome, cause=culprit)
+        # Neither a pass that returns its operand nor a missing guard depends on the operators.
+        if self.passes and outcome.aspect is Aspect.ALIASING:
+            return Identity(backend, outcome, cause=culprit)
+        if Condition.CHANGING_FLOAT in self.conditions and outcome.verdict is Verdict.MISMATCH:
+            return Identity(backend, outcome, cause=f"{Condition.CHANGING_FLOAT}, {culprit}")
         return Identity(backend, outcome, self.operators, ", ".join([culprit, *self.conditions]))
 
     @property
     def id(self) -> str:
         return self.identity.id
 
+    def _call_names(self) -> list[str]:
+        """Name the operators as the users of the model's format do."""
+        graph, form = self.case.graph, get_format(self.spec.format)
+        own = {get_op(node.op).kind: form.call_name(graph, node) for node in reversed(graph.nodes)}
+        names = [own.get(kind) or kind for kind in self.operators]
+        return list(dict.fromkeys(re.sub(r"^(core|python)\.", "", name) for name in names))
+
     @property
     def title(self) -> str:
         symptom = symptom_of(self.outcome)
         is_shape = symptom is KnownBy.WRONG_RESULT and self.outcome.aspect is Aspect.SHAPE
         text = "Wrong shape" if is_shape else symptom.capitalize()
-        if names := [name.removeprefix("core.") for name in self.operators]:
+        if names := self._call_names():
             text += f" from {' + '.join(names[:5])}"
         if self.conditions:
             text += f" with {' and '.join(self.conditions)}"

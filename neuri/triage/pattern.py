@@ -26,7 +26,7 @@ class PatternNode(Struct, frozen=True):
 
 def has_nonfinite(case: Case) -> bool:
     arrays = (*case.inputs.values(), *case.graph.constants.values())
-    return not all(np.isfinite(data).all() for data in arrays if data.dtype.kind == "f")
+    return not all(np.isfinite(data).all() for data in arrays if data.dtype.kind in "fc")
 
 
 @dataclass(frozen=True)
@@ -86,6 +86,8 @@ class Pattern:
     def failing_type(self, match: Sequence[Node], graph: Graph) -> TensorType:
         """Return the primary input's type for the first matching node that is no wildcard."""
         node = next(node for ours, node in zip(self.nodes, match, strict=True) if ours.op)
+        if get_op(node.op).is_recorded:
+            return graph.types[str((*node.inputs, *node.outputs)[0])]
         call, _ = bind(get_op(node.op), node, graph, graph.constants | graph.pinned)
         return call.x
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from neuri.backends.specs import unoptimised
 from neuri.execution.executor import Stopped
+from neuri.formats.registry import get_format
 from neuri.oracles.verdict import FRONT_ENDS, Verdict
 from neuri.triage.context import Context, PartlyDone, tries_for
 from neuri.triage.culprit import HEAP_CORRUPTION
@@ -51,6 +52,15 @@ def confirm(context: Context, found: Diagnosis) -> Diagnosis:
         if same_failure(found.backend, found.outcome, context.run_once(found, other, found.case)):
             return count_failures(context, replace(found, spec=other))
     return found
+
+
+def try_shortcut(context: Context, found: Diagnosis) -> Diagnosis:
+    """See whether the failure is there with the back end's shortcut, which speeds up the rest."""
+    if not (context.allows_shortcut and found.backend.shortcut) or found.hangs:
+        return found
+    quick = replace(found, takes_shortcut=True)
+    outcome = context.run(quick, found.spec, found.case)
+    return quick if same_failure(found.backend, found.outcome, outcome) else found
 
 
 def drop_options(context: Context, found: Diagnosis) -> Diagnosis:
@@ -102,10 +112,14 @@ def _scripts(context: Context, found: Diagnosis) -> list[str]:
 
 def write_script(context: Context, found: Diagnosis) -> Diagnosis:
     """Write the reproducer, and run it to see that it fails."""
-    raises = found.outcome.verdict is Verdict.ERROR
+    graph, verdict = found.case.graph, found.outcome.verdict
+    # Starting an interpreter takes longer than the rest of triage. An error of a compiler that
+    # needs no framework comes in any process, and a program's script sets all that it relies on.
+    may_fork = verdict is Verdict.ERROR and not get_format(found.spec.format).eager
+    may_fork |= graph.is_program and not graph.code and found.backend.takes_programs
     for script in _scripts(context, found):
         for _ in range(tries_for(found)):
-            run = context.executor.run_script(found.spec, script, raises)
+            run = context.executor.run_script(found.spec, script, may_fork)
             if (found := replace(found, script=script, script_run=run)).script_fails:
                 return found
     if found.hangs and found.is_reduced:
@@ -133,6 +147,7 @@ Step = Callable[[Context, Diagnosis], Diagnosis]
 # Each step, and when it applies.
 _STEPS: tuple[tuple[Step, Callable[[Context, Diagnosis], bool]], ...] = (
     (confirm, _may_be_new),
+    (try_shortcut, _comes_back),
     (drop_options, _may_be_new),
     (reduce_case, _comes_back),
     # In the whole model, another fault may have hidden this one without an option.
@@ -151,6 +166,9 @@ def diagnose(context: Context, failure: Failure) -> Diagnosis:
         for step, applies in _STEPS:
             if applies(context, found):
                 found = step(context, found)
+            if found.takes_shortcut and found.runs and not found.failures:
+                # The reduced case fails only with the shortcut.
+                return diagnose(replace(context, allows_shortcut=False), failure)
         return replace(found, finished=True)
     except PartlyDone as partly:
         found = partly.diagnosis

@@ -11,7 +11,9 @@ from neuri.abstract.usage import EMPTY
 from neuri.backends.base import BackendSpec
 from neuri.backends.specs import eager_of, unoptimised
 from neuri.execution.executor import Stopped
+from neuri.oracles.eager import is_number
 from neuri.oracles.verdict import FRONT_ENDS, Outcome, Verdict
+from neuri.reduction.program_reducer import ProgramReducer
 from neuri.reduction.reducer import Reducer, early_views
 from neuri.triage.context import Context, PartlyDone
 from neuri.triage.diagnosis import Condition, Diagnosis
@@ -78,10 +80,24 @@ class _Candidates:
         return self._failure(case, lambda outcome: outcome.has_wrong_type)
 
 
+def _has_changing_float(graph: Graph) -> bool:
+    """Whether several nodes read a Python float that differs from one call to the next."""
+    for name in graph.inputs:
+        texts = {given.get(name, name) for given in graph.arguments}
+        is_changing = len(texts) > 1 and all(map(is_number, texts))
+        readers = sum(name in node.inputs for node in graph.nodes)
+        if is_changing and graph.types[name].dtype.is_float and readers > 1:
+            return True
+    return False
+
+
 def _conditions(case: Case, pattern: Pattern) -> tuple[Condition, ...]:
+    has_changing_float = _has_changing_float(case.graph)
     found = {
         Condition.NONFINITE: has_nonfinite(case),
         Condition.DYNAMIC: case.graph.is_dynamic,
+        Condition.SEVERAL_CALLS: len(case.graph.arguments) > 1 and not has_changing_float,
+        Condition.CHANGING_FLOAT: has_changing_float,
         Condition.EMPTY: any(EMPTY in node.features for node in pattern.nodes),
     }
     return tuple(condition for condition, holds in found.items() if holds)
@@ -107,8 +123,11 @@ def reduce_case(context: Context, found: Diagnosis) -> Diagnosis:
     """Find the smallest case that fails in the same way, and the pattern of nodes that it needs."""
     if found.has_message and not context.reduce:
         return found
+    if found.case.graph.code:
+        return _with_pattern(found, found.case, found.case.graph, set())
     candidates = _Candidates(context, found)
-    reducer: Reducer = Reducer(
+    kind = ProgramReducer if found.case.graph.is_program else Reducer
+    reducer: Reducer | ProgramReducer = kind(
         found.case,
         found.outcome,
         lambda case: candidates.like(reducer.outcome, case),

@@ -11,6 +11,7 @@ from neuri.abstract.graph import Case
 from neuri.abstract.intervals import BoundedValue
 from neuri.abstract.outputs import OutputKind
 from neuri.backends.base import Backend, Script
+from neuri.backends.specs import eager_of
 from neuri.execution.job import Job
 from neuri.formats.base import ModelScript
 from neuri.formats.python.literals import UNPACK, assigned, literal, quoted
@@ -20,6 +21,7 @@ from neuri.oracles.base import Values
 from neuri.oracles.compare import allowed
 from neuri.oracles.registry import oracle_of
 from neuri.oracles.verdict import Aspect, Outcome, Verdict
+from neuri.triage.eager_reproducer import against_eager
 
 # The script prints this, and nothing else does, when it sees a bug.
 MARKER = "BUG:"
@@ -110,10 +112,17 @@ def reproducers(
     one that does not do what it does.
     """
     job, graph = Job.of(case, backend), case.graph
-    model = get_format(backend.spec.format).script(job.model, graph)
-    checks = _checks(job, outcome, expected)
     limits = {Verdict.TIMEOUT: timeout, Verdict.CRASH: max(10 * timeout, 60)}
     child_seconds = f"{limits[outcome.verdict]:g}" if outcome.verdict in limits else ""
+    scripts = []
+    is_plain_compile = backend.takes_programs and eager_of(backend) is not backend
+    if graph.is_program or (is_plain_compile and not (job.gradients or backend.spec.other_example)):
+        variables = {"title": title, "child_seconds": child_seconds}
+        scripts = against_eager(_templates(), backend, case, outcome, **variables)
+    if graph.is_program and scripts:
+        return scripts
+    model = get_format(backend.spec.format).script(job.model, graph)
+    checks = _checks(job, outcome, expected)
 
     def render(script: Script, setup: str = "") -> str:
         statements = model.statements + setup
@@ -156,7 +165,7 @@ def reproducers(
         )
 
     own = backend.script(set(op_types(case)))
-    scripts = [render(own)] if own else []
+    scripts += [render(own)] if own else []
     if not type(backend).__module__.startswith("neuri."):
         scripts.append(render(_through_neuri(backend, model), model.argument_setup))
     return scripts

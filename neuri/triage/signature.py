@@ -54,12 +54,15 @@ class KnownBy(StrEnum):
     WRONG_RESULT = "wrong result"
     WRONG_DTYPE = "wrong dtype"
     WRONG_GRADIENT = "wrong gradient"
+    WRONG_ALIASING = "wrong aliasing"
     WRONG_INPUT = "wrong input after the call"
 
 
 def symptom_of(outcome: Outcome) -> KnownBy:
     if outcome.verdict is not Verdict.MISMATCH:
         return KnownBy.HANG if outcome.verdict is Verdict.TIMEOUT else KnownBy(outcome.verdict)
+    if outcome.aspect is Aspect.ALIASING:
+        return KnownBy.WRONG_ALIASING
     if outcome.output_kind is OutputKind.GRADIENT:
         return KnownBy.WRONG_GRADIENT
     if outcome.output_kind is OutputKind.INPUT_AFTER:
@@ -91,10 +94,16 @@ def headline(backend: Backend, outcome: Outcome) -> str:
     return f"{first}: {said}" if said else first
 
 
-def message_signature(backend: Backend, outcome: Outcome) -> str | None:
-    """Return the normalised message and its origin, or None if the failure has no message."""
+def message_signature(backend: Backend, outcome: Outcome, former: bool = False) -> str | None:
+    """Return the normalised message and its origin, or None if the failure has no message.
+
+    `former` asks for it as the first release made it.
+    """
     if outcome.verdict is Verdict.ERROR:
-        text = f"in {outcome.stage}: {normalize(backend.gist(outcome.message))}"
+        gist = (backend.former_gist if former else backend.gist)(outcome.message)
+        if backend.dtype_names and not former:
+            gist = re.sub(backend.dtype_names, "T", gist)
+        text = f"in {outcome.stage}: {normalize(gist)}"
         origin = backend.origin(outcome.stack)
         return f"{text} @ {origin}" if origin else text
     said = _abort_message(outcome)
@@ -110,9 +119,12 @@ def same_failure(backend: Backend, failure: Outcome, other: Outcome) -> bool:
         return False
     if failure.verdict is not Verdict.MISMATCH:
         return message_signature(backend, other) == message_signature(backend, failure)
-    is_gradient = {each.output_kind is OutputKind.GRADIENT for each in (failure, other)}
+    kinds = {
+        (each.output_kind is OutputKind.GRADIENT, each.aspect is Aspect.ALIASING)
+        for each in (failure, other)
+    }
     keeps_dtype = failure.aspect is not Aspect.DTYPE or other.aspect is Aspect.DTYPE
-    return len(is_gradient) == 1 and keeps_dtype
+    return len(kinds) == 1 and keeps_dtype
 
 
 class Identity(NamedTuple):
@@ -126,7 +138,15 @@ class Identity(NamedTuple):
 
     @property
     def signature(self) -> str:
-        if message := message_signature(self.backend, self.outcome):
+        return self._signature(former=False)
+
+    @property
+    def former_signature(self) -> str:
+        """The signature as the first release made it."""
+        return self._signature(former=True)
+
+    def _signature(self, former: bool) -> str:
+        if message := message_signature(self.backend, self.outcome, former):
             return f"{message} ({self.cause})" if self.cause else message
         where = f" from {', '.join(sorted(self.operators))}" if self.operators else ""
         return f"{symptom_of(self.outcome)}{where} ({self.cause})"
@@ -138,7 +158,7 @@ class Identity(NamedTuple):
             gist = re.sub(r"^(in \w+|crash): (\w*(Error|Exception|Fail): )*", "", message)
             words = re.findall(r"[A-Za-z]{2,32}", gist)[:_WORDS_IN_ID]
         else:
-            words = [name.removeprefix("core.") for name in sorted(self.operators)[:4]]
+            words = [name.rpartition(".")[2] for name in sorted(self.operators)[:4]]
             words = words or re.findall(r"\w+", self.cause)[:2]
         digest = hashlib.sha256(self.signature.encode()).hexdigest()[:6]
         parts = [self.backend.name, self.outcome.verdict, *words, digest]

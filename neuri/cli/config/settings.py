@@ -13,7 +13,9 @@ from neuri.abstract.onnx_schema import OPSETS
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import find
 from neuri.backends.specs import usable_dtypes
+from neuri.cli.config.programs import split_names, takes_recorded, user_file
 from neuri.cli.config.schema import REPORT_ROOT, Config, GeneratorKeys, KnownKeys
+from neuri.cli.config.values import listed, names, path
 from neuri.errors import UsageError, unknown
 from neuri.formats import dot
 from neuri.formats.registry import get_format
@@ -27,16 +29,6 @@ from neuri.util.atomic_write import write_json
 _DYNAMIC_SHARE = 0.04
 _UNITS = {"d": 86_400, "h": 3_600, "m": 60, "s": 1}
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
-
-
-def listed(value: Any) -> tuple[Any, ...]:
-    return () if value is None else tuple(value) if isinstance(value, list) else (value,)
-
-
-def path(text: Any) -> Path:
-    if not str(text):
-        raise UsageError("a path is empty")
-    return Path(str(text)).expanduser()
 
 
 def one_model(config: Config) -> Path:
@@ -100,14 +92,15 @@ def picture(config: Config) -> str | None:
     return config.debug.viz_fmt if config.debug.viz else None
 
 
-def _names(value: Any) -> tuple[str, ...]:
-    return tuple(map(str, listed(value)))
-
-
 def dtypes(keys: GeneratorKeys, specs: Sequence[BackendSpec]) -> tuple[DType, ...]:
     if keys.dtype_choices is None:
         return usable_dtypes(specs)
-    wanted = [DType.parse(name) for name in _names(keys.dtype_choices)]
+    wanted = [DType.parse(name) for name in names(keys.dtype_choices)]
+    if takes_recorded(specs) and any(dtype.is_complex for dtype in wanted):
+        # Only recorded calls have those.
+        wanted = [dtype for dtype in wanted if not dtype.is_complex] or list(ALL)
+    if any(dtype.is_complex for dtype in wanted):
+        raise UsageError("mgen.dtype_choices: only PyTorch's own operators take complex numbers")
     if wanted and not usable_dtypes(specs, wanted):
         usable = ", ".join(dtype.short for dtype in usable_dtypes(specs, ALL))
         raise UsageError(f"mgen.dtype_choices: this back end takes {usable}, not {wanted[0]}")
@@ -120,12 +113,12 @@ def _opsets(keys: GeneratorKeys, has_opsets: bool, for_campaign: bool) -> tuple[
         return tuple(sorted(set(listed(keys.opset)), key=str))
     if not has_opsets:
         return OPSETS[-1:]
-    named = select(_names(keys.include))
+    named = select(names(keys.include))
     return OPSETS if for_campaign else (max([DEFAULT_OPSET, *[op.since for op in named]]),)
 
 
 def _model_motifs(config: Config) -> tuple[Motif, ...]:
-    if config.mgen.from_model is None:
+    if config.mgen.from_model is None or user_file(config):
         return ()
     if config.mgen.method != "concolic":
         raise UsageError("mgen.from_model needs mgen.method=concolic")
@@ -153,6 +146,7 @@ def generator_settings(
             raise UsageError(f"mgen.{key} must be at most {most}")
     usual_share = _DYNAMIC_SHARE if for_campaign and takes_dynamic else 0.0
     choices: dict[str, Any] = {}
+    ours, theirs = split_names(keys.include, specs)
     if keys.rank_choices is not None:
         choices["rank_choices"] = listed(keys.rank_choices)
     return Settings(
@@ -164,10 +158,13 @@ def generator_settings(
         dynamic_share=usual_share if keys.dynamic is None else float(keys.dynamic),
         dtype_choices=dtypes(keys, specs),
         method=keys.method,
-        include=None if keys.include is None else _names(keys.include),
-        exclude=(*_names(keys.exclude), *[name for kind in kinds for name in kind.lacks_ops]),
+        include=None if keys.include is None or (theirs and not ours) else ours,
+        exclude=(
+            *split_names(keys.exclude, specs)[0],
+            *[name for kind in kinds for name in kind.lacks_ops],
+        ),
         max_elem_per_tensor=keys.max_elem_per_tensor,
-        patch_requires=_names(keys.patch_requires),
+        patch_requires=names(keys.patch_requires),
         timeout_ms=keys.timeout_ms,
         **choices,
     )

@@ -1,0 +1,55 @@
+"""Taking a user's own PyTorch function apart, by tracing it into recorded calls."""
+
+from dataclasses import replace
+from functools import cached_property
+
+from neuri.abstract.graph import Case, InvalidGraph
+from neuri.abstract.intervals import Undefined
+from neuri.abstract.subgraph import part
+from neuri.abstract.tensor import Arrays
+from neuri.analysis.first_divergence import Divergence
+from neuri.backends.base import BackendSpec
+from neuri.errors import UsageError
+from neuri.execution.executor import Executor
+from neuri.generators.programs.near_misses import from_trace
+from neuri.oracles.eager import with_types
+from neuri.oracles.verdict import Outcome
+
+
+def traced(executor: Executor, spec: BackendSpec, function: Case) -> Case:
+    """Return the function as a graph of its calls. Raises InvalidGraph if it cannot be traced."""
+    try:
+        case = from_trace(executor.trace(spec, function))
+        return with_types(case, executor.evaluate(spec, case))
+    except (Undefined, UsageError) as error:
+        raise InvalidGraph(str(error)) from error
+
+
+class ProgramLocator:
+    """Finds the first call of a program with which it fails."""
+
+    def __init__(self, executor: Executor, spec: BackendSpec, case: Case) -> None:
+        self._executor, self._spec, self._case = executor, spec, case
+
+    @cached_property
+    def tensors(self) -> Arrays | Outcome:
+        """Every call's results on the back end, as they are when the program ends."""
+        graph = self._case.graph
+        results = tuple(name for node in graph.nodes for name in node.outputs)
+        exposed = Case(replace(graph, outputs=results), self._case.inputs)
+        result = self._executor.run_case(self._spec, exposed)
+        return result if isinstance(result, Outcome) else result.outputs
+
+    def first(self, answer: object = None) -> Divergence | None:
+        executor, spec, small = self._executor, self._spec, self._case
+        if not (outcome := executor.run_and_judge(spec, small)).verdict.is_bug:
+            return None
+        values, nodes = executor.evaluate(spec, small), small.graph.nodes
+        right, wrong = 0, len(nodes)
+        while wrong - right > 1:
+            start = part(self._case, nodes[: (middle := (right + wrong) // 2)], values)
+            if (seen := executor.run_and_judge(spec, start)).verdict.is_bug:
+                wrong, outcome, small = middle, seen, start
+            else:
+                right = middle
+        return Divergence(nodes[wrong - 1], outcome, small)
