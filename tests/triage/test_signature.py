@@ -1,10 +1,15 @@
 import pytest
 
 from neuri.backends.base import BackendSpec
-from neuri.backends.registry import create
+from neuri.backends.registry import create, find
 from neuri.execution.runner import _abridged
 from neuri.oracles.verdict import Outcome, Verdict
-from neuri.triage.signature import Identity
+from neuri.report.finding import Finding
+from neuri.report.known_bugs import KnownBug, KnownBugs
+from neuri.triage.dedup import DedupKey, match_offline
+from neuri.triage.failure import Failure
+from neuri.triage.signature import Identity, KnownBy
+from tests.helpers import case_of
 
 GATHER = (
     "InvalidArgument: [ONNXRuntimeError] : 2 : INVALID_ARGUMENT : Non-zero status code returned "
@@ -24,7 +29,19 @@ BUFFER = (
     "Fail: [ONNXRuntimeError] : 1 : FAIL : Non-zero status code returned while running {} node. "
     "Name:'' Status Message: Shape mismatch attempting to re-use buffer. {{2,1}} != {{2,2}}."
 )
+FAKE_TENSORS = (
+    "TorchRuntimeError: RuntimeError when making fake tensor call\n  Explanation: Dynamo failed to "
+    "run FX node with fake tensors: call_function <built-in method {}>(*(FakeTensor(..., "
+    "size=(3,)),), **{{}}): got RuntimeError('{}')\n  Hint: Report it."
+)
+WRONG_META = "AssertionError: expected size 3==3, stride 1==3 at dim=0\nError in op: torch.ops.{}"
+WRAPPED = "BackendCompilerFailed: backend='inductor' raised:\nRuntimeError: no kernel for {}"
 SAME_BUG = [
+    ("pt2", FAKE_TENSORS.format("cov", "no numel"), FAKE_TENSORS.format("corrcoef", "no numel")),
+    ("pt2", FAKE_TENSORS.format("cov", "bad rank 2"), FAKE_TENSORS.format("cov", "bad rank 3")),
+    ("pt2", WRONG_META.format("aten.lu"), WRONG_META.format("aten.lu").replace("3", "8")),
+    ("pt2", WRONG_META.format("aten.qr"), WRONG_META.format("aten.qr").replace("3", "8")),
+    ("pt2", WRAPPED.format("Half"), "InductorError: RuntimeError: no kernel for ComplexFloat"),
     ("tvm", "no kernel for 'tensor<i1>'", "no kernel for 'tensor<1x3xi1>'"),
     ("onnxruntime", BUFFER.format("Abs"), BUFFER.format("Softplus")),
     ("onnxruntime", GATHER.format("n1", 4, "-4,3"), GATHER.format("Gather", 2, "-2,1")),
@@ -40,7 +57,8 @@ SAME_BUG = [
 
 def identifier(backend, message, verdict=Verdict.ERROR, operators=(), stack=()):
     outcome = Outcome(verdict, "run", message, stack=stack)
-    return Identity(create(BackendSpec(backend)), outcome, operators, "Fuse").id
+    spec = BackendSpec(backend, format=find(backend).formats[0])
+    return Identity(create(spec), outcome, operators, "Fuse").id
 
 
 @pytest.mark.parametrize(("backend", "one", "other"), SAME_BUG)
@@ -94,3 +112,22 @@ def test_error_in_inductors_own_file_is_the_same_for_every_model():
     outcomes = [Outcome(Verdict.ERROR, "compile", "AssertionError", stack=(f,)) for f in frames]
     backend = create(BackendSpec("pt2", format="torch"))
     assert len({Identity(backend, outcome).id for outcome in outcomes}) == 1
+
+
+def test_first_releases_signature_still_matches():
+    released = (
+        "in compile: BackendCompilerFailed: backend='inductor' raised: "
+        "RuntimeError: no kernel for Half"
+    )
+    spec = BackendSpec("pt2", format="torch")
+    outcome = Outcome(Verdict.ERROR, "compile", WRAPPED.format("Half"))
+    identity = Identity(create(spec), outcome)
+    assert identity.signature != identity.former_signature == released
+
+    finding = Finding(id="", backend="pt2", symptom="error", summary="", hits=1)
+    finding.signature, finding.former_signature = identity.signature, identity.former_signature
+    assert KnownBugs([KnownBug("pt2", released)]).label(finding, "2.13.0")
+
+    case = case_of("(float[2] x) => (float[2] y) { y = Neg(x) }", x=[1, 2])
+    key = DedupKey("pt2", Verdict.ERROR, KnownBy.MESSAGE, released, (), (), False, False)
+    assert match_offline(Failure(0, spec, case, outcome, {}), {"old": key}).id == "old"
