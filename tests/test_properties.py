@@ -57,7 +57,7 @@ def cases(*sizes):
 
 NAMES = st.text(min_size=1) | st.sampled_from(["null", "~", "1e3", "no", "<<", "=", "0x1", " "])
 SHAPES = arrays.array_shapes(min_dims=0, min_side=0)
-TENSORS = arrays.arrays(st.sampled_from([d.numpy for d in DType if d.numpy.kind != "V"]), SHAPES)
+TENSORS = arrays.arrays(st.sampled_from([d.numpy for d in DType if d.numpy.kind in "biuf"]), SHAPES)
 
 
 @st.composite

@@ -5,7 +5,6 @@ from functools import cached_property
 
 from neuri.abstract.graph import Case, InvalidGraph
 from neuri.abstract.intervals import Undefined
-from neuri.abstract.subgraph import part
 from neuri.abstract.tensor import Arrays
 from neuri.analysis.first_divergence import Divergence
 from neuri.backends.base import BackendSpec
@@ -23,6 +22,15 @@ def traced(executor: Executor, spec: BackendSpec, function: Case) -> Case:
         return with_types(case, executor.evaluate(spec, case))
     except (Undefined, UsageError) as error:
         raise InvalidGraph(str(error)) from error
+
+
+def _first_calls(case: Case, count: int) -> Case:
+    """Return a program's first calls, with all that the others would read as its outputs."""
+    graph = case.graph
+    first, rest = graph.nodes[:count], graph.nodes[count:]
+    wanted = {*graph.outputs, *first[-1].outputs, *[name for node in rest for name in node.inputs]}
+    outputs = tuple(name for node in first for name in node.outputs if name in wanted)
+    return Case(replace(graph, nodes=first, outputs=outputs), case.inputs)
 
 
 class ProgramLocator:
@@ -44,10 +52,10 @@ class ProgramLocator:
         executor, spec, small = self._executor, self._spec, self._case
         if not (outcome := executor.run_and_judge(spec, small)).verdict.is_bug:
             return None
-        values, nodes = executor.evaluate(spec, small), small.graph.nodes
+        nodes = small.graph.nodes
         right, wrong = 0, len(nodes)
         while wrong - right > 1:
-            start = part(self._case, nodes[: (middle := (right + wrong) // 2)], values)
+            start = _first_calls(self._case, middle := (right + wrong) // 2)
             if (seen := executor.run_and_judge(spec, start)).verdict.is_bug:
                 wrong, outcome, small = middle, seen, start
             else:

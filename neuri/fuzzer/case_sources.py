@@ -1,6 +1,7 @@
 """Case sources: what makes test number n."""
 
 import hashlib
+import math
 import random
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -60,7 +61,9 @@ class RandomSource:
 
     def _allowed(self, index: int, space: Space, eager: Eager) -> Iterator[Generated]:
         seed, programs = self.seed(index), self.programs
-        if programs and random.Random(seed << 2 | 2).random() >= programs.share:
+        # Programs are spread evenly and numbered apart, so that their first pass skips no entry.
+        number = math.ceil(index * programs.share) if programs else 0
+        if programs and number == math.ceil((index + 1) * programs.share):
             programs = None
         coin = random.Random(seed << 1 | 1).random if self.avoided else float
         avoided = [each for each in self.avoided if coin() > each.share]
@@ -69,7 +72,7 @@ class RandomSource:
         for retry in count():
             own = seed + (retry << 48)
             if programs:
-                generated = generate_program(space, programs, eager, own, index, self.campaign_seed)
+                generated = generate_program(space, programs, eager, own, number, self.campaign_seed)
             else:
                 generated = generate(space, own)
             refused += 1

@@ -143,7 +143,10 @@ class EagerOracle(Oracle):
         if not difference and (strided := rerun(Variant())):
             difference = first_difference(strided, reference, rerun)
             difference = None if difference and difference.aspect is Aspect.ALIASING else difference
-        return _outcome(case.graph, difference, len(reference.calls)) if difference else PASSED
+        if difference:
+            return _outcome(case.graph, difference, len(reference.calls))
+        reason = reference.nondeterministic
+        return PASSED._replace(message=reason and f"only dtypes are compared, since {reason}")
 
     def describe(self, graph: Graph) -> str:
         return "eager mode"

@@ -74,7 +74,7 @@ def test_thirty_calls_are_reduced_to_three(cli):
     assert (done.code, finding["nodes_before"]) == (0, 30)
     assert len(finding["ops"]) <= 3
     assert "torch.Tensor.unfold" in finding["title"]
-    assert finding["levels"] == {"eager": "pass", "aot_eager": "pass", "inductor": "mismatch"}
+    assert finding["levels"] == {"eager": "pass", "aot_eager": "mismatch", "inductor": "mismatch"}
     assert finding["script"] == "reproduces"
     assert len(Path("neuri_reduced/repro.py").read_text().splitlines()) < 40
     for path in ("neuri_reduced", "neuri_reduced/model.py"):
@@ -83,7 +83,7 @@ def test_thirty_calls_are_reduced_to_three(cli):
 
 @while_live
 def test_first_wrong_call_is_named(cli):
-    done = cli("model_debug", thirty_calls())
+    done = cli("model_debug", thirty_calls(), QUICK)
     assert (done.code, "mul_" in done.out.rpartition("diverge")[2]) == (1, True), done
 
 

@@ -15,15 +15,11 @@ def summary():
     return read("fuzz_report/summary.json")
 
 
-def test_first_pass_reaches_nearly_every_function_and_eager_mode_agrees_with_itself(cli):
-    assert cli("fuzz", "backend.type=torch_eager", "fuzz.max_tests=250", "fuzz.seed=1").code == 0
-    assert len([name for name in summary()["ops"] if name.startswith("torch.")]) >= 550
-    assert summary()["verdicts"]["pass"] >= 240
-
-
-def test_later_tests_are_whole_programs(cli):
-    keys = "backend.type=torch_eager", "fuzz.max_tests=600", "fuzz.seed=2", "fuzz.save_test=saved"
+def test_campaign_reaches_nearly_every_function_and_then_whole_programs(cli):
+    keys = "backend.type=torch_eager", "fuzz.max_tests=900", "fuzz.seed=2", "fuzz.save_test=saved"
     assert cli("fuzz", *keys).code == 0
+    assert len([name for name in summary()["ops"] if name.startswith("torch.")]) >= 550
+    assert summary()["verdicts"]["pass"] >= 870
     text = "".join(path.read_text() for path in Path("saved").glob("*/model.py"))
     for words in ("out=", "_foreach_", "graph_break", "requires_grad_", "return [", "complex64"):
         assert words in text

@@ -110,9 +110,8 @@ def test_steering_covers_more_in_as_many_tests():
     def covered(steers):
         seen, space = Counter(), Space(settings)
         for index in range(120):
-            seen.update(
-                features(RandomSource(settings, 0, (), seen if steers else None).make(index, space))
-            )
+            source = RandomSource(settings, 0, (), seen if steers else None)
+            seen.update(features(source.make(index, space, None)))
         return len(seen)
 
     assert covered(True) > 1.05 * covered(False)

@@ -92,7 +92,7 @@ def as_method(expression: str, method: str) -> str | None:
     if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute)):
         return None
     owner = call.func.value
-    if not (isinstance(owner, ast.Name) and owner.id != "torch"):
+    if not (isinstance(owner, ast.Name) and owner.id.startswith("_")):
         if not (call.args and isinstance(call.args[0], ast.Name)):
             return None
         owner = call.args.pop(0)

@@ -186,7 +186,7 @@ class _Generator:
 def generate_program(
     space: Space, settings: ProgramSettings, eager: Eager, seed: int, index: int, campaign_seed: int
 ) -> Generated:
-    """Make a campaign's test number `index`. `eager` tries each call, to see if it is valid."""
+    """Make a campaign's program number `index`. `eager` tries whether each call is valid."""
     generator = _Generator(space, settings, seed, eager)
     if generated := generator.screened():
         return generated
