@@ -9,6 +9,7 @@ one's plain build.
 """
 
 import argparse
+import gc
 import json
 import os
 import pickle
@@ -36,6 +37,8 @@ def _serve(options: dict[str, Any]) -> None:
     """Compile and run the model of each folder on standard input, and print the seconds."""
     backend = create(BackendSpec("pt2", format="torch", options=options))
     backend.load()
+    # As the fork server does.
+    gc.freeze()
     for line in sys.stdin:
         folder = Path(line.strip())
         inputs = pickle.loads((folder / "oracle.pkl").read_bytes())["input"]

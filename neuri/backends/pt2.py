@@ -95,6 +95,8 @@ class Pt2(PyTorchBackend):
 
     def load(self) -> str:
         os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+        # SymPy reads this on import. A graph's indices overflow its default of 1,000.
+        os.environ.setdefault("SYMPY_CACHE_SIZE", "20000")
         caches.use_scratch_folder()
         import torch._dynamo
         import torch._inductor.compile_fx  # noqa: F401

@@ -72,7 +72,9 @@ class RandomSource:
         for retry in count():
             own = seed + (retry << 48)
             if programs:
-                generated = generate_program(space, programs, eager, own, number, self.campaign_seed)
+                generated = generate_program(
+                    space, programs, eager, own, number, self.campaign_seed
+                )
             else:
                 generated = generate(space, own)
             refused += 1

@@ -21,10 +21,16 @@ _GC_THRESHOLD = 200_000
 
 
 def _is_linear(expression: Any) -> bool:
-    """Whether it is a sum of integers and of integer multiples of symbols."""
+    """Whether it is a sum of integer multiples of symbols, quotients and remainders."""
     terms = expression.args if expression.is_Add else (expression,)
     pairs = (term.as_coeff_Mul() for term in terms)
-    return all(factor.is_Integer and (rest.is_Symbol or rest.is_Integer) for factor, rest in pairs)
+    return all(factor.is_Integer and _is_irreducible(rest) for factor, rest in pairs)
+
+
+def _is_irreducible(term: Any) -> bool:
+    if type(term).__name__ in ("FloorDiv", "ModularIndexing"):
+        return all(map(_is_linear, term.args))
+    return bool(term.is_Symbol or term.is_Integer)
 
 
 @cache
