@@ -62,7 +62,9 @@ class ProgramReducer(Search):
     def wildcards(self) -> set[int]:
         """Find the calls that must be there but may be of any kind, and make each a plain one."""
         found, count = set[int](), len(self.case.graph.nodes)
-        for index in range(count):
+        # One call must keep its name, and a write says more than the result that is beside it.
+        writes = [bool(node.attrs.get(WRITES)) for node in self.case.graph.nodes]
+        for index in sorted(range(count), key=writes.__getitem__):
             node = self.case.graph.nodes[index]
             if len(found) == count - 1 or len(node.outputs) > 1:
                 continue

@@ -36,7 +36,7 @@ class Condition(StrEnum):
     DYNAMIC = "dynamic shapes"
     EMPTY = "an empty tensor"
     SEVERAL_CALLS = "several calls"
-    # Two calls read it, and a compiler may take it for a constant in only one.
+    # A compiler may take it for a constant, and not guard on it.
     CHANGING_FLOAT = "changing Python floats"
 
 

@@ -38,7 +38,10 @@ def _records(graph: Graph, outcome: Outcome) -> list[str]:
     if outcome.output_kind is OutputKind.INPUT_AFTER:
         return ["tensors"]
     forward = "outputs" if graph.code or len(graph.arguments) > 1 else ""
-    may_be_backward = (has_gradients or graph.code) and outcome.verdict is not Verdict.MISMATCH
+    # A compiled graph is cached only after its backward pass, which a later call may depend on.
+    may_be_backward = (has_gradients or graph.code) and (
+        outcome.verdict is not Verdict.MISMATCH or forward
+    )
     return [forward, "gradients"] if may_be_backward else [forward]
 
 

@@ -81,12 +81,15 @@ class _Candidates:
 
 
 def _has_changing_float(graph: Graph) -> bool:
-    """Whether several nodes read a Python float that differs from one call to the next."""
+    """Whether the failure needs a Python float to change, as when an earlier value is kept.
+
+    With one reader and two values, the fault may instead be in passing the float as a tensor.
+    """
     for name in graph.inputs:
         texts = {given.get(name, name) for given in graph.arguments}
         is_changing = len(texts) > 1 and all(map(is_number, texts))
         readers = sum(name in node.inputs for node in graph.nodes)
-        if is_changing and graph.types[name].dtype.is_float and readers > 1:
+        if is_changing and graph.types[name].dtype.is_float and (readers > 1 or len(texts) > 2):
             return True
     return False
 

@@ -67,6 +67,14 @@ def output(fn, inputs, **variant):
         ),
         (lambda x: x[:3].as_strided((3,), (2,)), "own elements"),
         (lambda x: torch.searchsorted(-x, x), "not sorted"),
+        (
+            lambda x: torch.native_batch_norm(
+                x.view(2, 3), x[:1], None, None, None, True, 0.5, 0.1
+            ),
+            "number of channels",
+        ),
+        (lambda x: torch.native_group_norm(x, None, None, 1, 6, 1, 1, 0.1), "sizes that its input"),
+        (lambda x: torch.ops.aten.native_dropout_backward(x, x, 1.0), "not of bools"),
         (lambda x: F.max_pool2d(x.view(1, 6, 1), (1, 2), 1, (0, 1), (1, 2)), "only padding"),
         (
             lambda x: torch.grid_sampler(x.view(1, 1, 2, 3), x.view(1, 1, 3, 2), 2, -1, False),

@@ -181,6 +181,29 @@ def _enumerations(call: Call) -> str:
     return ""
 
 
+@_checks("""
+    native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training
+    _batch_norm_with_update
+""")
+def _one_for_each_channel(call: Call) -> str:
+    data, names = call.args[0], ("weight", "bias", "running_mean", "running_var")
+    given = [call.named[name] for name in names if call.named.get(name) is not None]
+    if any(each.shape != data.shape[1:2] for each in given):
+        return "has a parameter whose length is not the number of channels"
+    return ""
+
+
+@_checks("native_group_norm")
+def _stated_sizes(call: Call) -> str:
+    shape, stated = call.args[0].shape, [call.named[name] for name in ("N", "C", "HxW")]
+    return "" if [*shape[:2], prod(shape[2:])] == stated else "is told sizes that its input lacks"
+
+
+@_checks("native_dropout_backward")
+def _dropout_mask(call: Call) -> str:
+    return "" if call.args[1].dtype == torch.bool else "has a mask that is not of bools"
+
+
 @_checks("_ctc_loss")
 def _labels(call: Call) -> str:
     return _OUT_OF_RANGE if _outside(call.args[1], 0, call.args[0].shape[-1]) else ""

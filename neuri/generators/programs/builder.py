@@ -59,10 +59,13 @@ class ProgramBuilder:
         numbers = [int(n[1:]) for n in graph.types if n[0] == letter and n[1:].isdigit()]
         return f"{letter}{max(numbers, default=-1) + 1 + count}"
 
+    def _is_too_large(self, case: Case) -> bool:
+        return any(data.size > self.settings.max_size for data in case.inputs.values())
+
     def adopt(self, case: Case) -> bool:
         """Take the case as the program, if it runs and is within the user's limits."""
         settings = self.settings
-        if any(data.size > settings.max_size for data in case.inputs.values()):
+        if self._is_too_large(case):
             return False
         case = Case(_with_outputs(case.graph, self.exposed), case.inputs)
         try:
@@ -92,9 +95,9 @@ class ProgramBuilder:
 
     def add(self, expression: str, operands: Sequence[Operand]) -> bool:
         """Add a call, with as many results as it turns out to have."""
-        if not is_safe(expression):
-            return False
         case, names = self.with_inputs(operands)
+        if not is_safe(expression) or self._is_too_large(case):
+            return False
         results = [self.name("v", case.graph, count) for count in range(_MOST_RESULTS)]
         if self.add_node(case, node := recorded_node(expression, names, results[:1])):
             return True

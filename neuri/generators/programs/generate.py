@@ -1,6 +1,7 @@
 """From a test's number and seed to a program."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from enum import Enum, auto
 from functools import lru_cache
 from pathlib import Path
@@ -32,12 +33,14 @@ class _Kind(Enum):
 
 
 # Independent calls share a test, since much of a compile's cost is fixed.
-_SINGLES_IN_A_TEST = 3
+_SINGLES_IN_A_TEST = 5
 # The share of each kind of test, after the first pass over all entries.
-_SHARES = {_Kind.SINGLES: 30, _Kind.MOTIF: 22, _Kind.CHAIN: 20, _Kind.WRITES: 15, _Kind.LOOPS: 13}
+_SHARES = {_Kind.SINGLES: 25, _Kind.MOTIF: 25, _Kind.CHAIN: 20, _Kind.WRITES: 15, _Kind.LOOPS: 15}
 _USER_SHARE = 0.8
 # The share of tests that are chosen by screening, and the most calls that one of them looks at.
-_SCREENED_SHARE, _SCREENED_CALLS = 0.2, 100
+_SCREENED_SHARE, _SCREENED_CALLS = 0.3, 100
+# A decomposition does not depend on how large a tensor is, and small ones are quicker.
+_SCREENED_SIZE = 1024
 _RESTARTS = 8
 # Storage that inputs share matters most to a program that writes.
 _SHARED_IF_WRITTEN = 0.25
@@ -138,6 +141,7 @@ class _Generator:
         settings, random = self._settings, self._random
         if not settings.screens or settings.user_trace or random.random() >= _SCREENED_SHARE:
             return None
+        settings = replace(settings, max_size=min(settings.max_size, _SCREENED_SIZE))
         for name in random.sample(self._names, min(_SCREENED_CALLS, len(self._names))):
             builder = ProgramBuilder(settings, self._eager)
             if not calls.add_single(builder, random, self._database[name], random.randint(1, 3)):
