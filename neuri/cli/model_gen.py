@@ -75,7 +75,7 @@ def run(config: Config) -> int:
         for warning in space.warnings():
             warn(f"warning: {warning}")
         if programs and executor:
-            programs, _ = prepare_programs(executor.sandbox, (programs, specs[0]))
+            programs, _ = prepare_programs(executor.sandbox, programs, specs[0])
             generated = generate_program(space, programs, executor.eager(specs[0]), seed, seed, 0)
         else:
             generated = generate(space, seed)

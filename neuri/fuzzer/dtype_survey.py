@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from neuri.abstract.dtypes import DType
@@ -94,7 +95,8 @@ def survey(
     with WorkerPool([spec], pool_config) as workers:
         workers.start()
         settings = Settings(formats=(spec.format,), dtype_choices=dtypes, opsets=OPSETS)
-        opsets = workers.call(prepare, (settings, [spec]))[0].opsets
+        [(prepared, _)] = workers.call_all([partial(prepare, settings=settings, specs=[spec])])
+        opsets = prepared.opsets
         source, scheduler = ProbeSource(replace(settings, opsets=opsets)), Scheduler(workers)
         version = workers.version(spec)
         cache = SupportCache(create(spec), version)

@@ -31,10 +31,9 @@ def _check_settings(state: SharedState, argument: tuple[Settings, str]) -> None:
 
 
 def prepare(
-    sandbox: Sandbox, argument: tuple[Settings, Sequence[BackendSpec]]
+    sandbox: Sandbox, settings: Settings, specs: Sequence[BackendSpec]
 ) -> tuple[Settings, frozenset[str]]:
     """Return the settings without what cannot be used, and the operators that are left."""
-    settings, specs = argument
     events, death, _ = sandbox.run(_check_settings, (settings, create(specs[0]).name))
     if death:
         raise UsageError(f"checking the generator's settings failed: {death.outcome.message}")
@@ -57,10 +56,10 @@ def with_database(
 
 
 def prepare_programs(
-    sandbox: Sandbox, argument: tuple[ProgramSettings, BackendSpec]
+    sandbox: Sandbox, programs: ProgramSettings, spec: BackendSpec
 ) -> tuple[ProgramSettings, frozenset[str]]:
     """Harvest the calls and trace any function of the user's. Also name what may be drawn."""
-    executor, (programs, spec) = Executor(sandbox), argument
+    executor = Executor(sandbox)
     programs = with_database(executor, spec, programs)
     if programs.user_function:
         trace = executor.trace(spec, Case(programs.user_function, {}))

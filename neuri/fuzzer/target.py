@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
 from neuri.backends.specs import with_eager
+from neuri.execution.sandbox.client import Sandbox
 from neuri.fuzzer.batch import BatchResult
 from neuri.fuzzer.case_sources import RandomSource
 from neuri.fuzzer.fuzz_loop import Batch
@@ -53,13 +55,16 @@ class Target:
         self.backends = [create(spec) for spec in self.specs]
         # The back ends that its findings can be against.
         self.names = {create(spec).name for spec in with_eager(self.specs)}
-        self._generator, offered = workers.call(prepare, (settings.generator, self.specs))
-        self._programs = settings.programs
-        if self._programs:
-            self._programs, functions = workers.call(
-                prepare_programs, (self._programs, self.specs[0])
-            )
-            offered = functions | (offered if self._programs.mixes_catalogue else frozenset())
+        tasks: list[Callable[[Sandbox], object]] = [
+            partial(prepare, settings=settings.generator, specs=self.specs)
+        ]
+        if settings.programs:
+            tasks.append(partial(prepare_programs, programs=settings.programs, spec=self.specs[0]))
+        (self._generator, offered), *prepared = workers.call_all(tasks)
+        self._programs: ProgramSettings | None = None
+        for programs, functions in prepared:
+            self._programs = programs
+            offered = functions | (offered if programs.mixes_catalogue else frozenset())
         self.versions = list(map(workers.version, self.specs))
         self.support = SupportCache(self.backends[0], self.versions[0])
         self.summary = Summary(offered=offered)

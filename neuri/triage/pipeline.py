@@ -139,6 +139,19 @@ def _may_be_new(context: Context, found: Diagnosis) -> bool:
     return _comes_back(context, found) and not (found.has_message and context.is_saved(found.id))
 
 
+def _needs_confirming(context: Context, found: Diagnosis) -> bool:
+    """False if it has come back with the shortcut. The reduced case is then confirmed without."""
+    return _may_be_new(context, found) and not found.takes_shortcut
+
+
+def _came_back_in_confirming(context: Context, found: Diagnosis) -> bool:
+    return found.failures > 0
+
+
+def _needs_counting(context: Context, found: Diagnosis) -> bool:
+    return (found.is_reduced or found.takes_shortcut) and _is_new(context, found)
+
+
 def _is_new(context: Context, found: Diagnosis) -> bool:
     return not context.is_saved(found.id)
 
@@ -146,15 +159,17 @@ def _is_new(context: Context, found: Diagnosis) -> bool:
 Step = Callable[[Context, Diagnosis], Diagnosis]
 # Each step, and when it applies.
 _STEPS: tuple[tuple[Step, Callable[[Context, Diagnosis], bool]], ...] = (
-    (confirm, _may_be_new),
-    (try_shortcut, _comes_back),
+    (try_shortcut, lambda context, found: True),
+    (confirm, _needs_confirming),
+    # It may be flaky, or need other inputs.
+    (try_shortcut, _came_back_in_confirming),
     (drop_options, _may_be_new),
     (reduce_case, _comes_back),
     # In the whole model, another fault may have hidden this one without an option.
     (drop_options, _may_be_new),
     (blame, _may_be_new),
     (identify, lambda context, found: True),
-    (count_failures, lambda context, found: found.is_reduced and _is_new(context, found)),
+    (count_failures, _needs_counting),
     (write_script, _is_new),
 )
 

@@ -73,6 +73,8 @@ def output(fn, inputs, **variant):
             ),
             "number of channels",
         ),
+        (lambda x: torch.native_batch_norm(x[None], x, x, None, None, True, 0.5, 1), "one value"),
+        (lambda x: torch.softmax(x.clone().requires_grad_(), 0, out=x), "requires a gradient"),
         (lambda x: torch.native_group_norm(x, None, None, 1, 6, 1, 1, 0.1), "sizes that its input"),
         (lambda x: torch.ops.aten.native_dropout_backward(x, x, 1.0), "not of bools"),
         (lambda x: F.max_pool2d(x.view(1, 6, 1), (1, 2), 1, (0, 1), (1, 2)), "only padding"),

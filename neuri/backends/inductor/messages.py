@@ -7,6 +7,8 @@ _REFUSAL = re.compile(r"does not yet handle|as_strided\(\) is non-compositional"
 _WRAPPERS = re.compile(r"^(BackendCompilerFailed: backend='\w+' raised: |InductorError: )+")
 # The exception's `repr` follows the call that raised it.
 _FAKE_TENSOR_ERROR = re.compile(r"fake tensors: .*?\): got (\w+)\(['\"]?(.*?)(\\n|['\"]?\)$)", re.M)
+# FX adds this to a message, on the same line if the message is empty.
+_NODE = re.compile(r": While executing %.*")
 _WRONG_META = re.compile(r"expected size .*\nError in op: torch\.ops\.(\S+)")
 
 
@@ -30,4 +32,4 @@ def innermost(message: str) -> str:
         return f"{inner[1]}: {inner[2]} (on fake tensors)"
     if operator := _WRONG_META.search(message):
         return f"{operator[1]} has other sizes or strides than its meta kernel says"
-    return _WRAPPERS.sub("", first_line(message))
+    return _NODE.sub("", _WRAPPERS.sub("", first_line(message)))

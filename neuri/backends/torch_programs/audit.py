@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from neuri.backends.torch_programs.dispatch import Call, Proceed, names
 from neuri.backends.torch_programs.overlap import coincide, overlap, overlaps_itself
 from neuri.backends.torch_programs.preconditions import broken_precondition
@@ -51,6 +53,8 @@ class Audit:
     def _bad_write(self, call: Call) -> str:
         if call.op.is_view or not call.written:
             return ""
+        if call.op.outs and torch.is_grad_enabled() and any(x.requires_grad for x in call.operands):
+            return "has out= and an operand that requires a gradient"
         is_elementwise = call.op.is_pointwise or call.op.name in _ELEMENTWISE
         read = call.tensors_except(call.written_names)
         for at, target in enumerate(call.written):

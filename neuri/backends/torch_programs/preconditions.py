@@ -185,11 +185,13 @@ def _enumerations(call: Call) -> str:
     native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training
     _batch_norm_with_update
 """)
-def _one_for_each_channel(call: Call) -> str:
+def _batch_statistics(call: Call) -> str:
     data, names = call.args[0], ("weight", "bias", "running_mean", "running_var")
     given = [call.named[name] for name in names if call.named.get(name) is not None]
     if any(each.shape != data.shape[1:2] for each in given):
         return "has a parameter whose length is not the number of channels"
+    if call.named.get("training") and data.numel() == data.shape[1]:
+        return "takes the variance of one value for each channel"
     return ""
 
 

@@ -18,7 +18,6 @@ from neuri.fuzzer.workers.local import LocalTransport
 from neuri.fuzzer.workers.protocol import Message, Response, Transport, WorkerConfig, WorkerId
 
 T = TypeVar("T")
-R = TypeVar("R")
 
 TICK = 0.2
 _CALL_TRIES = 3
@@ -53,6 +52,10 @@ def _installed(specs: Sequence[BackendSpec], timeout: float) -> Versions:
     with contextlib.suppress(UsageError), Sandbox(specs, timeout) as sandbox:
         return sandbox.versions
     return {}
+
+
+def _run_task(sandbox: Sandbox, task: Callable[[Sandbox], Any]) -> Any:
+    return task(sandbox)
 
 
 class WorkerPool:
@@ -98,20 +101,22 @@ class WorkerPool:
     def broadcast(self, message: bytes) -> None:
         self._transport.broadcast(message)
 
-    def call(self, function: Callable[[Sandbox, T], R], argument: T) -> R:
-        """Run `function` on one worker and return its result. No other task may be running."""
-        for _ in range(_CALL_TRIES):
-            while not self.idle:
-                self.poll()
-            self.assign(function, argument)
-            while not (done := self.poll()):
-                pass
-            _, result = done[0]
-            if isinstance(result, UsageError):
-                raise result
-            if not isinstance(result, WorkerLost):
-                return result
-        raise UsageError(f"{_CALL_TRIES} workers in a row were lost: {result.problem}")
+    def call_all(self, tasks: Sequence[Callable[[Sandbox], Any]]) -> list[Any]:
+        """Run the tasks side by side and return their results. No other task may be running."""
+        waiting, results, losses = list(tasks), dict[object, Any](), 0
+        while len(results) < len(tasks):
+            while waiting and self.idle:
+                self.assign(_run_task, waiting.pop(0))
+            for task, result in self.poll():
+                if isinstance(result, UsageError):
+                    raise result
+                if not isinstance(result, WorkerLost):
+                    results[task] = result
+                elif (losses := losses + 1) < _CALL_TRIES:
+                    waiting.append(task)
+                else:
+                    raise UsageError(f"{_CALL_TRIES} workers in a row were lost: {result.problem}")
+        return [results[task] for task in tasks]
 
     def poll(self) -> list[tuple[Any, Any]]:
         """Wait briefly, and return each ended task with its result, UsageError or WorkerLost."""
