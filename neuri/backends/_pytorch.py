@@ -21,12 +21,20 @@ _PRECISE_CUDA_LINES = (
 
 
 def as_array(tensor: Any) -> Any:
+    """Return the tensor's values in NumPy, in a wider dtype if NumPy lacks its own."""
     import torch
 
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     if tensor.dtype == torch.bfloat16:
         return tensor.float().contiguous().numpy().view(BFLOAT16)
-    return tensor.numpy()
+    if tensor.dtype == torch.complex32:
+        tensor = tensor.to(torch.complex64)
+    elif tensor.is_floating_point() and tensor.element_size() == 1:
+        tensor = tensor.float()
+    try:
+        return tensor.numpy()
+    except TypeError as error:
+        raise NotImplementedError(f"NumPy cannot hold {tensor.dtype}") from error
 
 
 def instantiate(source: Source, device: str = "cpu") -> tuple[Any, Any]:

@@ -50,6 +50,10 @@ _ONE_NODE = bytes.fromhex(
     "0408011200620b0a017912060a040801120042040a00100d"
 )
 # Limits that ONNX Runtime states in an error of another class than NotImplemented.
+# PyTorch's exporter opens every error with the same advice, and names the first cause further down.
+_EXPORT_CAUSE = re.compile(
+    r"## Exception summary\s+<class '[\w.]*?(\w+)'>: (.*?)(?:\(self: |$)", re.M
+)
 _STATED_LIMITS = re.compile(
     r"Unsupported model IR version"
     r"|only \*guarantees\* support for models stamped with official released onnx opset"
@@ -260,6 +264,10 @@ class OnnxRuntime(Backend):
         return type(error).__name__ == "NotImplemented" or bool(_STATED_LIMITS.search(str(error)))
 
     def gist(self, message: str) -> str:
+        cause = _EXPORT_CAUSE.search(message)
+        return f"{cause[1]}: {cause[2]}" if cause else self.former_gist(message)
+
+    def former_gist(self, message: str) -> str:
         return _UNRELATED_NODE.sub("", super().gist(_BOILERPLATE.sub("", message)))
 
 

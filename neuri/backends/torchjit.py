@@ -8,6 +8,7 @@ from neuri.backends.base import BackendSpec
 
 # The executor profiles a graph's first run, and optimises it for the second.
 _WARM_UP = 2
+_STATED_LIMIT = "is currently not supported"
 
 
 class TorchJit(PyTorchBackend):
@@ -49,6 +50,9 @@ class TorchJit(PyTorchBackend):
             f"for _ in range({_WARM_UP}):  # The executor optimises after its first run.",
             f"    compiled(*{example})",
         ]
+
+    def unsupported(self, stage: str, error: Exception) -> bool:
+        return super().unsupported(stage, error) or _STATED_LIMIT in str(error)
 
     def gist(self, message: str) -> str:
         """Skip the heading and the traceback that the interpreter puts before an error."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from neuri.abstract.dtypes import DType
 from neuri.abstract.expression import dotted_name
-from neuri.abstract.graph import InvalidGraph, Node
+from neuri.abstract.graph import Graph, InvalidGraph, Node
 from neuri.abstract.op import Op
 
 PREFIXES = ("torch.", "python.")
@@ -99,3 +99,8 @@ def recorded_node(expression: str, operands: Sequence[str], results: Sequence[st
     name, writes = _described(expression)
     attrs = {CALL: expression, WRITES: 1} if writes else {CALL: expression}
     return Node(name, tuple(operands), tuple(results), attrs)
+
+
+def needs_tensors(graph: Graph) -> bool:
+    """Whether a program writes, or is called on views. An exported model gets only plain arrays."""
+    return any(graph.arguments) or any(WRITES in node.attrs for node in graph.nodes)

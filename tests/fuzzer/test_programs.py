@@ -44,6 +44,14 @@ def test_named_calls_reach_each_route(cli, keys):
     assert {name.rpartition(".")[2].rstrip("_") for name in summary()["ops"]} == {"tanh", "flip"}
 
 
+def test_what_a_trace_or_numpy_cannot_hold_is_no_bug(cli):
+    keys = "mgen.include=[torch.Tensor.chalf,torch._foreach_addcmul]", "mgen.max_nodes=1"
+    cli("fuzz", "backend.type=torchjit", *keys, "fuzz.max_tests=16", "fuzz.seed=1")
+    verdicts = summary()["verdicts"]
+    assert verdicts["unsupported"] > 0
+    assert verdicts["pass"] + verdicts["unsupported"] == 16
+
+
 @pytest.mark.skipif(not version("torch").startswith("2.13.0"), reason="it may have been fixed")
 def test_campaign_reports_a_bug_by_its_pytorch_call(cli):
     keys = "mgen.include=torch.lerp", "mgen.dtype_choices=[complex64]", "fuzz.max_tests=8"

@@ -36,7 +36,15 @@ FAKE_TENSORS = (
 )
 WRONG_META = "AssertionError: expected size 3==3, stride 1==3 at dim=0\nError in op: torch.ops.{}"
 WRAPPED = "BackendCompilerFailed: backend='inductor' raised:\nRuntimeError: no kernel for {}"
+NO_MESSAGE = "NotImplementedError: While executing %v0 : call_function[target=torch.{}]"
+EXPORT = (
+    "ConversionError: Failed to convert the exported program. Next steps:\n- Report it.\n\n"
+    "## Exception summary\n\n<class 'ValueError'>: 'dim' is missing from {}(self: T). Args: {}\n"
+)
 SAME_BUG = [
+    ("onnxruntime", EXPORT.format("aten_amax", "sum"), EXPORT.format("aten_amax", "view")),
+    ("onnxruntime", EXPORT.format("aten_amin", "sum"), EXPORT.format("aten_amin", "view")),
+    ("pt2", NO_MESSAGE.format("logspace"), NO_MESSAGE.format("linspace")),
     ("pt2", FAKE_TENSORS.format("cov", "no numel"), FAKE_TENSORS.format("corrcoef", "no numel")),
     ("pt2", FAKE_TENSORS.format("cov", "bad rank 2"), FAKE_TENSORS.format("cov", "bad rank 3")),
     ("pt2", WRONG_META.format("aten.lu"), WRONG_META.format("aten.lu").replace("3", "8")),

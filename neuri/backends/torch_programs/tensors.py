@@ -92,11 +92,4 @@ def snapshot(tensor: Tensor) -> Any:
         tensor = tensor.to_dense()
     if tensor._is_zerotensor():
         tensor = torch.zeros(tensor.shape, dtype=tensor.dtype)
-    if tensor.dtype == torch.complex32:
-        tensor = tensor.to(torch.complex64)
-    elif tensor.is_floating_point() and tensor.element_size() == 1:
-        tensor = tensor.float()
-    try:
-        return as_array(tensor.resolve_conj().resolve_neg()).copy()
-    except TypeError as error:
-        raise NotImplementedError(f"NumPy cannot hold {tensor.dtype}") from error
+    return as_array(tensor).copy()

@@ -10,7 +10,7 @@ from neuri.formats.base import Program, WriteOptions
 from neuri.formats.python.codegen import MAIN, Step, assignment, block, steps, tuple_of, weights_of
 from neuri.formats.python.program_writer import argument_texts, body_lines, program_text
 from neuri.formats.python.torch_idioms import Idioms
-from neuri.ops.recorded import WRITES
+from neuri.ops.recorded import needs_tensors
 
 _GRADIENTS = '''
 
@@ -97,8 +97,8 @@ def _program_as_model(case: Case, options: WriteOptions) -> Source:
     )
     if more or options.gradients or not is_plain:
         raise InvalidGraph("several calls, shared storage, numbers and gradients need pt2")
-    if not options.writes_inputs and any(WRITES in node.attrs for node in graph.nodes):
-        raise InvalidGraph("the back end takes no writes")
+    if not options.writes_inputs and needs_tensors(graph):
+        raise InvalidGraph("the back end takes no writes, and only contiguous inputs")
     arguments = [*[_argument(graph, x, False) for x in graph.inputs], f"return {tuple_of(texts)}"]
     return Source(_model_text(graph, [], body, arguments, False), {}, dict(case.inputs))
 

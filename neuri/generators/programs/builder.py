@@ -12,7 +12,7 @@ from neuri.abstract.onnx_schema import OPSETS
 from neuri.abstract.program_result import Variant
 from neuri.abstract.tensor import Array, TensorType
 from neuri.generators.programs.settings import ProgramSettings
-from neuri.ops.recorded import WRITES, recorded_node
+from neuri.ops.recorded import WRITES, needs_tensors, recorded_node
 from neuri.oracles.base import Eager
 from neuri.oracles.eager import observe, with_types
 from neuri.oracles.verdict import Outcome
@@ -66,6 +66,8 @@ class ProgramBuilder:
         """Take the case as the program, if it runs and is within the user's limits."""
         settings = self.settings
         if self._is_too_large(case):
+            return False
+        if not settings.writes_inputs and needs_tensors(case.graph):
             return False
         case = Case(_with_outputs(case.graph, self.exposed), case.inputs)
         try:
