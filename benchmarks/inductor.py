@@ -85,8 +85,13 @@ def main() -> None:
     parser.add_argument("--models", type=int, default=12)
     parser.add_argument("--serve", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.serve is not None:
-        return _serve(arguments.serve)
+    if arguments.serve == {}:
+        return _serve({})
+    if arguments.serve:
+        # As the fork server does. The other checkout may not have it.
+        from neuri.util.frame_stack import call_with_room
+
+        return call_with_room(lambda: _serve(arguments.serve))
     with tempfile.TemporaryDirectory() as name:
         warm_up, *models = _models(Path(name), arguments.models + 1)
         with (

@@ -29,6 +29,7 @@ from neuri.errors import NotInstalled, UsageError
 from neuri.execution.external.client import resolve
 from neuri.execution.sandbox.shared_state import SharedState, output_tail
 from neuri.oracles.verdict import Outcome, Verdict
+from neuri.util.frame_stack import call_with_room
 
 STOP = b"stop"
 _TICK = 0.05
@@ -104,7 +105,7 @@ class _Child:
                     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
                 client.close()
                 self.connection.close()
-                _serve(theirs, state)
+                call_with_room(lambda: _serve(theirs, state))
             except SystemExit as leaving:
                 os._exit(leaving.code if isinstance(leaving.code, int) else 1)
             finally:
