@@ -1,6 +1,6 @@
 """Comparing a compiled PyTorch program with eager mode, excusing what rounding explains."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -21,6 +21,9 @@ _TOLERANCES = TOLERANCES | {
 }
 # The plain run shows where eager mode disagrees with itself on contiguous copies.
 _RERUNS = (Variant(), Variant(float64=True), *(Variant(noise=n) for n in (1, -1, 2, -2, 3, -3)))
+# A gradient also has a kink where two elements differ by a constant, as in a margin loss. One
+# time in four the noise moves both alike and misses it, so gradients get more runs.
+_GRADIENT_RERUNS = (*_RERUNS, *(Variant(noise=n * sign) for n in range(4, 13) for sign in (1, -1)))
 # A float that moves by this much of itself is at a pole or a step, where no margin is safe.
 _JUMP = 0.5
 
@@ -36,8 +39,8 @@ class Difference(NamedTuple):
     input_index: int = -1
 
 
-# Returns one call's results in each rerun that got so far.
-_Reruns = Callable[[], dict[Variant, CallResult]]
+# Returns one call's results in each of the variants that got so far.
+_Reruns = Callable[[Sequence[Variant]], dict[Variant, CallResult]]
 
 
 def first_difference(
@@ -55,9 +58,9 @@ def first_difference(
     run = cache(rerun)
 
     def reruns_of(call: int) -> _Reruns:
-        return lambda: {
+        return lambda variants: {
             variant: result.calls[call]
-            for variant in _RERUNS
+            for variant in variants
             if (result := run(variant)) is not None and call < len(result.calls)
         }
 
@@ -105,7 +108,7 @@ def _array_differences(
     call: int, got: CallResult, expected: CallResult, reruns: _Reruns
 ) -> Iterator[Difference]:
     if (count := len(got.outputs)) != (wanted := len(expected.outputs)):
-        if all(len(other.outputs) == wanted for other in reruns().values()):
+        if all(len(other.outputs) == wanted for other in reruns(_RERUNS).values()):
             what = "is missing" if count < wanted else "is one too many"
             text = f"{what}: the number of outputs is {count}, expected {wanted}"
             yield Difference(call, OutputKind.RESULT, min(count, wanted), Aspect.SHAPE, text)
@@ -122,7 +125,8 @@ def _array_differences(
             actual = np.where(_left_open(key[0], actual, data, expected), data, actual)
         if same_type and not _off(actual, data).any():
             continue
-        others = {variant: _arrays(result).get(key) for variant, result in reruns().items()}
+        results = reruns(_GRADIENT_RERUNS if key[0] is OutputKind.GRADIENT else _RERUNS)
+        others = {variant: _arrays(result).get(key) for variant, result in results.items()}
         if wrong := _unexcused(actual, data, others):
             yield Difference(call, *key, *wrong)
 
@@ -239,7 +243,7 @@ def _new_alias(
     if len(got.outputs) != len(expected.outputs):
         return None
     for pair in sorted(got.aliases - expected.aliases):
-        if not any(pair in (other.aliases or ()) for other in reruns().values()):
+        if not any(pair in (other.aliases or ()) for other in reruns(_RERUNS).values()):
             text = "shares memory with an input, and in eager mode does not"
             return Difference(call, OutputKind.RESULT, pair[0], Aspect.ALIASING, text, pair[1])
     return None

@@ -293,3 +293,20 @@ def test_the_audit_sees_the_backward_pass():
         return y
 
     assert "casts" in run_program(fn, tracked, REFERENCE).undefined
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_either_gradient_is_right_where_two_scores_differ_by_the_margin(dtype):
+    def scores():
+        return (torch.arange(1.0, 300.0, dtype=dtype)[:, None] + T([1, 0])).requires_grad_()
+
+    def loss(x):
+        return F.multi_margin_loss(x, torch.zeros(len(x), dtype=torch.int64), reduction="none")
+
+    def decomposed(x):
+        return (1 - x[:, 0] + x[:, 1]).clamp_min(0) / 2
+
+    assert judge(loss, decomposed, scores) is None
+    # Away from the kink, a wrong gradient is still found.
+    wrong = judge(lambda x: loss(-x), lambda x: loss(-x.detach()) + 0 * x[:, 0], scores)
+    assert wrong.kind is OutputKind.GRADIENT
