@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from neuri.backends.base import SCRATCH_VARIABLE
-from neuri.backends.inductor import caches, fast_build, toolchain
+from neuri.backends.inductor import caches, fast_build, headers, toolchain
 from tests.helpers import case_of, run_on
 
 pytestmark = pytest.mark.usefixtures("warm_cache")
@@ -34,6 +34,15 @@ def test_fast_build_takes_over_with_the_quickest_compiler():
     assert kernels(fast_build=True) == []
     compiler = toolchain.find_toolchain(threaded=False).command[0]
     assert ("clang" in compiler) == any(map(shutil.which, toolchain._CLANGS))
+
+
+def test_headers_that_are_left_out_exist_in_this_pytorch():
+    include = Path(pytest.importorskip("torch").__file__).parent / "include"
+    replacements = {name: text for name, text in headers.header_files().items() if "/" in name}
+    assert len(replacements) == 5
+    for name, text in replacements.items():
+        assert len(text) < len((include / name).read_text())
+        assert "mm_get_thread_blocking" not in text
 
 
 def test_fast_build_runs_threaded_kernels_with_gcc():

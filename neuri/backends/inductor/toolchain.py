@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from neuri.backends.inductor.headers import header_files
 from neuri.backends.inductor.user_cache import build_key, lasting_folder
 
-PREFIX = "#include <torch/csrc/inductor/cpp_prefix.h>"
 _CLANGS = ("clang++", *(f"clang++-{version}" for version in range(22, 13, -1)))
 # Hidden, or a function that is not inlined could bind to PyTorch's copy for another processor.
 _FLAGS = ("-O0", "-w", "-fPIC", "-fvisibility=hidden", "-fno-stack-protector", "-pipe")
@@ -38,11 +38,16 @@ class Toolchain:
     command: tuple[str, ...]
     folder: Path
 
+    def compile(self, *arguments: str | Path, source: str = "") -> None:
+        """Run the compiler, with this folder's headers ahead of PyTorch's."""
+        compiler, *flags = self.command
+        _run(compiler, "-I", self.folder, *flags, *arguments, source=source)
+
     def build(self, source: str, library: Path) -> None:
         """Write a shared library, and its object file beside it. Raises one of BUILD_ERRORS."""
         folder, compiled = self.folder, library.with_suffix(".o")
-        include = ("-I", folder, "-include", folder / "prefix.h")
-        _run(*self.command, *include, "-c", "-x", "c++", "-", "-o", compiled, source=source)
+        include = ("-include", folder / "prefix.h")
+        self.compile(*include, "-c", "-x", "c++", "-", "-o", compiled, source=source)
         parts = (folder / "crtbeginS.o", compiled, folder / "crtendS.o", folder / "torch.so")
         _run("ld", "-shared", "-Bsymbolic", "--eh-frame-hdr", "-o", library, *parts)
 
@@ -90,8 +95,9 @@ def _toolchain(compiler: str, flags: tuple[str, ...], root: Path) -> Toolchain |
 
     own = _CLANG_FLAGS if _is_clang(compiler) else _GCC_FLAGS
     command = (compiler, *_FLAGS, *own, *flags)
-    toolchain = Toolchain(command, root / build_key(compiler, *command, _OMP_H))
     with contextlib.suppress(*BUILD_ERRORS), open(root / "lock", "w") as lock:
+        key = build_key(compiler, *command, _OMP_H, repr(header_files()))
+        toolchain = Toolchain(command, root / key)
         fcntl.flock(lock, fcntl.LOCK_EX)
         # The trial also fails if a system header has changed since, or a build was cut short.
         if not _works(toolchain):
@@ -121,8 +127,9 @@ def _precompile(toolchain: Toolchain) -> None:
     """Fill the toolchain's folder. The precompiled header appears last, and all at once."""
     folder, compiler = toolchain.folder, toolchain.command[0]
     shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
-    (folder / "prefix.h").write_text(f"{PREFIX}\n")
+    for name, text in header_files().items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text, encoding="utf-8")
     if _is_clang(compiler):
         (folder / "omp.h").write_text(_OMP_H)
     for name in ("crtbeginS.o", "crtendS.o"):
@@ -131,7 +138,7 @@ def _precompile(toolchain: Toolchain) -> None:
     empty = ("-shared", "-nostdlib", "-Wl,-soname,libtorch_cpu.so", "-x", "c++", "-")
     _run(compiler, *empty, "-o", folder / "torch.so")
     partial = folder / "partial"
-    _run(*toolchain.command, "-I", folder, "-x", "c++-header", folder / "prefix.h", "-o", partial)
+    toolchain.compile("-x", "c++-header", folder / "prefix.h", "-o", partial)
     partial.replace(folder / "prefix.h.gch")
 
 

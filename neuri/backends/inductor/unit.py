@@ -11,7 +11,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from neuri.backends.inductor.toolchain import BUILD_ERRORS, PREFIX, find_toolchain
+from neuri.backends.inductor.headers import PREFIX
+from neuri.backends.inductor.toolchain import BUILD_ERRORS, find_toolchain
 
 _ENTRY = re.compile(r'extern "C"\s+void\s+kernel\(')
 # Each argument takes eight bytes, packed as `struct` spells it. A pointer is "Q".
