@@ -18,12 +18,14 @@ from unittest.mock import patch
 from neuri.backends.registry import create
 from neuri.cli import fuzz
 from neuri.cli.config.hydra_app import launch
+from neuri.cli.output.findings import tally
 from neuri.execution.executor import Executor
 from neuri.execution.sandbox.client import Sandbox
 from neuri.report.atomic_dir import finding_folders
 from neuri.report.finding import FINDING, SCRIPT, describe, read_finding
 from neuri.report.finding_dir import write_finding
 from neuri.report.finding_store import FindingStore
+from neuri.report.known_bugs import KnownBugs
 from neuri.report.summary import Summary
 from neuri.triage.context import Context
 from neuri.triage.dedup import Duplicate
@@ -35,7 +37,8 @@ def campaign(keys: list[str]) -> list[Duplicate]:
     repeats, add = [], FindingStore.add
 
     def recording(self: FindingStore, triaged: Triaged, seconds: float = 0.0) -> str:
-        repeats.extend([triaged] if isinstance(triaged, Duplicate) else [])
+        if isinstance(triaged, Duplicate):
+            repeats.append(triaged._replace(failure=triaged.failure._replace(history=())))
         return add(self, triaged, seconds)
 
     with patch.object(FindingStore, "add", recording):
@@ -57,6 +60,9 @@ def measure(root: Path) -> None:
     print(f"\nTriage in the second half: {triage / total:.1%} of the CPU time")
     if not findings:
         return
+    print(tally(findings))
+    lines = [len((folder / SCRIPT).read_text().splitlines()) for folder in folders]
+    print(f"Lines of a script: median {statistics.median(lines)}")
     sizes = [len(finding.ops) for finding in findings]
     print(f"{len(findings)} findings; nodes: median {statistics.median(sizes)}, most {max(sizes)}")
     optimised = [f for f in findings if next(iter(f.levels.values()), "") == "pass"]
@@ -72,16 +78,17 @@ def measure(root: Path) -> None:
 
 def every_alarm(repeats: list[Duplicate], root: Path) -> None:
     """One that ends at no finding of the campaign's is saved under `strays`."""
-    saved = {folder.name for folder in finding_folders(root)}
+    keys, saved = FindingStore(root, lambda spec: "", KnownBugs()).keys, set()
 
     def reduced(share: list[Duplicate]) -> list[tuple[str, str]]:
         specs = {repr(repeat.failure.spec): repeat.failure.spec for repeat in share}
         timeout, pairs = max(create(spec).timeout for spec in specs.values()), []
         with Sandbox(list(specs.values()), timeout) as sandbox:
             for failure, identifier, _ in share:
-                found = diagnose(Context(Executor(sandbox), is_saved=saved.__contains__), failure)
-                pairs.append((identifier, found.id))
-                if found.id not in saved:
+                context = Context(Executor(sandbox), keys=keys)
+                found = diagnose(context, failure)
+                pairs.append((identifier, context.finding_of(found) or found.id))
+                if not context.finding_of(found) and found.id not in saved:
                     saved.add(found.id)
                     finding = describe(found, sandbox.version(found.spec), failure.seed)
                     write_finding(root / "strays" / found.id, found, finding)

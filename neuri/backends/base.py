@@ -5,6 +5,7 @@ imports this file, so it needs nothing beyond the standard library.
 """
 
 import os
+import re
 import tempfile
 import traceback
 from abc import ABC, abstractmethod
@@ -143,11 +144,23 @@ class Backend(ABC):
         """The passes that can be switched off at this level, in the order in which they run."""
         return []
 
+    # A regular expression for the end of a name that tells two runs of one pass apart.
+    pass_suffix: ClassVar[str] = ""
+
+    def plain_pass(self, name: str) -> str:
+        return re.sub(f"({self.pass_suffix})$", "", name)
+
     # --- Reading its errors ---
 
     def unsupported(self, stage: str, error: Exception) -> bool:
         """Whether the error is the compiler saying that it lacks a feature."""
         return isinstance(error, NotImplementedError)
+
+    # A regular expression for the gist of any other error that means a missing feature. Such a
+    # failure is kept as a finding of that grade, if it needs no optimisation.
+    missing_features: ClassVar[str] = (
+        r"not (yet |currently )?(supported|implemented)|unsupported|does not support|cannot handle"
+    )
 
     def gist(self, message: str) -> str:
         """The one line of an error that says what is wrong, for tables and for grouping."""
@@ -241,6 +254,11 @@ class Backend(ABC):
     def is_slow(self) -> bool:
         """Whether a compile is costly. An exporter makes any back end slow."""
         return self.input_sets > 1 or _uses_exporter(self)
+
+    @property
+    def shows_passes(self) -> bool:
+        """Whether `fired` tells anything."""
+        return type(self).fired is not Backend.fired and not _uses_exporter(self)
 
     @property
     def runs_twice(self) -> bool:

@@ -74,6 +74,8 @@ _BOILERPLATE = re.compile(
     # A source position, and the C++ function there.
     r"|\S+\.(cc|h):\d+ (.*onnxruntime::.*?\)( const)?( \[with .*?\])? |\w+ )"
 )
+# These words open every complaint about a graph, also one that a pass has broken.
+_INVALID = re.compile(r"^(This is an invalid|Invalid) model\. (In Node, .*, Error )?")
 # This error names whichever node comes after the one that gave a wrong shape.
 _UNRELATED_NODE = re.compile(r"^\w+ node\. (?=Shape mismatch attempting to re-use buffer)")
 
@@ -124,7 +126,7 @@ def _session_options(level: str, threads: int, target: str) -> Any:
     return options
 
 
-def _transformer_log(model: bytes, level: str) -> list[tuple[str, str]]:
+def _transformer_log(model: bytes, level: str, off: Sequence[str] = ()) -> list[tuple[str, str]]:
     """Each transformer that a session applies, and whether it changed the model."""
     import onnxruntime as ort
 
@@ -135,7 +137,7 @@ def _transformer_log(model: bytes, level: str) -> list[tuple[str, str]]:
         os.dup2(log.fileno(), 2)
         try:
             ort.InferenceSession(
-                model, options, ["CPUExecutionProvider"], disabled_optimizers=_LOSSY
+                model, options, ["CPUExecutionProvider"], disabled_optimizers=[*off, *_LOSSY]
             )
         finally:
             os.dup2(standard_error, 2)
@@ -157,6 +159,7 @@ class OnnxRuntime(Backend):
     levels = tuple(_LEVELS)
     defaults: ClassVar[Mapping[str, Any]] = {"threads": 1, "disabled_optimizers": ()}
     pass_switch = "disabled_optimizers"
+    pass_suffix = r"_\w+ExecutionProvider|L[12]"
     install = "pip install onnxruntime"
     timeout = 10.0
     takes_dynamic = True
@@ -227,7 +230,8 @@ class OnnxRuntime(Backend):
         return random.choices(_VARIATIONS, _VARIATION_WEIGHTS)[0]
 
     def fired(self, model: Any) -> list[str]:
-        log = [] if self.spec.format in _EXPORTERS else _transformer_log(model, self.level)
+        off = self.options["disabled_optimizers"]
+        log = [] if self.spec.format in _EXPORTERS else _transformer_log(model, self.level, off)
         return list(dict.fromkeys(name for name, changed in log if changed == "1"))
 
     def script(self, operators: Collection[str]) -> Script:
@@ -265,7 +269,7 @@ class OnnxRuntime(Backend):
 
     def gist(self, message: str) -> str:
         cause = _EXPORT_CAUSE.search(message)
-        return f"{cause[1]}: {cause[2]}" if cause else self.former_gist(message)
+        return f"{cause[1]}: {cause[2]}" if cause else _INVALID.sub("", self.former_gist(message))
 
     def former_gist(self, message: str) -> str:
         return _UNRELATED_NODE.sub("", super().gist(_BOILERPLATE.sub("", message)))

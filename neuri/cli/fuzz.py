@@ -43,7 +43,7 @@ def run(config: Config) -> int:
     conclude(campaign)
     if campaign.interrupted:
         return INTERRUPTED
-    return BUG if config.fuzz.fail_on_finding and campaign.found_unknown else OK
+    return BUG if config.fuzz.fail_on_finding and campaign.found_new_bug else OK
 
 
 _DEFAULTS = Config(mgen=GeneratorKeys(max_nodes=None), fuzz=FuzzKeys(root=REPORT_ROOT))

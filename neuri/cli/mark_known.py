@@ -8,7 +8,7 @@ if __name__ == "__main__":
 
 import re
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from neuri.cli.config import settings
 from neuri.cli.config.hydra_app import OK, Command, launch
@@ -39,6 +39,7 @@ def _marked(config: Config, folder: Path) -> tuple[Path, KnownBug]:
     bug = KnownBug(
         finding.backend, finding.signature, onwards_from(finding.version), "", finding.title
     )
+    bug.causes = finding.causes or []
     path = settings.path(keys.folder) / (re.sub(r"[^\w-]", "_", finding.id) + ".yaml")
     if path.exists():
         earlier = read_known(path)
@@ -46,10 +47,10 @@ def _marked(config: Config, folder: Path) -> tuple[Path, KnownBug]:
             (bug.backend, bug.signature)
         ]:
             raise UsageError(f"{path} is about another bug; move it or choose another known.folder")
-        bug = earlier[0]
+        bug = replace(earlier[0], causes=list(dict.fromkeys([*earlier[0].causes, *bug.causes])))
     stated = {"versions": keys.versions, "link": keys.link}
     changes = {key: value for key, value in stated.items() if value is not None}
-    return path, KnownBug(**asdict(bug) | changes)
+    return path, KnownBug(**{**asdict(bug), **changes})
 
 
 def run(config: Config) -> int:

@@ -29,6 +29,7 @@ from neuri.report.finding import ISSUE, SCRIPT, describe
 from neuri.report.finding_dir import stored_backend, write_finding
 from neuri.triage.context import Context
 from neuri.triage.failure import Failure
+from neuri.triage.grade import Grade
 from neuri.triage.pipeline import diagnose
 from neuri.triage.signature import same_failure
 
@@ -196,6 +197,8 @@ def save_finding(
     say(f"  failure:    {finding.summary}")
     say(f"  culprit:    {finding.culprit or 'unknown'}")
     say(f"  reproduced: {runs.failures} of {plural(runs.runs, 'time')}")
+    if finding.graded is not Grade.BUG:
+        say(f"  grade:      {finding.graded} {finding.link}".rstrip())
     if finding.known:
         say(f"  known:      {finding.link or 'yes'}")
     if diagnosis.out_of_time:

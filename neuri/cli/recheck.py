@@ -62,7 +62,8 @@ def run(config: Config) -> int:
         for folder in folders:
             if result := _one(config, folder, sandboxes, known):
                 results.append(result)
-                say(f"{result.status:<12}{result.id}{' (known)' if result.known else ''}")
+                note = "known" if result.known else result.grade
+                say(f"{result.status:<12}{result.id}{f' ({note})' if note else ''}")
                 if result.detail:
                     say(f"{'':<14}{shorten(result.detail, 200)}")
     if folders and not results:
@@ -76,7 +77,7 @@ def run(config: Config) -> int:
     if counts[Status.UNCHECKED]:
         reason = next(result.detail for result in results if result.status == Status.UNCHECKED)
         warn(f"error: {plural(counts[Status.UNCHECKED], 'finding')} could not be checked: {reason}")
-    lives = any(result.status is Status.LIVE and not result.known for result in results)
+    lives = any(result.fails_a_job for result in results)
     if lives and config.fuzz.fail_on_finding:
         return BUG
     return USAGE if counts[Status.UNCHECKED] else OK

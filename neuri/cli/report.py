@@ -9,8 +9,8 @@ if __name__ == "__main__":
 from neuri.cli.config import settings
 from neuri.cli.config.hydra_app import OK, USAGE, Command, launch
 from neuri.cli.config.schema import REPORT_ROOT, Config, FuzzKeys
-from neuri.cli.output.console import plural, say, warn
-from neuri.cli.output.findings import print_findings
+from neuri.cli.output.console import say, warn
+from neuri.cli.output.findings import print_findings, tally
 from neuri.report.finding import ranked
 from neuri.report.html import Page
 from neuri.report.publish import refresh
@@ -19,7 +19,7 @@ from neuri.report.publish import refresh
 def run(config: Config) -> int:
     root = settings.root(config)
     findings, problems = refresh(root, settings.known_bugs(config))
-    say(f"{root} holds {plural(len(findings), 'finding')}.")
+    say(f"{root} holds {tally(findings.values())}.")
     print_findings(findings, {name: finding.hits for name, finding in findings.items()})
     say(f"Open {Page(root).path}.")
     settings.write_json_if_asked(

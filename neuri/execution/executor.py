@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import methodcaller
 from pathlib import Path
 from typing import Any
@@ -17,14 +17,16 @@ from neuri.backends.registry import create
 from neuri.backends.specs import eager_of
 from neuri.errors import UsageError
 from neuri.execution import tasks
+from neuri.execution.attempt import Attempt
 from neuri.execution.job import Job
 from neuri.execution.judge import attribute, judge
 from neuri.execution.sandbox.client import ONE_THREAD, Sandbox
+from neuri.execution.sandbox.shared_state import pack
 from neuri.execution.tasks import ScriptRun
 from neuri.oracles.base import Eager, Values
 from neuri.oracles.compare import plain
 from neuri.oracles.registry import oracle_of
-from neuri.oracles.verdict import Outcome
+from neuri.oracles.verdict import Outcome, Verdict
 
 # A script imports its compiler, and starts with cold caches.
 _SCRIPT_START_UP = 90.0
@@ -41,6 +43,8 @@ class Executor:
         self.sandbox = sandbox
         # What the sandbox's children have spent on these tasks.
         self.cpu_seconds = 0.0
+        # How long the last task took, as the timeout counts.
+        self.last_seconds = 0.0
         self._last_evaluated: tuple[Case, Values] | None = None
 
     def version(self, spec: BackendSpec) -> str:
@@ -50,6 +54,7 @@ class Executor:
         """Return the task's answer, or the Outcome of its child's death."""
         result = self.sandbox.run(task, argument, survives_soft_stop=True, **options)
         self.cpu_seconds += result.cpu_seconds
+        self.last_seconds = result.seconds
         if result.death:
             return result.death.outcome
         if not result.events:
@@ -61,7 +66,7 @@ class Executor:
     def run(
         self, spec: BackendSpec, job: Job, fresh: bool = False, timeout: float | None = None
     ) -> RunResult | Outcome:
-        return self._submit(tasks.run, (spec, job), fresh=fresh, timeout=timeout)
+        return self._submit(tasks.run, (spec, job, b""), fresh=fresh, timeout=timeout)
 
     def run_case(
         self, spec: BackendSpec, case: Case, variant: Variant | None = None
@@ -96,7 +101,29 @@ class Executor:
         self, spec: BackendSpec, case: Case, fresh: bool = False, timeout: float | None = None
     ) -> Outcome:
         values, job = self.evaluate(spec, case), Job.of(case, create(spec))
-        return judge(case, values, job, self.run(spec, job, fresh, timeout), self.eager(spec))
+        argument = spec, job, pack(Attempt(-1, spec, case))
+        result = self._submit(tasks.run, argument, fresh=fresh, timeout=timeout)
+        seconds = self.last_seconds
+        outcome = judge(case, values, job, result, self.eager(spec))
+        self.last_seconds = seconds
+        return outcome
+
+    def run_in_turn(
+        self, spec: BackendSpec, cases: Sequence[Case], timeout: float | None = None
+    ) -> Outcome:
+        """Run the cases in one fresh child, and judge the last. A death ends the sequence."""
+        *earlier, last = cases
+        self.evaluate(spec, last)
+        for number, case in enumerate(earlier):
+            result = self.run(spec, Job.of(case, create(spec)), number == 0, timeout)
+            if isinstance(result, Outcome) and result.verdict in (Verdict.CRASH, Verdict.TIMEOUT):
+                return result
+        return self.run_and_judge(spec, last, not earlier, timeout)
+
+    def fired(self, spec: BackendSpec, case: Case) -> list[str] | None:
+        """List the passes that are seen to change the model, or None if it does not compile."""
+        answer = self._submit(tasks.fired, (spec, Job.of(case, create(spec))))
+        return None if isinstance(answer, Outcome) else answer
 
     def attribute(
         self, spec: BackendSpec, case: Case, outcome: Outcome

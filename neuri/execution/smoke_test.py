@@ -21,15 +21,20 @@ from neuri.oracles.verdict import Outcome, Verdict
 _OPERATORS = (("core.Add", 2), ("core.ReLU", 1), ("core.Mul", 2), ("core.Neg", 1))
 
 
+def one_node_cases(opset: int = DEFAULT_OPSET) -> Iterator[Case]:
+    """Yield models that any compiler runs."""
+    tensor, data = TensorType(F32, (2, 3)), np.arange(1, 7, dtype=np.float32).reshape(2, 3)
+    for op, operands in _OPERATORS:
+        node = Node(op, ("x",) * operands, ("y",), {})
+        yield Case(
+            Graph(("x",), {}, (node,), ("y",), {"x": tensor, "y": tensor}, opset), {"x": data}
+        )
+
+
 def _one_node_runs(
     executor: Executor, spec: BackendSpec, opset: int = DEFAULT_OPSET
 ) -> Iterator[RunResult | Outcome]:
-    tensor = TensorType(F32, (2, 3))
-    for op, operands in _OPERATORS:
-        node = Node(op, ("x",) * operands, ("y",), {})
-        graph = Graph(("x",), {}, (node,), ("y",), {"x": tensor, "y": tensor}, opset)
-        case = Case(graph, {"x": np.ones(tensor.shape, np.float32)})
-        yield executor.run(spec, Job.of(case, create(spec)))
+    return (executor.run(spec, Job.of(case, create(spec))) for case in one_node_cases(opset))
 
 
 def opsets_taken(executor: Executor, spec: BackendSpec, opsets: Sequence[int]) -> tuple[int, ...]:

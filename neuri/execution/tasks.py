@@ -27,8 +27,10 @@ class ScriptRun(NamedTuple):
     output: str
 
 
-def run(state: SharedState, argument: tuple[BackendSpec, Job]) -> None:
-    spec, job = argument
+def run(state: SharedState, argument: tuple[BackendSpec, Job, bytes]) -> None:
+    spec, job, attempt = argument
+    if attempt:
+        state.remember(attempt)
     state.emit(Runner(create(spec), state).run(job))
 
 
@@ -56,6 +58,15 @@ def time_runs(state: SharedState, argument: tuple[BackendSpec, Job, int]) -> Non
         # Judging the model tells why.
         times = []
     state.emit(times)
+
+
+def fired(state: SharedState, argument: tuple[BackendSpec, Job]) -> None:
+    spec, job = argument
+    try:
+        state.emit(resolve(create(spec)).fired(job.model))
+    except Exception:
+        # The model does not compile.
+        state.emit(None)
 
 
 def call_method(

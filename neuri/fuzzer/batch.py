@@ -2,16 +2,20 @@
 
 import contextlib
 import time
+from collections import deque
 from dataclasses import dataclass, field, replace
 
+from neuri.execution.attempt import Attempt
 from neuri.execution.executor import Executor, Stopped
 from neuri.execution.sandbox.client import Sandbox
+from neuri.execution.sandbox.forkserver import ChildExit
+from neuri.execution.sandbox.shared_state import HISTORY_LENGTH
 from neuri.fuzzer.case_sources import RandomSource
-from neuri.fuzzer.events import Attempt, Coverage, CpuTime, SavedTest, TestResult
+from neuri.fuzzer.events import Coverage, CpuTime, History, SavedTest, TestResult
 from neuri.fuzzer.fuzz_loop import Batch, run_tests
 from neuri.fuzzer.preflight import with_database
 from neuri.ops import op_types
-from neuri.oracles.verdict import Outcome, Verdict
+from neuri.oracles.verdict import Verdict
 from neuri.report.summary import PHASES, Summary
 from neuri.support.cache import UnsupportedUsage
 from neuri.triage.failure import Failure
@@ -43,9 +47,10 @@ class BatchResult:
             summary.cpu_seconds[phase] += seconds
 
 
-def _attributed(executor: Executor, seed: int, attempt: Attempt, outcome: Outcome) -> Failure:
+def _attributed(executor: Executor, seed: int, attempt: Attempt, death: ChildExit) -> Failure:
     """Make the Failure of a crash or a hang. If the sandbox stops, the next run attributes it."""
-    failure = Failure(seed, attempt.spec, attempt.case, outcome, {})
+    outcome = death.outcome
+    failure = Failure(seed, attempt.spec, attempt.case, outcome, {}, history=death.history[:-1])
     with contextlib.suppress(Stopped):
         failure = failure._replace(expected=executor.expected(attempt.spec, attempt.case))
         spec, outcome = executor.attribute(attempt.spec, attempt.case, outcome)
@@ -54,17 +59,18 @@ def _attributed(executor: Executor, seed: int, attempt: Attempt, outcome: Outcom
 
 
 def _add_fatal_test(
-    result: BatchResult, executor: Executor, seed: int, attempt: Attempt | int, outcome: Outcome
+    result: BatchResult, executor: Executor, seed: int, attempt: Attempt | int, death: ChildExit
 ) -> None:
     """Count the test that killed the child, unless it had its verdict by then."""
     index, ops = attempt if isinstance(attempt, int) else attempt.test, tuple[str, ...]()
+    outcome = death.outcome
     if isinstance(attempt, int):
         # The test was still being made.
         outcome = outcome._replace(
             verdict=Verdict.INVALID, message=outcome.message.partition("\n")[0]
         )
     elif outcome.verdict.is_bug:
-        failure = _attributed(executor, seed, attempt, outcome)
+        failure = _attributed(executor, seed, attempt, death)
         result.cpu_seconds["triage"] += executor.cpu_seconds
         outcome, ops = failure.outcome, op_types(attempt.case)
         if outcome.verdict.is_bug:
@@ -76,15 +82,17 @@ def _add_fatal_test(
 
 
 def _collected(events: list[object]) -> BatchResult:
-    result = BatchResult()
+    result, history = BatchResult(), deque[bytes](maxlen=HISTORY_LENGTH)
     for event in events:
         if isinstance(event, TestResult | CpuTime):
             for phase, seconds in zip(PHASES, event.seconds, strict=True):
                 result.cpu_seconds[phase] += seconds
         if isinstance(event, TestResult):
             result.tests.append(event)
+        elif isinstance(event, History):
+            history.extend(event.attempts)
         elif isinstance(event, Failure):
-            result.failures.append(event)
+            result.failures.append(event._replace(history=tuple(history)[:-1]))
         elif isinstance(event, Coverage):
             result.coverage.append(event)
         elif isinstance(event, SavedTest):
@@ -103,7 +111,7 @@ def run_batch(sandbox: Sandbox, batch: Batch) -> BatchResult:
         except Stopped:
             return BatchResult(left=[batch.indexes])
         batch = replace(batch, source=replace(source, programs=programs))
-    events, death, cpu_seconds = sandbox.run(run_tests, batch)
+    events, death, cpu_seconds, _ = sandbox.run(run_tests, batch)
     result = _collected(events)
     rest = batch.indexes[len(result.tests) :]
     left = [rest]
@@ -115,7 +123,7 @@ def run_batch(sandbox: Sandbox, batch: Batch) -> BatchResult:
         uncounted = max(cpu_seconds - sum(result.cpu_seconds.values()), 0.0)
         result.cpu_seconds["triage" if index < rest.start else phase] += uncounted
         seed = batch.source.seed(index)
-        _add_fatal_test(result, Executor(sandbox), seed, attempt, death.outcome)
+        _add_fatal_test(result, Executor(sandbox), seed, attempt, death)
         left = [range(rest.start, index), range(max(rest.start, index + 1), rest.stop)]
     counted = {test.test for test in result.tests}
     result.saved = [saved for saved in result.saved if saved.test in counted]

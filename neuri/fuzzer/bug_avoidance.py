@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from neuri.oracles.verdict import Verdict
 from neuri.report.finding_store import FindingStore
+from neuri.triage.diagnosis import Condition
 from neuri.triage.pattern import AvoidedPattern
 
 # Each finding may take about this share of a campaign's tests.
@@ -42,9 +43,14 @@ class BugAvoidance:
             share = max(_ALLOWANCE * tests / lost, _LEAST_SHARE) if lost > 0 else 1.0
             self._shares[identifier] = min(share, 1.0)
             if share < 1:
-                pairs = zip(key.patterns, self._findings.all[identifier].variants, strict=True)
+                pairs = zip(key.variants, self._findings.all[identifier].variants, strict=True)
                 avoided += [
-                    AvoidedPattern(pattern, frozenset(variant.dtypes), share, key.needs_nonfinite)
-                    for pattern, variant in pairs
+                    AvoidedPattern(
+                        pattern,
+                        frozenset(variant.dtypes),
+                        share,
+                        Condition.NONFINITE in cause.needs,
+                    )
+                    for (pattern, cause), variant in pairs
                 ]
         return tuple(avoided)

@@ -153,10 +153,16 @@ class Campaign:
             self.last_find = self.summary.seconds
 
     @property
-    def found_unknown(self) -> bool:
-        """Whether a test failed by a bug that is not marked as known, saved or not."""
-        unknown = any(not self.findings.all[name].known for name in self.findings.hit)
-        return unknown or self.summary.failed > self.summary.known_hits
+    def found_new_bug(self) -> bool:
+        """Whether a test failed by a finding that is graded `bug`, and is not a known one.
+
+        An unfinished finding has no final signature, so it may be any of its back end's known bugs.
+        """
+        return any(
+            finding.is_new_bug
+            and (finding.finished or not self.settings.known.has_bugs_of(finding.backend))
+            for finding in map(self.findings.all.__getitem__, self.findings.hit)
+        )
 
     def _why_no_test(self) -> str:
         if self.invalid_reasons:

@@ -2,8 +2,6 @@
 
 from typing import Any, NamedTuple
 
-from neuri.abstract.graph import Case
-from neuri.backends.base import BackendSpec
 from neuri.oracles.verdict import Verdict
 from neuri.report.summary import PHASES
 
@@ -42,9 +40,7 @@ class SavedTest(NamedTuple):
     files: dict[str, bytes]
 
 
-class Attempt(NamedTuple):
-    """What the child is about to run."""
+class History(NamedTuple):
+    """Packed Attempts that the child has run since it last said so, ending with a failure's own."""
 
-    test: int
-    spec: BackendSpec
-    case: Case
+    attempts: tuple[bytes, ...]

@@ -20,14 +20,16 @@ from neuri.backends.base import Backend, BackendSpec
 from neuri.backends.registry import create
 from neuri.backends.specs import eager_of, without_shortcut
 from neuri.errors import UsageError
+from neuri.execution.attempt import Attempt
 from neuri.execution.external.client import resolve
 from neuri.execution.job import Job
 from neuri.execution.judge import attribute, judge
 from neuri.execution.runner import Runner
 from neuri.execution.sandbox.shared_state import SharedState, pack
+from neuri.execution.smoke_test import one_node_cases
 from neuri.formats.storage.case_dir import Written, files_of_test
 from neuri.fuzzer.case_sources import CaseSource
-from neuri.fuzzer.events import Attempt, Coverage, CpuTime, SavedTest, TestResult
+from neuri.fuzzer.events import Coverage, CpuTime, History, SavedTest, TestResult
 from neuri.generators.builder import Generated
 from neuri.generators.context import GaveUp
 from neuri.generators.features import features
@@ -94,6 +96,8 @@ class _FuzzLoop:
         self._mark = _cpu_time()
         self._index = self._reported = -1
         self._random = random.Random(0)
+        # How many of the child's models have been sent with failures.
+        self._history_sent = 0
 
     def _charge(self, phase: str) -> None:
         """Count the CPU time since the last call under this phase."""
@@ -105,7 +109,7 @@ class _FuzzLoop:
         return tuple(seconds.values())
 
     def _report(
-        self, verdict: Verdict | None, ops: tuple[str, ...] = (), reason: str = "", *also: Failure
+        self, verdict: Verdict | None, ops: tuple[str, ...] = (), reason: str = "", *also: object
     ) -> None:
         self._state.emit(TestResult(self._index, verdict, ops, reason, self._spent()), *also)
         self._reported = self._index
@@ -175,6 +179,7 @@ class _FuzzLoop:
         for runner, job, attempt in zip(test.runners, test.jobs, test.attempts, strict=True):
             backend, is_first = runner.backend, runner is test.runners[0]
             self._state.set_current_case(attempt)
+            self._state.remember(attempt)
             if self._batch.saves_tests and is_first:
                 values = self._evaluate(backend, test.generated)
                 written = Written(backend.spec.format, job.model)
@@ -188,10 +193,8 @@ class _FuzzLoop:
             if outcome.verdict is Verdict.PASS:
                 continue
             if outcome.verdict.is_bug:
-                self._charge("triage")
                 expected = {name: values[name] for name in case.graph.outputs}
-                failure = Failure(seed, backend.spec, case, outcome, expected)
-                return self._report(outcome.verdict, op_types(case), "", failure)
+                return self._report_failure(Failure(seed, backend.spec, case, outcome, expected))
             if outcome.verdict is Verdict.INVALID:
                 return self._report(outcome.verdict, reason=outcome.message)
             if is_first:
@@ -204,6 +207,25 @@ class _FuzzLoop:
         if self._batch.steers:
             self._report_coverage(test)
         return self._report(Verdict.PASS, op_types(test.generated.case))
+
+    def _report_failure(self, failure: Failure) -> None:
+        """Report a failure, unless it is the second in a row and no model runs here any more."""
+        state = self._state
+        is_second = state.last_failed == state.remembered - 1 > 0
+        state.last_failed = state.remembered
+        if is_second and not self._runs_simple_models(create(failure.spec)):
+            return state.mark_spoilt()
+        history, self._history_sent = History(state.history(self._history_sent)), state.remembered
+        self._charge("triage")
+        return self._report(failure.outcome.verdict, op_types(failure.case), "", history, failure)
+
+    def _runs_simple_models(self, backend: Backend) -> bool:
+        eager = partial(self._run_eager, backend)
+        for case in one_node_cases():
+            values = oracle_of(case.graph).evaluate(case, eager)
+            if not self._run_and_judge(case, values, backend).verdict.is_bug:
+                return True
+        return False
 
     def _evaluate(self, backend: Backend, test: Generated) -> Values:
         eager = partial(self._run_eager, backend)
@@ -285,3 +307,6 @@ def run_tests(state: SharedState, batch: Batch) -> None:
         indexes = batch.indexes[start : start + _MADE_AHEAD]
         for index, test in [(index, loop.prepare(index)) for index in indexes]:
             loop.run(index, test)
+            if state.is_spoilt:
+                # The tests that are left, this one too, go to a new child.
+                return

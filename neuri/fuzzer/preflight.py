@@ -34,7 +34,7 @@ def prepare(
     sandbox: Sandbox, settings: Settings, specs: Sequence[BackendSpec]
 ) -> tuple[Settings, frozenset[str]]:
     """Return the settings without what cannot be used, and the operators that are left."""
-    events, death, _ = sandbox.run(_check_settings, (settings, create(specs[0]).name))
+    events, death, *_ = sandbox.run(_check_settings, (settings, create(specs[0]).name))
     if death:
         raise UsageError(f"checking the generator's settings failed: {death.outcome.message}")
     warnings, unusable, offered = events[0]

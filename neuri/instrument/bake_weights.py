@@ -30,7 +30,7 @@ def _under_tool(state: SharedState, argument: tuple[Path, Case]) -> None:
 
 def under_tool(sandbox: Sandbox, path: Path, case: Case) -> tuple[Arrays, Arrays]:
     """Return the outputs under the file's tool, and the constants as the tool has changed them."""
-    events, death, _ = sandbox.run(_under_tool, (path, case))
+    events, death, *_ = sandbox.run(_under_tool, (path, case))
     if death:
         raise UsageError(f"the tool in {path} failed: {death.outcome.message.splitlines()[0]}")
     return events[0]

@@ -102,6 +102,12 @@ class EditableGraph:
             types.update(zip(step.results, call.outputs, strict=True))
             yield step, call
 
+    def is_valid(self) -> bool:
+        try:
+            return all(call.op.is_opaque or call.conforms() for _, call in self.calls())
+        except InvalidGraph:
+            return False
+
     def built(self) -> Case:
         """Return the case, with its tensors renumbered. Raises InvalidGraph."""
         return _Assembly(self.pruned()).case()

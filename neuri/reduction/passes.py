@@ -2,24 +2,27 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
 
-from neuri.abstract.dtypes import BOOL, F32
+from neuri.abstract.dtypes import BOOL, F32, DType
 from neuri.abstract.graph import DEFAULT_OPSET
 from neuri.abstract.op import Attrs, Call, Op
 from neuri.abstract.roles import Role
 from neuri.abstract.tensor import TensorType
 from neuri.formats.base import Format
+from neuri.generators.shape_graph import ShapeNode
 from neuri.ops.replacements import binary, idempotent, reshape, self_inverse, to_channels_first
 from neuri.oracles.base import Values
 from neuri.reduction.editable_graph import EditableGraph, Leaf
 
 Edits = Iterator[EditableGraph]
+Operands = tuple[str | None, ...]
 
 
-def _rewired(graph: EditableGraph, old: str, new: str) -> EditableGraph:
+def rewired(graph: EditableGraph, old: str, new: str) -> EditableGraph:
     def renamed(names: tuple[Any, ...]) -> tuple[Any, ...]:
         return tuple(new if name == old else name for name in names)
 
@@ -42,7 +45,7 @@ def bypasses(graph: EditableGraph) -> Edits:
             for name in dict.fromkeys(filter(None, step.operands)):
                 # Bypassing to a leaf would only repeat turning the node into an input.
                 if name not in graph.leaves and types[name].dtype is types[result].dtype:
-                    yield _rewired(graph, result, name)
+                    yield rewired(graph, result, name)
 
 
 def folds(graph: EditableGraph, values: Values) -> Edits:
@@ -55,6 +58,23 @@ def folds(graph: EditableGraph, values: Values) -> Edits:
             folded = {n: Leaf(values[n].dtype, values[n].stored(), False) for n in step.results}
             steps = (*graph.steps[:index], *graph.steps[index + 1 :])
             yield replace(graph.with_leaves(folded), steps=steps)
+
+
+def lone_readers(graph: EditableGraph, values: Values) -> Edits:
+    """Keep one node, and a plain reader of a constant that it shares: it may overwrite that."""
+    read = [name for step in graph.steps for name in dict.fromkeys(step.operands)]
+    for step in graph.steps if len(graph.steps) > 1 else ():
+        operands = list(filter(None, step.operands))
+        computed = [name for name in operands if name not in graph.leaves]
+        inputs = {name: Leaf(values[name].dtype, values[name].stored(), True) for name in computed}
+        for name in operands:
+            if (leaf := graph.leaves.get(name)) and not leaf.is_input and read.count(name) > 1:
+                results = {f"{name} read": leaf.data.ndim}
+                reader = ShapeNode(self_inverse(leaf.dtype), {}, (name,), results)
+                if all(other is step or other.op is reader.op for other in graph.steps):
+                    continue
+                for steps, kept in product([(step, reader), (reader, step)], step.results):
+                    yield replace(graph.with_leaves(inputs), steps=steps, outputs=(kept, *results))
 
 
 def to_transposes(graph: EditableGraph, values: Values, form: Format) -> Edits:
@@ -124,21 +144,35 @@ def without_listed_axis(op: Op, attrs: Attrs, position: int) -> Attrs:
     }
 
 
-def _plainer_attributes(call: Call) -> Iterator[Attrs]:
-    """Omit an attribute, drop a listed axis, count axes from the front, or write a shape out."""
-    op, attrs, result = call.op, call.attrs, call.outputs[0]
-    axis, axes, shape = map(op.attr_with, (Role.AXIS, Role.AXES, Role.SHAPE))
-    for name in attrs:
-        yield {key: value for key, value in attrs.items() if key != name}
-    for position in range(len(attrs[axes]) if len(attrs.get(axes, ())) > 1 else 0):
-        yield without_listed_axis(op, attrs, position)
-    rank = max(call.x.rank, result.rank) if axes in attrs else call.x.rank
+def counted_from_front(call: Call) -> Iterator[Attrs]:
+    """Yield the attributes with a negative axis, or a list of axes that has one, made positive."""
+    attrs, (axis, axes) = call.attrs, map(call.op.attr_with, (Role.AXIS, Role.AXES))
+    rank = max(call.x.rank, call.outputs[0].rank) if axes in attrs else call.x.rank
     if (attrs.get(axis) or 0) < 0:
         yield attrs | {axis: attrs[axis] + rank}
     if min(attrs.get(axes) or (0,)) < 0:
         yield attrs | {axes: tuple(each % rank for each in attrs[axes])}
+
+
+def _plainer_attributes(call: Call) -> Iterator[Attrs]:
+    """Omit an attribute, drop a listed axis, count axes from the front, or write a shape out."""
+    op, attrs, result = call.op, call.attrs, call.outputs[0]
+    axes, shape = map(op.attr_with, (Role.AXES, Role.SHAPE))
+    for name in attrs:
+        yield {key: value for key, value in attrs.items() if key != name}
+    for position in range(len(attrs[axes]) if len(attrs.get(axes, ())) > 1 else 0):
+        yield without_listed_axis(op, attrs, position)
+    yield from counted_from_front(call)
     if min(attrs.get(shape) or (1,)) < 1 and result.size:
         yield attrs | {shape: result.shape}
+
+
+def without_operand(call: Call, operands: Operands, at: int) -> Operands | None:
+    """Return the operands with one dropped from a list, or omitted. None if it can be neither."""
+    fewer = (*operands[:at], *operands[at + 1 :])
+    if call.op.operand(at) is call.op.operand(at + 1) or len(operands) > len(call.op.operands):
+        return fewer
+    return (*fewer[:at], None, *fewer[at:]) if at and operands[at] else None
 
 
 def fewer_conditions(graph: EditableGraph) -> Edits:
@@ -181,32 +215,31 @@ def plainer_nodes(graph: EditableGraph) -> Edits:
         for attrs in _plainer_attributes(call):
             yield graph.with_step(index, attrs=attrs)
         operands = step.operands
-        is_variadic = len(operands) > len(call.op.operands)
         for at in reversed(range(len(operands) if len(operands) > 1 else 0)):
-            fewer = (*operands[:at], *operands[at + 1 :])
-            if call.op.operand(at) is call.op.operand(at + 1) or is_variadic:
+            if (fewer := without_operand(call, operands, at)) is not None:
                 yield graph.with_step(index, operands=fewer)
-            elif at and operands[at]:
-                yield graph.with_step(index, operands=(*fewer[:at], None, *fewer[at:]))
         for at, operand in enumerate(operands):
             leaf = graph.leaves.get(operand or "")
             if operand and leaf and leaf.is_input and call.op.operand(at).usually_constant:
                 yield graph.with_leaves({operand: leaf._replace(is_input=False)})
 
 
+def with_dtype(graph: EditableGraph, old: DType, new: DType) -> EditableGraph:
+    leaves = {name: leaf for name, leaf in graph.leaves.items() if leaf.dtype is old}
+    return graph.with_leaves({n: x._replace(dtype=new).holding(x.data) for n, x in leaves.items()})
+
+
 def commoner_dtypes(graph: EditableGraph) -> Edits:
     for dtype in sorted({leaf.dtype for leaf in graph.leaves.values()} - {F32}):
-        leaves = {
-            name: leaf._replace(dtype=F32).holding(leaf.data)
-            for name, leaf in graph.leaves.items()
-            if leaf.dtype is dtype
-        }
-        yield graph.with_leaves(leaves)
+        yield with_dtype(graph, dtype, F32)
 
 
 def _plain_values(leaf: Leaf) -> Iterator[Leaf]:
     """Yield the leaf with simpler values, the simplest first."""
     data = leaf.data
+    # Such a constant may be part of what a pass looks for, and another would meet another bug.
+    if data.size == 1 and not leaf.is_input and data.item() in (0, 0.5, 1, 2, 3):
+        return
     counting = np.arange(data.size).reshape(data.shape)
     yield leaf.holding(counting % 2 == 0 if leaf.dtype is BOOL else counting % 9 + 1)
     if leaf.dtype.is_float:

@@ -12,6 +12,7 @@ from neuri.abstract.tensor import Array, TensorType
 from neuri.formats.python.program_writer import as_recorded
 from neuri.generators.programs import edits
 from neuri.ops.recorded import CALL, GRAPH_BREAK, recorded_node
+from neuri.reduction.needs import Need, argument, other_than_float32
 
 _GRADIENT = ".requires_grad_()"
 
@@ -106,11 +107,26 @@ def plainer_calls(case: Case) -> Iterator[Case]:
                 yield with_call(case, index, text, node.inputs)
 
 
-def commoner_dtypes(case: Case) -> Iterator[Case]:
+def _in_float32(case: Case) -> Iterator[tuple[DType, Case]]:
     types = case.graph.types
     for dtype in sorted({types[name].dtype for name in case.inputs} - {F32}):
         chosen = {name: data for name, data in case.inputs.items() if types[name].dtype is dtype}
-        yield _with_inputs(case, {n: (F32, edits.converted(x, F32)) for n, x in chosen.items()})
+        arrays = {name: (F32, edits.converted(data, F32)) for name, data in chosen.items()}
+        yield dtype, _with_inputs(case, arrays)
+
+
+def commoner_dtypes(case: Case) -> Iterator[Case]:
+    return (converted for _, converted in _in_float32(case))
+
+
+def without_needs(case: Case) -> Iterator[tuple[Need, Case]]:
+    """Propose the program without each keyword or dtype that it may need."""
+    for index, node in enumerate(case.graph.nodes):
+        for key in edits.keywords(node.attrs[CALL]) if CALL in node.attrs else ():
+            text = edits.with_keyword(node.attrs[CALL], key, None)
+            yield argument(key, node.op), with_call(case, index, text, node.inputs)
+    for dtype, converted in _in_float32(case):
+        yield other_than_float32(dtype), converted
 
 
 def _resized(case: Case, sizes: Mapping[int, int], in_calls: bool) -> Case:

@@ -1,13 +1,14 @@
 """The search for a small program that fails in the same way."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from neuri.abstract.graph import Case
 from neuri.ops.recorded import CALL, WRITES
 from neuri.oracles.base import Values
 from neuri.oracles.eager import with_types
 from neuri.reduction import program_passes as passes
+from neuri.reduction.needs import Need
 from neuri.reduction.search import INVALID, Search, Test
 
 # A call that may be any is replaced by one of these, which is computed and not only a view.
@@ -48,6 +49,17 @@ class ProgramReducer(Search):
             pass
         for proposals in (passes.fewer_outputs, passes.plainer_calling, passes.ordinary_values):
             self._exhaust(proposals)
+
+    def without_needs(
+        self, is_wanted: Callable[[Need], bool]
+    ) -> Iterator[tuple[Need, Case | None]]:
+        """Yield each wanted need with the valid case that lacks it."""
+        # Eager mode checks less on an empty tensor, so an edit may make a call invalid unnoticed.
+        if all(data.size for data in self.case.inputs.values()):
+            with contextlib.suppress(*INVALID):
+                for need, edited in passes.without_needs(self.case):
+                    if is_wanted(need) and (case := self._valid(edited)):
+                        yield need, case
 
     def trace_to(self, cause: Test) -> bool:
         return False

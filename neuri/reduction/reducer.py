@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import chain
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,12 +13,15 @@ from neuri.abstract.intervals import BoundedValue
 from neuri.abstract.subgraph import part
 from neuri.ops import get_op
 from neuri.oracles.base import Values
-from neuri.reduction import passes
+from neuri.reduction import needs, passes
 from neuri.reduction.editable_graph import EditableGraph
+from neuri.reduction.imitations import imitations
+from neuri.reduction.needs import Need
 from neuri.reduction.rank_passes import lower_ranks
 from neuri.reduction.search import INVALID, Search, Test
 from neuri.reduction.size_passes import Sizes
 
+T = TypeVar("T")
 Proposals = Callable[[EditableGraph], Iterable[EditableGraph]]
 
 
@@ -40,7 +44,7 @@ def _only_rounded(now: BoundedValue, before: BoundedValue) -> bool:
     return is_alike and not ((now.ref < before.lo) | (now.ref > before.hi)).any()
 
 
-def _well_formed(proposals: Proposals, case: Case) -> Iterator[EditableGraph]:
+def _well_formed(proposals: Callable[[EditableGraph], Iterable[T]], case: Case) -> Iterator[T]:
     """Yield a pass's proposals, up to the first that it cannot make, as on an empty tensor."""
     with contextlib.suppress(*INVALID):
         yield from proposals(EditableGraph.of(case))
@@ -106,6 +110,29 @@ class Reducer(Search):
         self._cut_head()
         while self._remove_nodes():
             pass
+        if self._exhaust(lambda editable: passes.lone_readers(editable, self.values)):
+            self._remove_nodes()
+
+    def _edited(self, proposals: Proposals) -> Iterator[Case]:
+        built = map(self._built, _well_formed(proposals, self.case))
+        return filter(None, map(self._valid, built))
+
+    def at_lower_rank(self) -> Iterator[Case]:
+        return self._edited(lower_ranks)
+
+    def as_optimised(self) -> Iterator[Case]:
+        """Yield the case as common passes would rewrite it."""
+        return self._edited(lambda editable: imitations(editable, self.values))
+
+    def without_needs(
+        self, is_wanted: Callable[[Need], bool]
+    ) -> Iterator[tuple[Need, Case | None]]:
+        """Yield each wanted need with the valid case that lacks it, or None if it has no edit."""
+        for need, editable in _well_formed(needs.proposals, self.case):
+            if is_wanted(need) and editable is None:
+                yield need, None
+            elif is_wanted(need) and editable and (case := self._valid(self._built(editable))):
+                yield need, case
 
     def _replacements(self, index: int) -> Iterator[Case | None]:
         editable = EditableGraph.of(self.case)

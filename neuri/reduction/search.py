@@ -1,7 +1,7 @@
 """What the reducers share: trying each candidate once, and cutting nodes away."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from neuri.abstract.graph import Case, InvalidGraph, Node
@@ -69,18 +69,35 @@ class Search:
         """Return a candidate with the types that its values have."""
         return case
 
-    def _failing(self, case: Case | None, test: Test, tried: set[bytes]) -> _Failing | None:
-        """Test a candidate, unless it is among those that this test has `tried`."""
-        if case is None or (digest := _digest(case)) in tried:
-            return None
-        tried.add(digest)
+    def _values_if_valid(self, case: Case) -> Values | None:
         try:
             form = self._format
             form.check(form.write(form.rename(case)[0], WriteOptions(variant=Variant())).model)
             values = self._evaluate(case)
         except INVALID:
             return None
-        if self._is_as_defined(case, values) and (outcome := test(case)):
+        return values if self._is_as_defined(case, values) else None
+
+    def _valid(self, case: Case | None) -> Case | None:
+        """Return a candidate if it is valid, and another than the current case."""
+        if case is None or _digest(case) == _digest(self.case):
+            return None
+        values = self._values_if_valid(case)
+        return None if values is None else self._typed(case, values)
+
+    def without_an_end(self) -> Iterator[tuple[str, Case]]:
+        """Yield the case without its first node and without its last, each with those words."""
+        nodes = self.case.graph.nodes
+        for end, rest in (("first", nodes[1:]), ("last", nodes[:-1])):
+            if rest and (case := self._valid(part(self.case, rest, self.values))):
+                yield f"without its {end} node", case
+
+    def _failing(self, case: Case | None, test: Test, tried: set[bytes]) -> _Failing | None:
+        """Test a candidate, unless it is among those that this test has `tried`."""
+        if case is None or (digest := _digest(case)) in tried:
+            return None
+        tried.add(digest)
+        if (values := self._values_if_valid(case)) is not None and (outcome := test(case)):
             tried.add(_digest(case := self._typed(case, values)))
             return _Failing(case, outcome, values)
         return None

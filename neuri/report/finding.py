@@ -17,9 +17,12 @@ from neuri.backends.base import BackendSpec
 from neuri.backends.specs import storable
 from neuri.ops import op_types
 from neuri.oracles.verdict import Verdict
+from neuri.triage.cause import Cause
 from neuri.triage.diagnosis import Condition, Diagnosis
+from neuri.triage.grade import Grade
 from neuri.triage.pattern import Pattern, PatternNode
 from neuri.triage.signature import KnownBy, headline
+from neuri.triage.title import title
 from neuri.util.safe_read import Count, read_json, safe_join, typed
 
 FORMAT = 1
@@ -40,6 +43,8 @@ class Variant(Struct):
 
     nodes: tuple[PatternNode, ...] = msgspec.field(name="pattern")
     dtypes: list[str] = []
+    # Its place among the finding's causes.
+    cause: Count | UnsetType = UNSET
 
     def __post_init__(self) -> None:
         # This raises for nodes that make no pattern.
@@ -57,12 +62,15 @@ class Finding(Struct, kw_only=True):
     format: int = FORMAT
     id: str
     title: str = ""
+    grade: Grade | UnsetType = UNSET
     backend: str
     backend_config: BackendSpec | UnsetType = UNSET
     symptom: Verdict
     stage: str = ""
     signature: str = ""
     former_signature: str | UnsetType = UNSET
+    former_signatures: list[str] | UnsetType = UNSET
+    causes: list[Cause] | UnsetType = UNSET
     known_by: KnownBy | UnsetType = UNSET
     message: str = ""
     summary: str
@@ -79,12 +87,16 @@ class Finding(Struct, kw_only=True):
     dtypes: list[str] = []
     shapes: list[list[int]] = []
     variants: list[Variant] = []
+    earlier_models: Count | UnsetType = UNSET
+    later_model: bool | UnsetType = UNSET
     reproduced: Reproduced = msgspec.field(default_factory=Reproduced)
     flaky: bool = False
     script: ScriptState = ScriptState.NONE
     finished: bool = True
     known: bool = False
     link: str = ""
+    # The grade that triage gave it, while a file in `patches/` gives it another.
+    own_grade: Grade | UnsetType = UNSET
     found_after: float | UnsetType = UNSET
     # Keys that a user or a later release has added. They are written back as they were.
     other_keys: dict[str, Any] = {}
@@ -92,6 +104,23 @@ class Finding(Struct, kw_only=True):
     @property
     def version(self) -> str:
         return self.versions.get(self.backend, "")
+
+    @property
+    def graded(self) -> Grade:
+        """The grade, also of a finding from before there were any."""
+        if self.grade is not UNSET:
+            return self.grade
+        is_gone = self.reproduced.runs and not self.reproduced.failures
+        return Grade.UNCONFIRMED if is_gone else Grade.BUG
+
+    @property
+    def is_new_bug(self) -> bool:
+        return self.graded is Grade.BUG and not self.known
+
+    @property
+    def signatures(self) -> list[str]:
+        """Its signature, and those that earlier releases gave any of its forms."""
+        return [self.signature, self.former_signature or "", *(self.former_signatures or ())]
 
     @property
     def patterns(self) -> tuple[Pattern, ...]:
@@ -121,7 +150,7 @@ def read_finding(path: Path) -> Finding:
 
 
 def ranked(findings: Mapping[str, Finding]) -> list[tuple[str, Finding]]:
-    """Sort findings: wrong results and crashes first, and of those the ones that a pass causes.
+    """Sort findings by grade: wrong results and crashes first, and of those a pass's.
 
     What needs infinities, NaN or an empty tensor comes last.
     """
@@ -129,6 +158,7 @@ def ranked(findings: Mapping[str, Finding]) -> list[tuple[str, Finding]]:
     def place(item: tuple[str, Finding]) -> tuple[Any, ...]:
         name, finding = item
         return (
+            list(Grade).index(finding.graded),
             finding.known,
             not {Condition.NONFINITE, Condition.EMPTY}.isdisjoint(finding.conditions),
             (*_SEVERITY, finding.symptom).index(finding.symptom),
@@ -150,14 +180,18 @@ def _script_state(diagnosis: Diagnosis) -> ScriptState:
 def describe(diagnosis: Diagnosis, version: str, seed: int | None) -> Finding:
     """Make the finding of a diagnosis, with one hit."""
     backend, outcome, culprit = diagnosis.backend, diagnosis.outcome, diagnosis.culprit
+    pattern = diagnosis.pattern
     finding = Finding(
         id=diagnosis.id,
-        title=diagnosis.title,
+        title=title(diagnosis),
+        grade=diagnosis.grade,
         backend=backend.name,
         backend_config=storable(diagnosis.spec),
         symptom=outcome.verdict,
         stage=str(outcome.stage),
         signature=diagnosis.identity.signature,
+        former_signatures=sorted(diagnosis.former_signatures - {diagnosis.identity.signature}),
+        causes=list(diagnosis.causes),
         known_by=diagnosis.known_by,
         message=outcome.message,
         summary=headline(backend, outcome),
@@ -177,14 +211,14 @@ def describe(diagnosis: Diagnosis, version: str, seed: int | None) -> Finding:
         ops=list(op_types(diagnosis.case)),
         nodes_before=diagnosis.nodes_before,
         conditions=list(diagnosis.conditions),
-        variants=[Variant(diagnosis.pattern.nodes)] if diagnosis.pattern else [],
+        variants=[Variant(pattern.nodes, cause=0)] if pattern and diagnosis.causes else [],
         reproduced=Reproduced(diagnosis.failures, diagnosis.runs),
         flaky=diagnosis.is_flaky,
         script=_script_state(diagnosis),
         finished=diagnosis.finished,
     )
-    if (former := diagnosis.identity.former_signature) != finding.signature:
-        finding.former_signature = former
+    if diagnosis.earlier or diagnosis.later:
+        finding.earlier_models, finding.later_model = len(diagnosis.earlier), bool(diagnosis.later)
     for tensor in diagnosis.failing_types:
-        finding.note_type(tensor, 0)
+        finding.note_type(tensor, 0 if finding.variants else None)
     return finding

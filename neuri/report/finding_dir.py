@@ -1,5 +1,6 @@
 """One finding's folder: `finding.json`, the model, the reproducer and the text to file."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from neuri.abstract.graph import Case
@@ -8,7 +9,16 @@ from neuri.abstract.tensor import Arrays
 from neuri.backends.base import BackendSpec
 from neuri.errors import UsageError
 from neuri.execution.job import Job
-from neuri.formats.storage.case_dir import GRAPH, ORACLE, Written, save_test
+from neuri.formats.storage.case_dir import (
+    EARLIER,
+    GRAPH,
+    LATER,
+    ORACLE,
+    PASSING,
+    Written,
+    files_of_test,
+    save_test,
+)
 from neuri.formats.storage.graph_json import load_graph
 from neuri.formats.storage.oracle_file import load_oracle
 from neuri.oracles.verdict import Outcome
@@ -58,6 +68,24 @@ def stored_failure(folder: Path) -> Failure:
     return Failure(finding.seed or 0, spec, case, outcome, expected, is_stored=True)
 
 
+def stored_sequence(folder: Path) -> list[Case]:
+    """Return the models that one process must run for the folder's finding, its own among them."""
+    finding = read_finding(folder / FINDING)
+    earlier = [f"{EARLIER}/{number}" for number in range(1, (finding.earlier_models or 0) + 1)]
+    later = [safe_join(folder, LATER)] if finding.later_model else []
+    return [*map(stored_case, [*[safe_join(folder, name) for name in earlier], folder, *later])]
+
+
+def _other_models(diagnosis: Diagnosis) -> Iterator[tuple[str, bytes]]:
+    examples = {f"{EARLIER}/{n}": example for n, example in enumerate(diagnosis.earlier, 1)}
+    for name, example in {**examples, LATER: diagnosis.later, PASSING: diagnosis.passing}.items():
+        if example:
+            written = Written(diagnosis.spec.format, Job.of(example.case, diagnosis.backend).model)
+            document, files = files_of_test(*example, None, written)
+            for file, content in (files | {GRAPH: json_bytes(document)}).items():
+                yield f"{name}/{file}", content
+
+
 def write_finding(
     folder: Path, diagnosis: Diagnosis, finding: Finding, picture: str | None = None
 ) -> list[str]:
@@ -66,5 +94,6 @@ def write_finding(
     if diagnosis.script:
         more[SCRIPT] = diagnosis.script.encode()
         more[ISSUE] = issue_text(finding, diagnosis).encode(errors="replace")
+        more.update(_other_models(diagnosis))
     written = Written(diagnosis.spec.format, Job.of(case, diagnosis.backend).model, more)
     return save_test(folder, case, diagnosis.expected, picture, written)

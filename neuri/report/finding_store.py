@@ -1,30 +1,51 @@
 """The findings in a report folder, and merging each failure into them."""
 
 import contextlib
+import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from neuri.backends.base import BackendSpec
 from neuri.errors import UsageError
+from neuri.oracles.verdict import Verdict
 from neuri.report import atomic_dir
 from neuri.report.finding import FINDING, Finding, Variant, describe, read_finding
 from neuri.report.finding_dir import write_finding
 from neuri.report.known_bugs import KnownBugs
-from neuri.triage.dedup import DedupKey, Duplicate, match_offline
-from neuri.triage.diagnosis import Condition, Diagnosis
+from neuri.triage.cause import Cause
+from neuri.triage.dedup import Duplicate, match_offline
+from neuri.triage.diagnosis import Diagnosis
 from neuri.triage.failure import Failure
+from neuri.triage.finding_keys import FindingKey, finding_of, is_better_example
+from neuri.triage.grade import Grade
 from neuri.triage.signature import KnownBy
 from neuri.triage.task import Triaged
 from neuri.util.atomic_write import write_json
 from neuri.util.safe_read import safe_join
 
 _MORE_EXAMPLES = 2
-_MOST_VARIANTS = 8
-# After so many reductions that gave no new variant, a finding's duplicates are no longer reduced.
-_MOST_FRUITLESS = 2
+_MOST_VARIANTS = 12
+_MOST_CAUSES = 32
+# The fields of a finding that are not about its saved model.
+_OF_ALL_HITS = (
+    *("id", "signature", "former_signatures", "causes", "variants"),
+    *("hits", "found_after", "dtypes", "shapes", "other_keys"),
+)
+
+
+def _variant_cause(finding: Finding, variant: Variant) -> Cause:
+    """Return what a variant causes. For an older finding, that is what its other keys say."""
+    if finding.causes and variant.cause is not UNSET and variant.cause < len(finding.causes):
+        return finding.causes[variant.cause]
+    symptoms = {Verdict.ERROR: KnownBy.ERROR, Verdict.CRASH: KnownBy.CRASH}
+    has_message = finding.known_by is KnownBy.MESSAGE
+    symptom = symptoms.get(finding.symptom) or finding.known_by or KnownBy.WRONG_RESULT
+    needs, message = tuple(finding.conditions), finding.signature if has_message else ""
+    return Cause(symptom, tuple(finding.passes), needs=needs, message=message)
 
 
 class FindingStore:
@@ -48,7 +69,7 @@ class FindingStore:
         self._earlier = set(self.all)
         # Hits in this run, by ID.
         self.hit: Counter[str] = Counter()
-        self.keys: dict[str, DedupKey] = {}
+        self.keys: dict[str, FindingKey] = {}
         self._fruitless: Counter[str] = Counter()
         # For each unfinished finding, how many of its cases are being examined again.
         self._resumed: Counter[str] = Counter()
@@ -61,17 +82,18 @@ class FindingStore:
 
     def _update_key(self, identifier: str) -> None:
         finding = self.all[identifier]
-        if finding.finished and isinstance(finding.known_by, KnownBy):
-            has_room = 0 < len(finding.variants) < _MOST_VARIANTS
-            self.keys[identifier] = DedupKey(
+        if finding.finished and finding.known_by is not UNSET:
+            causes = [_variant_cause(finding, variant) for variant in finding.variants]
+            self.keys[identifier] = FindingKey(
                 backend=finding.backend,
-                verdict=finding.symptom,
-                known_by=finding.known_by,
                 signature=finding.signature,
-                patterns=finding.patterns,
-                passes=tuple(finding.passes),
-                wants_more_variants=has_room and self._fruitless[identifier] < _MOST_FRUITLESS,
-                needs_nonfinite=Condition.NONFINITE in finding.conditions,
+                causes=tuple(finding.causes or ()),
+                variants=tuple(zip(finding.patterns, causes, strict=True)),
+                grade=finding.own_grade or finding.graded,
+                verdict=finding.symptom,
+                nodes=len(finding.ops),
+                outlives_test=bool(finding.later_model and finding.causes),
+                fruitless=self._fruitless[identifier],
             )
 
     def unfinished(self) -> Iterator[tuple[str, Path, int]]:
@@ -95,11 +117,14 @@ class FindingStore:
         if isinstance(triaged, Diagnosis) and not triaged.identified:
             triaged = match_offline(failure, self.keys) or triaged
         identifier = triaged.id
+        if isinstance(triaged, Diagnosis) and triaged.identified:
+            identifier = finding_of(triaged, self.keys) or identifier
         if identifier in self.all and not (self.folder / identifier).is_dir():
             # The user has deleted it, so the next failure of its kind is a finding afresh.
             self._forget(identifier)
+            identifier = triaged.id
         if isinstance(triaged, Diagnosis):
-            self._add_diagnosis(triaged, seconds)
+            self._add_diagnosis(identifier, triaged, seconds)
         elif identifier in self.all:
             self._add_duplicate(triaged)
         if identifier in self.all:
@@ -143,35 +168,71 @@ class FindingStore:
             self._save_example(identifier, Diagnosis.of(failure))
 
     def _add_variant(self, identifier: str, diagnosis: Diagnosis) -> bool:
-        """Record the diagnosis's pattern and types, and return whether the pattern is new."""
+        """Record another form of the finding, and return whether it is new."""
         finding, pattern = self.all[identifier], diagnosis.pattern
-        is_new = False
-        if pattern and pattern not in finding.patterns and len(finding.variants) < _MOST_VARIANTS:
-            finding.variants.append(Variant(pattern.nodes))
-            is_new = True
+        is_new, place = False, None
+        if finding.causes and diagnosis.causes:
+            finding.causes = list(dict.fromkeys([*finding.causes, *diagnosis.causes]))
+            del finding.causes[_MOST_CAUSES:]
+            signatures = {*(finding.former_signatures or ()), *diagnosis.former_signatures}
+            finding.former_signatures = sorted(signatures - {finding.signature})[: 4 * _MOST_CAUSES]
+        if pattern and diagnosis.causes and diagnosis.causes[0] in (finding.causes or ()):
+            variant = Variant(
+                pattern.nodes, cause=(finding.causes or []).index(diagnosis.causes[0])
+            )
+        elif pattern and not finding.causes and diagnosis.known_by is finding.known_by:
+            variant = Variant(pattern.nodes)
+        else:
+            variant = None
+        if variant:
+            forms = [(each.nodes, each.cause) for each in finding.variants]
+            if (variant.nodes, variant.cause) in forms:
+                place = forms.index((variant.nodes, variant.cause))
+            elif len(forms) < _MOST_VARIANTS:
+                finding.variants.append(variant)
+                is_new, place = True, len(forms)
         self._fruitless[identifier] += not is_new
-        patterns = finding.patterns
         for tensor in diagnosis.failing_types:
-            finding.note_type(tensor, patterns.index(pattern) if pattern in patterns else None)
+            finding.note_type(tensor, place)
         return is_new
 
     def _describe(self, diagnosis: Diagnosis) -> Finding:
         return describe(diagnosis, self._version(diagnosis.spec), diagnosis.failure.seed)
 
-    def _add_diagnosis(self, diagnosis: Diagnosis, seconds: float) -> None:
-        identifier = diagnosis.id
-        earlier = self.all.get(identifier)
-        if earlier is None or (diagnosis.finished and diagnosis.script and not earlier.finished):
+    def _add_diagnosis(self, identifier: str, diagnosis: Diagnosis, seconds: float) -> None:
+        earlier, is_whole = self.all.get(identifier), diagnosis.finished and diagnosis.script
+        is_confirmed = diagnosis.grade is not Grade.UNCONFIRMED
+        was_less = earlier and (
+            not earlier.finished or (is_confirmed and earlier.graded is Grade.UNCONFIRMED)
+        )
+        if earlier is None or (is_whole and was_less):
             finding = replace(self._describe(diagnosis), hits=0, found_after=round(seconds, 1))
             if earlier:
-                finding = replace(finding, hits=earlier.hits, found_after=earlier.found_after)
+                kept = {"found_after": earlier.found_after, "other_keys": earlier.other_keys}
+                finding = replace(finding, hits=earlier.hits, **kept)
             self._save(self.folder / identifier, diagnosis, finding)
             self.all[identifier] = finding
         elif diagnosis.failure.resumes != identifier:
             is_new = diagnosis.finished and self._add_variant(identifier, diagnosis)
-            if is_new or earlier.hits <= _MORE_EXAMPLES:
+            key = self.keys.get(identifier)
+            if key and diagnosis.script_fails and is_better_example(diagnosis, key):
+                self._show_instead(identifier, diagnosis)
+            elif is_new or earlier.hits <= _MORE_EXAMPLES:
                 self._save_example(identifier, diagnosis)
         self._update_key(identifier)
+
+    def _show_instead(self, identifier: str, diagnosis: Diagnosis) -> None:
+        """Make a smaller model the finding's own, and keep the one before under `examples/`."""
+        before, folder = self.all[identifier], self.folder / identifier
+        kept = {name: getattr(before, name) for name in _OF_ALL_HITS}
+        finding = replace(self._describe(diagnosis), **kept)
+        self._known.label(finding)
+        with atomic_dir.staging(folder) as staged:
+            example = safe_join(staged, f"examples/{before.hits + 1}")
+            if not example.exists():
+                shutil.copytree(folder, example, True, shutil.ignore_patterns("examples"))
+            write_finding(staged, diagnosis, finding, self._picture)
+        self.all[identifier] = finding
 
     def _save_example(self, identifier: str, diagnosis: Diagnosis) -> None:
         """Save a further hit under `examples/`, if that can be done. It counts in any case."""
@@ -181,6 +242,7 @@ class FindingStore:
             if not folder.exists():
                 example = self._describe(diagnosis)
                 example.id, example.signature = identifier, finding.signature
+                example.grade = finding.own_grade or finding.graded
                 self._save(folder, diagnosis, example)
 
     def _save(self, folder: Path, diagnosis: Diagnosis, finding: Finding) -> None:

@@ -7,6 +7,7 @@ from neuri.oracles.verdict import Verdict
 from neuri.report.finding import Finding
 from neuri.triage.culprit import Culprit, CulpritKind
 from neuri.triage.diagnosis import Diagnosis
+from neuri.triage.grade import HEADINGS
 
 # Trackers cut a report off at about 65,000 characters.
 _LONGEST_SCRIPT, _LONGEST_OUTPUT = 45_000, 6_000
@@ -34,7 +35,7 @@ def _code(text: object) -> str:
 def _plain(text: str) -> str:
     """Quote text where needed, so that it is not taken for markup, a mention or a link."""
     line = " ".join(_printable(text).split())
-    return line if re.fullmatch(r"[A-Za-z\d ,+:-]*", line) else _code(line)
+    return line if re.fullmatch(r"([A-Za-z\d ,+:-]|`\w+`)*", line) else _code(line)
 
 
 def _abridged(text: str) -> str:
@@ -64,16 +65,29 @@ def _cause(finding: Finding, diagnosis: Diagnosis) -> list[str]:
     lines = _culprit_lines(diagnosis.culprit) if diagnosis.culprit else []
     if eager_of(backend := diagnosis.backend) is not backend:
         lines.append("- With no compiler, in eager mode, the result is right.")
+    if diagnosis.later:
+        lines.append("- The last model is right alone, and fails after the others in one process.")
+    if diagnosis.is_slow:
+        lines.append(f"- It does end, after {diagnosis.slow_seconds:.0f} s.")
+    if diagnosis.cures:
+        lines.append(f"- The model passes {', or '.join(map(_plain, diagnosis.cures))}.")
     if diagnosis.runs:
-        flaky = " It is flaky." if diagnosis.is_flaky else ""
+        flaky = " It is flaky." if diagnosis.is_flaky and diagnosis.failures else ""
         lines.append(
             f"- It failed in {diagnosis.failures} of {diagnosis.runs} fresh processes.{flaky}"
         )
-        if not (diagnosis.failures or diagnosis.culprit) and finding.seed is not None:
-            lines.append("- Its process had run other models, and one of those may be the cause.")
+        if not diagnosis.failures and diagnosis.failure.history:
+            lines.append("- Nor did it fail after the last models that its process had run.")
     if not diagnosis.finished:
         lines.append("- The run ended before this was fully examined.")
+    if heading := HEADINGS.get(finding.graded):
+        lines.append(f"- This may be no bug. {heading.meaning} {finding.link}".rstrip())
     return lines
+
+
+def _heading(title: str) -> str:
+    """Quote the compiler's message apart from the words before it."""
+    return ": ".join(map(_plain, title.split(": ", 1)))
 
 
 def issue_text(finding: Finding, diagnosis: Diagnosis) -> str:
@@ -87,13 +101,14 @@ def issue_text(finding: Finding, diagnosis: Diagnosis) -> str:
     versions = [f"- {_plain(name)} {_code(number)}" for name, number in finding.versions.items()]
     device = _plain(diagnosis.spec.target.upper())
     sections = [
-        f"# {_plain(finding.title)}",
+        f"# {_heading(finding.title)}",
         _block(finding.summary),
         "\n".join(_cause(finding, diagnosis)),
         "## To reproduce",
         _block(script, "python") if is_short else "Run the attached `repro.py`.",
         "## Expected and actual results",
         *results,
+        *(["## Native backtrace", _block(diagnosis.backtrace)] if diagnosis.backtrace else []),
         "## Versions and platform",
         "\n".join([*versions, f"- {_code(finding.platform)}, on the {device}"]),
     ]

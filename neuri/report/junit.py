@@ -11,7 +11,7 @@ _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def _tag(result: Rechecked) -> str | None:
-    if result.status is Status.LIVE and not result.known:
+    if result.fails_a_job:
         return "failure"
     return {Status.FIXED: None, Status.UNCHECKED: "error"}.get(result.status, "skipped")
 
@@ -26,7 +26,8 @@ def to_junit(results: Sequence[Rechecked]) -> bytes:
         name, backend = (_NOT_XML.sub("", text) for text in (result.id, result.backend))
         case = ElementTree.SubElement(suite, "testcase", classname=backend, name=name)
         if tag := _tag(result):
-            message = f"{'known, ' if result.known else ''}{result.status}: {result.detail}"
+            words = filter(None, ["known" if result.known else result.grade, result.status])
+            message = f"{', '.join(map(str, words))}: {result.detail}"
             ElementTree.SubElement(case, tag, message=_NOT_XML.sub("", message))
     ElementTree.indent(root)
     return bytes(ElementTree.tostring(root, "utf-8", xml_declaration=True)) + b"\n"

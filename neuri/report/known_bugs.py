@@ -2,16 +2,20 @@
 
 import re
 from collections.abc import Iterable
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import yaml
+from msgspec import UNSET
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from neuri.errors import UsageError, unknown
 from neuri.report.finding import Finding
+from neuri.triage.cause import Cause, same_bug
+from neuri.triage.grade import Grade
 from neuri.util.atomic_write import shipped, write_atomic
 from neuri.util.safe_read import read_yaml
 
@@ -23,6 +27,11 @@ def _specifier(versions: str) -> SpecifierSet:
     return SpecifierSet(f"=={versions}" if versions[:1].isdigit() else versions)
 
 
+def _words(signature: str) -> list[str]:
+    """Split a signature, since a pasted one may have other line breaks."""
+    return signature.split()
+
+
 class KnownBug(msgspec.Struct):
     backend: str = ""
     signature: str = ""
@@ -30,11 +39,16 @@ class KnownBug(msgspec.Struct):
     versions: str = ""
     link: str = ""
     note: str = ""
+    # Any other than `bug` regrades the finding, and does not make it a known bug.
+    grade: Grade = Grade.BUG
+    # With these, any form of the same bug matches. Without, only one that has had the signature.
+    causes: list[Cause] = []
 
     def __post_init__(self) -> None:
         for key, value in msgspec.structs.asdict(self).items():
-            setattr(self, key, value.strip())
-        if not (self.backend and self.signature):
+            if type(value) is str:
+                setattr(self, key, value.strip())
+        if not (self.backend and (self.signature or self.causes)):
             raise UsageError(f"it has no {'signature' if self.backend else 'backend'}")
         if self.link and not re.fullmatch(r"https?://\S+", self.link):
             raise UsageError(f"the link must start with http:// or https://, not {self.link!r}")
@@ -52,12 +66,22 @@ class KnownBug(msgspec.Struct):
             return not self.versions
         return any(_specifier(self.versions).contains(v, True) for v in (version, release))
 
+    def matches(self, finding: Finding) -> bool:
+        if self.causes and finding.causes:
+            pairs = ((ours, theirs) for ours in self.causes for theirs in finding.causes)
+            return _words(self.signature) == _words(finding.signature) or any(
+                starmap(same_bug, pairs)
+            )
+        return bool(self.signature) and _words(self.signature) in map(_words, finding.signatures)
+
     def save(self, path: Path) -> None:
-        entry = {
-            key: value for key, value in msgspec.to_builtins(self).items() if value or key != "note"
-        }
+        unsaid = {"note": "", "grade": Grade.BUG, "causes": []}
+        fields = msgspec.json.decode(msgspec.json.encode(self)).items()
+        entry = {key: value for key, value in fields if value != unsaid.get(key)}
         path.parent.mkdir(parents=True, exist_ok=True)
-        text = yaml.safe_dump(entry, sort_keys=False, allow_unicode=True, width=1000)
+        text = yaml.safe_dump(
+            entry, sort_keys=False, default_flow_style=False, allow_unicode=True, width=1000
+        )
         write_atomic(path, text.encode())
 
 
@@ -73,7 +97,7 @@ def _entry(entry: Any) -> KnownBug:
     for key in entry if isinstance(entry, dict) else ():
         if key not in KnownBug.__struct_fields__:
             raise unknown("key", key, KnownBug.__struct_fields__)
-    return msgspec.convert(entry, KnownBug)
+    return msgspec.convert(entry, KnownBug, strict=False)
 
 
 def read_known(path: Path) -> list[KnownBug]:
@@ -86,16 +110,11 @@ def read_known(path: Path) -> list[KnownBug]:
         raise UsageError(f"{path} is not a valid file of known bugs: {error}") from error
 
 
-def _identity(backend: str, signature: str) -> tuple[str, ...]:
-    """Return what a bug is looked up by. A pasted signature may have other line breaks."""
-    return backend.lower(), *signature.split()
-
-
 class KnownBugs:
     def __init__(self, bugs: Iterable[KnownBug] = ()) -> None:
-        self._bugs: dict[tuple[str, ...], list[KnownBug]] = {}
+        self._bugs: dict[str, list[KnownBug]] = {}
         for bug in bugs:
-            self._bugs.setdefault(_identity(bug.backend, bug.signature), []).append(bug)
+            self._bugs.setdefault(bug.backend.lower(), []).append(bug)
 
     @classmethod
     def load(cls, folder: Path) -> "KnownBugs":
@@ -105,12 +124,20 @@ class KnownBugs:
         files = [path for path in paths if path.suffix.lower() in _SUFFIXES and path.is_file()]
         return cls(bug for path in files for bug in read_known(path))
 
+    def has_bugs_of(self, backend: str) -> bool:
+        return any(bug.grade is Grade.BUG for bug in self._bugs.get(backend.lower(), ()))
+
     def label(self, finding: Finding, version: str | None = None) -> bool:
-        """Set the finding's `known` and `link`, and return whether that changed them."""
-        signatures = finding.signature, finding.former_signature or ""
-        identities = [_identity(finding.backend, signature) for signature in signatures]
-        listed = [bug for identity in identities for bug in self._bugs.get(identity, ())]
+        """Set the finding's `known`, `link` and `grade`, and return whether that changed them."""
+        listed = (
+            bug for bug in self._bugs.get(finding.backend.lower(), ()) if bug.matches(finding)
+        )
         bugs = [bug for bug in listed if bug.holds_for(version or finding.version)]
-        before = finding.known, finding.link
-        finding.known, finding.link = bool(bugs), bugs[0].link if bugs else ""
-        return before != (finding.known, finding.link)
+        before = finding.known, finding.link, finding.grade
+        finding.known = any(bug.grade is Grade.BUG for bug in bugs)
+        finding.link = next((bug.link for bug in bugs if bug.link), "")
+        finding.grade, finding.own_grade = finding.own_grade or finding.grade, UNSET
+        regraded = next((bug.grade for bug in bugs if bug.grade is not Grade.BUG), None)
+        if regraded and finding.graded is Grade.BUG:
+            finding.grade, finding.own_grade = regraded, Grade.BUG
+        return before != (finding.known, finding.link, finding.grade)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from enum import StrEnum
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from neuri.abstract.graph import InvalidGraph
 from neuri.abstract.intervals import Undefined
@@ -17,7 +17,8 @@ from neuri.execution.judge import check_valid
 from neuri.execution.smoke_test import smoke_test
 from neuri.oracles.verdict import Verdict
 from neuri.report.finding import Finding
-from neuri.report.finding_dir import stored_case
+from neuri.report.finding_dir import stored_sequence
+from neuri.triage.grade import Grade
 from neuri.triage.signature import headline
 from neuri.util.safe_read import read_json, safe_join, typed
 
@@ -42,6 +43,12 @@ class Rechecked(Struct, frozen=True):
     version: str = ""
     # How it fails now, or why it could not be checked.
     detail: str = ""
+    # Left out for a bug.
+    grade: Grade | UnsetType = UNSET
+
+    @property
+    def fails_a_job(self) -> bool:
+        return self.status is Status.LIVE and not self.known and self.grade is UNSET
 
 
 class RecheckFile(Struct, kw_only=True):
@@ -51,16 +58,16 @@ class RecheckFile(Struct, kw_only=True):
 
 def recheck(executor: Executor, spec: BackendSpec, folder: Path, finding: Finding) -> Rechecked:
     """Replay a finding. Raises UsageError if its folder is damaged or the compiler is broken."""
-    backend, case = create(spec), stored_case(folder)
+    backend, cases = create(spec), stored_sequence(folder)
     try:
-        executor.evaluate(spec, case)
-        check_valid(backend, Job.of(case, backend))
+        for case in cases:
+            executor.evaluate(spec, case)
+            check_valid(backend, Job.of(case, backend))
     except (InvalidGraph, Undefined, ValueError) as error:
         raise UsageError(f"{folder} does not hold a valid case: {error}") from error
     smoke_test(executor, spec)
     for _ in range(_FLAKY_TRIES if finding.flaky else 1):
-        # An earlier finding may have corrupted the child's memory.
-        if (outcome := executor.run_and_judge(spec, case, fresh=True)).verdict is not Verdict.PASS:
+        if (outcome := executor.run_in_turn(spec, cases)).verdict is not Verdict.PASS:
             break
     if outcome.verdict is Verdict.INVALID:
         raise UsageError(f"{folder} failed outside the compiler: {outcome.message}")
@@ -73,8 +80,11 @@ def recheck(executor: Executor, spec: BackendSpec, folder: Path, finding: Findin
         status, detail = Status.UNSURE, f"flaky, and passed {_FLAKY_TRIES} times"
     else:
         status, detail = Status.FIXED, ""
-    version = executor.version(spec)
-    return Rechecked(folder.name, backend.name, status, finding.known, version, detail)
+    version, grade = (
+        executor.version(spec),
+        UNSET if finding.graded is Grade.BUG else finding.graded,
+    )
+    return Rechecked(folder.name, backend.name, status, finding.known, version, detail, grade)
 
 
 def stored_statuses(root: Path) -> Mapping[str, Rechecked]:

@@ -13,7 +13,6 @@ class CulpritKind(Enum):
     COMPONENT = auto()
     # The fault is there with no optimisation. The name, if any, is a front end's.
     UNOPTIMISED = auto()
-    HEAP_CORRUPTION = auto()
 
 
 class Culprit(NamedTuple):
@@ -23,6 +22,8 @@ class Culprit(NamedTuple):
     passes: tuple[str, ...] = ()
     # The verdict at each level, up to the one that the failure was seen at.
     levels: Mapping[str, Verdict] = {}
+    # Whether the first level is free of this failure.
+    needs_optimisation: bool = False
 
     def __str__(self) -> str:
         """Put it in words. Signatures and IDs are made of these, so they must not change."""
@@ -30,8 +31,4 @@ class Culprit(NamedTuple):
             return " + ".join(self.passes)
         if self.kind is CulpritKind.UNOPTIMISED:
             return f"no optimisation: {self.name}" if self.name else "no optimisation"
-        return "heap corruption" if self.kind is CulpritKind.HEAP_CORRUPTION else self.name
-
-
-# When the allocator notices a stray write is chance, so no level or pass is cleared by passing.
-HEAP_CORRUPTION = Culprit(CulpritKind.HEAP_CORRUPTION)
+        return self.name

@@ -1,32 +1,41 @@
 """All that is known about one failure, and the names that follow from it."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
+from typing import NamedTuple
+
+from msgspec import structs
 
 from neuri.abstract.graph import Case
 from neuri.abstract.tensor import TensorType
 from neuri.backends.base import Backend, BackendSpec
 from neuri.backends.registry import create
+from neuri.execution.executor import Executor
 from neuri.execution.tasks import ScriptRun
 from neuri.formats.registry import get_format
 from neuri.ops import get_op
 from neuri.oracles.base import Values
-from neuri.oracles.verdict import Aspect, Outcome, Verdict
-from neuri.triage.culprit import HEAP_CORRUPTION, Culprit
+from neuri.oracles.verdict import FRONT_ENDS, Aspect, Outcome, Verdict
+from neuri.reduction.needs import Need, NeedKind
+from neuri.triage.cause import Cause
+from neuri.triage.culprit import Culprit, CulpritKind
 from neuri.triage.failure import Failure
+from neuri.triage.grade import Grade
 from neuri.triage.pattern import Pattern
 from neuri.triage.reproducer import MARKER
-from neuri.triage.signature import (
-    Identity,
-    KnownBy,
-    headline,
-    message_signature,
-    shows_damaged_heap,
-    symptom_of,
-)
+from neuri.triage.signature import Identity, KnownBy, message_of, message_signature, symptom_of
 
-_LONGEST_HEADLINE = 120
+
+class Example(NamedTuple):
+    """A model that a finding holds beside its own, with the right outputs."""
+
+    case: Case
+    expected: Values
+
+    @classmethod
+    def of(cls, executor: Executor, spec: BackendSpec, case: Case) -> "Example":
+        return cls(case, executor.expected(spec, case))
 
 
 class Condition(StrEnum):
@@ -56,7 +65,16 @@ class Diagnosis:
     # How often it was tried in a fresh process, and how often it failed there.
     runs: int = 0
     failures: int = 0
+    # For a timeout that does end, after how long.
+    slow_seconds: float = 0.0
+    # The models that the process must run before the case, and the one that then fails after it.
+    earlier: tuple[Example, ...] = ()
+    later: Example | None = None
 
+    # Whether each node that is left is known to be needed.
+    is_cut: bool = False
+    # The reduced case at its original sizes.
+    unshrunk: Case | None = None
     pattern: Pattern | None = None
     # What the pattern's first operator worked on, after the reduction and before.
     failing_types: tuple[TensorType, ...] = ()
@@ -69,6 +87,20 @@ class Diagnosis:
     out_of_time: bool = False
 
     culprit: Culprit | None = None
+    needs: tuple[Need, ...] = ()
+    # Without one of these it fails in another way, which may or may not be the same bug.
+    message_needs: tuple[Need, ...] = ()
+    least_rank: int = 0
+    # The need that has no effect on the wrong result, and whether that is simply the operand.
+    ignored: Need | None = None
+    returns_input: bool = False
+    # The nearest model that passes, and each change that cures the failure, that one's first.
+    passing: Example | None = None
+    cures: tuple[str, ...] = ()
+    # Those from before the culprit or the case gave way to the one at fault.
+    kept_signatures: frozenset[str] = frozenset()
+
+    backtrace: str = ""
     script: str = ""
     script_run: ScriptRun | None = None
 
@@ -100,8 +132,13 @@ class Diagnosis:
         return self.outcome.verdict is Verdict.TIMEOUT
 
     @property
-    def corrupts_heap(self) -> bool:
-        return shows_damaged_heap(self.failure.outcome) or shows_damaged_heap(self.outcome)
+    def is_slow(self) -> bool:
+        return self.slow_seconds > 0
+
+    def in_turn(self, case: Case) -> list[Case]:
+        """List the models that one process must run, with `case` in the place of its own."""
+        later = [self.later.case] if self.later else []
+        return [*[example.case for example in self.earlier], case, *later]
 
     @property
     def is_flaky(self) -> bool:
@@ -126,50 +163,115 @@ class Diagnosis:
         return (*kinds, "view") if kinds and self.through_view else kinds
 
     @property
+    def _is_unoptimised(self) -> bool:
+        return self.culprit is not None and self.culprit.kind is CulpritKind.UNOPTIMISED
+
+    @property
+    def _lacks_feature(self) -> bool:
+        """Whether a front end or an unoptimised build refuses something that it never had."""
+        is_early = self.outcome.stage in FRONT_ENDS
+        if self.outcome.verdict is not Verdict.ERROR or not (is_early or self._is_unoptimised):
+            return False
+        kinds = {need.kind for need in self.needs} | set(self.conditions)
+        lacks_constants = is_early and kinds and kinds <= {NeedKind.RUN_TIME, Condition.DYNAMIC}
+        gist = self.backend.gist(self.outcome.message)
+        is_refusal = re.search(self.backend.missing_features, gist, re.IGNORECASE)
+        return not self.later and bool(lacks_constants or is_refusal)
+
+    @property
+    def grade(self) -> Grade:
+        """The grade, before a file in `patches/` has its say."""
+        if not self.failures and (self.runs or not self.identified):
+            return Grade.UNCONFIRMED
+        if self.is_slow:
+            return Grade.UNSPECIFIED
+        return Grade.MISSING_FEATURE if self._lacks_feature else Grade.BUG
+
+    @property
+    def _is_message_enough(self) -> bool:
+        """Whether a culprit or a framework's own frames narrow the message down to one place."""
+        is_narrow = not self._is_unoptimised or bool(get_format(self.spec.format).eager)
+        return self.has_message and (is_narrow or self._lacks_feature or not self.is_cut)
+
+    @property
+    def _for_any_operator(self) -> str:
+        """Name the kind of fault, if the operators only happen to show it."""
+        if self.outcome.aspect is Aspect.ALIASING:
+            return KnownBy.WRONG_ALIASING
+        is_stale = Condition.CHANGING_FLOAT in self.conditions
+        return (
+            Condition.CHANGING_FLOAT
+            if is_stale and self.outcome.verdict is Verdict.MISMATCH
+            else ""
+        )
+
+    @property
+    def causes(self) -> tuple[Cause, ...]:
+        """What it is compared with other failures by. Any one that agrees makes them one bug."""
+        if not self.culprit or self.is_slow:
+            return ()
+        backend, symptom = self.backend, symptom_of(self.outcome)
+        passes = tuple(dict.fromkeys(map(backend.plain_pass, self.passes)))
+        component = "" if self._is_unoptimised else self.culprit.name
+        if self._for_any_operator:
+            return (Cause(symptom, passes, component, needs=(self._for_any_operator,)),)
+        message, origin = message_of(backend, self.outcome) or ("", "")
+        needs = tuple(sorted({*[need.name for need in self.needs], *map(str, self.conditions)}))
+        # Two refusals in one operator are two features.
+        operators = () if self._lacks_feature else tuple(sorted(self.operators))
+        cause = Cause(
+            symptom,
+            passes,
+            component,
+            operators,
+            needs,
+            self.least_rank,
+            message,
+            origin,
+            self._is_message_enough,
+        )
+        if self.returns_input and self.needs:
+            return cause, Cause(symptom, passes, component, operators, ("returning its input",))
+        if self.message_needs and not cause.is_message_enough:
+            wider = {*needs, *[need.name for need in self.message_needs]}
+            return cause, structs.replace(cause, needs=tuple(sorted(wider)))
+        return (cause,)
+
+    @property
     def identity(self) -> Identity:
         backend, outcome = self.backend, self.outcome
+        needs = tuple(need.name for need in self.needs)
+        needs += (f"rank {self.least_rank}",) if self.least_rank else ()
         if self.has_message:
+            details = () if self._is_message_enough else (*sorted(self.operators), *needs)
             # Two passes that each leave a graph broken get one message from its checker.
-            return Identity(backend, outcome, cause=" + ".join(self.passes))
+            return Identity(backend, outcome, (), " + ".join(self.passes), details)
         if not self.identified:
             producer = self.case.graph.producer(outcome.wrong_result)
             nearby = (get_op(producer.op).kind,) if producer else ()
             return Identity(backend, outcome, nearby, "not yet examined")
-        culprit = str(self.culprit) if self.culprit else "did not reproduce"
+        if self.is_slow:
+            return Identity(backend, outcome, cause=f"slow {outcome.stage}")
+        if not self.culprit:
+            return Identity(backend, outcome, cause="did not reproduce")
+        culprit = str(self.culprit)
         # What a pass needs to crash differs from one model to the next, in memory above all.
-        if outcome.verdict is Verdict.CRASH and (self.passes or self.culprit == HEAP_CORRUPTION):
+        if self.passes and (outcome.verdict is Verdict.CRASH or outcome.aspect is Aspect.ALIASING):
             return Identity(backend, outcome, cause=culprit)
-        # Neither a pass that returns its operand nor a missing guard depends on the operators.
-        if self.passes and outcome.aspect is Aspect.ALIASING:
-            return Identity(backend, outcome, cause=culprit)
-        if Condition.CHANGING_FLOAT in self.conditions and outcome.verdict is Verdict.MISMATCH:
+        if self._for_any_operator == Condition.CHANGING_FLOAT:
             return Identity(backend, outcome, cause=f"{Condition.CHANGING_FLOAT}, {culprit}")
-        return Identity(backend, outcome, self.operators, ", ".join([culprit, *self.conditions]))
+        cause = ", ".join([culprit, *self.conditions])
+        return Identity(backend, outcome, self.operators, cause, needs)
 
     @property
     def id(self) -> str:
         return self.identity.id
 
-    def _call_names(self) -> list[str]:
-        """Name the operators as the users of the model's format do."""
-        graph, form = self.case.graph, get_format(self.spec.format)
-        own = {get_op(node.op).kind: form.call_name(graph, node) for node in reversed(graph.nodes)}
-        names = [own.get(kind) or kind for kind in self.operators]
-        return list(dict.fromkeys(re.sub(r"^(core|python)\.", "", name) for name in names))
-
     @property
-    def title(self) -> str:
-        symptom = symptom_of(self.outcome)
-        is_shape = symptom is KnownBy.WRONG_RESULT and self.outcome.aspect is Aspect.SHAPE
-        text = "Wrong shape" if is_shape else symptom.capitalize()
-        if names := self._call_names():
-            text += f" from {' + '.join(names[:5])}"
-        if self.conditions:
-            text += f" with {' and '.join(self.conditions)}"
-        if self.passes:
-            text += f" under {self.culprit}"
-        if self.has_message:
-            line = headline(self.backend, self.outcome)
-            is_long = len(line) > _LONGEST_HEADLINE
-            text += f": {line[: _LONGEST_HEADLINE - 3]}..." if is_long else f": {line}"
-        return text
+    def former_signatures(self) -> frozenset[str]:
+        """The signatures by which the findings and known bugs of earlier releases match it."""
+        return self.kept_signatures | self.identity.former_signatures
+
+    def keeping_signatures(self) -> "Diagnosis":
+        """Remember the signatures that it has now, for when its culprit or its case changes."""
+        return replace(self, kept_signatures=replace(self, identified=True).former_signatures)

@@ -3,55 +3,23 @@
 Each step takes a diagnosis and returns one. `_STEPS` is their order.
 """
 
-import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from neuri.backends.specs import unoptimised
 from neuri.execution.executor import Stopped
 from neuri.formats.registry import get_format
-from neuri.oracles.verdict import FRONT_ENDS, Verdict
+from neuri.oracles.verdict import Verdict
+from neuri.triage.blame_step import blame
+from neuri.triage.confirm_step import confirm, count_failures, turn_to_earlier_model
 from neuri.triage.context import Context, PartlyDone, tries_for
-from neuri.triage.culprit import HEAP_CORRUPTION
 from neuri.triage.diagnosis import Diagnosis
 from neuri.triage.failure import Failure
-from neuri.triage.pass_bisection import find_culprit
+from neuri.triage.finding_keys import is_better_example
+from neuri.triage.needs_step import find_needs
 from neuri.triage.reduce_step import reduce_case
 from neuri.triage.reproducer import reproducers
 from neuri.triage.signature import same_failure
-
-# A failure is confirmed in at most so many fresh processes.
-MAX_CONFIRM_RUNS = 5
-# No further run starts after so many seconds, once the failure has come back.
-CONFIRM_BUDGET_SECONDS = 0.5
-# An exception is rarely flaky, and gets this share of those seconds.
-_ERROR_SHARE = 0.2
-# A failure that has not come back is tried so often, however long that takes.
-_MIN_RUNS_UNCONFIRMED = 3
-
-
-def count_failures(context: Context, found: Diagnosis) -> Diagnosis:
-    """Run the case in fresh processes, and count how often it fails in the same way."""
-    share = _ERROR_SHARE if found.outcome.verdict is Verdict.ERROR else 1.0
-    deadline = time.monotonic() + share * CONFIRM_BUDGET_SECONDS
-    runs = failures = 0
-    while runs < MAX_CONFIRM_RUNS:
-        outcome = context.run_once(found, found.spec, found.case, fresh=True)
-        runs, failures = runs + 1, failures + same_failure(found.backend, found.outcome, outcome)
-        if time.monotonic() > deadline and (failures or runs >= _MIN_RUNS_UNCONFIRMED):
-            break
-    return replace(found, runs=runs, failures=failures)
-
-
-def confirm(context: Context, found: Diagnosis) -> Diagnosis:
-    """See whether the failure comes back in a fresh process."""
-    found = count_failures(context, found)
-    if not found.failures:
-        # It may have come from a later set of inputs than the first.
-        other = replace(found.spec, other_example=True)
-        if same_failure(found.backend, found.outcome, context.run_once(found, other, found.case)):
-            return count_failures(context, replace(found, spec=other))
-    return found
+from neuri.triage.title import title
 
 
 def try_shortcut(context: Context, found: Diagnosis) -> Diagnosis:
@@ -74,40 +42,29 @@ def drop_options(context: Context, found: Diagnosis) -> Diagnosis:
     return found
 
 
-def blame(context: Context, found: Diagnosis) -> Diagnosis:
-    """Find the level, setting or pass at fault."""
-    if found.corrupts_heap:
-        return replace(found, culprit=HEAP_CORRUPTION)
-    spec = found.spec
-    lowest = unoptimised(spec) if found.fails_unoptimised else spec
-    if found.fails_unoptimised and found.outcome.stage not in FRONT_ENDS:
-        # The optimiser may do away with what is left of the model.
-        again = context.run(found, spec, found.case)
-        spec = spec if same_failure(found.backend, found.outcome, again) else lowest
-    culprit = find_culprit(
-        spec,
-        found.outcome,
-        lambda other: context.run(found, other, found.case).verdict,
-        lambda level: context.executor.passes(spec, level),
-    )
-    # The report switches on no more optimisation than the failure needs.
-    return replace(found, spec=lowest, culprit=culprit)
+def reduce(context: Context, found: Diagnosis) -> Diagnosis:
+    """Reduce the model at fault. A hang keeps its whole model if what is left of it ends."""
+    reduced = (turn_to_earlier_model if found.earlier else reduce_case)(context, found)
+    if not found.hangs:
+        return reduced
+    # A candidate had only a short timeout, in which a slow compile does not end either.
+    if reduced.is_cut and reduced.is_reduced:
+        reduced = count_failures(context, reduced)
+    is_sound = reduced.is_cut and reduced.failures and not reduced.is_slow
+    return reduced if is_sound else replace(found, out_of_time=reduced.out_of_time)
 
 
 def identify(context: Context, found: Diagnosis) -> Diagnosis:
     """Give the diagnosis its final signature."""
-    found = replace(found, identified=True)
-    if found.corrupts_heap and not found.culprit:
-        # It did not come back. If such damage is known, an earlier test in its process did it.
-        blamed = replace(found, culprit=HEAP_CORRUPTION)
-        return blamed if context.is_saved(blamed.id) else found
-    return found
+    return replace(found, identified=True)
 
 
 def _scripts(context: Context, found: Diagnosis) -> list[str]:
-    title = f"{found.backend.name} {context.executor.version(found.spec)}: {found.title}"
+    heading = f"{found.backend.name} {context.executor.version(found.spec)}: {title(found)}"
+    *_earlier, case = found.in_turn(found.case)
+    expected = found.later.expected if found.later else found.expected
     timeout = context.executor.sandbox.timeout
-    return reproducers(found.backend, found.case, found.outcome, found.expected, title, timeout)
+    return reproducers(found.backend, case, found.outcome, expected, heading, timeout)
 
 
 def write_script(context: Context, found: Diagnosis) -> Diagnosis:
@@ -118,59 +75,61 @@ def write_script(context: Context, found: Diagnosis) -> Diagnosis:
     may_fork = verdict is Verdict.ERROR and not get_format(found.spec.format).eager
     may_fork |= graph.is_program and not graph.code and found.backend.takes_programs
     for script in _scripts(context, found):
-        for _ in range(tries_for(found)):
+        for _ in range(tries_for(found) if found.failures else 1):
             run = context.executor.run_script(found.spec, script, may_fork)
             if (found := replace(found, script=script, script_run=run)).script_fails:
                 return found
-    if found.hangs and found.is_reduced:
-        # The reduced model is only slow.
-        whole = replace(found, case=found.failure.case, expected=found.failure.expected)
-        return write_script(context, whole)
     return found
 
 
-def _comes_back(context: Context, found: Diagnosis) -> bool:
-    """Whether the failure was confirmed, or needed no confirming."""
-    return found.failures > 0 or not found.runs
-
-
-def _may_be_new(context: Context, found: Diagnosis) -> bool:
-    """False for a message that is saved already. Only its pattern is then wanted."""
-    return _comes_back(context, found) and not (found.has_message and context.is_saved(found.id))
+def _always(context: Context, found: Diagnosis) -> bool:
+    return True
 
 
 def _needs_confirming(context: Context, found: Diagnosis) -> bool:
     """False if it has come back with the shortcut. The reduced case is then confirmed without."""
-    return _may_be_new(context, found) and not found.takes_shortcut
+    return not found.takes_shortcut
 
 
 def _came_back_in_confirming(context: Context, found: Diagnosis) -> bool:
     return found.failures > 0
 
 
+def _can_be_examined(context: Context, found: Diagnosis) -> bool:
+    """Whether it comes back. Each step would cost a slow test its whole time again."""
+    return (found.failures > 0 or not found.runs) and not found.is_slow
+
+
+def _has_needs(context: Context, found: Diagnosis) -> bool:
+    return found.is_cut and context.reduce and not found.hangs
+
+
+def _is_to_be_saved(context: Context, found: Diagnosis) -> bool:
+    identifier = context.finding_of(found)
+    return not identifier or is_better_example(found, context.keys[identifier])
+
+
 def _needs_counting(context: Context, found: Diagnosis) -> bool:
-    return (found.is_reduced or found.takes_shortcut) and _is_new(context, found)
-
-
-def _is_new(context: Context, found: Diagnosis) -> bool:
-    return not context.is_saved(found.id)
+    has_changed = (found.is_reduced or found.takes_shortcut) and not found.hangs
+    return has_changed and _is_to_be_saved(context, found)
 
 
 Step = Callable[[Context, Diagnosis], Diagnosis]
 # Each step, and when it applies.
 _STEPS: tuple[tuple[Step, Callable[[Context, Diagnosis], bool]], ...] = (
-    (try_shortcut, lambda context, found: True),
+    (try_shortcut, _always),
     (confirm, _needs_confirming),
     # It may be flaky, or need other inputs.
     (try_shortcut, _came_back_in_confirming),
-    (drop_options, _may_be_new),
-    (reduce_case, _comes_back),
+    (drop_options, _can_be_examined),
+    (reduce, _can_be_examined),
     # In the whole model, another fault may have hidden this one without an option.
-    (drop_options, _may_be_new),
-    (blame, _may_be_new),
-    (identify, lambda context, found: True),
+    (drop_options, _can_be_examined),
+    (blame, _can_be_examined),
+    (find_needs, _has_needs),
+    (identify, _always),
     (count_failures, _needs_counting),
-    (write_script, _is_new),
+    (write_script, _is_to_be_saved),
 )
 
 
@@ -181,13 +140,17 @@ def diagnose(context: Context, failure: Failure) -> Diagnosis:
         for step, applies in _STEPS:
             if applies(context, found):
                 found = step(context, found)
-            if found.takes_shortcut and found.runs and not found.failures:
+            if found.runs and not found.failures and found.takes_shortcut:
                 # The reduced case fails only with the shortcut.
                 return diagnose(replace(context, allows_shortcut=False), failure)
+            if found.runs and not found.failures and found.is_reduced and not context.isolates:
+                # Its failure may have come from another candidate in the same process.
+                return diagnose(replace(context, isolates=True), failure)
         return replace(found, finished=True)
     except PartlyDone as partly:
         found = partly.diagnosis
     except Stopped:
         pass
-    found = replace(found, identified=found.identified or found.has_message)
-    return replace(found, script=_scripts(context, found)[-1]) if _is_new(context, found) else found
+    return (
+        found if context.finding_of(found) else replace(found, script=_scripts(context, found)[-1])
+    )

@@ -18,7 +18,7 @@ from neuri.reduction.reducer import Reducer, early_views
 from neuri.triage.context import Context, PartlyDone
 from neuri.triage.diagnosis import Condition, Diagnosis
 from neuri.triage.pattern import Pattern, has_nonfinite
-from neuri.triage.signature import message_signature, same_failure
+from neuri.triage.signature import same_failure
 
 # With no limit given, a reduction gets half the back end's timeout, and at least so many seconds.
 _LEAST_SECONDS = 30.0
@@ -47,11 +47,9 @@ class _Candidates:
         found, backend = self._found, self._found.backend
         controls, first = [eager_of(backend).spec], unoptimised(found.spec)
         self.fails_unoptimised = False
-        if first != found.spec and not (backend.one_level_per_process or found.corrupts_heap):
+        if first != found.spec and not backend.one_level_per_process:
             self.fails_unoptimised = same_failure(backend, outcome, self._run(first, case))
-            # An error's message already keeps it apart from others.
-            if not message_signature(backend, outcome):
-                controls.append(first)
+            controls.append(first)
         # The first level is the quickest.
         self._spec = first if self.fails_unoptimised else found.spec
         self._controls = [
@@ -65,7 +63,9 @@ class _Candidates:
     ) -> Outcome | None:
         if time.monotonic() > self._deadline:
             raise _OutOfTime
-        if stage in FRONT_ENDS and not (self._found.is_flaky or self._found.hangs):
+        found = self._found
+        needs_whole_run = found.is_flaky or found.hangs or found.earlier or found.later
+        if stage in FRONT_ENDS and not (needs_whole_run or self._context.isolates):
             # A failure in a front end needs no compile to be seen.
             outcome = self._context.executor.run_until(self._spec, case, stage)
         else:
@@ -124,8 +124,6 @@ def _with_pattern(found: Diagnosis, case: Case, before: Graph, wildcards: set[in
 
 def reduce_case(context: Context, found: Diagnosis) -> Diagnosis:
     """Find the smallest case that fails in the same way, and the pattern of nodes that it needs."""
-    if found.has_message and not context.reduce:
-        return found
     if found.case.graph.code:
         return _with_pattern(found, found.case, found.case.graph, set())
     candidates = _Candidates(context, found)
@@ -140,18 +138,28 @@ def reduce_case(context: Context, found: Diagnosis) -> Diagnosis:
     # A smaller size would turn a hang into a compile that is merely slow.
     shrinks = context.reduce and not found.hangs
     before, wildcards, is_stopped = found.case.graph, set[int](), False
-    try:
-        reducer.cut()
-        # An error is often a downstream symptom of a wrong shape, which says more.
-        is_error = reducer.outcome.verdict is Verdict.ERROR
-        if is_error and reducer.trace_to(candidates.with_wrong_type):
+
+    def turns_to_wrong_type() -> bool:
+        """An error is often a downstream symptom of a wrong shape or dtype, which says more."""
+        is_error = reducer.outcome.verdict is Verdict.ERROR and not (found.earlier or found.later)
+        if turns := is_error and reducer.trace_to(candidates.with_wrong_type):
             candidates.choose_backends(reducer.case, reducer.outcome)
             reducer.cut()
+        return turns
+
+    try:
+        reducer.cut()
+        found = replace(found, is_cut=True)
+        turns_to_wrong_type()
         before = reducer.case.graph
         if shrinks:
             reducer.simplify()
+            # At first, another fault may have hidden the wrong type.
+            if turns_to_wrong_type():
+                reducer.simplify()
         wildcards = reducer.wildcards()
         if shrinks:
+            found = replace(found, unshrunk=reducer.case)
             reducer.shrink()
     except _OutOfTime:
         found = replace(found, out_of_time=True)

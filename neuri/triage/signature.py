@@ -77,7 +77,7 @@ def normalize(text: str) -> str:
     return text[:_LONGEST].strip()
 
 
-def shows_damaged_heap(outcome: Outcome) -> bool:
+def _shows_damaged_heap(outcome: Outcome) -> bool:
     return outcome.verdict is Verdict.CRASH and bool(_DAMAGED_HEAP.search(outcome.message))
 
 
@@ -94,7 +94,7 @@ def headline(backend: Backend, outcome: Outcome) -> str:
     return f"{first}: {said}" if said else first
 
 
-def message_signature(backend: Backend, outcome: Outcome, former: bool = False) -> str | None:
+def message_of(backend: Backend, outcome: Outcome, former: bool = False) -> tuple[str, str] | None:
     """Return the normalised message and its origin, or None if the failure has no message.
 
     `former` asks for it as the first release made it.
@@ -103,11 +103,18 @@ def message_signature(backend: Backend, outcome: Outcome, former: bool = False) 
         gist = (backend.former_gist if former else backend.gist)(outcome.message)
         if backend.dtype_names and not former:
             gist = re.sub(backend.dtype_names, "T", gist)
-        text = f"in {outcome.stage}: {normalize(gist)}"
-        origin = backend.origin(outcome.stack)
-        return f"{text} @ {origin}" if origin else text
+        return normalize(gist), backend.origin(outcome.stack)
     said = _abort_message(outcome)
-    return f"crash: {normalize(said)}" if said else None
+    return (normalize(said), "") if said else None
+
+
+def message_signature(backend: Backend, outcome: Outcome, former: bool = False) -> str | None:
+    """Return the stage, the message and its origin as one text."""
+    if not (message := message_of(backend, outcome, former)):
+        return None
+    text, origin = message
+    where = f"in {outcome.stage}" if outcome.verdict is Verdict.ERROR else "crash"
+    return f"{where}: {text} @ {origin}" if origin else f"{where}: {text}"
 
 
 def same_failure(backend: Backend, failure: Outcome, other: Outcome) -> bool:
@@ -135,15 +142,19 @@ class Identity(NamedTuple):
     operators: tuple[str, ...] = ()
     # A failure with a message has one only where passes are at fault.
     cause: str = ""
+    # What sets it apart from other bugs that have all of the above.
+    details: tuple[str, ...] = ()
 
     @property
     def signature(self) -> str:
-        return self._signature(former=False)
+        details = f" with {', '.join(self.details)}" if self.details else ""
+        return self._signature(former=False) + details
 
     @property
-    def former_signature(self) -> str:
-        """The signature as the first release made it."""
-        return self._signature(former=True)
+    def former_signatures(self) -> set[str]:
+        """The signatures that earlier releases gave it."""
+        found = {self._signature(former) for former in (False, True)}
+        return found | {"crash (heap corruption)"} if _shows_damaged_heap(self.outcome) else found
 
     def _signature(self, former: bool) -> str:
         if message := message_signature(self.backend, self.outcome, former):

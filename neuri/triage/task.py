@@ -14,9 +14,10 @@ from neuri.execution.executor import Executor, Stopped
 from neuri.execution.sandbox.client import Sandbox
 from neuri.oracles.verdict import Verdict
 from neuri.triage.context import Context
-from neuri.triage.dedup import DedupKeys, Duplicate, recognise
+from neuri.triage.dedup import Duplicate, recognise
 from neuri.triage.diagnosis import Diagnosis
 from neuri.triage.failure import Failure
+from neuri.triage.finding_keys import FindingKeys
 from neuri.triage.pipeline import diagnose
 
 Triaged: TypeAlias = Duplicate | Diagnosis
@@ -26,7 +27,7 @@ _log = logging.getLogger("neuri")
 @dataclass(frozen=True)
 class Triage:
     failures: tuple[Failure, ...] = ()
-    keys: DedupKeys = field(default_factory=dict)
+    keys: FindingKeys = field(default_factory=dict)
     reduce: bool = True
     reduce_seconds: float | None = None
 
@@ -60,7 +61,8 @@ def _replayed(executor: Executor, failure: Failure) -> Failure:
 def run_triage(sandbox: Sandbox, triage: Triage) -> TriageResult:
     """Triage failures up to the first diagnosis, which may explain those that are left."""
     executor, began = Executor(sandbox), time.thread_time()
-    context = Context(executor, triage.reduce, triage.reduce_seconds, triage.keys.__contains__)
+    isolates = any(key.outlives_test for key in triage.keys.values())
+    context = Context(executor, triage.reduce, triage.reduce_seconds, triage.keys, True, isolates)
     triaged, left = list[Triaged](), deque(triage.failures)
     while left:
         failure = left.popleft()

@@ -51,14 +51,14 @@ def run_slow_tests(state, tests):
     ],
 )
 def test_death_is_explained_and_the_child_replaced(sandbox, stage, how, verdict, message):
-    (child, *subprocesses), death, _ = sandbox.run(misbehave, (stage, how))
+    (child, *subprocesses), death, *_ = sandbox.run(misbehave, (stage, how))
     assert (death.outcome.verdict, death.outcome.stage, death.current_case) == (
         verdict,
         stage,
         "the case",
     )
     assert message in death.outcome.message
-    events, death, _ = sandbox.run(misbehave, (stage, "nothing"))
+    events, death, *_ = sandbox.run(misbehave, (stage, "nothing"))
     assert death is None
     assert events != [child]
     for pid in subprocesses:

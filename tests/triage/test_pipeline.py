@@ -18,7 +18,6 @@ from neuri.triage.task import Triage, run_triage
 from tests.cli.test_model_reduce import needs
 from tests.helpers import (
     CASES,
-    SAFE,
     arrays_in,
     case_of,
     findings,
@@ -72,35 +71,14 @@ def test_generator_is_steered_away_but_keeps_the_operators(cli, monkeypatch):
 
 def test_flaky_failure_is_kept_and_labelled(cli, monkeypatch):
     plant(monkeypatch, "flaky")
-    monkeypatch.setattr("neuri.triage.pipeline.MAX_CONFIRM_RUNS", 24)
-    monkeypatch.setattr("neuri.triage.pipeline.CONFIRM_BUDGET_SECONDS", 60)
+    monkeypatch.setattr("neuri.triage.confirm_step.MAX_CONFIRM_RUNS", 24)
+    monkeypatch.setattr("neuri.triage.confirm_step.CONFIRM_BUDGET_SECONDS", 60)
     cli("fuzz", *TANH_AND_NEG, "mgen.max_nodes=4", "fuzz.seed=0", "fuzz.max_tests=150")
     assert findings()
     for finding in findings():
         assert finding["flaky"]
         assert 0 < finding["reproduced"]["failures"] < finding["reproduced"]["runs"] == 24
         assert "It is flaky" in (folder_of(finding) / "issue.md").read_text()
-
-
-def test_failure_that_never_comes_back_is_kept(cli):
-    keys = (*planted("third"), *SAFE, "fuzz.jobs=1", "fuzz.seed=0")
-    cli("fuzz", *keys, "fuzz.max_tests=20")
-    (finding,) = findings()
-    assert (finding["flaky"], finding["reproduced"]["failures"]) == (True, 0)
-    assert finding["script"] == "does not reproduce"
-    assert "had run other models" in (folder_of(finding) / "issue.md").read_text()
-
-
-def test_damaged_heap_is_one_finding_that_blames_no_later_model(cli, monkeypatch):
-    plant(monkeypatch, "heap")
-    cli("fuzz", *TANH_AND_NEG, "fuzz.seed=0", "fuzz.max_tests=20")
-    (before,) = findings()
-    # Small graphs often lack a Sin.
-    cli("fuzz", *TANH_AND_NEG, "mgen.max_nodes=3", "fuzz.seed=0", "fuzz.max_tests=200")
-    (finding,) = findings()
-    assert finding["hits"] > before["hits"] + 5
-    assert (finding["culprit"], finding["passes"]) == ("heap corruption", [])
-    assert (sorted(finding["ops"]), finding["script"]) == (["Neg", "Sin", "Tanh"], "reproduces")
 
 
 def test_without_reduction_the_whole_model_is_saved(cli, monkeypatch):

@@ -6,9 +6,10 @@ from neuri.execution.runner import _abridged
 from neuri.oracles.verdict import Outcome, Verdict
 from neuri.report.finding import Finding
 from neuri.report.known_bugs import KnownBug, KnownBugs
-from neuri.triage.dedup import DedupKey, match_offline
+from neuri.triage.dedup import match_offline
 from neuri.triage.failure import Failure
-from neuri.triage.signature import Identity, KnownBy
+from neuri.triage.finding_keys import FindingKey
+from neuri.triage.signature import Identity
 from tests.helpers import case_of
 
 GATHER = (
@@ -130,12 +131,13 @@ def test_first_releases_signature_still_matches():
     spec = BackendSpec("pt2", format="torch")
     outcome = Outcome(Verdict.ERROR, "compile", WRAPPED.format("Half"))
     identity = Identity(create(spec), outcome)
-    assert identity.signature != identity.former_signature == released
+    assert identity.signature != released
+    assert released in identity.former_signatures
 
     finding = Finding(id="", backend="pt2", symptom="error", summary="", hits=1)
-    finding.signature, finding.former_signature = identity.signature, identity.former_signature
+    finding.signature, finding.former_signatures = identity.signature, [*identity.former_signatures]
     assert KnownBugs([KnownBug("pt2", released)]).label(finding, "2.13.0")
 
     case = case_of("(float[2] x) => (float[2] y) { y = Neg(x) }", x=[1, 2])
-    key = DedupKey("pt2", Verdict.ERROR, KnownBy.MESSAGE, released, (), (), False, False)
-    assert match_offline(Failure(0, spec, case, outcome, {}), {"old": key}).id == "old"
+    keys = {"old": FindingKey("pt2", released, ())}
+    assert match_offline(Failure(0, spec, case, outcome, {}), keys).id == "old"

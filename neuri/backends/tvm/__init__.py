@@ -32,6 +32,13 @@ _CODEGEN_LIMITS = re.compile(
     r"power only applies to float|unknown intrinsic|Unsupported coordinate_transformation_mode"
     r"|only supports? |Unsupported input dtype"
 )
+# What TVM lacks and does not say so: sizes that it cannot know, broadcasting, and some dtypes.
+_MISSING_FEATURES = (
+    r"tensor of unknown shape|CodeGenVM cannot emit|symbolic extent|Check failed: \(tensor_ty\)"
+    r"|gamma and beta shapes do not match|requires the input gamma|dtype mismatch between input"
+    r"|same datatype for both operands, in R\.power|Cannot decide m\w+_value for type\S*bool"
+    r"|requires the input (indices|new shape)|'Var' object has no attribute|int\(\) argument must"
+)
 _CONVERTER = re.compile(r"onnx_frontend\.py:(?!ONNXGraphImporter)\w+\.")
 # Messages quote whole IR nodes, which bury the point and differ from one model to the next.
 _VERBOSE = [
@@ -86,6 +93,7 @@ class Tvm(Backend):
     takes_dynamic = True
     recorded_share = 0.5
     pass_switch = "disabled_passes"
+    missing_features = f"{Backend.missing_features}|{_MISSING_FEATURES}"
     install = "pip install 'neuri-fuzz[tvm]' (in a checkout: make install)"
 
     def unneeded(self) -> tuple[str, ...]:

@@ -1,19 +1,37 @@
 """Findings as lines of text."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from itertools import groupby
 
 from neuri.cli.output.console import plural, say, shorten
 from neuri.report.finding import Finding, ranked
+from neuri.triage.grade import HEADINGS, Grade
+
+
+def tally(findings: Iterable[Finding]) -> str:
+    """Count the bugs, and apart from them the findings of each other grade."""
+    counts = Counter(finding.graded for finding in findings)
+    others = ", ".join(f"{counts[grade]:,} {grade}" for grade in HEADINGS if counts[grade])
+    return plural(counts[Grade.BUG], "bug") + (f" (not counted: {others})" if others else "")
+
+
+def _heading(item: tuple[str, Finding]) -> str:
+    _, finding = item
+    if finding.graded is Grade.BUG:
+        return "Known:" if finding.known else ""
+    return f"{HEADINGS[finding.graded].title} (not counted):"
 
 
 def print_findings(findings: Mapping[str, Finding], hits: Mapping[str, int]) -> None:
-    """Print the findings in rank order. The known ones come last, under a heading."""
-    is_first_known = True
-    for name, finding in ranked(findings):
-        if finding.known and is_first_known:
-            is_first_known = False
-            say("Known:")
-        notes = [plural(hits[name], "hit"), finding.culprit, "flaky" if finding.flaky else ""]
-        notes.append("" if finding.finished else "unfinished")
-        say(f"  {name}  ({', '.join(filter(None, notes))})")
-        say(f"      {shorten(finding.link or finding.summary, 150)}")
+    """Print the new bugs in rank order, and then the others under headings."""
+    for heading, group in groupby(ranked(findings), _heading):
+        if heading:
+            say(heading)
+        for name, finding in group:
+            is_flaky = finding.flaky and finding.reproduced.failures
+            notes = [plural(hits[name], "hit"), finding.culprit, "flaky" if is_flaky else ""]
+            notes.append("" if finding.finished else "unfinished")
+            say(f"  {name}  ({', '.join(filter(None, notes))})")
+            for line in filter(None, (finding.title or finding.summary, finding.link)):
+                say(f"      {shorten(line, 200)}")

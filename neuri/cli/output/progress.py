@@ -9,13 +9,14 @@ from rich.table import Table
 from rich.text import Text
 
 from neuri.cli.output.console import console, invocation, plural, say, warn
-from neuri.cli.output.findings import print_findings
+from neuri.cli.output.findings import print_findings, tally
 from neuri.formats.dot import INSTALL_HINT
 from neuri.fuzzer.campaign import Campaign
 from neuri.oracles.verdict import Verdict
 from neuri.report.finding import Finding, ranked
 from neuri.report.html import Page
 from neuri.report.summary import Summary, clock
+from neuri.triage.grade import Grade
 
 _FIRST_LINE_AFTER, _LONGEST_PAUSE = 5.0, 60.0
 _LIVE_FINDINGS = 8
@@ -39,7 +40,9 @@ def _title(campaign: Campaign) -> str:
     )
 
 
-def _known(finding: Finding) -> str:
+def _note(finding: Finding) -> str:
+    if finding.graded is not Grade.BUG:
+        return f" ({finding.graded})"
     return " (known)" if finding.known else ""
 
 
@@ -70,14 +73,11 @@ def _panel(campaign: Campaign) -> Panel:
         grid.add_row("findings", "none yet")
     else:
         ago = clock(summary.seconds - campaign.last_find)
-        grid.add_row(
-            "findings",
-            Text(
-                f"{len(hit)} from {plural(hit.total(), 'failure')}, the last {ago} ago", "bold red"
-            ),
-        )
+        text = f"{tally(_hit(campaign).values())}, the last {ago} ago"
+        has_bug = any(finding.is_new_bug for finding in _hit(campaign).values())
+        grid.add_row("findings", Text(text, "bold red" if has_bug else ""))
     for name, finding in ranked(_hit(campaign))[:_LIVE_FINDINGS]:
-        grid.add_row("", Text(f"{hit[name]:>5} x {name}{_known(finding)}", no_wrap=True))
+        grid.add_row("", Text(f"{hit[name]:>5} x {name}{_note(finding)}", no_wrap=True))
     if len(hit) > _LIVE_FINDINGS:
         grid.add_row("", f"and {len(hit) - _LIVE_FINDINGS} more")
     return Panel(grid, title=Text(f"neuri: {_title(campaign)}"), subtitle="Ctrl-C stops and saves")
@@ -122,13 +122,13 @@ class Screen:
             return
         for name in sorted(campaign.findings.hit.keys() - self._announced):
             self._announced.add(name)
-            say(f"[{clock(summary.seconds)}] found {name}{_known(campaign.findings.all[name])}")
+            say(f"[{clock(summary.seconds)}] found {name}{_note(campaign.findings.all[name])}")
         if summary.seconds >= self._next:
             self._next += min(max(_FIRST_LINE_AFTER, summary.seconds / 10), _LONGEST_PAUSE)
             say(
                 f"[{clock(summary.seconds)}] {plural(summary.tests, 'test')} "
                 f"at {_speed(summary)}: {_verdicts(summary)}; "
-                f"{plural(len(self._announced), 'finding')}"
+                f"{tally(_hit(campaign).values())}"
                 + (
                     f"; {plural(len(campaign.workers), 'worker')}"
                     if campaign.workers.cluster
@@ -140,10 +140,14 @@ class Screen:
 def _list_findings(campaign: Campaign) -> None:
     findings, hit = campaign.findings, _hit(campaign)
     if hit:
-        new = sum(findings.is_new(name) and not finding.known for name, finding in hit.items())
-        known = sum(finding.known for finding in hit.values())
+        bugs = {name: finding for name, finding in hit.items() if finding.graded is Grade.BUG}
+        new = sum(findings.is_new(name) and not finding.known for name, finding in bugs.items())
+        known = sum(finding.known for finding in bugs.values())
         counts = f"{new} new, {known} known" if known else f"{new} new"
-        say(f"{plural(len(hit), 'finding')} ({counts}) in {findings.folder}:")
+        if bugs:
+            say(f"{plural(len(bugs), 'bug')} ({counts}) in {findings.folder}:")
+        else:
+            say(f"No bug was found. These are kept in {findings.folder}:")
         print_findings(hit, findings.hit)
         if not all(finding.finished for finding in hit.values()):
             say("The next run on this folder examines the unfinished ones first.")

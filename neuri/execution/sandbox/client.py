@@ -47,6 +47,8 @@ class Result(NamedTuple):
     events: list[Any]
     death: ChildExit | None = None
     cpu_seconds: float = 0.0
+    # How long its last test took, as the timeout counts.
+    seconds: float = 0.0
 
 
 def _unpickled(data: bytes) -> list[Any]:
@@ -150,11 +152,11 @@ class Sandbox:
                 return Result([])
             self._last_task_survives = survives_soft_stop
             self._connection.send(request)
-        event_log, end, cpu_seconds = self._receive()
+        event_log, end, cpu_seconds, seconds = self._receive()
         if isinstance(end, Exception):
             raise end
         death = None if end is None else _with_case_unpickled(end)
-        return Result(_unpickled(event_log), death, cpu_seconds)
+        return Result(_unpickled(event_log), death, cpu_seconds, seconds)
 
     def _is_stopped(self, survives_soft_stop: bool) -> bool:
         if self._state is _StopState.TESTS_STOPPED:

@@ -16,7 +16,6 @@ import shutil
 import signal
 import sys
 import tempfile
-import time
 import traceback
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NamedTuple
@@ -28,6 +27,7 @@ from neuri.backends.registry import create
 from neuri.errors import NotInstalled, UsageError
 from neuri.execution.external.client import resolve
 from neuri.execution.sandbox.shared_state import SharedState, output_tail
+from neuri.execution.sandbox.stopwatch import Stopwatch, cpu_seconds
 from neuri.oracles.verdict import Outcome, Verdict
 from neuri.util.frame_stack import call_with_room
 
@@ -50,6 +50,8 @@ class ChildExit(NamedTuple):
     outcome: Outcome
     # What the task last gave `SharedState.set_current_case`. `Sandbox.run` unpickles it.
     current_case: Any
+    # What the child last ran, as `SharedState.history` gives it.
+    history: tuple[bytes, ...] = ()
 
 
 class Request(NamedTuple):
@@ -68,6 +70,8 @@ class Reply(NamedTuple):
     # An exception is one that the task raised.
     end: ChildExit | Exception | None
     cpu_seconds: float
+    # How long its last test took, as the timeout counts.
+    seconds: float
 
 
 def _temporary_folder() -> str:
@@ -112,6 +116,7 @@ class _Child:
                 os._exit(1)
         theirs.close()
         self._process = psutil.Process(self.pid)
+        self.stopwatch = Stopwatch(self._process)
         self._baseline = psutil.Process().memory_info().rss
 
     def growth(self) -> int:
@@ -122,11 +127,7 @@ class _Child:
 
     def cpu_seconds(self) -> float:
         """Its CPU time with that of its subprocesses, which can be read until it is reaped."""
-        try:
-            times = self._process.cpu_times()
-        except psutil.Error:
-            return 0.0
-        return float(times.user + times.system + times.children_user + times.children_system)
+        return cpu_seconds(self._process)
 
     def kill(self) -> int:
         """Kill it if it lives, reap it, and return its exit code."""
@@ -161,7 +162,7 @@ def _child_exit(cause: Outcome, state: SharedState) -> ChildExit:
     elif stage in _OWN_STAGES:
         verdict = Verdict.INVALID
     outcome = Outcome(verdict, stage, f"{cause.message}\n{output}".strip())
-    return ChildExit(outcome, state.current_case())
+    return ChildExit(outcome, state.current_case(), state.history())
 
 
 class _ForkServer:
@@ -187,6 +188,8 @@ class _ForkServer:
         if self._child and (request.fresh or self._child.connection.poll()):
             self._kill_child()
         state.reset()
+        if self._child is None:
+            state.clear_history()
         child = self._child = self._child or _Child(self._client, state)
         before = child.cpu_seconds()
         child.connection.send_bytes(request.task)
@@ -195,24 +198,24 @@ class _ForkServer:
         if isinstance(end, Outcome):
             code = self._kill_child()
             death = _child_exit(end if end.message else _explain_exit(code), state)
-            return Reply(state.event_log(), death, spent)
-        if child.growth() > request.memory * _GIB * _RECYCLE_SHARE:
+            return Reply(state.event_log(), death, spent, child.stopwatch.seconds)
+        if state.is_spoilt or child.growth() > request.memory * _GIB * _RECYCLE_SHARE:
             self._kill_child()
-        return Reply(state.event_log(), end, spent)
+        return Reply(state.event_log(), end, spent, child.stopwatch.seconds)
 
     def _watch(self, child: _Child, timeout: float, memory: float) -> Outcome | Exception | None:
         """Wait for the task to end, and return any exception that it raised.
 
         An Outcome means that the child must be killed or, with no message, that it has died.
         """
-        heartbeat, waited, before = -1, 0.0, time.monotonic()
+        heartbeat, stopwatch = -1, child.stopwatch
+        stopwatch.restart()
         while not (ready := wait([child.connection, self._client], _TICK)):
-            now = time.monotonic()
-            # A long gap between ticks means that the machine slept, not that the test hangs.
-            elapsed = min(now - before, 10 * _TICK)
-            waited = waited + elapsed if heartbeat == self._state.heartbeat else 0.0
-            heartbeat, before = self._state.heartbeat, now
-            if waited >= timeout:
+            if heartbeat != self._state.heartbeat:
+                heartbeat = self._state.heartbeat
+                stopwatch.restart()
+            stopwatch.advance()
+            if stopwatch.seconds >= timeout:
                 return Outcome(Verdict.TIMEOUT, message=f"no result within {timeout:g} s")
             if child.growth() > memory * _GIB:
                 cause = f"the worker took over {memory:g} GiB of memory, which is fuzz.max_memory"

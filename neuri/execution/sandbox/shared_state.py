@@ -11,6 +11,8 @@ from typing import IO, Any
 # A counter that each test advances, and the name of the stage that it is in.
 _HEARTBEAT, _STAGE = struct.Struct("Q"), struct.Struct("56p")
 _OUTPUT_TAIL = 16_384
+# So many of a child's last models are kept, each in a slot of a sparse file. A larger one is not.
+HISTORY_LENGTH, _SLOT_BYTES = 32, 1 << 22
 
 
 def _scratch_file() -> IO[bytes]:
@@ -38,6 +40,11 @@ class SharedState:
         self._shared = mmap.mmap(-1, _HEARTBEAT.size + _STAGE.size)
         self._event_log = log_file()
         self._current_case = _scratch_file()
+        self._history = _scratch_file()
+        # The bytes in each slot, the number of models so far, and whether the child is spoilt.
+        self._numbers = memoryview(mmap.mmap(-1, 8 * (HISTORY_LENGTH + 2))).cast("Q")
+        # `remembered` at the last failure. Each child has its own.
+        self.last_failed = 0
 
     def begin(self, stage: str) -> None:
         """Enter a stage and restart the timeout."""
@@ -50,6 +57,37 @@ class SharedState:
     def set_current_case(self, packed: bytes) -> None:
         """Record what is about to run, for `ChildExit` to carry if the child dies."""
         os.pwrite(self._current_case.fileno(), packed, 0)
+
+    def remember(self, packed: bytes) -> None:
+        """Add a model to the child's history, since it may make a later one fail."""
+        if len(packed) <= _SLOT_BYTES:
+            slot = self.remembered % HISTORY_LENGTH
+            os.pwrite(self._history.fileno(), packed, slot * _SLOT_BYTES)
+            self._numbers[slot] = len(packed)
+            self._numbers[-2] += 1
+
+    @property
+    def remembered(self) -> int:
+        return self._numbers[-2]
+
+    def history(self, start: int = 0) -> tuple[bytes, ...]:
+        """Return the models that are kept from number `start` on, the oldest first."""
+        numbers = range(max(start, self.remembered - HISTORY_LENGTH), self.remembered)
+        slots = [number % HISTORY_LENGTH for number in numbers]
+        file = self._history.fileno()
+        return tuple(os.pread(file, self._numbers[slot], slot * _SLOT_BYTES) for slot in slots)
+
+    def clear_history(self) -> None:
+        self._history.truncate(0)
+        self._numbers[-2] = self._numbers[-1] = 0
+
+    def mark_spoilt(self) -> None:
+        """Ask for the child to be replaced after this task."""
+        self._numbers[-1] = 1
+
+    @property
+    def is_spoilt(self) -> bool:
+        return bool(self._numbers[-1])
 
     def emit(self, *events: Any) -> None:
         """Append events to the log in one write, so that a crash cannot separate them."""

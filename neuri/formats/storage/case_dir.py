@@ -22,6 +22,9 @@ from neuri.util.limits import MODEL_BYTES
 from neuri.util.safe_read import read_bytes, safe_join
 
 GRAPH, ORACLE = "graph.json", "oracle.pkl"
+# A finding's subfolders for the models that run before and after its own, and for one that passes.
+EARLIER, LATER, PASSING = "earlier", "later", "passing"
+_SUBFOLDER = re.compile(rf"^({EARLIER}/\d+|{LATER}|{PASSING})/")
 # What a save may remove, besides the formats' files, whatever an edited list of files says.
 _OURS = re.compile(
     r"model\.pth|graph\.(json|yaml|png|svg|dot)|oracle\.pkl"
@@ -45,7 +48,8 @@ def _own_files(index: Path) -> list[str]:
     try:
         files = json.loads(read_bytes(index, MODEL_BYTES))["files"]
         models = {name for each in FORMATS.values() for name in each.files}
-        return [name for name in files if name in models or _OURS.fullmatch(name)]
+        plain = {name: _SUBFOLDER.sub("", name) for name in files}
+        return [name for name in files if plain[name] in models or _OURS.fullmatch(plain[name])]
     except (KeyError, RecursionError, TypeError, UsageError, ValueError):
         return []
 

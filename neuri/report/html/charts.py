@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from neuri.report.finding import Finding
 from neuri.report.summary import Sample, Summary, clock
+from neuri.triage.grade import Grade
 
 # The plot's edges within a picture of 480 by 150.
 _LEFT, _RIGHT, _TOP, _BOTTOM = 44, 460, 10, 126
@@ -49,7 +50,7 @@ def over_time(summary: Summary, findings: Mapping[str, Finding]) -> list[Chart]:
     end = summary.seconds
     if not 0 < end < math.inf:
         return []
-    times = [finding.found_after or 0.0 for finding in findings.values()]
+    times = [each.found_after or 0.0 for each in findings.values() if each.graded is Grade.BUG]
     steps: list[tuple[float, float]] = [(0, 0)]
     for count, seconds in enumerate(sorted(times)):
         steps += [(seconds, count), (seconds, count + 1)]

@@ -19,6 +19,7 @@ from neuri.report.html import charts
 from neuri.report.html.graph_layout import lay_out
 from neuri.report.recheck import stored_statuses
 from neuri.report.summary import Summary, clock
+from neuri.triage.grade import HEADINGS, Grade
 from neuri.util.atomic_write import write_atomic
 from neuri.util.safe_read import safe_join
 
@@ -78,11 +79,14 @@ class Page:
             {
                 **finding.to_json(),
                 "name": name,
+                "grade": finding.graded,
+                "operators": sorted({op for each in finding.causes or () for op in each.operators}),
                 "status": statuses.get(name),
                 "evidence": self._fixed_part(name, finding),
             }
             for name, finding in ranked(findings)
         ]
+        bugs = [row for row in rows if row["grade"] is Grade.BUG]
         builds = {f"{finding.backend} {finding.version}" for finding in findings.values()}
         html = (
             _templates()
@@ -92,8 +96,10 @@ class Page:
                 builds=sorted(builds),
                 summary=summary,
                 verdicts=[(verdict, summary.verdicts[verdict]) for verdict in Verdict],
-                new=[row for row in rows if not row["known"]],
-                known=[row for row in rows if row["known"]],
+                rows=rows,
+                new=[row for row in bugs if not row["known"]],
+                known=[row for row in bugs if row["known"]],
+                headings=HEADINGS,
                 unfolded=_UNFOLDED,
                 charts=charts.over_time(summary, findings),
                 unseen=sorted(summary.offered - summary.ops.keys()),
