@@ -8,13 +8,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from random import Random
 from typing import Any, ClassVar
 
-import numpy as np
-
 from neuri.backends.base import Backend, Compiled, Kernel, Script
 from neuri.backends.tflite import TfLite
 from neuri.backends.tvm import instruments, schedules
 from neuri.backends.tvm.build_script import GRAPH_REWRITES, LLVM, BuildScript
 from neuri.backends.tvm.frontends import FRONT_ENDS
+from neuri.backends.tvm.results import as_array
 from neuri.backends.tvm.validate_options import validate
 
 # The pipelines' passes that can be switched off.
@@ -154,13 +153,15 @@ class Tvm(Backend):
         added = {"default": _LOOP_PASSES, "fused": _FUSING_PASSES, "all": GRAPH_REWRITES}
         return list(added.get(level, ()))
 
-    def _execute(self, build: BuildScript, names: dict[str, Any], trace: Any = None) -> None:
+    def _execute(
+        self, build: BuildScript, names: dict[str, Any], trace: Any, may_train: bool = False
+    ) -> None:
         import tvm
         from tvm import relax
 
         names |= vars(schedules) | {"tvm": tvm, "relax": relax, "trace": trace}
-        lines = [*build.target_lines(), *build.build_lines("" if trace is None else "[trace]")]
-        exec("\n".join(lines), names)
+        lines = build.build_lines(may_train, "" if trace is None else "[trace]")
+        exec("\n".join([*build.target_lines(), *lines]), names)
 
     def _built(self, model: Any, level: str, enter: Callable[[str], None]) -> tuple[Any, Compiled]:
         """Return the virtual machine (None if it cannot run here) and a function to run it."""
@@ -168,12 +169,15 @@ class Tvm(Backend):
 
         if self.spec.target == "cuda" and not tvm.cuda().exist:
             raise RuntimeError("TVM sees no CUDA device, or was built without CUDA")
-        module, inputs, order = FRONT_ENDS[self.spec.format].import_model(model, enter)
+        module, inputs, order, may_train = FRONT_ENDS[self.spec.format].import_model(model, enter)
         enter("compile")
         build, names, folder = self._build_script(level), {"module": module}, self.options["dump"]
         passes, modules = list[str](), {"relax": module}
+        declared = module["main"].ret_ty
+        types = getattr(declared, "fields", [declared])
+        trace = instruments.pass_trace(passes, modules) if folder else None
         try:
-            self._execute(build, names, instruments.pass_trace(passes, modules) if folder else None)
+            self._execute(build, names, trace, may_train)
         finally:
             if folder and "target" in names:
                 instruments.dump(folder, passes, modules, names)
@@ -187,9 +191,9 @@ class Tvm(Backend):
 
         def run(arrays: dict[str, Any]) -> list[Any]:
             result = machine["main"](*[tvm.runtime.tensor(arrays[n], device) for n in inputs])
-            results = result if isinstance(result, tvm.ir.Array) else [result]
-            results = [results[at] for at in order] or results
-            return [item.numpy() if hasattr(item, "numpy") else np.array(item) for item in results]
+            returned = result if isinstance(result, tvm.ir.Array) else [result]
+            results = list(map(as_array, returned, types))
+            return [results[at] for at in order] or results
 
         return machine, run
 
@@ -212,7 +216,12 @@ class Tvm(Backend):
         build = self._build_script(self.level, tune_trials=0)
         front_end = FRONT_ENDS[self.spec.format]
         lines = [*build.helper_lines(), *map(inspect.getsource, front_end.helpers)]
-        lines += [*front_end.lines, *build.target_lines(), *build.build_lines()]
+        lines += [*front_end.lines, *build.target_lines()]
+        converted = '[y.numpy() if hasattr(y, "numpy") else np.array(y, np.int64) for y in results]'
+        if build.runs and front_end.may_give_numbers(operators):
+            lines = [inspect.getsource(as_array), *lines, 'declared = module["main"].ret_ty']
+            converted = 'list(map(as_array, results, getattr(declared, "fields", [declared])))'
+        lines += build.build_lines(front_end.may_train(operators))
         arrays = "map(inputs.get, names)" if front_end.reorders else "inputs.values()"
         call = f'machine["main"](*[tvm.runtime.tensor(x, device) for x in {arrays}])'
         running = [
@@ -221,7 +230,7 @@ class Tvm(Backend):
             f"result = {call}",
             "results = result if isinstance(result, tvm.ir.Array) else [result]",
             *(["results = [results[at] for at in order]"] if front_end.reorders else []),
-            'return [y.numpy() if hasattr(y, "numpy") else np.array(y) for y in results]',
+            f"return {converted}",
         ]
         compiling = [
             '[kernels.inspect_source("asm") for kernels in executable.mod.imports]',

@@ -8,8 +8,11 @@ from typing import Any
 
 from neuri.backends.tvm import schedules
 
-# It runs at every level, since BatchNorm has no kernel until it is decomposed.
+# It runs at every level, as TVM advises for inference.
 _DECOMPOSE = "DecomposeOpsForInference"
+# That pass takes every batch norm for inference, and its twin takes every one for training.
+# Without either, each gets the kernel for its own mode.
+_UNLESS_TRAINING = 'if "training=True" not in module.script():'
 GRAPH_REWRITES = (
     "CanonicalizeBindings",
     "EliminateCommonSubexpr",
@@ -106,12 +109,14 @@ class BuildScript:
             return f"tvm.compile({arguments})"
         return f"relax.build({arguments}, exec_mode={mode!a})"
 
-    def build_lines(self, instruments: str = "") -> list[str]:
-        """Lines that build `executable` from `module`."""
+    def build_lines(self, may_train: bool, instruments: str = "") -> list[str]:
+        """Lines that build `executable` from `module`, which `may_train` a batch norm."""
         names = GRAPH_PASSES if self._level == "all" else (_DECOMPOSE,)
         steps = [
             f"module = relax.transform.{n}()(module)" for n in names if n not in self._disabled
         ]
+        if may_train and _DECOMPOSE not in self._disabled:
+            steps[:1] = [_UNLESS_TRAINING, f"    {steps[0]}"]
         if layout := self.options["layout"]:
             layouts = {"relax.nn.conv2d": [layout, layout.replace("N", "O").replace("C", "I")]}
             steps.append(f"module = relax.transform.ConvertLayout({layouts!a})(module)")

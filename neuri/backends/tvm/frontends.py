@@ -1,7 +1,7 @@
 """TVM's front ends: how each format becomes a Relax module, here and in a reproducer."""
 
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from neuri.abstract.source import Source
@@ -14,6 +14,8 @@ class Imported(NamedTuple):
     inputs: list[str]
     # Where each of the model's outputs is among the module's, if they are in another order.
     order: Sequence[int] = ()
+    # Whether it may hold a batch norm in training mode.
+    may_train: bool = False
 
 
 def _met_unknown_shape(error: Exception) -> bool:
@@ -34,7 +36,7 @@ def _from_onnx(model: bytes, enter: Callable[[str], None]) -> Imported:
     constants = {tensor.name for tensor in proto.graph.initializer}
     names = [info.name for info in proto.graph.input if info.name not in constants]
     try:
-        return Imported(from_onnx(proto), names)
+        return Imported(from_onnx(proto), names, may_train=b"BatchNormalization" in model)
     except Exception as error:
         if isinstance(error, NotImplementedError) or not _met_unknown_shape(error):
             raise
@@ -51,7 +53,7 @@ def _from_torch(source: Source, enter: Callable[[str], None]) -> Imported:
     module, model = instantiate(source)
     program = torch.export.export(model, module.arguments(source.example))
     enter("import")
-    return Imported(from_exported_program(program), list(source.example))
+    return Imported(from_exported_program(program), list(source.example), may_train=True)
 
 
 def flatbuffer_ports(content: bytes) -> "tuple[Any, list[str], list[int]]":
@@ -105,13 +107,22 @@ class FrontEnd(NamedTuple):
     # Whether it reorders inputs and outputs. If so, `lines` also set `names` and `order`.
     reorders: bool = False
     needs_torch: bool = False
+    # Given a model's operator types: whether it may hold a batch norm in training mode, and
+    # whether a result may be a plain number.
+    may_train: Callable[[Collection[str]], bool] = lambda operators: False
+    may_give_numbers: Callable[[Collection[str]], bool] = lambda operators: False
     # By file format: whether it takes an operator, or None if the name does not tell.
     operator_checks: Mapping[str, Callable[[str], bool | None]] = {}
 
 
 FRONT_ENDS = {
     "onnx": FrontEnd(
-        _from_onnx, "from tvm.relax.frontend.onnx import from_onnx", ["module = from_onnx(model)"]
+        _from_onnx,
+        "from tvm.relax.frontend.onnx import from_onnx",
+        ["module = from_onnx(model)"],
+        may_train=lambda operators: bool({"BatchNormalization", "If"} & {*operators}),
+        # The importer makes shapes of their results, and numbers of a shape's elements.
+        may_give_numbers=lambda operators: bool({"Shape", "Concat"} & {*operators}),
     ),
     "torch": FrontEnd(
         _from_torch,
@@ -121,6 +132,8 @@ FRONT_ENDS = {
             "module = from_exported_program(torch.export.export(model, arguments(example)))",
         ],
         needs_torch=True,
+        may_train=lambda operators: True,
+        may_give_numbers=lambda operators: True,
         operator_checks={"ExportedProgram": _converts_aten, "TorchScript": _converts_aten},
     ),
     "tensorflow": FrontEnd(
