@@ -3,6 +3,7 @@
 import re
 
 from neuri.abstract.outputs import RunResult
+from neuri.backends.adapter_faults import blame, method_fault
 from neuri.backends.base import Backend, Compiled, stack_of
 from neuri.execution.external.client import RemoteError, resolve
 from neuri.execution.external.server import as_arrays
@@ -102,14 +103,27 @@ class Runner:
             # Freeing a model is the compiler's code too, and can crash.
             self._compiled = self._compiled if keep else None
         except Exception as error:
-            stage = self.state.stage
-            lacking = self._resolved.unsupported(stage, error)
-            text = _abridged(f"{type(error).__name__}: {str(error).strip()}")
-            if full := _FULL_DISK.search(str(error)):
-                return Outcome(Verdict.INVALID, stage, f"the compiler cannot write: {full[0]}")
-            stack = error.stack if isinstance(error, RemoteError) else stack_of(error)
-            verdict = Verdict.UNSUPPORTED if lacking else Verdict.ERROR
-            return Outcome(verdict, stage, text, stack=stack)
+            return self._outcome_of(error)
         finally:
             self.state.enter(Stage.ORACLE)
         return job.named(results)
+
+    def _outcome_of(self, error: Exception) -> Outcome:
+        backend, stage = self.backend, self.state.stage
+        if full := _FULL_DISK.search(str(error)):
+            return Outcome(Verdict.INVALID, stage, f"the compiler cannot write: {full[0]}")
+        if isinstance(error, RemoteError):
+            blamed, stack = error.blame, error.stack
+        else:
+            blamed, stack = blame(backend, stage, error), stack_of(error)
+        if blamed.own_fault:
+            return Outcome(Verdict.INVALID, stage, _abridged(blamed.own_fault))
+        text = _abridged(f"{type(error).__name__}: {str(error).strip()}")
+        # Triage calls these later, where their mistakes would end the command.
+        for method, argument in (("gist", text), ("former_gist", text), ("origin", stack)):
+            try:
+                getattr(backend, method)(argument)
+            except Exception as second:
+                return Outcome(Verdict.INVALID, stage, method_fault(backend, method, second))
+        verdict = Verdict.UNSUPPORTED if blamed.is_unsupported else Verdict.ERROR
+        return Outcome(verdict, stage, text, stack=stack)

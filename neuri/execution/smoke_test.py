@@ -55,7 +55,8 @@ def smoke_test(executor: Executor, spec: BackendSpec) -> None:
     for result in _one_node_runs(executor, spec):
         if not isinstance(result, Outcome) or succeeded(result):
             return executor.sandbox.healthy_specs.append(spec)
-        reason = create(spec).gist(result.message)
+        is_ours = result.verdict is Verdict.INVALID
+        reason = result.message if is_ours else create(spec).gist(result.message)
     raise UsageError(
         f"{spec.type} cannot run even a one-node model, so its installation or its options are "
         f"at fault: {reason}"

@@ -12,6 +12,7 @@ from typing import Any
 import neuri
 from neuri.abstract.samples import Entry, Trace
 from neuri.abstract.source import Source
+from neuri.backends.adapter_faults import Blame
 from neuri.backends.base import Backend, Compiled, Kernel
 from neuri.execution.external.server import send
 from neuri.util.uploaded_files import local_path
@@ -32,7 +33,7 @@ serve(int(sys.argv[2]))
 class RemoteError(Exception):
     """An error from the other environment. It is raised as a subclass with the original's name."""
 
-    is_unsupported = False
+    blame = Blame()
     stack: tuple[str, ...] = ()
 
 
@@ -68,8 +69,8 @@ class _Process:
         if interruption:
             raise interruption
         if kind == "failed":
-            name, text, lacking, stack = value
-            raise type(name, (RemoteError,), {"is_unsupported": lacking, "stack": stack})(text)
+            name, text, blame, stack = value
+            raise type(name, (RemoteError,), {"blame": blame, "stack": stack})(text)
         return value
 
     def _die_likewise(self) -> None:
@@ -115,7 +116,7 @@ class Remote(Backend):
         return lambda inputs: process.ask("run", inputs)
 
     def unsupported(self, stage: str, error: Exception) -> bool:
-        return isinstance(error, RemoteError) and error.is_unsupported
+        return isinstance(error, RemoteError) and error.blame.is_unsupported
 
     def passes(self, level: str) -> list[str]:
         return list(self._process().ask("passes", level))

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from neuri.abstract.program_result import ProgramResult
+from neuri.backends.adapter_faults import blame
 from neuri.backends.base import stack_of
 
 
@@ -51,7 +52,8 @@ def serve(descriptor: int) -> None:
     """Answer each request with any number of `stage` messages, then `done` or `failed`."""
     connection = Connection(descriptor)
     path, class_name, spec = connection.recv()
-    backend, compiled, stage = runpy.run_path(path)[class_name](spec), None, ""
+    backend, stage = runpy.run_path(path)[class_name](spec), ""
+    compiled: Any = None
 
     def enter(name: str) -> None:
         nonlocal stage
@@ -67,13 +69,13 @@ def serve(descriptor: int) -> None:
             result: Any = None
             if stage == "compile":
                 compiled = backend.compile(*arguments, enter)
-            elif stage == "run" and compiled:
+            elif stage == "run":
                 result = as_arrays(compiled(*arguments))
             else:
                 result = getattr(backend, stage)(*arguments)
                 faulthandler.enable(all_threads=False)
         except Exception as error:
-            lacking = backend.unsupported(stage, error)
-            send(connection, "failed", (type(error).__name__, str(error), lacking, stack_of(error)))
+            blamed = blame(backend, stage, error)
+            send(connection, "failed", (type(error).__name__, str(error), blamed, stack_of(error)))
         else:
             send(connection, "done", result)
