@@ -18,6 +18,12 @@ _MAIN = f"""{MAIN_GUARD}
     for arguments in calls if isinstance(calls, list) else [calls]:
         print(fn(*arguments))
 """
+# A negative number whose digits were simplified leaves a sign before 0, True or False.
+_SIGNED = re.compile(r"(?<![\w.)\]'\"])-(0|True|False)(?![\w.])")
+
+
+def _plain_numbers(text: str) -> str:
+    return _SIGNED.sub(lambda found: "-1" if found[1] == "True" else "0", text)
 
 
 def _step(graph: Graph, node: Node) -> Step:
@@ -49,7 +55,7 @@ def _recorded_lines(node: Node, read: set[str | None]) -> list[str]:
         text = filled(expression, [str(name) for name in node.inputs])
     except IndexError:
         raise InvalidGraph(f"{node.op} lacks an operand") from None
-    text = text.replace("torch.nn.functional.", "F.")
+    text = _plain_numbers(text.replace("torch.nn.functional.", "F."))
     lines = ["torch._dynamo.graph_break()"] if node.attrs.get(GRAPH_BREAK) else []
     is_read = not read.isdisjoint(node.outputs)
     if isinstance(statement := ast.parse(text).body[0], ast.Assign):
@@ -87,7 +93,7 @@ def argument_texts(graph: Graph) -> list[list[str]]:
     for name, text in (item for given in calls for item in given.items()):
         if not is_safe(text, frozenset([*graph.inputs, *graph.constants])):
             raise InvalidGraph(f"the argument {name} is no plain expression, but {text!r:.80}")
-    return [[given.get(name, name) for name in graph.inputs] for given in calls]
+    return [[_plain_numbers(given.get(name, name)) for name in graph.inputs] for given in calls]
 
 
 def _tuple(items: list[str]) -> str:

@@ -9,7 +9,8 @@ from neuri.abstract.tensor import Array
 from neuri.formats.python.literals import literal
 
 _MOST_WRITTEN_OUT = 120
-_LONGEST_LINE = 80
+# With its indentation and the name before it, that is about 100 columns.
+_LONGEST_LINE = 90
 
 
 def _number(number: Any) -> str:
@@ -44,6 +45,6 @@ def tensor_literal(data: Array, dtype: DType) -> str:
     if data.size > _MOST_WRITTEN_OUT:
         array = f"torch.from_numpy({literal(data, packed=True)})"
         return f"{array}.bfloat16()" if dtype is BF16 else array
-    if len(text := _nested(data)) <= _LONGEST_LINE:
-        return f"torch.tensor({text}, {typed})"
+    if len(text := f"torch.tensor({_nested(data)}, {typed})") <= _LONGEST_LINE or not data.ndim:
+        return text
     return f"torch.tensor({_flat(data)}, {typed})" + (f".reshape({shape})" if data.ndim > 1 else "")
