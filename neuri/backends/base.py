@@ -40,7 +40,7 @@ def stack_of(error: BaseException) -> tuple[str, ...]:
 class Script(NamedTuple):
     """A back end's part of a reproducer."""
 
-    # Lines for the top of the file, which already imports `os`.
+    # Lines for the top of the file, which already imports `os`. NumPy follows them, as `np`.
     imports: str
     # The body of a function that returns the list of results. It sees `inputs`, and for ONNX the
     # ModelProto `model`; otherwise the model's source, `weights`, and `example` to trace with.

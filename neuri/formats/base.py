@@ -44,7 +44,7 @@ class ModelScript(NamedTuple):
     # The inputs to trace with, if the format is traced.
     example: Mapping[str, Any] | None = None
     # For a script that returns the framework's tensors: lines that make an array of the tensor
-    # `got`, and the expression for a dtype, with `{}` for its name.
+    # `actual`, and the expression for a dtype, with `{}` for its name.
     to_array: str = ""
     dtype: str = ""
 

@@ -13,6 +13,7 @@ from neuri.formats.registry import get_format
 from neuri.ops import op_types
 from neuri.oracles.eager import is_number
 from neuri.oracles.verdict import Aspect, Outcome, Verdict
+from neuri.triage.script_earlier import Earlier
 
 # By the least precise dtype of the graph. They are within what the oracle accepts at once.
 _TOLERANCES = {"bfloat16": "rtol=5e-2, atol=2e-2, ", "float16": "rtol=2e-2, atol=1e-2, "}
@@ -71,13 +72,18 @@ def _model_text(backend: Backend, case: Case, job: Job) -> str:
 
 
 def against_eager(
-    templates: Environment, backend: Backend, case: Case, outcome: Outcome, **variables: str
+    templates: Environment,
+    backend: Backend,
+    case: Case,
+    outcome: Outcome,
+    earlier: Earlier,
+    **variables: str,
 ) -> list[str]:
     """Write the scripts to try, the best first, or none if the back end has no script."""
     return [
         script
         for records in _records(case.graph, outcome)
-        for script in _scripts(templates, backend, case, outcome, records, variables)
+        for script in _scripts(templates, backend, case, outcome, earlier, records, variables)
     ]
 
 
@@ -86,6 +92,7 @@ def _scripts(
     backend: Backend,
     case: Case,
     outcome: Outcome,
+    earlier: Earlier,
     records: str,
     variables: dict[str, str],
 ) -> list[str]:
@@ -99,6 +106,14 @@ def _scripts(
     imports += ["import os"] if "os." in script.imports + script.run else []
     if is_function and records and not _is_simple(graph):
         imports.append("from torch.utils._pytree import tree_leaves")
+    if earlier.functions:
+        lines = ["import contextlib", *earlier.imports]
+        lines += ["import numpy as np"] if earlier.imports else []
+        if earlier.imports and any("unpack(" in source for source in earlier.functions):
+            lines += ["import base64", "import zlib"]
+            earlier = earlier._replace(functions=[UNPACK.strip(), *earlier.functions])
+        known = [*imports, *script.imports.split("\n"), *text.split("\n")]
+        imports += [line for line in lines if line not in known]
     if graph.code:
         script = script._replace(imports="\n".join([*imports, script.imports]).strip())
     else:
@@ -111,6 +126,7 @@ def _scripts(
         template.render(
             variables,
             text=text,
+            earlier=earlier,
             script=script,
             is_function=is_function,
             is_simple=_is_simple(graph),

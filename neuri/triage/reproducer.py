@@ -1,30 +1,41 @@
 """`repro.py`: a script that needs only the compiler, and fails for as long as the bug lives."""
 
+import ast
 import dataclasses
+import re
+import textwrap
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
 
-import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from neuri.abstract.graph import Case
-from neuri.abstract.intervals import BoundedValue
-from neuri.abstract.outputs import OutputKind
 from neuri.backends.base import Backend, Script
-from neuri.backends.specs import eager_of
+from neuri.backends.first_run import first_run_lines
+from neuri.backends.specs import eager_of, storable
 from neuri.execution.job import Job
 from neuri.formats.base import ModelScript
-from neuri.formats.python.literals import UNPACK, assigned, literal, quoted
+from neuri.formats.python.literals import UNPACK, quoted
 from neuri.formats.registry import get_format
 from neuri.ops import op_types
 from neuri.oracles.base import Values
-from neuri.oracles.compare import allowed
 from neuri.oracles.registry import oracle_of
 from neuri.oracles.verdict import Aspect, Outcome, Verdict
 from neuri.triage.eager_reproducer import against_eager
+from neuri.triage.script_checks import checks_of, shown_name
+from neuri.triage.script_earlier import definitions, earlier_models, function
 
 # The script prints this, and nothing else does, when it sees a bug.
 MARKER = "BUG:"
+_WIDTH = 100
+# A script imports each of these if it uses it.
+_MODULES = ("base64", "contextlib", "multiprocessing", "os", "sys", "traceback", "zlib")
+_FOLDERS = re.compile(r"(?<![\w:/.])(/[\w.+@-]+){2,}/")
+
+
+def _comment(text: str) -> str:
+    """Return one line of ASCII, so that a name from a model cannot become code."""
+    return ascii(text)[1:-1]
 
 
 @cache
@@ -35,137 +46,164 @@ def _templates() -> Environment:
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    # A comment is one line of ASCII, so that a name from a model cannot become code.
-    environment.filters |= {"quoted": quoted, "comment": lambda text: ascii(text)[1:-1]}
+    environment.filters |= {"quoted": quoted, "comment": _comment}
     environment.globals["marker"] = MARKER
     return environment
 
 
+def _heading(title: str) -> str:
+    """Write the title as a comment, without the folders of any path in it."""
+    text = _comment(_FOLDERS.sub("", title))
+    # Python reads a file's encoding from a comment in its first two lines.
+    text = re.sub(r"coding([:=])", r"coding \1", text)
+    return textwrap.fill(text, _WIDTH, initial_indent="# ", subsequent_indent="# ")
+
+
+def _is_plug_in(backend: Backend) -> bool:
+    return not type(backend).__module__.startswith("neuri.")
+
+
 def _through_neuri(backend: Backend, model: ModelScript) -> Script:
     """Make the Script of a plug-in, which calls its `compile`."""
-    fields = {k: v for k, v in dataclasses.asdict(backend.spec).items() if k != "python"}
-    lines = [
-        f"backend = create(BackendSpec(**{fields!a}))",
-        "backend.load()",
-        f"results = backend.compile({model.argument}, backend.level, lambda stage: None)(inputs)",
-        "return [plain(np.asarray(result)) for result in results]",
-    ]
+    spec = storable(backend.spec)
+    usual = dataclasses.asdict(type(spec)("", python=spec.python))
+    fields = [f"{k}={v!a}" for k, v in dataclasses.asdict(spec).items() if v != usual[k]]
     imports = [
         "# This back end is a plug-in with no script of its own, so neuri is needed to run it.",
-        model.argument_imports,
+        *model.argument_imports.splitlines(),
         "from neuri.backends.base import BackendSpec",
         "from neuri.backends.registry import create",
         "from neuri.oracles.compare import plain",
+        "",
+        "spec = BackendSpec(",
+        *[f"    {field}," for field in fields],
+        ")",
+        "backend = create(spec)",
+        "backend.load()",
+        "",
     ]
-    return Script("\n".join(filter(None, imports)), "\n".join(lines))
+    lines = [
+        f"compiled = backend.compile({model.argument}, backend.level, lambda stage: None)",
+        *(first_run_lines("compiled(first)") if backend.runs_twice else []),
+        "return [plain(np.asarray(result)) for result in compiled(inputs)]",
+    ]
+    return Script("\n".join(imports), "\n".join(lines))
 
 
-def _tolerance(value: BoundedValue, is_wrong_by: float) -> str:
-    """Write a tolerance: one number where that still shows the bug, else one for each element."""
-    stored = value.stored().astype(np.float64)
-    with np.errstate(all="ignore"):
-        lo, hi = allowed(value)
-        reach = np.maximum(stored - lo, hi - stored)
-        reach = np.where(np.isfinite(reach) & value.determined(), reach, np.inf)
-        reach = reach if value.special is None else np.where(value.special, 0.0, reach)
-    if reach.max() * 1.2 < is_wrong_by:
-        return str(float(f"{reach.max() * 1.1:.1e}"))
-    # Rounded up.
-    return literal(np.asarray(reach * 1.000001, np.float32))
+def _inlined(body: str) -> str | None:
+    """Return a function's body as statements that set `results`, if it returns only at its end."""
+    statements = ast.parse(body).body
+    simple = [each for each in statements if not isinstance(each, ast.FunctionDef)]
+    returns = [node for each in simple for node in ast.walk(each) if isinstance(node, ast.Return)]
+    if returns != statements[-1:]:
+        return None
+    start, _, end = f"\n{body}".rpartition("\nreturn ")
+    return f"{start}\nresults = {end}".strip()
 
 
-def _labels(job: Job) -> dict[tuple[OutputKind, str], str]:
-    """Name each array that a run returns. An output may have the name of a gradient."""
-    labels: dict[tuple[OutputKind, str], str] = {}
-    for kind, tensor in job.returned():
-        label = kind.label(tensor)
-        while kind is not OutputKind.RESULT and label in job.outputs:
-            label += "_"
-        labels[kind, tensor] = label
-    return labels
+def _with_head(title: str, imports: Sequence[str], body: str, always: Sequence[str]) -> str:
+    """Put the title, and all imports that the body needs, before it."""
+    lines = [text for text in dict.fromkeys(imports) if text]
+    body = f"\n{UNPACK}\n\n{body}" if "unpack(" in body else body
+    used = {*always, *re.findall(r"(?<![\w.])(\w+)\.\w", "\n".join([*lines, body]))}
+    modules = "".join(f"import {name}\n" for name in _MODULES if name in used)
+    head = f"{_heading(title)}\n# Exits with 1 while the bug lives, and with 0 once it is fixed.\n"
+    head += f"{modules}\n" if modules else ""
+    gap = "\n\n" if body.startswith(("class ", "def ")) else "\n"
+    return head + "".join(f"{line}\n" for line in lines) + gap + body
 
 
-def _checks(job: Job, outcome: Outcome, outputs: Values) -> dict[str, Any]:
-    """Return the template's variables for what the script compares."""
-    labels, expected = _labels(job), dict(outputs)
-    wrong = labels.get((outcome.output_kind, outcome.output))
-    if wrong and wrong not in expected and outcome.expected is not None:
-        expected = {wrong: outcome.expected} | expected
-    return {
-        "names": [labels[array] for array in job.returned()],
-        "expected": assigned("expected", {n: value.stored() for n, value in expected.items()}),
-        "tolerances": {
-            name: _tolerance(value, outcome.distance if name == wrong else np.inf)
-            for name, value in expected.items()
-            if not value.exact and (value.lo != value.hi).any()
-        },
-        "has_nonfinite": any(value.special is not None for value in expected.values()),
-    }
+def _against_expected(
+    backend: Backend,
+    case: Case,
+    outcome: Outcome,
+    expected: Values,
+    earlier: Sequence[Case],
+    script_of: Callable[[Sequence[Case]], Script | None],
+    variables: dict[str, str],
+) -> list[str]:
+    """Write the script that compares with stored values, or none if there is no Script."""
+    job, graph = Job.of(case, backend), case.graph
+    model = get_format(backend.spec.format).script(job.model, graph)
+    # A model that is one value can share its function with the earlier ones.
+    shares_run = bool(earlier) and model.example is None
+    if not (script := script_of([case, *earlier] if shares_run else [case])):
+        return []
+    call = Script("", "run(model, inputs)")
+    before = earlier_models(backend, earlier, lambda c: call if shares_run else script_of([c]))
+
+    # A plug-in's lines may rely on having a function to themselves.
+    is_inlined = not (shares_run or _is_plug_in(backend) or variables["child_seconds"])
+    run, functions = _inlined(script.run) if is_inlined else None, list(before.functions)
+    if run is None:
+        signature = call.run if shares_run else "run()"
+        run, functions = f"results = {signature}", [function(signature, script.run), *functions]
+
+    checks = checks_of(job, outcome, expected)
+    to_array = model.to_array if backend.writes_inputs and "neuri" not in script.imports else ""
+    dtype_check = None
+    if to_array and outcome.aspect is Aspect.DTYPE and outcome.wrong_result:
+        # NumPy cannot tell bfloat16 from float32.
+        dtype = model.dtype.format(graph.types[outcome.output].dtype)
+        dtype_check = {"position": graph.outputs.index(outcome.output), "dtype": dtype}
+    results = [f"{shown_name(y, at)} as {graph.types[y]}" for at, y in enumerate(graph.outputs)]
+    body = (
+        _templates()
+        .get_template("repro.py.jinja")
+        .render(
+            variables,
+            statements=definitions(backend, case, script.run),
+            functions=functions,
+            earlier=before,
+            run=run,
+            catches=outcome.verdict is not Verdict.MISMATCH,
+            promised=textwrap.shorten(f"expected: {', '.join(results)}", _WIDTH - 30),
+            checks=checks,
+            provenance=oracle_of(graph).provenance(graph),
+            to_array=to_array,
+            dtype_check=dtype_check,
+        )
+    )
+    imports = [script.imports, "import numpy as np", *model.imports.split("\n"), *before.imports]
+    return [_with_head(variables["title"], imports, body, ["os"] if _is_plug_in(backend) else [])]
 
 
 def reproducers(
-    backend: Backend, case: Case, outcome: Outcome, expected: Values, title: str, timeout: float
+    backend: Backend,
+    case: Case,
+    outcome: Outcome,
+    expected: Values,
+    title: str,
+    timeout: float,
+    earlier: Sequence[Case] = (),
 ) -> list[str]:
     """Write the scripts to try, the best first.
 
-    A plug-in also gets one that runs through neuri, since it may have no script, or have inherited
-    one that does not do what it does.
+    Each first runs the `earlier` models in the same process, whatever comes of them. A plug-in also
+    gets one that runs through neuri, since it may have no script, or have inherited one that does
+    not do what it does.
     """
     job, graph = Job.of(case, backend), case.graph
     limits = {Verdict.TIMEOUT: timeout, Verdict.CRASH: max(10 * timeout, 60)}
-    child_seconds = f"{limits[outcome.verdict]:g}" if outcome.verdict in limits else ""
+    # The earlier models have their own time.
+    seconds = limits.get(outcome.verdict, 0) + timeout * len(earlier)
+    child_seconds = f"{seconds:g}" if outcome.verdict in limits else ""
+
+    def own(cases: Sequence[Case]) -> Script | None:
+        return backend.script({kind for each in cases for kind in op_types(each)})
+
+    def through_neuri(cases: Sequence[Case]) -> Script:
+        return _through_neuri(backend, get_format(backend.spec.format).script(job.model, graph))
+
     scripts = []
     is_plain_compile = backend.takes_programs and eager_of(backend) is not backend
     if graph.is_program or (is_plain_compile and not (job.gradients or backend.spec.other_example)):
-        variables = {"title": title, "child_seconds": child_seconds}
-        scripts = against_eager(_templates(), backend, case, outcome, **variables)
+        before = earlier_models(backend, earlier, lambda each: own([each]))
+        variables = {"heading": _heading(title), "child_seconds": child_seconds}
+        scripts = against_eager(_templates(), backend, case, outcome, before, **variables)
     if graph.is_program and scripts:
         return scripts
-    model = get_format(backend.spec.format).script(job.model, graph)
-    checks = _checks(job, outcome, expected)
-
-    def render(script: Script, setup: str = "") -> str:
-        statements = model.statements + setup
-        statements += assigned("inputs", {name: case.inputs[name] for name in graph.inputs})
-        if model.example is not None and "example" in script.run:
-            other = assigned("example", dict(model.example))
-            statements += other if backend.spec.other_example else "example = inputs\n"
-        to_array = model.to_array if backend.writes_inputs and "neuri" not in script.imports else ""
-        dtype_check = None
-        if to_array and outcome.aspect is Aspect.DTYPE and outcome.wrong_result:
-            # NumPy cannot tell bfloat16 from float32.
-            dtype = model.dtype.format(graph.types[outcome.output].dtype)
-            dtype_check = {"name": outcome.output, "dtype": dtype}
-        data = [statements, checks["expected"], *checks["tolerances"].values()]
-        is_packed = any("unpack(" in text for text in data)
-        modules = {
-            "base64": is_packed,
-            "multiprocessing": child_seconds,
-            "os": "os." in script.imports + script.run,
-            "sys": True,
-            "traceback": True,
-            "zlib": is_packed,
-        }
-        return (
-            _templates()
-            .get_template("repro.py.jinja")
-            .render(
-                checks,
-                title=title,
-                modules=[name for name, is_needed in modules.items() if is_needed],
-                script=script,
-                model=model,
-                unpack=UNPACK if is_packed else "",
-                statements=statements,
-                provenance=oracle_of(graph).provenance(graph),
-                to_array=to_array,
-                dtype_check=dtype_check,
-                child_seconds=child_seconds,
-            )
-        )
-
-    own = backend.script(set(op_types(case)))
-    scripts += [render(own)] if own else []
-    if not type(backend).__module__.startswith("neuri."):
-        scripts.append(render(_through_neuri(backend, model), model.argument_setup))
+    variables = {"title": title, "child_seconds": child_seconds}
+    for way in (own, through_neuri) if _is_plug_in(backend) else (own,):
+        scripts += _against_expected(backend, case, outcome, expected, earlier, way, variables)
     return scripts

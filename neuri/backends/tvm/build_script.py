@@ -28,6 +28,8 @@ GRAPH_REWRITES = (
 GRAPH_PASSES = (_DECOMPOSE, *GRAPH_REWRITES)
 # Among the disabled passes, this stands for LLVM's own.
 LLVM = "LLVM"
+# To disable one of these is to leave it out. TVM's own pipeline runs FoldConstant too.
+_LEFT_OUT = {*GRAPH_PASSES, LLVM} - {"FoldConstant"}
 _SAME_MACHINE = {"arm64": "aarch64", "amd64": "x86_64"}
 
 
@@ -78,7 +80,8 @@ class BuildScript:
         level = self.options["opt_level"]
         default = 0 if self._level == "none" else 3
         context: dict[str, Any] = {"opt_level": default if level < 0 else level}
-        context |= {"disabled_pass": self._disabled} if self._disabled else {}
+        disabled = [name for name in self._disabled if name not in _LEFT_OUT]
+        context |= {"disabled_pass": disabled} if disabled else {}
         context |= {"config": self.pass_config} if self.pass_config else {}
         words = [f"{key}={value!a}" for key, value in context.items()]
         return ", ".join([*words, f"instruments={instruments}"] if instruments else words)

@@ -27,8 +27,7 @@ def _check(model: bytes) -> None:
 
 
 def _script(model: bytes, graph: Graph) -> ModelScript:
-    source = to_python.onnx_source(graph)
-    return ModelScript(to_python.imports(graph), source, "model.SerializeToString()")
+    return ModelScript(*to_python.onnx_source(graph), "model.SerializeToString()")
 
 
 ONNX = Format(

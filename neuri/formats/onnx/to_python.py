@@ -4,22 +4,19 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, printer
+from onnx import TensorProto, numpy_helper, printer
 
 from neuri.abstract.dtypes import DType
 from neuri.abstract.graph import Graph, Node, Scalar
 from neuri.abstract.onnx_schema import ELEMENT_TYPES, ir_version
 from neuri.formats.onnx.subgraphs import with_subgraphs
+from neuri.formats.onnx.to_text import is_readable, to_text
 from neuri.formats.onnx.writer import declared_shape, to_onnx
 from neuri.formats.python.literals import literal, quoted
 from neuri.ops import get_op
 from neuri.ops.opaque import opaque_types
 
-
-def imports(graph: Graph) -> str:
-    return "from onnx import " + (
-        "checker, parser" if opaque_types(graph) else "TensorProto, checker, helper, numpy_helper"
-    )
+_CHECK = "onnx.checker.check_model(model, full_check=True)\n"
 
 
 def _listed(names: Iterable[str | None]) -> str:
@@ -70,18 +67,40 @@ def _parts(graph: Graph) -> dict[str, Iterable[str]]:
     }
 
 
-def onnx_source(graph: Graph) -> str:
-    """Statements that set `model`."""
-    version, check = ir_version(graph.opset), "checker.check_model(model, full_check=True)\n"
-    if opaque_types(graph):
-        (model := to_onnx(graph)).ClearField("producer_name")
-        lines = printer.to_text(model).splitlines(keepends=True)
-        text = "".join(f"    {quoted(line)}\n" for line in lines)
-        return f"model = parser.parse_model(\n{text})\n{check}"
+def _parsed(graph: Graph) -> str | None:
+    """Return statements that parse the model from its text, if it has an exact one."""
+    model, added = to_onnx(graph), ""
+    constants = model.graph.initializer
+    for tensor in [tensor for tensor in constants if not is_readable(tensor)]:
+        added += f"data = {literal(numpy_helper.to_array(tensor))}\n"
+        made = f"onnx.numpy_helper.from_array(data, {quoted(tensor.name)})"
+        added += f"model.graph.initializer.append({made})\n"
+        constants.remove(tensor)
+    text = to_text(model)
+    return text and f'model = onnx.parser.parse_model("""\n{text}\n""")\n{added}'
+
+
+def _printed(graph: Graph) -> str:
+    (model := to_onnx(graph)).ClearField("producer_name")
+    lines = printer.to_text(model).splitlines(keepends=True)
+    text = "".join(f"    {quoted(line)}\n" for line in lines)
+    return f"model = onnx.parser.parse_model(\n{text})\n"
+
+
+def _built(graph: Graph) -> str:
+    version = ir_version(graph.opset)
     return (
         "".join(_assigned(name, items) for name, items in _parts(graph).items())
         + 'graph = helper.make_graph(nodes, "repro", graph_inputs, graph_outputs, constants)\n'
         + f'opsets = [helper.make_opsetid("", {graph.opset})]\n'
         + f"model = helper.make_model(graph, opset_imports=opsets, ir_version={version})\n"
-        + check
     )
+
+
+def onnx_source(graph: Graph) -> tuple[str, str]:
+    """Return the imports, and the statements that set `model`."""
+    if parsed := _parsed(graph):
+        return "import onnx", parsed + _CHECK
+    if opaque_types(graph):
+        return "import onnx", _printed(graph) + _CHECK
+    return "import onnx\nfrom onnx import TensorProto, helper, numpy_helper", _built(graph) + _CHECK

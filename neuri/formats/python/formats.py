@@ -17,8 +17,8 @@ from neuri.formats.storage.oracle_file import npz_bytes
 
 SOURCE, WEIGHTS = "model.py", "weights.npz"
 _TORCH_TO_ARRAY = """\
-got = got.detach().cpu()
-got = (got.float() if got.dtype == torch.bfloat16 else got).numpy()"""
+actual = actual.detach().cpu()
+actual = (actual.float() if actual.dtype == torch.bfloat16 else actual).numpy()"""
 
 
 def _check(model: Source) -> None:

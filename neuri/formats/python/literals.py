@@ -10,6 +10,7 @@ from neuri.abstract.tensor import Array, Arrays
 
 # Larger arrays are packed, since nobody reads them and a report has a size limit.
 _MOST_WRITTEN_OUT = 400
+_LONGEST_LINE = 100
 UNPACK = """\
 def unpack(dtype, shape, text):
     return np.frombuffer(zlib.decompress(base64.b64decode(text)), dtype).reshape(shape).copy()
@@ -27,7 +28,7 @@ def _nested(data: Array) -> str:
 
 
 def _wrapped(text: str) -> str:
-    lines = textwrap.wrap(text, 92, break_long_words=False, break_on_hyphens=False)
+    lines = textwrap.wrap(text, 84, break_long_words=False, break_on_hyphens=False)
     return "\n        ".join(lines)
 
 
@@ -51,8 +52,11 @@ def literal(data: Array, packed: bool = False) -> str:
 
 def assigned(name: str, arrays: Arrays) -> str:
     """Return the statement `name = {...}`."""
-    entries = "".join(f"    {quoted(key)}: {literal(data)},\n" for key, data in arrays.items())
-    return f"{name} = {{\n{entries}}}\n" if arrays else f"{name} = {{}}\n"
+    entries = [f"{quoted(key)}: {literal(data)}" for key, data in arrays.items()]
+    line = f"{name} = {{{', '.join(entries)}}}"
+    if len(line) <= _LONGEST_LINE and "\n" not in line:
+        return f"{line}\n"
+    return f"{name} = {{\n" + "".join(f"    {entry},\n" for entry in entries) + "}\n"
 
 
 def quoted(text: str) -> str:
