@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from neuri.backends._pytorch import MODEL_LINES, exported
 from neuri.backends.base import Backend, Compiled, Kernel, Script
+from neuri.backends.first_run import first_run_lines
 
 _CUDA = "CUDAExecutionProvider"
 _CUDA_PROVIDERS: list[Any] = [(_CUDA, {"use_tf32": "0"})]
@@ -249,13 +250,12 @@ class OnnxRuntime(Backend):
         providers = _CUDA_PROVIDERS if self.spec.target == "cuda" else ["CPUExecutionProvider"]
         lossy = _LOSSY if "DequantizeLinear" in operators else ()
         disabled = [*self.options["disabled_optimizers"], *lossy]
-        more = f", disabled_optimizers={disabled}" if disabled else ""
-        lines += [
-            f"providers = {providers}",
-            f"session = ort.InferenceSession(model.SerializeToString(), options, providers{more})",
-        ]
+        arguments = f"model.SerializeToString(), options, {providers}"
+        if disabled:
+            arguments = f"\n    {arguments},\n    disabled_optimizers={disabled},\n"
+        lines.append(f"session = ort.InferenceSession({arguments})")
         if self.runs_twice:
-            lines.append(f"session.run(None, {feed})  # The second run goes wrong.")
+            lines += first_run_lines("session.run(None, first)")
         lines.append(f"return session.run(None, {feed})")
         imports = 'os.environ["ORT_DISABLE_TELEMETRY"] = "1"\n\nimport onnxruntime as ort'
         return Script(imports, "\n".join(lines))

@@ -1,10 +1,12 @@
 """Running one model on one back end, inside the sandbox's child."""
 
+import contextlib
 import re
 
 from neuri.abstract.outputs import RunResult
 from neuri.backends.adapter_faults import blame, method_fault
 from neuri.backends.base import Backend, Compiled, stack_of
+from neuri.backends.first_run import halved
 from neuri.execution.external.client import RemoteError, resolve
 from neuri.execution.external.server import as_arrays
 from neuri.execution.job import Job
@@ -96,10 +98,12 @@ class Runner:
             if not (runs and self.backend.runs):
                 return COMPILED
             enter(Stage.RUN)
-            for _ in range(2 if self.backend.runs_twice else 1):
-                # A compiler may write to its inputs, and the case must stay as it is.
-                inputs = {name: data.copy() for name, data in job.inputs.items()}
-                results = as_arrays(self._compiled(inputs))
+            if self.backend.runs_twice:
+                with contextlib.suppress(Exception):
+                    self._compiled(halved(job.inputs))
+            # A compiler may write to its inputs, and the case must stay as it is.
+            inputs = {name: data.copy() for name, data in job.inputs.items()}
+            results = as_arrays(self._compiled(inputs))
             # Freeing a model is the compiler's code too, and can crash.
             self._compiled = self._compiled if keep else None
         except Exception as error:

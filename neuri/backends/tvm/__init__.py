@@ -9,6 +9,7 @@ from random import Random
 from typing import Any, ClassVar
 
 from neuri.backends.base import Backend, Compiled, Kernel, Script
+from neuri.backends.first_run import first_run_lines
 from neuri.backends.tflite import TfLite
 from neuri.backends.tvm import instruments, schedules
 from neuri.backends.tvm.build_script import GRAPH_REWRITES, LLVM, BuildScript
@@ -223,11 +224,11 @@ class Tvm(Backend):
             converted = 'list(map(as_array, results, getattr(declared, "fields", [declared])))'
         lines += build.build_lines(front_end.may_train(operators))
         arrays = "map(inputs.get, names)" if front_end.reorders else "inputs.values()"
-        call = f'machine["main"](*[tvm.runtime.tensor(x, device) for x in {arrays}])'
+        call = 'machine["main"](*[tvm.runtime.tensor(x, device) for x in {}])'.format
         running = [
             *build.load_lines(),
-            *([call] if self.runs_twice else []),
-            f"result = {call}",
+            *(first_run_lines(call("first.values()")) if self.runs_twice else []),
+            f"result = {call(arrays)}",
             "results = result if isinstance(result, tvm.ir.Array) else [result]",
             *(["results = [results[at] for at in order]"] if front_end.reorders else []),
             f"return {converted}",
