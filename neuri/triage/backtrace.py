@@ -1,5 +1,6 @@
 """The native frames of a crash, from running its script under gdb."""
 
+import itertools
 import os
 import re
 import shutil
@@ -32,7 +33,7 @@ _SETTINGS = (
 _CALL_MAIN = "import repro\nif hasattr(repro, 'main'): repro.main()"
 _BEGIN = "-- frames --"
 _FRAME = re.compile(
-    r"#(?P<number>\d+) +(?:0x[\da-f]+ in )?(?P<function>.+?)"
+    r"#\d+ +(?:0x[\da-f]+ in )?(?P<function>.+?)"
     r"(?: \([^()]*\))?(?: (?P<word>at|from) (?P<place>/.*|\S+))?"
 )
 
@@ -68,7 +69,17 @@ def _tidied(frame: re.Match[str]) -> str:
     if len(function) > _LONGEST_FUNCTION:
         function = f"{function[:_LONGEST_FUNCTION]}..."
     place = f" {frame['word']} {os.path.basename(frame['place'])}" if frame["place"] else ""
-    return f"#{frame['number']} {function}{place}"
+    return function + place
+
+
+def _listed(frames: list[str]) -> str:
+    """Number the frames. Like ones share a line, as those of a library without symbols do."""
+    lines, first = [], 0
+    for frame, group in itertools.groupby(frames):
+        last = first + len(list(group)) - 1
+        lines.append(f"#{first} {frame}" if first == last else f"#{first}-{last} {frame}")
+        first = last + 1
+    return "\n".join(lines)
 
 
 def native_backtrace(executor: Executor, spec: BackendSpec, script: str) -> str:
@@ -88,4 +99,4 @@ def native_backtrace(executor: Executor, spec: BackendSpec, script: str) -> str:
     )
     executor.cpu_seconds += result.cpu_seconds
     frames = map(_FRAME.fullmatch, "".join(result.events).splitlines())
-    return "\n".join(_tidied(frame) for frame in frames if frame)
+    return _listed([_tidied(frame) for frame in frames if frame])

@@ -27,8 +27,8 @@ def executor():
 
 def test_frames_of_the_crashing_thread_have_no_addresses_or_folders(executor):
     frames = native_backtrace(executor, SPEC, ABORTS)
-    assert (frames[:3], "abort" in frames, 3 < len(frames.splitlines()) <= 12) == (
-        "#0 ",
+    assert (frames[:2], "abort" in frames, 3 < len(frames.splitlines()) <= 12) == (
+        "#0",
         True,
         True,
     )
