@@ -82,7 +82,7 @@ def test_model_with_an_opaque_node_is_reduced(cli, monkeypatch, fault, ops):
     assert cli("model_reduce", "model.path=mine.onnx").code == 0
     assert read("neuri_reduced/finding.json")["ops"] == ops
     script = Path("neuri_reduced/repro.py").read_text()
-    assert ("without the compiler" in script, "Det from unoptimised execution" in script) == (
+    assert ("without the compiler" in script, "= Det(" in script) == (
         "Det" not in ops,
         "Det" in ops,
     )
