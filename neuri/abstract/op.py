@@ -34,6 +34,10 @@ MISUSE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 RESULTS, PARAM_DTYPE = "results", "param_dtype"
 
 
+class ForbiddenValue(InvalidGraph, Undefined):
+    """An operand has a value that ONNX forbids, so the model is invalid and has no result."""
+
+
 class Domain(NamedTuple):
     """The values on which an operator is worth testing."""
 
@@ -115,6 +119,8 @@ class Op:
     infer: Callable[["Call"], TensorType | list[TensorType]] = lambda call: call.x
     # Arithmetic steps per output element.
     work: Callable[["Call"], Dim] | None = None
+    # Says which of ONNX's rules the operands' values break, or returns "".
+    forbidden: Rule | None = None
     # `requires` is complete for operands of any rank, so they need not have the drawn shape.
     any_shapes: bool = False
 
@@ -281,6 +287,8 @@ class Call:
     def evaluate(self, values: Sequence[BoundedValue | None]) -> list[BoundedValue]:
         """Compute the outputs and their intervals. Call it with NumPy's warnings off."""
         op = self.op
+        if op.forbidden and (broken := op.forbidden(self, *values)):
+            raise ForbiddenValue(f"{op.kind} has {broken}, which ONNX forbids")
         if 0 in self.outputs[0].shape and all(0 in tensor.shape for tensor in self.outputs):
             self._check_traps(values)
             return [

@@ -121,6 +121,14 @@ def _dequantize(
     return value.only_where(np.abs(x.ref.astype(np.float64)) < dtype.highest)
 
 
+def _nonzero_wide_zero_point(
+    call: Call, x: BoundedValue, scale: BoundedValue, zero: BoundedValue | None = None
+) -> str:
+    if x.dtype is I32 and zero is not None and (zero.lo.any() or zero.hi.any()):
+        return "an int32 zero point other than 0"
+    return ""
+
+
 def _per_tensor(call: Call) -> Conditions:
     return [not call.inputs[1].rank, len(call.inputs) == 3, call.inputs[1].dtype in (F32, F64)]
 
@@ -241,6 +249,7 @@ OPS = (
             call["output_dtype"] in (None, call.inputs[1].dtype),
         ],
         infer=lambda call: call.inputs[1].with_shape(call.x.shape),
+        forbidden=_nonzero_wide_zero_point,
         bounds=_dequantize,
         traits=_traits,
         weight=6,

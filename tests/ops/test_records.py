@@ -1,5 +1,6 @@
 """What holds for every record, so that a new operator needs no test of its own."""
 
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 from neuri.abstract.binding import bind
 from neuri.abstract.dtypes import ALL, F32, F64
+from neuri.abstract.graph import InvalidGraph
 from neuri.abstract.intervals import BoundedValue, Undefined
 from neuri.abstract.usage import Usage
 from neuri.backends.base import BackendSpec
@@ -17,8 +19,9 @@ from neuri.formats.onnx.writer import to_onnx
 from neuri.generators.single_op import probes
 from neuri.ops import CATALOGUE, select
 from neuri.oracles.compare import judge_outputs
+from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import Verdict
-from tests.helpers import run_on
+from tests.helpers import case_of, reduced, run_on
 
 ONNX_OPS = [op for op in CATALOGUE.values() if op.onnx]
 every_op = pytest.mark.parametrize("op", ONNX_OPS, ids=lambda op: op.name)
@@ -122,3 +125,14 @@ def test_operators_are_selected_by_name_or_onnx_type(name, selected):
 def test_mistyped_operator_gets_a_suggestion():
     with pytest.raises(UsageError, match=r"did you mean 'core\.ReLU'"):
         select(["core.Relu6"])
+
+
+def test_int32_zero_point_stays_zero_through_a_reduction():
+    text = "(int32[2] x) => (float[2] y) <float s = {0.3}, int32 z = {0}> "
+    case = case_of(text + "{ y = DequantizeLinear(x, s, z) }", x=[70, -3])
+    forbidden = replace(case.graph, constants=case.graph.constants | {"z": np.array(1, np.int32)})
+    with pytest.raises(InvalidGraph, match="int32 zero point"):
+        evaluate(case._replace(graph=forbidden))
+
+    small, _ = reduced(case, lambda graph: any(len(node.inputs) == 3 for node in graph.nodes))
+    assert not (small.graph.constants | small.inputs)[small.graph.nodes[0].inputs[2]].any()
