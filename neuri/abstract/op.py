@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from neuri.abstract.algebra import Algebra
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import I64, NUMPY_DTYPES, DType
 from neuri.abstract.graph import InvalidGraph
@@ -129,6 +130,12 @@ class Op:
     # Returns a BoundedValue, or a list for several outputs.
     bounds: Rule
     elementwise: bool = False
+    # (call, *operand BoundedValues) -> its sums and products, if a compiler can regroup them.
+    algebra: Callable[..., Algebra | None] | None = None
+    # A result's elements are its operands', up to a sign or a slope, so a factor can move past it.
+    selects: bool = False
+    # For quantising and dequantising: returns the scale, shaped to broadcast with the tensor.
+    step_size: Rule | None = None
     takes: NonFiniteSupport = NonFiniteSupport.FINITE
     # Returns a mask of the results that implementations differ on, given infinities or NaN.
     implementation_defined: Rule = lambda call, *values: False
@@ -302,6 +309,12 @@ class Call:
                 unsettled = op.implementation_defined(self, *values)
                 return resolve_nonfinite(self.apply, values, results, op.elementwise, unsettled)
         return results
+
+    def evaluate_statement(
+        self, statement: "Call", values: Sequence[BoundedValue | None]
+    ) -> Sequence[BoundedValue]:
+        """Evaluate a statement of this call's body. A subclass may bound it in another way."""
+        return statement.evaluate(values)
 
     def _check_traps(self, values: Sequence[BoundedValue | None]) -> None:
         """Raise Undefined for a bad divisor or index, which may trap even if no element uses it."""

@@ -88,7 +88,7 @@ def some_axis(draw: Draw, x: TensorType, share: float) -> Attrs:
 
 ELEMENTWISE: dict[str, Any] = {"elementwise": True, "takes": NonFiniteSupport.NAN, "empty": always}
 # For an operator that only moves elements.
-MOVES: dict[str, Any] = {"takes": NonFiniteSupport.NAN, "empty": always}
+MOVES: dict[str, Any] = {"takes": NonFiniteSupport.NAN, "empty": always, "selects": True}
 
 
 def unary(

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from neuri.abstract.algebra import Algebra, fixed, sum_of
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import F32, F64, FLOATS, I32, I64, NUMBERS, WIDE_NUMBERS
 from neuri.abstract.intervals import BoundedValue, Undefined, correctly_rounded, rounded
@@ -19,6 +20,8 @@ from neuri.ops._nondifferentiable import crossings
 from neuri.ops.unary import LIBRARY_ULPS
 
 _FLOORED_FLOATS_SINCE = 28
+# Compilers turn a whole power up to this into products.
+_MOST_FACTORS = 8
 
 
 def _add(call: Call, a: BoundedValue, b: BoundedValue) -> BoundedValue:
@@ -127,6 +130,15 @@ def _integer_power(call: Call, base: BoundedValue, exponent: BoundedValue) -> Bo
     return bitwise(call, base, exponent).only_where(size < base.dtype.highest)
 
 
+def _power_algebra(call: Call, base: BoundedValue, exponent: BoundedValue) -> Algebra | None:
+    count = exponent.ref
+    if not (exponent.exact and np.isin(count, range(_MOST_FACTORS + 1)).all()):
+        return None
+    return Algebra(
+        int(count.max(initial=1)), multiplies=True, absolute=lambda call, x, y: _power(x, count)
+    )
+
+
 def _operand_count(call: Call) -> int:
     return len(call.inputs)
 
@@ -163,29 +175,32 @@ def _extremum(onnx: str, function: np.ufunc) -> Op:
         lambda *arrays: reduce(function, arrays),
         ordered,
         NUMBERS,
+        selects=True,
         nondifferentiable=crossings,
         torch=torch,
         tf=tf,
     )
 
 
-def _infix(onnx: str, symbol: str, function: np.ufunc, floats: Rule, weight: int) -> Op:
+def _infix(onnx: str, symbol: str, function: np.ufunc, floats: Rule, **fields: Any) -> Op:
     torch, tf = torch_operator(symbol, f"{onnx.lower()}_"), f"{{0}} {symbol} {{1}}"
-    return broadcasting(onnx, function, by_kind(floats), NUMBERS, weight=weight, torch=torch, tf=tf)
+    return broadcasting(onnx, function, by_kind(floats), NUMBERS, torch=torch, tf=tf, **fields)
 
 
+_TWO_TERMS = fixed(1, adds=True, absolute=lambda call, a, b: a + b)
 _DIVISION = (Operand("a"), Operand("b", within(-math.inf, math.inf, nonzero=True), traps=True))
 
 OPS = (
-    _infix("Add", "+", np.add, _add, weight=7),
-    _infix("Sub", "-", np.subtract, _subtract, weight=4),
-    _infix("Mul", "*", np.multiply, _multiply, weight=7),
+    _infix("Add", "+", np.add, _add, algebra=_TWO_TERMS, weight=7),
+    _infix("Sub", "-", np.subtract, _subtract, algebra=_TWO_TERMS, weight=4),
+    _infix("Mul", "*", np.multiply, _multiply, algebra=fixed(1, multiplies=True), weight=7),
     broadcasting(
         "Div",
         _divide,
         by_kind(_quotient, _integer_division),
         NUMBERS,
         operands=_DIVISION,
+        algebra=fixed(2, multiplies=True, divisors=(1,)),
         weight=5,
         torch=Lowering(
             _by_kind_text("{0} / {1}", "torch.div({0}, {1}, rounding_mode='trunc')"),
@@ -224,6 +239,7 @@ OPS = (
         operands=(Operand("x"), Operand("y", lambda call: Domain(0, 3, whole=True), traps=True)),
         draw=_draw_pow,
         requires=_pow_requires,
+        algebra=_power_algebra,
         # C's pow gives infinity for the root of minus infinity, and NumPy's often NaN.
         implementation_defined=lambda call, base, exponent: (
             (base.ref == -np.inf) & (exponent.ref % 1 > 0)
@@ -254,6 +270,7 @@ OPS = (
         lambda *arrays: reduce(np.add, arrays),
         summing(_operand_count),
         FLOATS,
+        algebra=sum_of(_operand_count),
         torch=folded("{} + {}", "{}.clone()"),
         tf=_tf_sum,
     ),
@@ -262,6 +279,7 @@ OPS = (
         lambda *arrays: reduce(np.add, arrays) / len(arrays),
         summing(_operand_count, mean=True),
         FLOATS,
+        algebra=sum_of(_operand_count, averages=True),
         torch=_mean_text,
         tf=_mean_text,
     ),

@@ -53,10 +53,10 @@ def calls_in(body: Body, types: Sequence[TensorType], opset: int) -> TypedBody:
     return TypedBody(calls, _walk(body, types, step))
 
 
-def _run(body: Body, values: Sequence[BoundedValue], opset: int) -> list[BoundedValue]:
+def _run(call: Call, body: Body, values: Sequence[BoundedValue]) -> list[BoundedValue]:
     types = [TensorType(value.dtype, value.ref.shape) for value in values]
-    calls = iter(calls_in(body, types, opset).calls)
-    return _walk(body, values, lambda statement, operands: next(calls).evaluate(operands))
+    calls = iter(calls_in(body, types, call.opset).calls)
+    return _walk(body, values, lambda _, operands: call.evaluate_statement(next(calls), operands))
 
 
 def _expressions(call: Call, name: str, operands: Sequence[str], framework: str) -> list[str]:
@@ -145,7 +145,7 @@ def _holds(condition: BoundedValue) -> bool:
 
 
 def _if(call: Call, condition: BoundedValue, *values: BoundedValue) -> list[BoundedValue]:
-    return _run(call[_BRANCHES[not _holds(condition)]], values, call.opset)
+    return _run(call, call[_BRANCHES[not _holds(condition)]], values)
 
 
 def _torch_if(call: Call, condition: str, *operands: str) -> str:
@@ -224,7 +224,7 @@ def _loop(call: Call, condition: BoundedValue | None, *values: BoundedValue) -> 
         if len(scans) == _MOST_TRIPS:
             raise Undefined("a loop that may not end")
         number = BoundedValue.exactly(I64, np.int64(len(scans)))
-        go, *results = _run(call["body"], [number, go, *carried, *captured], call.opset)
+        go, *results = _run(call, call["body"], [number, go, *carried, *captured])
         carried = results[:count]
         scans.append(results[count:])
     # With no first condition, ONNX's text ignores the body's, and implementations do not.

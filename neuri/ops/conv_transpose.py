@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from neuri.abstract.algebra import sum_of
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import FLOATS
 from neuri.abstract.op import Attrs, Call, Conditions, Drawn, Lowering, Operand
@@ -150,6 +151,7 @@ OPS = (
         summing(_terms),
         FLOATS,
         since=11,
+        algebra=sum_of(_terms, multiplies=True),
         ranks=ranks_from(3),
         operands=(Operand("x"), constant("weight"), constant("bias")),
         attrs=WINDOW_ATTRS | {"group": 1, "output_padding": None, "output_shape": None},

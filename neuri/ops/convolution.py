@@ -4,6 +4,7 @@ from math import prod
 from operator import eq
 from typing import Any
 
+from neuri.abstract.algebra import sum_of
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import FLOATS
 from neuri.abstract.op import Call, Conditions, Drawn, Lowering, Op, Operand
@@ -114,6 +115,7 @@ def _convolution(name: str, count: int) -> Op:
         work=_conv_terms,
         reference=_conv,
         bounds=summing(_conv_terms),
+        algebra=sum_of(_conv_terms, multiplies=True),
         traits=window_traits,
         empty=only_the_batch,
         weight=6 * count,

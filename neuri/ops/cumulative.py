@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from neuri.abstract.algebra import sum_of
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import WIDE_NUMBERS
 from neuri.abstract.op import Call, Drawn, Lowering, Op, Operand, Rule, StaticOperand
@@ -67,7 +68,11 @@ def _cumulative(onnx: str, function: np.ufunc, bounds: Rule, **fields: Any) -> O
 
 OPS = (
     _cumulative(
-        "CumSum", np.add, summing(lambda call: call.axis_size, absolute=_magnitude), since=11
+        "CumSum",
+        np.add,
+        summing(lambda call: call.axis_size, absolute=_magnitude),
+        algebra=sum_of(lambda call: call.axis_size, absolute=_magnitude),
+        since=11,
     ),
     _cumulative(
         "CumProd", np.multiply, lambda call, x: multiplying(call, call.axis_size, x), since=26

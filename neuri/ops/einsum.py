@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from neuri.abstract.algebra import sum_of
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import INTEGERS, WIDE_NUMBERS
 from neuri.abstract.op import Call, Conditions, Drawn, Lowering
@@ -115,6 +116,7 @@ OPS = (
         work=_terms,
         reference=lambda call, *arrays: np.einsum(call["equation"], *arrays),
         bounds=summing(_terms),
+        algebra=sum_of(_terms, multiplies=True),
         traits=_traits,
         # PyTorch widens a sum of integers.
         torch=_lowering("torch", lacks=INTEGERS, view=None),

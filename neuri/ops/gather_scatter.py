@@ -124,6 +124,7 @@ def _gathering(onnx: str, places: Places, domain: Callable[[Call], Domain], **fi
         ALL,
         since=11,
         operands=(Operand("x"), Operand("indices", domain, traps=True)),
+        selects=True,
         **fields,
     )
 

@@ -332,7 +332,7 @@ def _trilu(call: Call, x: Any) -> Any:
 
 
 def _moving(onnx: str, reference: Callable[..., Any], **fields: Any) -> Op:
-    return on_axes(onnx, reference, ordered, ALL, **fields)
+    return on_axes(onnx, reference, ordered, ALL, **({"selects": True} | fields))
 
 
 _PAD = _moving(
@@ -425,6 +425,7 @@ OPS = (
         requires=one_axis,
         infer=_gather_type,
         takes=NonFiniteSupport.NAN,
+        selects=True,
         empty=lambda call: call.axis_size > 0,
         torch=_torch_gather,
         # TensorFlow does not count indices from the end.

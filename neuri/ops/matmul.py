@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from neuri.abstract.algebra import sum_of
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import WIDE_NUMBERS
 from neuri.abstract.op import Call, Conditions, Drawn, Operand
@@ -95,6 +96,10 @@ def _gemm(call: Call, a: Any, b: Any, c: Any = None, scale: Any = float) -> Any:
     return product if c is None else product + c * scale(call["beta"])
 
 
+# The unscaled product is formed first, so a small factor does not shrink its bound.
+_absolute_gemm = partial(_gemm, scale=lambda factor: max(abs(factor), 1))
+
+
 def _gemm_terms(call: Call) -> Dim:
     return _gemm_shapes(call)[0][1] + 3
 
@@ -136,6 +141,7 @@ MAT_MUL = on_axes(
     requires=_matmul_requires,
     infer=_matmul_type,
     work=_matmul_terms,
+    algebra=sum_of(_matmul_terms, multiplies=True),
     any_shapes=True,
     empty=always,
     traits=lambda call: ["1-D right operand"] if call.inputs[1].rank == 1 else [],
@@ -159,10 +165,8 @@ OPS = (
         any_shapes=True,
         empty=always,
         reference=_gemm,
-        # The unscaled product is formed first, so a small factor does not shrink its bound.
-        bounds=summing(
-            _gemm_terms, absolute=partial(_gemm, scale=lambda factor: max(abs(factor), 1))
-        ),
+        bounds=summing(_gemm_terms, absolute=_absolute_gemm),
+        algebra=sum_of(_gemm_terms, multiplies=True, absolute=_absolute_gemm),
         weight=12,
         torch=_torch_gemm,
         tf=_tf_gemm,

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from neuri.abstract.algebra import sum_of
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import BF16, F16, F64, FLOATS, I8, I64, U8
 from neuri.abstract.intervals import BoundedValue, rounded
@@ -262,6 +263,7 @@ OPS = (
         dtypes=(*FLOATS, I8, U8),
         reference=_max_pool,
         bounds=_max_pool_bounds,
+        selects=True,
         reshape_like=True,
         nondifferentiable=ties,
         weight=6,
@@ -273,6 +275,7 @@ OPS = (
         dtypes=FLOATS,
         reference=_average_pool,
         bounds=_average_pool_bounds,
+        algebra=sum_of(_kernel_area, averages=True),
         weight=6,
     ),
     *_pooling(
@@ -284,8 +287,13 @@ OPS = (
         bounds=_window_norm,
         nondifferentiable=AT_ZERO,
     ),
-    _global_pooling("GlobalMaxPool", np.max, ordered, nondifferentiable=ties),
-    _global_pooling("GlobalAveragePool", np.mean, summing(_spatial_size, mean=True)),
+    _global_pooling("GlobalMaxPool", np.max, ordered, selects=True, nondifferentiable=ties),
+    _global_pooling(
+        "GlobalAveragePool",
+        np.mean,
+        summing(_spatial_size, mean=True),
+        algebra=sum_of(_spatial_size, averages=True),
+    ),
     _global(
         "GlobalLpPool",
         attrs={"p": 2},

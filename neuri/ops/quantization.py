@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from neuri.abstract.algebra import fixed
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import F16, F32, F64, I8, I16, I32, U8, DType
 from neuri.abstract.intervals import BoundedValue, rounded
@@ -65,6 +66,10 @@ def _ends(call: Call, value: BoundedValue | None) -> list[Any]:
     return [_spread(call, part.astype(np.float64)) for part in parts]
 
 
+def _step_size(call: Call, x: BoundedValue, scale: BoundedValue, zero: Any = None) -> Any:
+    return _spread(call, scale.ref)
+
+
 def _traits(call: Call) -> list[str]:
     kind = "blocked" if call["block_size"] else "per axis" if call.inputs[1].rank else "per tensor"
     traits = [kind, f"{call.outputs[0].dtype} result"]
@@ -119,6 +124,10 @@ def _dequantize(
     dtype = call.outputs[0].dtype
     value = rounded(dtype, (x.ref - shift) * step, lo, hi, 2, peak * dtype.eps)
     return value.only_where(np.abs(x.ref.astype(np.float64)) < dtype.highest)
+
+
+def _absolute_dequantize(call: Call, x: Any, scale: Any, zero: Any = None) -> Any:
+    return (x if zero is None else x + _spread(call, zero)) * _spread(call, scale)
 
 
 def _nonzero_wide_zero_point(
@@ -230,6 +239,7 @@ OPS = (
         ],
         infer=_quantized_type,
         bounds=_quantize,
+        step_size=_step_size,
         traits=_traits,
         torch=_clamping("(({0} / {1}).round() + {2}).clamp({low}, {high}).to(torch.{dtype})"),
         tf=_clamping(
@@ -251,6 +261,8 @@ OPS = (
         infer=lambda call: call.inputs[1].with_shape(call.x.shape),
         forbidden=_nonzero_wide_zero_point,
         bounds=_dequantize,
+        algebra=fixed(2, adds=True, multiplies=True, absolute=_absolute_dequantize),
+        step_size=_step_size,
         traits=_traits,
         weight=6,
         torch=Lowering("({0}.int() - {2}.int()) * {1}", _per_tensor),

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from neuri.abstract.algebra import Algebra, sum_of
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import BOOL, FLOATS, I8, INTEGERS, U8, WIDE_NUMBERS, DType
 from neuri.abstract.intervals import BoundedValue, rounded
@@ -171,6 +172,7 @@ def _extremum(onnx: str, function: np.ufunc, name: str, for_bool: str) -> Op:
         lambda call, x: _over(function, call, x),
         ordered,
         (*WIDE_NUMBERS, I8, U8, BOOL),
+        selects=True,
         nondifferentiable=ties,
         takes=NonFiniteSupport.INFINITE,
         torch=_torch(f"{{x}}.a{name}({{axes}}, {{keep}})"),
@@ -182,6 +184,7 @@ _SUM_SQUARE = _reduction(
     "ReduceSumSquare",
     _sum_square,
     summing(_count),
+    algebra=sum_of(_count, multiplies=True),
     plain=False,
     has_identity=True,
     torch=_torch("{x}.square().sum({axes}, {keep}{dtype})"),
@@ -192,6 +195,7 @@ _SUM = _reduction(
     "ReduceSum",
     _sum,
     summing(_count),
+    algebra=sum_of(_count),
     axes_since=13,
     has_identity=True,
     weight=3,
@@ -214,6 +218,7 @@ OPS = (
         "ReduceMean",
         _mean,
         by_kind(summing(_count, mean=True), _integer_mean),
+        algebra=sum_of(_count, averages=True),
         weight=3,
         torch=_torch("{x}.mean({axes}, {keep})", lacks=INTEGERS),
         tf=_tf("reduce_mean"),
@@ -224,6 +229,7 @@ OPS = (
         "ReduceProd",
         lambda call, x: _over(np.multiply, call, x),
         lambda call, x: multiplying(call, _count(call), x),
+        algebra=lambda call, x: Algebra(_count(call), multiplies=True),
         has_identity=True,
         torch=_torch(_torch_product),
         tf=_tf("reduce_prod"),
@@ -232,6 +238,7 @@ OPS = (
         "ReduceL1",
         lambda call, x: _sum(call, np.abs(x)),
         summing(_count),
+        algebra=sum_of(_count),
         plain=False,
         has_identity=True,
         nondifferentiable=AT_ZERO,

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from neuri.abstract.algebra import Algebra
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import FLOATS
 from neuri.abstract.intervals import BoundedValue, rounded, widened
@@ -96,6 +97,18 @@ def _batch_norm(call: Call, x: Any, scale: Any, bias: Any, mean: Any, variance: 
     return (x - _per_channel(call, mean)) * gain + _per_channel(call, bias)
 
 
+# Inference: a sum, a root and a quotient for the gain, and then a difference, a product and a sum.
+_BATCH_NORM_ALGEBRA = Algebra(
+    6,
+    adds=True,
+    multiplies=True,
+    divisors=(4,),
+    absolute=lambda call, x, scale, bias, mean, variance: _batch_norm(
+        call, x, scale, bias, -mean, variance
+    ),
+)
+
+
 def _training_bounds(
     call: Call, x: BoundedValue, scale: BoundedValue, bias: BoundedValue, *running: BoundedValue
 ) -> Any:
@@ -176,6 +189,7 @@ OPS = (
         attrs={"epsilon": EPSILONS[0], "momentum": single(0.9)[0], "training_mode": 0, RESULTS: 1},
         draw=_draw_batch_norm,
         requires=_batch_norm_requires,
+        algebra=lambda call, *values: None if call["training_mode"] else _BATCH_NORM_ALGEBRA,
         infer=lambda call: [call.x, *call.inputs[3:]] if call["training_mode"] else call.x,
         traits=lambda call: ["training"] if call["training_mode"] else [],
         # PyTorch refuses statistics that need a gradient.

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from neuri.abstract.algebra import fixed
 from neuri.abstract.dtypes import ALL, NUMBERS, U8, DType
 from neuri.abstract.intervals import BoundedValue, rounded, widened
 from neuri.abstract.nonfinite import NonFiniteSupport
@@ -71,11 +72,32 @@ def _function(onnx: str, *arguments: Any, tf_lacks: tuple[DType, ...] = (), **fi
 _AT_ONE = at_points([-1.0, 1.0])
 
 OPS = (
-    unary("Identity", lambda x: x, ordered, ALL, torch="{0}.clone()", tf="tf.identity({0})"),
-    _function(
-        "Abs", np.abs, by_kind(_sign_change), NUMBERS, nondifferentiable=AT_ZERO, tf_lacks=(U8,)
+    unary(
+        "Identity",
+        lambda x: x,
+        ordered,
+        ALL,
+        selects=True,
+        torch="{0}.clone()",
+        tf="tf.identity({0})",
     ),
-    _function("Neg", np.negative, by_kind(_sign_change), NUMBERS, tf=Lowering("-{0}", lacks=(U8,))),
+    _function(
+        "Abs",
+        np.abs,
+        by_kind(_sign_change),
+        NUMBERS,
+        selects=True,
+        nondifferentiable=AT_ZERO,
+        tf_lacks=(U8,),
+    ),
+    _function(
+        "Neg",
+        np.negative,
+        by_kind(_sign_change),
+        NUMBERS,
+        selects=True,
+        tf=Lowering("-{0}", lacks=(U8,)),
+    ),
     _function(
         "Sign", np.sign, ordered, NUMBERS, since=9, tf_lacks=(U8,), takes=NonFiniteSupport.INFINITE
     ),
@@ -87,6 +109,7 @@ OPS = (
         np.reciprocal,
         smooth(2, defined=lambda x: (x.lo > 0) | (x.hi < 0)),
         domain=within(-math.inf, math.inf, nonzero=True),
+        algebra=fixed(1, multiplies=True, divisors=(0,)),
         weight=3,
     ),
     _function(
