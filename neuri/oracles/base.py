@@ -6,6 +6,7 @@ from typing import ClassVar, Protocol
 
 from neuri.abstract.graph import Case, Graph
 from neuri.abstract.intervals import BoundedValue
+from neuri.abstract.numerics import Numerics
 from neuri.abstract.outputs import RunResult
 from neuri.abstract.program_result import Variant
 from neuri.abstract.writes import Write
@@ -39,6 +40,17 @@ class Oracle(ABC):
         self, case: Case, values: Values, result: RunResult, writes: Sequence[Write], eager: Eager
     ) -> Outcome:
         """Compare a run's result with `values`. `writes` are those of the model to its inputs."""
+
+    def relaxed(self, case: Case, values: Values, numerics: Numerics) -> Values:
+        """Return `values`, widened for legal rewrites and for the back end's `numerics`.
+
+        It is asked only after a mismatch. An oracle with nothing to add returns `values` itself.
+        """
+        return values
+
+    def may_trap(self, case: Case, numerics: Numerics) -> bool:
+        """Whether a legal rewrite, or the back end's `numerics`, may make a run raise an error."""
+        return False
 
     def describe(self, graph: Graph) -> str:
         """Name what results are compared with, to follow "agrees with"."""

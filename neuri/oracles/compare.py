@@ -13,9 +13,15 @@ from neuri.abstract.outputs import OutputKind
 from neuri.abstract.tensor import Array, Arrays
 from neuri.oracles.verdict import PASSED, Aspect, Outcome, Stage, Verdict
 
-# The intervals hold for a graph as written. A legal rewrite, such as folding a BatchNorm into a
-# Conv, rounds in other places, so a float must be this many times as far out to count as wrong.
+# The intervals hold for each operator's usual formulas. A kernel may use another, which rounds in
+# other places, so a float must be this many times as far out to count as wrong.
 MARGIN = 4.0
+
+
+class FinalBounds(BoundedValue):
+    """A value whose bounds already hold the margin."""
+
+    __slots__ = ()
 
 
 class _Output(NamedTuple):
@@ -75,7 +81,7 @@ def _wrong_values(
 def allowed(value: BoundedValue) -> tuple[Array, Array]:
     """Return the bounds beyond which an element is wrong: NaN for a float that is not judged."""
     ref, lo, hi = value.ref, value.lo, value.hi
-    if not value.dtype.is_float:
+    if not value.dtype.is_float or isinstance(value, FinalBounds):
         return lo, hi
     return ref - MARGIN * (ref - lo), ref + MARGIN * (hi - ref)
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from neuri.abstract.graph import DEFAULT_ORACLE, Case, Graph
+from neuri.abstract.numerics import Numerics
 from neuri.abstract.outputs import OutputKind, RunResult
 from neuri.abstract.writes import Write, inputs_after
 from neuri.ops.opaque import opaque_types
@@ -10,6 +11,7 @@ from neuri.oracles.base import Eager, Oracle, Values
 from neuri.oracles.compare import judge_outputs, within_intervals
 from neuri.oracles.gradients import judge_gradients
 from neuri.oracles.reference import evaluate
+from neuri.oracles.relaxed import relaxed, rewrite_may_trap
 from neuri.oracles.verdict import Outcome, Verdict
 
 
@@ -30,6 +32,12 @@ class IntervalOracle(Oracle):
         if outcome.verdict is Verdict.PASS and result.gradients:
             outcome = judge_gradients(result.gradients, case, values, eager)
         return outcome
+
+    def relaxed(self, case: Case, values: Values, numerics: Numerics) -> Values:
+        return relaxed(case, values, numerics)
+
+    def may_trap(self, case: Case, numerics: Numerics) -> bool:
+        return rewrite_may_trap(case, numerics)
 
     def describe(self, graph: Graph) -> str:
         if opaque := opaque_types(graph):
