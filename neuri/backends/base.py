@@ -117,6 +117,13 @@ class Backend(ABC):
         """False if its code is for another machine, so that a test ends with the compile."""
         return True
 
+    # --- Its arithmetic ---
+
+    # By dtype, the narrower one that it computes that dtype in: {"float64": "float32"}.
+    computes_in: ClassVar[Mapping[str, str]] = {}
+    # By operator, the (relative, absolute) error that it documents: {"Softplus": (0, 1e-5)}.
+    accuracy: ClassVar[Mapping[str, tuple[float, float]]] = {}
+
     # --- Options ---
 
     # Each option with its default, which also gives its type. A tuple is a list of strings.

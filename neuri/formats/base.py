@@ -68,6 +68,8 @@ class Format:
     has_run_time_shapes: bool = False
     # Whether empty tensors, infinities and NaN mean what the catalogue says.
     has_edge_values: bool = False
+    # Whether it promises that unsigned arithmetic wraps around.
+    wraps: bool = True
     has_gradients: bool = False
     has_recorded_calls: bool = False
     # Whether a model is compiled by tracing it on example inputs.

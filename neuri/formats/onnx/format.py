@@ -39,6 +39,7 @@ ONNX = Format(
     has_dynamic_shapes=True,
     has_run_time_shapes=True,
     has_edge_values=True,
+    wraps=False,
     write=lambda case, options: Program(to_onnx(case.graph).SerializeToString()),
     check=_check,
     files={MODEL: bytes},
