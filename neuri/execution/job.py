@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neuri.abstract.graph import Case
+from neuri.abstract.numerics import AS_DECLARED, Numerics
 from neuri.abstract.outputs import OutputKind, RunResult
 from neuri.abstract.program_result import ProgramResult, Variant
 from neuri.abstract.tensor import Array, Arrays
 from neuri.abstract.writes import Write
 from neuri.backends.base import Backend
+from neuri.execution.numerics import numerics_of
 from neuri.formats.base import WriteOptions
 from neuri.formats.registry import get_format
 
@@ -35,6 +37,7 @@ class Job(NamedTuple):
     inputs_after: Sequence[str] | None = None
     gradients: Sequence[str] = ()
     writes: Sequence[Write] = ()
+    numerics: Numerics = AS_DECLARED
 
     @classmethod
     def of(cls, case: Case, backend: Backend, variant: Variant | None = None) -> "Job":
@@ -52,7 +55,8 @@ class Job(NamedTuple):
             gradients = [before.get(name, name) for name in gradients]
             writes = [Write(before.get(x, x), views, before.get(y, y)) for x, views, y in writes]
         inputs_after = graph.inputs if backend.writes_inputs else None
-        return cls(model, renamed.inputs, graph.outputs, inputs_after, gradients, writes)
+        numerics = numerics_of(backend)
+        return cls(model, renamed.inputs, graph.outputs, inputs_after, gradients, writes, numerics)
 
     def returned(self) -> list[tuple[OutputKind, str]]:
         """List the arrays that a run returns, in order."""
