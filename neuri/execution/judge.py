@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from neuri.abstract.graph import Case, InvalidGraph
-from neuri.abstract.outputs import RunResult
+from neuri.abstract.outputs import OutputKind, RunResult
 from neuri.backends.base import Backend
 from neuri.backends.registry import create
 from neuri.backends.specs import eager_of, without_shortcut
@@ -11,16 +11,26 @@ from neuri.execution.job import Job
 from neuri.formats.registry import get_format
 from neuri.oracles.base import Eager, Values
 from neuri.oracles.registry import oracle_of
-from neuri.oracles.verdict import Outcome, Stage, Verdict
+from neuri.oracles.verdict import PASSED, Aspect, Outcome, Stage, Verdict
 
 
 def judge(
     case: Case, values: Values, job: Job, result: RunResult | Outcome, eager: Eager
 ) -> Outcome:
-    """Ask the case's oracle about the result of running the job."""
+    """Ask the case's oracle about the result of running the job.
+
+    Values that are wrong for the graph as written are judged again, allowing for legal rewrites
+    and for the back end's numerics. An error is excused if those may make the run trap.
+    """
+    oracle = oracle_of(case.graph)
     if isinstance(result, Outcome):
-        return result
-    return oracle_of(case.graph).judge(case, values, result, job.writes, eager)
+        is_run_error = result.verdict is Verdict.ERROR and result.stage == Stage.RUN
+        return PASSED if is_run_error and oracle.may_trap(case, job.numerics) else result
+    outcome = oracle.judge(case, values, result, job.writes, eager)
+    if outcome.aspect is not Aspect.VALUES or outcome.output_kind is OutputKind.GRADIENT:
+        return outcome
+    wider = oracle.relaxed(case, values, job.numerics)
+    return outcome if wider is values else oracle.judge(case, wider, result, job.writes, eager)
 
 
 def check_valid(backend: Backend, job: Job) -> None:
