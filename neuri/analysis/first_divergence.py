@@ -6,15 +6,17 @@ itself gave it, and a suspect must then fail again with only its nearest nodes.
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from neuri.abstract.graph import Case, InvalidGraph, Node
 from neuri.abstract.intervals import BoundedValue, Undefined
+from neuri.abstract.numerics import AS_DECLARED, Numerics
 from neuri.abstract.subgraph import part, surroundings
 from neuri.abstract.tensor import Arrays
-from neuri.oracles.compare import judge_outputs, plain, within_tolerance
+from neuri.oracles.compare import plain, within_tolerance
 from neuri.oracles.reference import evaluate
+from neuri.oracles.relaxed import judge_relaxed
 from neuri.oracles.verdict import PASSED, Outcome
 
 # Returns the outputs by name.
@@ -34,9 +36,15 @@ class Locator:
     """Finds the first wrong node. `other` is a second back end, in place of the reference."""
 
     def __init__(
-        self, case: Case, values: Mapping[str, BoundedValue], run: Run, other: Run | None = None
+        self,
+        case: Case,
+        values: Mapping[str, BoundedValue],
+        run: Run,
+        other: Run | None = None,
+        numerics: Numerics = AS_DECLARED,
     ) -> None:
         self._case, self._values, self._run, self._other = case, values, run, other
+        self._judged = partial(judge_relaxed, numerics=numerics)
         graph = case.graph
         results = tuple(name for node in graph.nodes for name in node.outputs)
         self._exposed = Case(replace(graph, outputs=results, idioms={}), case.inputs)
@@ -55,7 +63,7 @@ class Locator:
         }
         try:
             alone = part(self._case, [node], given)
-            return judge_outputs(tensors, alone.graph, evaluate(alone))
+            return self._judged(tensors, alone, evaluate(alone))
         except (InvalidGraph, Undefined):
             return PASSED
 
@@ -65,7 +73,7 @@ class Locator:
                 values = evaluate(small := part(self._case, nodes, self._values))
             except (InvalidGraph, Undefined):
                 continue
-            if (outcome := judge_outputs(self._run(small), small.graph, values)).verdict.is_bug:
+            if (outcome := self._judged(self._run(small), small, values)).verdict.is_bug:
                 return outcome, small
         return None
 
@@ -87,7 +95,7 @@ class Locator:
         if self._other:
             theirs = self._other(case)
             return PASSED if isinstance(theirs, Outcome) else within_tolerance(answer, theirs)
-        if (outcome := judge_outputs(answer, case.graph, self._values)).verdict.is_bug:
+        if (outcome := self._judged(answer, case, self._values)).verdict.is_bug:
             return outcome
         return within_tolerance(answer, {n: self._values[n].stored() for n in case.graph.outputs})
 

@@ -19,6 +19,7 @@ from neuri.errors import UsageError
 from neuri.execution.executor import Executor
 from neuri.execution.job import Job
 from neuri.execution.judge import attribute, judge
+from neuri.execution.numerics import numerics_of
 from neuri.execution.smoke_test import run_checked
 from neuri.formats.model_file import ModelFile
 from neuri.formats.python.file_loaders import wrapper
@@ -67,7 +68,8 @@ class Execution:
         """Return the model's job. A file runs as it is, if the back end takes its format."""
         file, case, spec = self._loaded.file, self._loaded.case, backend.spec
         if file.onnx and spec.format == file.model_type:
-            return Job(file.onnx.SerializeToString(), self._loaded.inputs, file.outputs)
+            model = file.onnx.SerializeToString()
+            return Job(model, self._loaded.inputs, file.outputs, numerics=numerics_of(backend))
         if file.foreign and spec.format == file.model_type:
             if spec.gradients:
                 raise UsageError(f"mgen.grad_check needs a Graph, and {self._loaded.obstacle}")
@@ -155,7 +157,7 @@ class Execution:
         case, values = self._loaded.case, self._loaded.values
         assert case is not None and values is not None
         second = partial(self.outputs, other) if other else None
-        return Locator(case, values, partial(self.outputs, backend), second)
+        return Locator(case, values, partial(self.outputs, backend), second, numerics_of(backend))
 
     def _node_by_node(self, backend: Backend, answer: Arrays, against: str) -> Judgement:
         found, against = self.locator(backend).first(answer), f"{against}, node by node"
