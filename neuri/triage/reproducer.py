@@ -204,6 +204,7 @@ def reproducers(
     if graph.is_program and scripts:
         return scripts
     variables = {"title": title, "child_seconds": child_seconds}
+    expected = oracle_of(graph).relaxed(case, expected, job.numerics)
     for way in (own, through_neuri) if _is_plug_in(backend) else (own,):
         scripts += _against_expected(backend, case, outcome, expected, earlier, way, variables)
     return scripts
