@@ -1,5 +1,6 @@
 """A node of a user's model that the catalogue lacks. Its results are those that were observed."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -16,6 +17,16 @@ PREFIX = "opaque."
 _ANY_RANK = range(65)
 
 
+class Opinions(NamedTuple):
+    """What runtimes other than the tested compiler said of a node, by their names."""
+
+    # Those whose results it holds. If there are none, they are the compiler's, unoptimised.
+    given_by: tuple[str, ...] = ()
+    # Those that gave the same as the compiler, and those that did not but could not overrule it.
+    confirmed_by: tuple[str, ...] = ()
+    disputed_by: tuple[str, ...] = ()
+
+
 class Observed(NamedTuple):
     # A model with the node, and with the opsets and functions that it needs.
     model: bytes
@@ -25,11 +36,44 @@ class Observed(NamedTuple):
     operands: tuple[tuple[float, ...], ...]
     results: tuple[Array, ...]
     is_random: bool
+    opinions: Opinions = Opinions()
+    # For each result, a mask of the elements that are not judged. It is empty if all are.
+    unsure: tuple[Array, ...] = ()
 
 
 def opaque_types(graph: Graph) -> list[str]:
     names = [node.op.removeprefix(PREFIX) for node in graph.nodes if node.op.startswith(PREFIX)]
     return list(dict.fromkeys(names))
+
+
+def observations(graph: Graph) -> list[tuple[str, Observed]]:
+    """List each opaque node's type, with what was observed of it."""
+    nodes = [node for node in graph.nodes if node.op.startswith(PREFIX)]
+    return [(node.op.removeprefix(PREFIX), node.attrs["observed"]) for node in nodes]
+
+
+def listed(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
+
+
+def _origin(observed: Observed) -> str:
+    given_by, confirmed_by, disputed_by = map(listed, observed.opinions)
+    source = given_by or "unoptimised execution"
+    if observed.is_random or (observed.unsure and all(map(np.all, observed.unsure))):
+        return f"{source} (not judged)"
+    remarks = [
+        f"confirmed by {confirmed_by}" if confirmed_by else "",
+        f"disputed by {disputed_by}" if disputed_by else "",
+    ]
+    return given_by or f"{source} ({', '.join(filter(None, remarks)) or 'no second opinion'})"
+
+
+def origins(graph: Graph) -> str:
+    """Say where the opaque nodes' results come from, as in `Det from onnx.reference and tvm`."""
+    types: dict[str, dict[str, None]] = {}
+    for name, observed in observations(graph):
+        types.setdefault(_origin(observed), {})[name] = None
+    return "; ".join(f"{', '.join(names)} from {origin}" for origin, names in types.items())
 
 
 def summary(value: BoundedValue | None) -> tuple[float, ...]:
@@ -44,14 +88,20 @@ def _types(call: Call) -> list[TensorType]:
     return [TensorType(DType(x.dtype.name), x.shape) for x in call["observed"].results]
 
 
-def _around(tensor: TensorType, data: Array, is_known: bool) -> BoundedValue:
-    value = BoundedValue.given(tensor.dtype, data).only_where(np.full(data.shape, is_known))
-    if tensor.dtype not in TOLERANCES:
+def slack(data: Array) -> Array:
+    """Return how far each float may lie from an observed one."""
+    relative, absolute = TOLERANCES[data.dtype.name]
+    size = np.where(np.isfinite(data), np.abs(data.astype(np.float64)), 0.0)
+    return np.asarray(relative * size + absolute * max(size.max(initial=0.0), 1.0))
+
+
+def around(data: Array, known: Array) -> BoundedValue:
+    """Return an observed result with its interval. Only the mask `known` is judged."""
+    dtype = DType(data.dtype.name)
+    value = BoundedValue.given(dtype, data).only_where(known)
+    if dtype not in TOLERANCES:
         return value
-    relative, absolute = TOLERANCES[tensor.dtype]
-    size = np.where(np.isfinite(value.ref), np.abs(value.ref), 0.0)
-    slack = relative * size + absolute * max(size.max(initial=0.0), 1.0)
-    return BoundedValue(tensor.dtype, value.ref, value.lo - slack, value.hi + slack)
+    return BoundedValue(dtype, value.ref, value.lo - slack(data), value.hi + slack(data))
 
 
 def _bounds(call: Call, *values: BoundedValue | None) -> list[BoundedValue]:
@@ -63,7 +113,9 @@ def _bounds(call: Call, *values: BoundedValue | None) -> list[BoundedValue]:
     is_known = not observed.is_random and all(
         (value.judged() if value.dtype.is_float else value.lo == value.hi).all() for value in given
     )
-    return [_around(*pair, is_known) for pair in zip(call.outputs, observed.results, strict=True)]
+    unsure = observed.unsure or [np.zeros(data.shape, bool) for data in observed.results]
+    pairs = zip(observed.results, unsure, strict=True)
+    return [around(data, np.asarray(is_known & ~mask)) for data, mask in pairs]
 
 
 @cache

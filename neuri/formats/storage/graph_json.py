@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,12 @@ import yaml
 from google.protobuf.message import DecodeError
 
 from neuri.abstract.body import Body, Statement
-from neuri.abstract.dtypes import DType
+from neuri.abstract.dtypes import BOOL, DType
 from neuri.abstract.graph import DEFAULT_ORACLE, Graph, Idiom, Node, Scalar
 from neuri.abstract.tensor import Array, Shape, TensorType
 from neuri.errors import UsageError
 from neuri.formats.onnx.validate import validate_model
-from neuri.ops.opaque import Observed
+from neuri.ops.opaque import Observed, Opinions
 from neuri.util import limits
 from neuri.util.safe_read import read_json, read_yaml, versioned
 
@@ -41,7 +42,10 @@ def _encoded(value: Any) -> Any:
             {"dtype": x.dtype.name, "shape": x.shape, "data": _text(x)} for x in value.results
         ]
         model = base64.b64encode(value.model).decode()
-        return value._asdict() | {"model": model, "results": results}
+        entry = value._asdict() | {"model": model, "results": results}
+        del entry["opinions"], entry["unsure"]
+        more = value.opinions._asdict() | {"unsure": [_text(mask) for mask in value.unsure]}
+        return entry | {key: items for key, items in more.items() if items}
     if isinstance(value, Scalar):
         return value._asdict()
     return {"dtype": value.value} if isinstance(value, DType) else value
@@ -71,17 +75,28 @@ def _plain(value: Any) -> Any:
     return tuple(value) if items is value else value
 
 
+def _runtimes(values: Any) -> tuple[str, ...]:
+    # These names go into a reproducer's comments.
+    if not all(re.fullmatch(r"[\w.' -]{1,40}", name, re.ASCII) for name in _names(values)):
+        raise ValueError(f"{values!r:.40} is not a list of runtimes")
+    return tuple(values)
+
+
 def _observed(value: dict[str, Any]) -> Observed:
     model = base64.b64decode(value["model"])
     validate_model(proto := onnx.load_from_string(model), "an opaque node", None)
     if len(proto.graph.node) != 1:
         raise ValueError("an opaque node holds no single node")
+    results = tuple(_array(x["data"], *_type("an observed result", x)) for x in value["results"])
+    masks = zip(value["unsure"], results, strict=True) if "unsure" in value else ()
     return Observed(
         model,
         _names(value["captured"]),
         tuple(tuple(map(float, numbers)) for numbers in value["operands"]),
-        tuple(_array(x["data"], *_type("an observed result", x)) for x in value["results"]),
+        results,
         bool(value["is_random"]),
+        Opinions(*[_runtimes(value.get(key, ())) for key in Opinions._fields]),
+        tuple(_array(text, BOOL, data.shape) for text, data in masks),
     )
 
 
