@@ -6,7 +6,7 @@ from neuri.abstract.graph import DEFAULT_ORACLE, Case, Graph
 from neuri.abstract.numerics import Numerics
 from neuri.abstract.outputs import OutputKind, RunResult
 from neuri.abstract.writes import Write, inputs_after
-from neuri.ops.opaque import opaque_types
+from neuri.ops.opaque import origins
 from neuri.oracles.base import Eager, Oracle, Values
 from neuri.oracles.compare import judge_outputs, within_intervals
 from neuri.oracles.gradients import judge_gradients
@@ -40,12 +40,12 @@ class IntervalOracle(Oracle):
         return rewrite_may_trap(case, numerics)
 
     def describe(self, graph: Graph) -> str:
-        if opaque := opaque_types(graph):
-            return f"the reference, which takes {', '.join(opaque)} from unoptimised execution"
+        if opaque := origins(graph):
+            return f"the reference, which takes {opaque}"
         return "the reference"
 
     def provenance(self, graph: Graph) -> str:
         source = "without the compiler"
-        if opaque := opaque_types(graph):
-            source = f"with the results of {', '.join(opaque)} from unoptimised execution"
+        if opaque := origins(graph):
+            source = f"with the results of {opaque}"
         return f"Computed in float64 and exact integers, {source}."
