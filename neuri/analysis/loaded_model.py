@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +13,8 @@ from neuri.abstract.intervals import Undefined
 from neuri.abstract.outputs import OutputKind
 from neuri.abstract.tensor import Arrays
 from neuri.analysis.onnx_import import imported
+from neuri.analysis.onnx_reference import OnnxReference
+from neuri.analysis.second_opinion import Observer
 from neuri.errors import UsageError, unknown
 from neuri.formats.inventory.input_sizes import chosen_shapes, fits
 from neuri.formats.model_file import ModelFile, with_weights
@@ -22,6 +24,7 @@ from neuri.formats.storage.oracle_file import load_inputs, load_oracle
 from neuri.generators.values.model_inputs import inputs_for_graph, inputs_for_types
 from neuri.generators.values.quality import UNJUDGED, reject_reason
 from neuri.ops import get_op
+from neuri.ops.opaque import observations
 from neuri.oracles.base import Eager, Values
 from neuri.oracles.compare import within_intervals
 from neuri.oracles.reference import at_sizes_of
@@ -67,6 +70,29 @@ class LoadedModel:
         )
 
     @property
+    def disputed(self) -> list[str]:
+        """The opaque operators on which a runtime differs, and `onnx.reference` is no support."""
+        seen = observations(self.case.graph) if self.case else []
+        names = [
+            name
+            for name, each in seen
+            if each.opinions.disputed_by and OnnxReference.name not in each.opinions.confirmed_by
+        ]
+        return list(dict.fromkeys(names))
+
+    @property
+    def is_overruled(self) -> bool:
+        """Whether an opaque node has other runtimes' results in place of the compiler's."""
+        seen = observations(self.case.graph) if self.case else []
+        return any(each.opinions.given_by for _, each in seen)
+
+    @property
+    def has_unconfirmed_shapes(self) -> bool:
+        """Whether an opaque node that the compiler fails on has one other runtime's results."""
+        seen = observations(self.case.graph) if self.case else []
+        return any(len(each.opinions.given_by) == 1 for _, each in seen)
+
+    @property
     def is_deep(self) -> bool:
         return bool(self.case and len(self.case.graph.nodes) > _SHALLOW and self.is_loose)
 
@@ -88,8 +114,8 @@ class Runners(NamedTuple):
 
     # Reads a framework's file of weights.
     read_weights: Callable[[Path], Arrays]
-    # Runs an ONNX model on inputs, with no optimisation.
-    observe: Callable[[Any, Arrays], Arrays]
+    # Makes what decides the results of an ONNX model's opaque nodes, on some inputs.
+    observer: Callable[[Any, Arrays], Observer]
     eager: Eager
 
 
@@ -199,13 +225,16 @@ def _add_graph(loaded: LoadedModel, runners: Runners) -> None:
     loaded.case, loaded.values = case, oracle_of(graph).evaluate(case, runners.eager, reference)
 
 
-def _import(loaded: LoadedModel, observe: Callable[[Any, Arrays], Arrays]) -> None:
+def _import(loaded: LoadedModel, new_observer: Callable[[Any, Arrays], Observer]) -> None:
     model, given = loaded.file.onnx, loaded.inputs
     inputs = {info.name: given[info.name] for info in model.graph.input if info.name in given}
+    observer = cache(lambda: new_observer(model, inputs))
     try:
-        loaded.case, loaded.values = imported(model, inputs, lambda whole: observe(whole, inputs))
+        loaded.case, loaded.values = imported(model, inputs, lambda *node: observer().decide(*node))
     except InvalidGraph as error:
         loaded.obstacle = str(error)
+    if loaded.case and observations(loaded.case.graph):
+        loaded.notes += observer().notes
 
 
 def with_graph(loaded: LoadedModel) -> LoadedModel:
@@ -224,7 +253,7 @@ def _add_reference(loaded: LoadedModel, runners: Runners) -> None:
     elif loaded.file.foreign:
         loaded.obstacle = f"its format is {loaded.file.foreign.file_format}"
     else:
-        _import(loaded, runners.observe)
+        _import(loaded, runners.observer)
     if (values := loaded.values) is None or loaded.is_deep:
         return
     # An oracle file holds bfloat16 as float32.

@@ -1,9 +1,9 @@
 """Making a Graph of any ONNX model, for one set of inputs."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -11,16 +11,26 @@ from onnx import numpy_helper
 
 from neuri.abstract.graph import Case, Graph, InvalidGraph, Node
 from neuri.abstract.intervals import BoundedValue
-from neuri.abstract.tensor import Arrays
+from neuri.abstract.tensor import Array, Arrays
 from neuri.formats.onnx import node_reader
 from neuri.formats.onnx.extract import operands_of
 from neuri.formats.onnx.node_reader import STANDARD, NodeReader, tensor_type
-from neuri.ops.opaque import PREFIX, Observed, summary
+from neuri.ops.opaque import PREFIX, Observed, Opinions, summary
 from neuri.oracles.reference import Evaluation
 
-# Runs the model with no optimisation, and returns the outputs by name.
-Observe = Callable[[onnx.ModelProto], Arrays]
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
+
+
+class Decided(NamedTuple):
+    """An opaque node's results, as `Observed` holds them."""
+
+    results: tuple[Array, ...]
+    opinions: Opinions = Opinions()
+    unsure: tuple[Array, ...] = ()
+
+
+# Takes an opaque node, its operands by name, and the names of the model's constants.
+Decide = Callable[[onnx.NodeProto, Mapping[str, BoundedValue], Collection[str]], Decided]
 
 
 def is_random(proto: onnx.NodeProto) -> bool:
@@ -29,18 +39,8 @@ def is_random(proto: onnx.NodeProto) -> bool:
     return is_training or proto.op_type.startswith(_RANDOM) or any(map(is_random, inner))
 
 
-def _unobservable(model: onnx.ModelProto) -> Arrays:
+def _unobservable(*_: object) -> Decided:
     raise InvalidGraph("it has an operator that the catalogue lacks")
-
-
-def _exposed(model: onnx.ModelProto) -> onnx.ModelProto:
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
-    outputs = {info.name for info in model.graph.output}
-    for name in (name for node in model.graph.node for name in node.output):
-        if name and name not in outputs:
-            copy.graph.output.add(name=name)
-    return copy
 
 
 def _open_dimensions(model: onnx.ModelProto) -> dict[str, tuple[str | None, ...]]:
@@ -55,7 +55,7 @@ def _open_dimensions(model: onnx.ModelProto) -> dict[str, tuple[str | None, ...]
 
 
 def imported(
-    model: onnx.ModelProto, inputs: Arrays, observe: Observe = _unobservable, lenient: bool = False
+    model: onnx.ModelProto, inputs: Arrays, decide: Decide = _unobservable, lenient: bool = False
 ) -> tuple[Case, dict[str, BoundedValue]]:
     """Raises InvalidGraph if it has values that no Graph holds, such as strings or sequences.
 
@@ -80,7 +80,6 @@ def imported(
     graph = Graph(tuple(inputs), constants, (), outputs, types, opset)
     evaluation, nodes = Evaluation(graph, inputs, lenient), []
     reader = NodeReader(evaluation.types, constants, opset)
-    observed = cache(lambda: observe(_exposed(model)))
 
     def opaque(proto: onnx.NodeProto) -> Node:
         outer = node_reader.captured(proto)
@@ -88,16 +87,14 @@ def imported(
             [n or None for n in node_reader.trimmed([*proto.input, *outer])],
             [*filter(None, proto.output)],
         )
-        arrays = [observed()[name] for name in results]
-        for data in arrays:
-            tensor_type(data)
-        summaries = tuple(summary(evaluation.value(name) if name else None) for name in operands)
+        values = {name: evaluation.value(name) for name in operands if name}
+        decided = decide(proto, values, constants.keys())
         seen = Observed(
-            node_reader.alone(proto, model),
-            tuple(outer),
-            summaries,
-            tuple(arrays),
-            is_random(proto),
+            model=node_reader.alone(proto, model),
+            captured=tuple(outer),
+            operands=tuple(summary(values.get(name or "")) for name in operands),
+            is_random=is_random(proto),
+            **decided._asdict(),
         )
         return Node(PREFIX + proto.op_type, tuple(operands), tuple(results), {"observed": seen})
 

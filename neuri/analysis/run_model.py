@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from neuri.abstract.graph import Case, InvalidGraph
 from neuri.abstract.outputs import OutputKind, RunResult
@@ -21,7 +21,6 @@ from neuri.execution.job import Job
 from neuri.execution.judge import attribute, judge
 from neuri.execution.numerics import numerics_of
 from neuri.execution.smoke_test import run_checked
-from neuri.formats.model_file import ModelFile
 from neuri.formats.python.file_loaders import wrapper
 from neuri.ops.opaque import opaque_types
 from neuri.oracles.compare import within_tolerance
@@ -40,21 +39,6 @@ class Judgement(NamedTuple):
     against: str | None
     # In a deep model: the few nodes that show the failure.
     small: Case | None = None
-
-
-def observe(
-    executor: Executor, backend: Backend, file: ModelFile, model: Any, inputs: Arrays
-) -> Arrays:
-    """Return an ONNX model's outputs with no optimisation. Raises InvalidGraph if it fails."""
-    if backend.spec.format != file.model_type:
-        raise InvalidGraph(
-            f"it has an operator that the catalogue lacks, and {backend.name} cannot run"
-        )
-    job = Job(model.SerializeToString(), inputs, [info.name for info in model.graph.output])
-    answer = executor.run(unoptimised(backend.spec), job)
-    if isinstance(answer, Outcome):
-        raise InvalidGraph(f"it does not run unoptimised: {backend.gist(answer.message)}")
-    return answer.outputs
 
 
 class Execution:
@@ -134,6 +118,8 @@ class Execution:
             return Judgement(backend, answer if isinstance(answer, Outcome) else PASSED, None)
         if isinstance(answer, Outcome) and not answer.verdict.is_bug:
             return Judgement(backend, answer, None)
+        if loaded.has_unconfirmed_shapes and not isinstance(answer, Outcome):
+            return Judgement(backend, PASSED, None)
         job, eager = self.job(backend), self._executor.eager(backend.spec)
         outcome, against = judge(case, values, job, answer, eager), None
         if not isinstance(answer, Outcome):
@@ -142,7 +128,8 @@ class Execution:
             if checked and gradients_differ(stored, case, values, eager):
                 outcome = within_tolerance(answer.gradients, stored, OutputKind.GRADIENT)
                 return Judgement(backend, outcome, _FILE)
-            if outcome.verdict is Verdict.PASS and loaded.is_loose:
+            # Later nodes may hide a wrong result of an opaque one.
+            if outcome.verdict is Verdict.PASS and (loaded.is_loose or loaded.is_overruled):
                 return self._node_by_node(backend, answer.outputs, against)
 
         def try_on(other: Backend) -> Outcome:
@@ -189,7 +176,8 @@ class Execution:
 
     def against_itself(self, backend: Backend, answer: Arrays) -> Judgement | None:
         plain, way = self._baseline(backend), "unoptimised" if self._loaded.file.onnx else "eager"
-        against = f"{way} execution alone, since {self._loaded.obstacle}"
+        reason = self._loaded.obstacle or "no two runtimes agree on one of its nodes"
+        against = f"{way} execution alone, since {reason}"
         return Judgement(backend, within_tolerance(answer, plain), against) if plain else None
 
 

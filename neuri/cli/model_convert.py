@@ -33,6 +33,7 @@ from neuri.formats.registry import FORMATS, get_format
 from neuri.formats.storage.case_dir import Written, save_test
 from neuri.formats.storage.graph_json import as_yaml, to_json
 from neuri.instrument.bake_weights import under_tool
+from neuri.ops.opaque import listed
 from neuri.oracles.base import Values
 from neuri.oracles.compare import plain, within_tolerance
 from neuri.oracles.verdict import Outcome, Verdict
@@ -141,7 +142,11 @@ def run(config: Config) -> int:
     if case.graph.is_dynamic and not get_format(model_type).has_dynamic_shapes:
         say("note: the source is for these inputs' sizes alone")
     if outcome.verdict is Verdict.PASS:
-        say(f"On {backend.name}, its outputs agree with {against}.")
+        if loaded.disputed:
+            doubt = f"runtimes differ on {listed(loaded.disputed)}"
+            say(printable(f"On {backend.name}, its outputs are the original's, but {doubt}."))
+        else:
+            say(f"On {backend.name}, its outputs agree with {against}.")
         return OK
     gist = backend.gist(outcome.message)
     say(printable(f"On {backend.name}, it ends in {outcome.verdict}: {gist}"))

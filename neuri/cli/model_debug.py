@@ -32,6 +32,7 @@ from neuri.formats import dot
 from neuri.formats.model_file import open_model
 from neuri.formats.storage.case_dir import replace_files
 from neuri.formats.storage.oracle_file import npz_bytes
+from neuri.ops.opaque import listed
 from neuri.oracles.compare import plain
 from neuri.oracles.verdict import Outcome, Verdict
 
@@ -95,7 +96,8 @@ def _print_divergence(
     loaded: LoadedModel, found: Divergence | None, against: str, is_bug: bool
 ) -> None:
     if found is None:
-        return say(f"No node diverges from {against}.")
+        doubt = f", but runtimes differ on {listed(loaded.disputed)}" if loaded.disputed else ""
+        return say(printable(f"No node diverges from {against}{doubt}."))
     heading = "The first node that diverges" if is_bug else "The first node that drifts"
     say(printable(f"{heading} from {against}: {loaded.label(found.node)}"))
     say(printable(f"  {found.outcome.verdict}: {found.outcome.message.partition(chr(10))[0]}"))

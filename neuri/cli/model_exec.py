@@ -12,15 +12,19 @@ from neuri.cli.config.backends import check_backend_keys
 from neuri.cli.config.hydra_app import BUG, OK, UNSUPPORTED, USAGE, Command, launch, worst_exit_code
 from neuri.cli.config.schema import Config
 from neuri.cli.model_session import Replayed, Sandboxes, judged, save_finding
-from neuri.cli.output.console import say, warn
+from neuri.cli.output.console import printable, say, warn
 from neuri.errors import UsageError
 from neuri.execution.executor import Executor
+from neuri.ops.opaque import listed
 from neuri.oracles.verdict import Verdict
 
 
-def _describe(judgement: Judgement, executor: Executor, alone: bool) -> str:
+def _describe(judgement: Judgement, executor: Executor, alone: bool, disputed: list[str]) -> str:
     backend, outcome, against, _ = judgement
-    head = f"  {backend.describe(executor.version(backend.spec))}: {outcome.verdict}"
+    name = f"  {backend.describe(executor.version(backend.spec))}"
+    head = f"{name}: {outcome.verdict}"
+    if outcome.verdict is Verdict.PASS and against and disputed:
+        return f"{name}: undecided: runtimes differ on {listed(disputed)}; the rest shows no fault"
     if outcome.verdict is Verdict.PASS and outcome.message:
         return f"{head}: {outcome.message}"
     if outcome.verdict is Verdict.PASS and not backend.runs:
@@ -44,13 +48,15 @@ def _exit_code(judgements: list[Judgement]) -> int:
 
 def _print(path: Path, replayed: Replayed) -> None:
     loaded, executor, backends, judgements = replayed
+    # An oracle file decides whatever the runtimes say.
+    disputed = [] if loaded.stored else loaded.disputed
     say(str(path))
     for note in loaded.notes:
-        say(f"  note: {note}")
+        say(f"  note: {printable(note)}")
     for judgement, asked in zip(judgements, backends, strict=True):
         if judgement.backend is not asked:
             say(f"  note: {asked.name} is not at fault, since this fails uncompiled too")
-        say(_describe(judgement, executor, alone=len(backends) == 1))
+        say(_describe(judgement, executor, len(backends) == 1, disputed))
 
 
 def run(config: Config) -> int:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from neuri.abstract.graph import Case, InvalidGraph
 from neuri.analysis.loaded_model import InputKeys, LoadedModel, Runners, load_model
-from neuri.analysis.run_model import Judgement, execute, observe
+from neuri.analysis.run_model import Judgement, execute
+from neuri.analysis.second_opinion import Observer
 from neuri.analysis.user_function import traced
 from neuri.backends.base import Backend, BackendSpec
 from neuri.backends.registry import create, find
@@ -42,6 +43,7 @@ class Sandboxes(ExitStack):
         self._config = config
         self._timeout_factor = timeout_factor
         self._open: dict[str, Executor] = {}
+        self._missing: set[str] = set()
 
     def of(self, specs: tuple[BackendSpec, ...]) -> Executor:
         if repr(specs) not in self._open:
@@ -51,6 +53,16 @@ class Sandboxes(ExitStack):
                 executor.check_options(spec)
             self._open[repr(specs)] = executor
         return self._open[repr(specs)]
+
+    def if_installed(self, spec: BackendSpec) -> Executor | None:
+        """Return the sandbox of one back end, or None if that cannot be loaded."""
+        if repr(spec) not in self._missing:
+            try:
+                (executor := self.of((spec,))).version(spec)
+                return executor
+            except UsageError:
+                self._missing.add(repr(spec))
+        return None
 
 
 def _trusted(stored: BackendSpec, path: Path) -> BackendSpec:
@@ -131,7 +143,7 @@ def opened(
         InputKeys(config.cmp.oracle, raw_input, seed, config.model.sizes),
         Runners(
             partial(executor.native_weights, eager_of(backends[0]).spec),
-            partial(observe, executor, backends[0], file),
+            partial(Observer, executor, backends[0], sandboxes.if_installed),
             executor.eager(specs[0]),
         ),
     )

@@ -7,7 +7,7 @@ import numpy as np
 
 from neuri.abstract.dtypes import F32
 from neuri.abstract.graph import Case, Idiom
-from neuri.analysis.onnx_import import imported
+from neuri.analysis.onnx_import import Decided, imported
 from neuri.formats.storage.graph_json import to_json
 from neuri.ops import op_types
 from neuri.oracles.reference import evaluate
@@ -94,7 +94,8 @@ def test_operands_of_an_opaque_node_stay_as_they_were_observed():
     model = parse("(float[3,3] x) => (float y) { y = Det(x) }")
     # Rounded to a 64th, these move too little to show in a checksum, and change the determinant.
     inputs = {"x": np.float32(np.arange(1, 10).reshape(3, 3) * 9 + np.eye(3) / 256)}
-    case, _ = imported(model, inputs, lambda _: {"y": np.array(np.linalg.det(inputs["x"]))})
+    decided = Decided((np.array(np.linalg.det(inputs["x"])),))
+    case, _ = imported(model, inputs, lambda *node: decided)
     failure = Outcome(Verdict.ERROR)
     reducer = Reducer(case, failure, lambda candidate: failure, "onnx", evaluate)
     reducer.cut(), reducer.simplify(), reducer.shrink()
