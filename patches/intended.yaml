@@ -12,7 +12,7 @@
 
 - backend: onnxruntime
   grade: unspecified
-  link: https://github.com/microsoft/onnxruntime/pull/24220
+  link: https://github.com/microsoft/onnxruntime/issues/14642
   note: >-
     Without VNNI, x86 kernels multiply uint8 by int8 with an instruction that saturates each pair
     of products at 16 bits.

@@ -21,13 +21,20 @@ from neuri.cli.config.schema import BackendKeys, Config
 from neuri.cli.config.workers import TIMEOUT_FACTOR, sandbox_for
 from neuri.cli.output.console import plural, say, warn
 from neuri.errors import UsageError
+from neuri.execution.attempt import Attempt
 from neuri.execution.executor import Executor
+from neuri.execution.sandbox.shared_state import pack
 from neuri.formats.dot import INSTALL_HINT
 from neuri.formats.model_file import ModelFile, open_model
 from neuri.formats.registry import get_format
 from neuri.oracles.verdict import Outcome
 from neuri.report.finding import ISSUE, SCRIPT, describe
-from neuri.report.finding_dir import stored_backend, write_finding
+from neuri.report.finding_dir import (
+    needs_other_models,
+    stored_backend,
+    stored_sequence,
+    write_finding,
+)
 from neuri.triage.context import Context
 from neuri.triage.failure import Failure
 from neuri.triage.grade import Grade
@@ -152,6 +159,12 @@ def opened(
 
 def judged(config: Config, path: Path, sandboxes: Sandboxes) -> Replayed:
     loaded, executor, backends = opened(config, open_model(path), sandboxes)
+    if needs_other_models(loaded.file.folder):
+        cases = stored_sequence(loaded.file.folder)
+        outcomes = [(backend, executor.run_in_turn(backend.spec, cases)) for backend in backends]
+        against = f"the reference, in the last of {len(cases)} models in one process"
+        judgements = [Judgement(*each, against) for each in outcomes]
+        return Replayed(loaded, executor, backends, judgements)
     return Replayed(loaded, executor, backends, execute(loaded, executor, backends))
 
 
@@ -184,10 +197,14 @@ def save_finding(
     loaded, spec, executor = replayed.loaded, failed.backend.spec, replayed.executor
     whole, picture = case_for(loaded, "made into a finding"), settings.picture(config)
     case, outcome = failed.small or whole, failed.outcome
-    if whole.graph.code:
+    earlier = list[Case]()
+    if needs_other_models(loaded.file.folder):
+        *earlier, case = stored_sequence(loaded.file.folder)
+    elif whole.graph.code:
         whole, outcome = _traced_if_it_fails(executor, spec, whole, outcome)
         case = whole
-    if not loaded.file.graph or loaded.stored or loaded.stored_gradients or loaded.file.text:
+    is_from_file = not loaded.file.graph or loaded.stored or loaded.stored_gradients
+    if (is_from_file or loaded.file.text) and not earlier:
         outcome = executor.run_and_judge(spec, case)
     if not outcome.verdict.is_bug:
         raise UsageError(
@@ -197,7 +214,8 @@ def save_finding(
     if folder.resolve() == loaded.file.folder.resolve():
         raise UsageError(f"cmp.save={folder} would replace the model; choose another folder")
     reduce, seconds = must_reduce or config.fuzz.reduce, settings.reduce_seconds(config)
-    failure = Failure(0, spec, case, outcome, executor.expected(spec, case))
+    history = tuple(pack(Attempt(-1, spec, each)) for each in earlier)
+    failure = Failure(0, spec, case, outcome, executor.expected(spec, case), history=history)
     diagnosis = diagnose(Context(executor, reduce, seconds), failure)
     diagnosis = replace(diagnosis, nodes_before=len(whole.graph.nodes))
     finding = describe(diagnosis, executor.version(spec), None)

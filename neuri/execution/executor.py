@@ -68,6 +68,13 @@ class Executor:
     ) -> RunResult | Outcome:
         return self._submit(tasks.run, (spec, job, b""), fresh=fresh, timeout=timeout)
 
+    def _run_remembered(
+        self, spec: BackendSpec, case: Case, job: Job, fresh: bool, timeout: float | None
+    ) -> RunResult | Outcome:
+        """Run the job, and put its case into the child's history."""
+        argument = spec, job, pack(Attempt(-1, spec, case))
+        return self._submit(tasks.run, argument, fresh=fresh, timeout=timeout)
+
     def run_case(
         self, spec: BackendSpec, case: Case, variant: Variant | None = None
     ) -> RunResult | Outcome:
@@ -101,8 +108,7 @@ class Executor:
         self, spec: BackendSpec, case: Case, fresh: bool = False, timeout: float | None = None
     ) -> Outcome:
         values, job = self.evaluate(spec, case), Job.of(case, create(spec))
-        argument = spec, job, pack(Attempt(-1, spec, case))
-        result = self._submit(tasks.run, argument, fresh=fresh, timeout=timeout)
+        result = self._run_remembered(spec, case, job, fresh, timeout)
         seconds = self.last_seconds
         outcome = judge(case, values, job, result, self.eager(spec))
         self.last_seconds = seconds
@@ -115,7 +121,8 @@ class Executor:
         *earlier, last = cases
         self.evaluate(spec, last)
         for number, case in enumerate(earlier):
-            result = self.run(spec, Job.of(case, create(spec)), number == 0, timeout)
+            job = Job.of(case, create(spec))
+            result = self._run_remembered(spec, case, job, number == 0, timeout)
             if isinstance(result, Outcome) and result.verdict in (Verdict.CRASH, Verdict.TIMEOUT):
                 return result
         return self.run_and_judge(spec, last, not earlier, timeout)

@@ -23,6 +23,7 @@ from neuri.triage.grade import Grade
 from neuri.triage.pattern import Pattern, PatternNode
 from neuri.triage.signature import KnownBy, headline
 from neuri.triage.title import title
+from neuri.util.local_paths import without_local_paths
 from neuri.util.safe_read import Count, read_json, safe_join, typed
 
 FORMAT = 1
@@ -193,8 +194,8 @@ def describe(diagnosis: Diagnosis, version: str, seed: int | None) -> Finding:
         former_signatures=sorted(diagnosis.former_signatures - {diagnosis.identity.signature}),
         causes=list(diagnosis.causes),
         known_by=diagnosis.known_by,
-        message=outcome.message,
-        summary=headline(backend, outcome),
+        message=without_local_paths(outcome.message),
+        summary=without_local_paths(headline(backend, outcome)),
         culprit=str(culprit) if culprit else "",
         passes=list(diagnosis.passes),
         levels=dict(culprit.levels) if culprit else {},

@@ -76,6 +76,12 @@ def stored_sequence(folder: Path) -> list[Case]:
     return [*map(stored_case, [*[safe_join(folder, name) for name in earlier], folder, *later])]
 
 
+def needs_other_models(folder: Path) -> bool:
+    """Whether the folder is a finding whose model does not fail alone."""
+    finding = read_finding(folder / FINDING) if (folder / FINDING).is_file() else None
+    return bool(finding and (finding.earlier_models or finding.later_model))
+
+
 def _other_models(diagnosis: Diagnosis) -> Iterator[tuple[str, bytes]]:
     examples = {f"{EARLIER}/{n}": example for n, example in enumerate(diagnosis.earlier, 1)}
     for name, example in {**examples, LATER: diagnosis.later, PASSING: diagnosis.passing}.items():

@@ -8,6 +8,7 @@ from neuri.report.finding import Finding
 from neuri.triage.culprit import Culprit, CulpritKind
 from neuri.triage.diagnosis import Diagnosis
 from neuri.triage.grade import HEADINGS
+from neuri.util.local_paths import without_local_paths
 
 # Trackers cut a report off at about 65,000 characters.
 _LONGEST_SCRIPT, _LONGEST_OUTPUT = 45_000, 6_000
@@ -93,7 +94,7 @@ def _heading(title: str) -> str:
 def issue_text(finding: Finding, diagnosis: Diagnosis) -> str:
     script, run = diagnosis.script, diagnosis.script_run
     if run and diagnosis.script_fails:
-        results = ["The script prints:", _block(_abridged(run.output))]
+        results = ["The script prints:", _block(_abridged(without_local_paths(run.output)))]
     else:
         state = "did not fail when it was run" if run else "was not run"
         results = [f"The script {state}. The failure was:", _block(finding.message)]

@@ -9,6 +9,7 @@ from dataclasses import replace
 from neuri.execution.executor import Stopped
 from neuri.formats.registry import get_format
 from neuri.oracles.verdict import Verdict
+from neuri.triage.backtrace import native_backtrace
 from neuri.triage.blame_step import blame
 from neuri.triage.confirm_step import confirm, count_failures, turn_to_earlier_model
 from neuri.triage.context import Context, PartlyDone, tries_for
@@ -61,10 +62,10 @@ def identify(context: Context, found: Diagnosis) -> Diagnosis:
 
 def _scripts(context: Context, found: Diagnosis) -> list[str]:
     heading = f"{found.backend.name} {context.executor.version(found.spec)}: {title(found)}"
-    *_earlier, case = found.in_turn(found.case)
+    *earlier, case = found.in_turn(found.case)
     expected = found.later.expected if found.later else found.expected
     timeout = context.executor.sandbox.timeout
-    return reproducers(found.backend, case, found.outcome, expected, heading, timeout)
+    return reproducers(found.backend, case, found.outcome, expected, heading, timeout, earlier)
 
 
 def write_script(context: Context, found: Diagnosis) -> Diagnosis:
@@ -80,6 +81,14 @@ def write_script(context: Context, found: Diagnosis) -> Diagnosis:
             if (found := replace(found, script=script, script_run=run)).script_fails:
                 return found
     return found
+
+
+def add_backtrace(context: Context, found: Diagnosis) -> Diagnosis:
+    return replace(found, backtrace=native_backtrace(context.executor, found.spec, found.script))
+
+
+def _script_crashes(context: Context, found: Diagnosis) -> bool:
+    return found.outcome.verdict is Verdict.CRASH and found.script_fails
 
 
 def _always(context: Context, found: Diagnosis) -> bool:
@@ -130,6 +139,7 @@ _STEPS: tuple[tuple[Step, Callable[[Context, Diagnosis], bool]], ...] = (
     (identify, _always),
     (count_failures, _needs_counting),
     (write_script, _is_to_be_saved),
+    (add_backtrace, _script_crashes),
 )
 
 

@@ -10,6 +10,7 @@ from neuri.ops import get_op
 from neuri.oracles.verdict import Aspect
 from neuri.triage.diagnosis import Diagnosis
 from neuri.triage.signature import KnownBy, headline, symptom_of
+from neuri.util.local_paths import without_local_paths
 
 _LONGEST_HEADLINE = 120
 _MOST_NAMED = 5
@@ -60,7 +61,7 @@ def title(found: Diagnosis) -> str:
     is_setting = found.culprit and found.culprit.name in filter(None, found.backend.varied.values())
     text = _trigger(found) + (f" under {found.culprit}" if found.passes or is_setting else "")
     if found.has_message:
-        line = headline(found.backend, found.outcome)
+        line = without_local_paths(headline(found.backend, found.outcome))
         short = textwrap.shorten(
             line, _LONGEST_HEADLINE, placeholder=" ...", break_long_words=False
         )

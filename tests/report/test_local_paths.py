@@ -4,7 +4,7 @@ import tempfile
 import numpy as np
 import pytest
 
-from neuri.report.local_paths import without_local_paths
+from neuri.util.local_paths import without_local_paths
 
 
 @pytest.fixture(autouse=True)
