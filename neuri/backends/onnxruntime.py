@@ -65,6 +65,7 @@ _STATED_LIMITS = re.compile(
     r"|No ONNX function found for|No corresponding Numpy type|Unsupported pooling size"
     r"|is not supported now|are not supported\. If you need"
     r"|data type is not supported with"
+    r"|Only support GridSample Cubic mode in 4-D"
     r"|lrn\.(cc|h):.* was false"
 )
 _BOILERPLATE = re.compile(

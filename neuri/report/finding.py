@@ -119,6 +119,11 @@ class Finding(Struct, kw_only=True):
         return self.graded is Grade.BUG and not self.known
 
     @property
+    def symptoms(self) -> list[Verdict]:
+        """Those of all its forms, the saved model's first."""
+        return list(dict.fromkeys([self.symptom, *[each.verdict for each in self.causes or ()]]))
+
+    @property
     def signatures(self) -> list[str]:
         """Its signature, and those that earlier releases gave any of its forms."""
         return [self.signature, self.former_signature or "", *(self.former_signatures or ())]
@@ -162,7 +167,7 @@ def ranked(findings: Mapping[str, Finding]) -> list[tuple[str, Finding]]:
             list(Grade).index(finding.graded),
             finding.known,
             not {Condition.NONFINITE, Condition.EMPTY}.isdisjoint(finding.conditions),
-            (*_SEVERITY, finding.symptom).index(finding.symptom),
+            min(map((*_SEVERITY, finding.symptom).index, finding.symptoms)),
             finding.flaky or not finding.finished,
             not finding.passes,
             -finding.hits,

@@ -1,7 +1,9 @@
 """`issue.md`: a finding as a report to paste into a compiler's tracker."""
 
+import os
 import re
 
+from neuri.backends.base import BackendSpec
 from neuri.backends.specs import eager_of
 from neuri.oracles.verdict import Verdict
 from neuri.report.finding import Finding
@@ -91,10 +93,15 @@ def _heading(title: str) -> str:
     return ": ".join(map(_plain, title.split(": ", 1)))
 
 
+def _without_paths(text: str, spec: BackendSpec) -> str:
+    """Name a plug-in's file without its folder, and shorten the user's other paths."""
+    return without_local_paths(text.replace(spec.type, os.path.basename(spec.type)))
+
+
 def issue_text(finding: Finding, diagnosis: Diagnosis) -> str:
     script, run = diagnosis.script, diagnosis.script_run
     if run and diagnosis.script_fails:
-        results = ["The script prints:", _block(_abridged(without_local_paths(run.output)))]
+        results = ["The script prints:", _block(_abridged(run.output))]
     else:
         state = "did not fail when it was run" if run else "was not run"
         results = [f"The script {state}. The failure was:", _block(finding.message)]
@@ -113,4 +120,4 @@ def issue_text(finding: Finding, diagnosis: Diagnosis) -> str:
         "## Versions and platform",
         "\n".join([*versions, f"- {_code(finding.platform)}, on the {device}"]),
     ]
-    return "\n\n".join(filter(None, sections)) + "\n"
+    return _without_paths("\n\n".join(filter(None, sections)) + "\n", diagnosis.spec)

@@ -80,7 +80,7 @@ def test_link_out_of_a_report_is_neither_read_nor_written(cli):
     Path("mine.txt").write_text("mine")
     (root / "index.html").symlink_to("../mine.txt")
     done = cli("report")
-    assert ("holds 1 finding." in done.out, "is not followed" in done.err) == (True, True)
+    assert ("holds 1 bug." in done.out, "is not followed" in done.err) == (True, True)
     assert Path("mine.txt").read_text() == "mine"
 
 

@@ -66,7 +66,9 @@ def in_browser(page):
 def test_page_ranks_filters_copies_and_keeps_text_as_text(cli, monkeypatch):
     for fault in ("hostile", "exception", "abort", "wrong"):
         plant(monkeypatch, fault)
-        cli(*FUZZ, "fuzz.max_tests=20")
+        # In one folder, the four symptoms of the same nodes would be one finding.
+        cli(*FUZZ, "fuzz.max_tests=20", f"fuzz.root={fault}")
+        shutil.copytree(fault, "fuzz_report", dirs_exist_ok=True)
     (hostile,) = [finding for finding in findings() if "owned" in finding["summary"]]
     cli("mark_known", f"model.path={hostile['id']}")
     Path("fuzz_report/index.html").unlink()
@@ -82,7 +84,7 @@ def test_page_ranks_filters_copies_and_keeps_text_as_text(cli, monkeypatch):
     ]
     assert len(seen["lines"]) == 2 and min(seen["lines"]) > 300
     assert (seen["message"], seen["loaded"]) == (hostile["summary"], [])
-    assert "3 of 3" in seen["coverage"] and "3 findings" in seen["title"]
+    assert "3 of 3" in seen["coverage"] and "3 bugs" in seen["title"]
 
 
 def test_text_stays_text_in_the_markdown_and_the_script(cli, monkeypatch):

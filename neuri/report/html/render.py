@@ -79,6 +79,7 @@ class Page:
             {
                 **finding.to_json(),
                 "name": name,
+                "symptoms": finding.symptoms,
                 "grade": finding.graded,
                 "operators": sorted({op for each in finding.causes or () for op in each.operators}),
                 "status": statuses.get(name),
