@@ -11,14 +11,17 @@ import numpy as np
 import onnx
 
 from neuri.abstract.dtypes import F32
+from neuri.abstract.numerics import Numerics
+from neuri.formats.onnx.format import ONNX
 from neuri.formats.onnx.writer import to_onnx
 from neuri.generators.builder import Generated
 from neuri.generators.generate import generate
 from neuri.generators.settings import METHODS, Settings
 from neuri.generators.space import Space
-from neuri.oracles.compare import judge_outputs
+from neuri.oracles.relaxed import judge_relaxed, relaxed
 
 _PLANTED_ERROR = np.float32(1.001)
+_NUMERICS = Numerics(wraps=ONNX.wraps)
 
 
 def examine(generated: Generated, counts: Counter[str]) -> None:
@@ -30,13 +33,15 @@ def examine(generated: Generated, counts: Counter[str]) -> None:
         print(error)
     outputs = {name: values[name].stored() for name in graph.outputs}
     counts["elements"] += sum(data.size for data in outputs.values())
-    counts["judged"] += sum(int(values[name].determined().sum()) for name in outputs)
+    widest = relaxed(generated.case, {name: values[name] for name in outputs}, _NUMERICS)
+    counts["judged"] += sum(int(value.determined().sum()) for value in widest.values())
     floats = [name for name in outputs if graph.types[name].dtype is F32]
     if any(outputs[name].any() for name in floats):
         with np.errstate(over="ignore"):
             outputs |= {name: outputs[name] * _PLANTED_ERROR for name in floats}
         counts["planted"] += 1
-        counts["caught"] += judge_outputs(outputs, graph, values).verdict.is_bug
+        outcome = judge_relaxed(outputs, generated.case, values, _NUMERICS)
+        counts["caught"] += outcome.verdict.is_bug
 
 
 def main() -> None:
