@@ -8,7 +8,7 @@
     took its guard against NaN out on purpose.
   signature: wrong result from Relu (no optimisation, infinities or NaN)
   causes:
-  - {symptom: wrong result, operators: [Relu], needs: [infinities or NaN]}
+  - {symptom: wrong result, operators: [Relu], needs: [NaN, infinities or NaN]}
 
 - backend: onnxruntime
   grade: unspecified

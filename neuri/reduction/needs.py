@@ -15,7 +15,7 @@ from neuri.abstract.usage import RUN_TIME
 from neuri.generators.shape_graph import ShapeNode
 from neuri.ops.replacements import self_inverse
 from neuri.reduction.editable_graph import EditableGraph
-from neuri.reduction.passes import counted_from_front, with_dtype, without_operand
+from neuri.reduction.passes import counted_from_front, with_dtype, without_operand, without_values
 
 
 class NeedKind(Enum):
@@ -44,6 +44,8 @@ class Need(NamedTuple):
 # With no edit, a need counts because the reducer could not remove it.
 Proposals = Iterator[tuple[Need, EditableGraph | None]]
 FURTHER_RESULT = Need(NeedKind.FORM, "a further result", "a result after the first")
+NAN = Need(NeedKind.FORM, "NaN", "NaN", "without NaN")
+INFINITY = Need(NeedKind.FORM, "infinity", "an infinity", "with finite values")
 _MORE_OPERANDS = Need(NeedKind.FORM, "several operands", "several operands", "with an operand less")
 
 
@@ -179,6 +181,9 @@ def proposals(graph: EditableGraph) -> Proposals:
         yield _run_time(key[1]), None
     yield from _dtypes(graph)
     yield from _wiring(graph)
+    for need, is_odd in ((NAN, np.isnan), (INFINITY, np.isinf)):
+        if ordinary := without_values(graph, is_odd):
+            yield need, graph.with_leaves(ordinary)
     leaves = graph.leaves.items()
     if scalars := {n: x.holding([x.data]) for n, x in leaves if x.is_input and not x.data.ndim}:
         yield Need(NeedKind.FORM, "rank 0", "rank 0", "at rank 1"), graph.with_leaves(scalars)

@@ -1,6 +1,6 @@
 """Reduction passes. Each yields graphs that are one edit simpler, and may be invalid."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -11,7 +11,7 @@ from neuri.abstract.dtypes import BOOL, F32, DType
 from neuri.abstract.graph import DEFAULT_OPSET
 from neuri.abstract.op import Attrs, Call, Op
 from neuri.abstract.roles import Role
-from neuri.abstract.tensor import TensorType
+from neuri.abstract.tensor import Array, TensorType
 from neuri.formats.base import Format
 from neuri.generators.shape_graph import ShapeNode
 from neuri.ops.replacements import binary, idempotent, reshape, self_inverse, to_channels_first
@@ -175,23 +175,32 @@ def without_operand(call: Call, operands: Operands, at: int) -> Operands | None:
     return (*fewer[:at], None, *fewer[at:]) if at and operands[at] else None
 
 
+def _is_nonfinite(data: Array) -> Array:
+    return ~np.isfinite(data)
+
+
+def without_values(graph: EditableGraph, is_odd: Callable[[Array], Array]) -> dict[str, Leaf]:
+    """Return the leaves that hold such infinities or NaN, with small numbers in their place."""
+    return {
+        name: leaf.holding(np.where(odd, np.nan_to_num(leaf.data, True, 1, 9, -9), leaf.data))
+        for name, leaf in graph.leaves.items()
+        if (odd := is_odd(leaf.data)).any()
+    }
+
+
 def fewer_conditions(graph: EditableGraph) -> Edits:
     """Remove dynamic shapes, computed StaticOperands, non-finite values or empty tensors."""
     if graph.dynamic:
         yield replace(graph, dynamic={})
     for key in graph.wired:
         yield replace(graph, wired={k: name for k, name in graph.wired.items() if k != key})
-    finite = {
-        name: leaf.holding(np.nan_to_num(leaf.data, nan=1, posinf=9, neginf=-9))
-        for name, leaf in graph.leaves.items()
-        if not np.isfinite(leaf.data).all()
-    }
+    odd = [without_values(graph, is_odd) for is_odd in (_is_nonfinite, np.isnan, np.isinf)]
     filled = {
         name: leaf.holding(np.ones([dim or 2 for dim in leaf.data.shape]))
         for name, leaf in graph.leaves.items()
         if not leaf.data.size
     }
-    yield from map(graph.with_leaves, filter(None, (finite, filled)))
+    yield from map(graph.with_leaves, filter(None, (*odd, filled)))
 
 
 def usual_opset(graph: EditableGraph) -> Edits:

@@ -8,7 +8,8 @@ from neuri.abstract.usage import RUN_TIME
 from neuri.formats.registry import get_format
 from neuri.ops import get_op
 from neuri.oracles.verdict import Aspect
-from neuri.triage.diagnosis import Diagnosis
+from neuri.reduction.needs import INFINITY, NAN
+from neuri.triage.diagnosis import Condition, Diagnosis
 from neuri.triage.signature import KnownBy, headline, symptom_of
 from neuri.util.local_paths import without_local_paths
 
@@ -52,7 +53,8 @@ def _trigger(found: Diagnosis) -> str:
         text += f" from {names}"
     run_time = {need.name.removeprefix(RUN_TIME) for need in found.needs if RUN_TIME in need.name}
     words = [need.words for need in found.needs if need.name not in run_time]
-    words += found.conditions
+    is_said = NAN in found.needs or INFINITY in found.needs
+    words += [each for each in found.conditions if not (is_said and each is Condition.NONFINITE)]
     words += [f"rank {found.least_rank}"] if found.least_rank else []
     return f"{text} with {listed(words)}" if words else text
 

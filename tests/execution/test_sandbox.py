@@ -1,5 +1,6 @@
 import ctypes
 import os
+import signal
 import subprocess
 import time
 
@@ -77,6 +78,23 @@ def test_child_lives_on_between_tasks(sandbox):
 
 def test_timeout_is_for_each_test_and_not_the_batch(sandbox):
     assert sandbox.run(run_slow_tests, 10).death is None
+
+
+def wait_or_compute(state, how):
+    state.begin("run")
+    if how == "stopped":
+        subprocess.Popen(["sh", "-c", f"sleep 2.5; kill -CONT {os.getpid()}"])
+        os.kill(os.getpid(), signal.SIGSTOP)
+    elif how == "spins":
+        subprocess.run(["sh", "-c", "while :; do :; done"])
+    while how == "polls":
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize(("how", "hangs"), [("stopped", False), ("spins", True), ("polls", True)])
+def test_only_time_spent_computing_or_asleep_counts_for_a_hang(sandbox, how, hangs):
+    death = sandbox.run(wait_or_compute, how).death
+    assert (death and death.outcome.verdict) is (Verdict.TIMEOUT if hangs else None)
 
 
 def emit_one(state, _):
