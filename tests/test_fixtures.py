@@ -116,3 +116,14 @@ def test_every_text_file_may_have_a_bom_crlf_and_an_odd_path(cli):
     assert (done.code, done.err, counted(root)) == (0, "", 403)
     done = cli("recheck", f"fuzz.root={root}", known)
     assert (done.code, f"{FUSION} (known)" in done.out) == (0, True)
+
+
+def test_finding_with_a_forbidden_zero_point_is_still_rechecked(cli):
+    shutil.copytree(FIXTURES / "zero_point", "finding")
+    assert cli("recheck", "fuzz.root=finding", "out.json=out.json").code == 0
+    assert read("out.json")["findings"][0]["status"] in ("live", "fixed")
+    assert [
+        data.item()
+        for data in stored_case(Path("finding")).graph.constants.values()
+        if data.dtype == "int32"
+    ] == [0]

@@ -24,6 +24,7 @@ from neuri.formats.storage.oracle_file import load_oracle
 from neuri.oracles.verdict import Outcome
 from neuri.report.finding import FINDING, ISSUE, SCRIPT, Finding, read_finding
 from neuri.report.issue import issue_text
+from neuri.report.migration import migrated
 from neuri.triage.diagnosis import Diagnosis
 from neuri.triage.failure import Failure
 from neuri.util.atomic_write import json_bytes
@@ -49,7 +50,7 @@ def _case_and_outputs(folder: Path) -> tuple[Case, Arrays]:
         dtype, shape = graph.types[name]
         if name not in inputs or (inputs[name].dtype, inputs[name].shape) != (dtype.numpy, shape):
             raise UsageError(f"{path} has no {graph.types[name]} for the input {name}")
-    return Case(graph, {name: inputs[name] for name in graph.inputs}), outputs or {}
+    return migrated(Case(graph, {name: inputs[name] for name in graph.inputs})), outputs or {}
 
 
 def stored_case(folder: Path) -> Case:

@@ -196,7 +196,8 @@ class Diagnosis:
     @property
     def _for_any_operator(self) -> str:
         """Name the kind of fault, if the operators only happen to show it."""
-        if self.outcome.aspect is Aspect.ALIASING:
+        # A lone call that returns its operand is that operator's own fault.
+        if self.outcome.aspect is Aspect.ALIASING and (self.passes or self.case.graph.nodes[1:]):
             return KnownBy.WRONG_ALIASING
         is_stale = Condition.CHANGING_FLOAT in self.conditions
         return (

@@ -15,6 +15,7 @@ from neuri.util.local_paths import without_local_paths
 
 _LONGEST_HEADLINE = 120
 _MOST_NAMED = 5
+_NAMESPACE = re.compile(r"^(core|python|torch\.Tensor|torch\.nn\.functional)\.")
 
 
 def listed(words: Sequence[str]) -> str:
@@ -25,7 +26,7 @@ def _call_names(found: Diagnosis, kinds: Sequence[str]) -> str:
     """Name the operators as the users of the model's format do."""
     graph, form = found.case.graph, get_format(found.spec.format)
     own = {get_op(node.op).kind: form.call_name(graph, node) for node in reversed(graph.nodes)}
-    plain = (re.sub(r"^(core|python)\.", "", own.get(kind) or kind) for kind in kinds)
+    plain = (_NAMESPACE.sub("", own.get(kind) or kind) for kind in kinds)
     names = list(dict.fromkeys(plain))
     more = f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else ""
     return " + ".join(names[:_MOST_NAMED]) + more

@@ -42,6 +42,8 @@ def output(fn, inputs, **variant):
 @pytest.mark.parametrize(
     ("fn", "reason"),
     [
+        (lambda x: torch.linspace(-2, 1, 50, dtype=torch.uint8), "out of range"),
+        (lambda x: torch.logspace(1, x[5], 3, dtype=torch.int8), "out of range"),
         (lambda x: (x - 2.5).unfold(0, 3, 1).relu_(), "internal overlap"),
         (lambda x: x.expand(2, 6).fill_(1), "internal overlap"),
         (lambda x: x.expand(2, 6)[0].add_(1), "internal overlap"),

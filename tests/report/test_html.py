@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from neuri.formats.dot import draw
+from neuri.report.known_bugs import KnownBug
 from tests.helpers import case_of, findings, plant
 
 FUZZ = ("fuzz", "mgen.include=[Neg,Tanh,Sin]", "mgen.dtype_choices=[f32]", "fuzz.seed=0")
@@ -70,7 +71,7 @@ def test_page_ranks_filters_copies_and_keeps_text_as_text(cli, monkeypatch):
         cli(*FUZZ, "fuzz.max_tests=20", f"fuzz.root={fault}")
         shutil.copytree(fault, "fuzz_report", dirs_exist_ok=True)
     (hostile,) = [finding for finding in findings() if "owned" in finding["summary"]]
-    cli("mark_known", f"model.path={hostile['id']}")
+    KnownBug("onnxruntime", hostile["signature"]).save(Path("patches/hostile.yaml"))
     Path("fuzz_report/index.html").unlink()
     assert cli("report").code == 0
 

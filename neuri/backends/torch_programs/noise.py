@@ -56,7 +56,8 @@ class Noise:
             call = call.mapped(lambda value: self._spread(value) if value is data else value)
         returned = proceed(call)
         if call.op.name in INTERPOLATE and not is_inexact(returned.dtype):
-            overwrite(returned, (returned + self._sign).clamp(0, 255))
+            limits = torch.iinfo(returned.dtype)
+            overwrite(returned, (returned.long() + self._sign).clamp(limits.min, limits.max))
         for result in filter(_holds_floats, call.results(returned)):
             if _is_copied(call, result):
                 continue

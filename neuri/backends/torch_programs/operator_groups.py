@@ -39,10 +39,10 @@ EXACT = names("""
     max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d
 """)
 
-# On integers they compute fractions, and may round them after each axis or only at the end.
+# On integers they compute fractions, and may round them on the way or only at the end.
 INTERPOLATE = names("""
     upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d
-    _upsample_bilinear2d_aa _upsample_bicubic2d_aa _upsample_lanczos2d_aa
+    _upsample_bilinear2d_aa _upsample_bicubic2d_aa _upsample_lanczos2d_aa linspace logspace
 """)
 
 # They subtract a mean from their first operand, which cancels if its elements are equal.

@@ -62,6 +62,17 @@ def _cast_of_operand(call: Call) -> str:
     return _bad_cast(call.args[0], call.named.get("dtype") if target is None else target.dtype)
 
 
+@_checks("linspace logspace")
+def _cast_of_steps(call: Call) -> str:
+    target = call.named.get("out")
+    dtype = call.named.get("dtype") if target is None else target.dtype
+    ends = torch.stack([torch.as_tensor(end).real.double() for end in call.args[:2]])
+    if call.op.name == "logspace":
+        base = call.named.get("base")
+        ends = (10.0 if base is None else base) ** torch.linspace(*ends, call.args[2]).double()
+    return _bad_cast(ends, dtype)
+
+
 @_checks("copy fill select_scatter slice_scatter diagonal_scatter as_strided_scatter")
 def _cast_to_target(call: Call) -> str:
     return _bad_cast(call.args[1], call.args[0].dtype)
