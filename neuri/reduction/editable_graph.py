@@ -25,7 +25,8 @@ class Leaf(NamedTuple):
         return TensorType(self.dtype, self.data.shape)
 
     def holding(self, data: Any) -> "Leaf":
-        return self._replace(data=self.dtype.cast(np.asarray(data)))
+        with np.errstate(all="ignore"):
+            return self._replace(data=self.dtype.cast(np.asarray(data)))
 
 
 @dataclass(frozen=True)

@@ -105,14 +105,16 @@ def _operands(graph: EditableGraph, index: int, step: ShapeNode, call: Call) -> 
             yield _run_time(operand.name), graph.with_leaves({name: leaf._replace(is_input=False)})
 
 
-def _broadcasts(graph: EditableGraph, step: ShapeNode, call: Call) -> Proposals:
+def _broadcasts(graph: EditableGraph, step: ShapeNode, call: Call, by_value: bool) -> Proposals:
     """Give an operand the usual shape, if it adds to another's shape or is stretched to a row."""
     words = f"an operand of {call.op.kind} that broadcasts"
     need = Need(NeedKind.FORM, f"broadcasting in {call.op.kind}", words, f"without {words}")
     for at, name in enumerate(step.operands):
         leaf = graph.leaves.get(name or "")
         others = [each.shape for n, each in enumerate(call.inputs) if each and n != at]
-        if not (name and leaf and leaf.data.size and others) or (leaf.is_input and not at):
+        if not (name and leaf and leaf.data.size and others):
+            continue
+        if by_value and (leaf.data != leaf.data.flat[0]).any():
             continue
         value, row = leaf.data.flat[0], others[0][-1:]
         if call.op.elementwise and call.outputs[0].shape not in others and leaf.data.ndim:
@@ -127,14 +129,15 @@ def _details(graph: EditableGraph, index: int, step: ShapeNode, call: Call) -> P
     if not (call.op.elementwise and len(step.operands) == 2):
         return
     kind, name = call.op.kind, step.operands[1] or ""
-    words = f"the operands of {kind} in this order"
-    need = Need(NeedKind.DETAIL, f"order in {kind}", words, f"with the operands of {kind} swapped")
+    words, cure = f"the operands of {kind} in this order", f"with the operands of {kind} swapped"
+    need = Need(NeedKind.DETAIL, f"the operands of {kind}", words, cure)
     yield need, graph.with_step(index, operands=step.operands[::-1])
-    if (leaf := graph.leaves.get(name)) and not leaf.is_input and leaf.data.size == 1:
+    if (leaf := graph.leaves.get(name)) and not leaf.is_input:
+        held = f"{leaf.data.item():g}" if leaf.data.size == 1 else "several constants"
         for value in (2, 1):
-            words, cure = f"{leaf.data.item():g} in {kind}", f"with {value} in {kind}"
-            need = Need(NeedKind.DETAIL, f"constant in {kind}", words, cure)
-            yield need, graph.with_leaves({name: leaf.holding(np.full(leaf.data.shape, value))})
+            need = need._replace(words=f"{held} in {kind}", cure=f"with {value} in {kind}")
+            shape = leaf.data.shape if leaf.data.size == 1 else ()
+            yield need, graph.with_leaves({name: leaf.holding(np.full(shape, value))})
 
 
 def _dtypes(graph: EditableGraph) -> Proposals:
@@ -168,12 +171,15 @@ def _wiring(graph: EditableGraph) -> Proposals:
             yield need, replace(graph, outputs=outputs)
 
 
-def proposals(graph: EditableGraph) -> Proposals:
-    """Yield each need that the graph may have. Its edit may be invalid, and it may have several."""
+def proposals(graph: EditableGraph, by_value: bool) -> Proposals:
+    """Yield each need that the graph may have. Its edit may be invalid, and it may have several.
+
+    If the failure shows `by_value`, an edit of a shape must keep the values, or it might just miss.
+    """
     for index, (step, call) in enumerate(graph.calls()):
         yield from _attributes(graph, index, call)
         yield from _operands(graph, index, step, call)
-        yield from _broadcasts(graph, step, call)
+        yield from _broadcasts(graph, step, call, by_value)
         yield from _details(graph, index, step, call)
     for key in sorted(graph.run_time):
         yield _run_time(key[1]), replace(graph, run_time=graph.run_time - {key})

@@ -259,7 +259,8 @@ def _plain_values(leaf: Leaf) -> Iterator[Leaf]:
 def plainer_values(graph: EditableGraph) -> Edits:
     plainer: dict[str, list[Leaf]] = {}
     for name, given in graph.leaves.items():
-        leaves = list(_plain_values(given))
+        with np.errstate(over="ignore"):
+            leaves = list(_plain_values(given))
         same = [np.array_equal(leaf.data, given.data, True) for leaf in leaves]
         plainer[name] = leaves[: [*same, True].index(True)]
     for rank in range(max(map(len, plainer.values()), default=0)):

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from typing import TypeVar
 
@@ -13,6 +13,7 @@ from neuri.abstract.intervals import BoundedValue
 from neuri.abstract.subgraph import part
 from neuri.ops import get_op
 from neuri.oracles.base import Values
+from neuri.oracles.verdict import Aspect
 from neuri.reduction import needs, passes
 from neuri.reduction.editable_graph import EditableGraph
 from neuri.reduction.imitations import imitations
@@ -128,7 +129,8 @@ class Reducer(Search):
         self, is_wanted: Callable[[Need], bool]
     ) -> Iterator[tuple[Need, Case | None]]:
         """Yield each wanted need with the valid case that lacks it, or None if it has no edit."""
-        for need, editable in _well_formed(needs.proposals, self.case):
+        proposals = partial(needs.proposals, by_value=self.outcome.aspect is Aspect.VALUES)
+        for need, editable in _well_formed(proposals, self.case):
             if is_wanted(need) and editable is None:
                 yield need, None
             elif is_wanted(need) and editable and (case := self._valid(self._built(editable))):

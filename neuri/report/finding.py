@@ -28,7 +28,7 @@ from neuri.util.safe_read import Count, read_json, safe_join, typed
 
 FORMAT = 1
 FINDING, SCRIPT, ISSUE = "finding.json", "repro.py", "issue.md"
-_MOST_SHAPES = 12
+MOST_SHAPES = 12
 _SEVERITY = (Verdict.MISMATCH, Verdict.CRASH, Verdict.TIMEOUT, Verdict.ERROR)
 
 
@@ -138,7 +138,7 @@ class Finding(Struct, kw_only=True):
         if variant is not None:
             listed = self.variants[variant]
             listed.dtypes = sorted({*listed.dtypes, tensor.dtype.value})
-        if list(tensor.shape) not in self.shapes and len(self.shapes) < _MOST_SHAPES:
+        if list(tensor.shape) not in self.shapes and len(self.shapes) < MOST_SHAPES:
             self.shapes.append(list(tensor.shape))
 
     def to_json(self) -> dict[str, Any]:

@@ -11,41 +11,26 @@ from msgspec.structs import replace
 
 from neuri.backends.base import BackendSpec
 from neuri.errors import UsageError
-from neuri.oracles.verdict import Verdict
 from neuri.report import atomic_dir
-from neuri.report.finding import FINDING, Finding, Variant, describe, read_finding
+from neuri.report.finding import FINDING, Finding, describe, read_finding
 from neuri.report.finding_dir import write_finding
+from neuri.report.forms import add_forms, key_of
 from neuri.report.known_bugs import KnownBugs
-from neuri.triage.cause import Cause
 from neuri.triage.dedup import Duplicate, match_offline
 from neuri.triage.diagnosis import Diagnosis
 from neuri.triage.failure import Failure
-from neuri.triage.finding_keys import FindingKey, finding_of, is_better_example
+from neuri.triage.finding_keys import FindingKey, finding_of, findings_like, is_better_example
 from neuri.triage.grade import Grade
-from neuri.triage.signature import KnownBy
 from neuri.triage.task import Triaged
 from neuri.util.atomic_write import write_json
 from neuri.util.safe_read import safe_join
 
 _MORE_EXAMPLES = 2
-_MOST_VARIANTS = 12
-_MOST_CAUSES = 32
 # The fields of a finding that are not about its saved model.
 _OF_ALL_HITS = (
     *("id", "signature", "former_signatures", "causes", "variants"),
     *("hits", "found_after", "dtypes", "shapes", "other_keys"),
 )
-
-
-def _variant_cause(finding: Finding, variant: Variant) -> Cause:
-    """Return what a variant causes. For an older finding, that is what its other keys say."""
-    if finding.causes and variant.cause is not UNSET and variant.cause < len(finding.causes):
-        return finding.causes[variant.cause]
-    symptoms = {Verdict.ERROR: KnownBy.ERROR, Verdict.CRASH: KnownBy.CRASH}
-    has_message = finding.known_by is KnownBy.MESSAGE
-    symptom = symptoms.get(finding.symptom) or finding.known_by or KnownBy.WRONG_RESULT
-    needs, message = tuple(finding.conditions), finding.signature if has_message else ""
-    return Cause(symptom, tuple(finding.passes), needs=needs, message=message)
 
 
 class FindingStore:
@@ -73,6 +58,8 @@ class FindingStore:
         self._fruitless: Counter[str] = Counter()
         # For each unfinished finding, how many of its cases are being examined again.
         self._resumed: Counter[str] = Counter()
+        # For each finding that was moved under another's examples, that one's ID.
+        self._absorbed: dict[str, str] = {}
         self.drawn_as_source = False
         for identifier in self.all:
             self._update_key(identifier)
@@ -83,18 +70,7 @@ class FindingStore:
     def _update_key(self, identifier: str) -> None:
         finding = self.all[identifier]
         if finding.finished and finding.known_by is not UNSET:
-            causes = [_variant_cause(finding, variant) for variant in finding.variants]
-            self.keys[identifier] = FindingKey(
-                backend=finding.backend,
-                signature=finding.signature,
-                causes=tuple(finding.causes or ()),
-                variants=tuple(zip(finding.patterns, causes, strict=True)),
-                grade=finding.own_grade or finding.graded,
-                verdict=finding.symptom,
-                nodes=len(finding.ops),
-                outlives_test=bool(finding.later_model and finding.causes),
-                fruitless=self._fruitless[identifier],
-            )
+            self.keys[identifier] = key_of(finding, self._fruitless[identifier])
 
     def unfinished(self) -> Iterator[tuple[str, Path, int]]:
         """Yield each case that an earlier run left to examine: its finding, folder and hits."""
@@ -116,6 +92,8 @@ class FindingStore:
             return failure.resumes
         if isinstance(triaged, Diagnosis) and not triaged.identified:
             triaged = match_offline(failure, self.keys) or triaged
+        while isinstance(triaged, Duplicate) and triaged.id in self._absorbed.keys() - self.all:
+            triaged = Duplicate(failure, self._absorbed[triaged.id], None)
         identifier = triaged.id
         if isinstance(triaged, Diagnosis) and triaged.identified:
             identifier = finding_of(triaged, self.keys) or identifier
@@ -125,6 +103,8 @@ class FindingStore:
             identifier = triaged.id
         if isinstance(triaged, Diagnosis):
             self._add_diagnosis(identifier, triaged, seconds)
+            if triaged.finished:
+                self._join(identifier, triaged)
         elif identifier in self.all:
             self._add_duplicate(triaged)
         if identifier in self.all:
@@ -167,35 +147,6 @@ class FindingStore:
         if finding.hits <= _MORE_EXAMPLES:
             self._save_example(identifier, Diagnosis.of(failure))
 
-    def _add_variant(self, identifier: str, diagnosis: Diagnosis) -> bool:
-        """Record another form of the finding, and return whether it is new."""
-        finding, pattern = self.all[identifier], diagnosis.pattern
-        is_new, place = False, None
-        if finding.causes and diagnosis.causes:
-            finding.causes = list(dict.fromkeys([*finding.causes, *diagnosis.causes]))
-            del finding.causes[_MOST_CAUSES:]
-            signatures = {*(finding.former_signatures or ()), *diagnosis.former_signatures}
-            finding.former_signatures = sorted(signatures - {finding.signature})[: 4 * _MOST_CAUSES]
-        if pattern and diagnosis.causes and diagnosis.causes[0] in (finding.causes or ()):
-            variant = Variant(
-                pattern.nodes, cause=(finding.causes or []).index(diagnosis.causes[0])
-            )
-        elif pattern and not finding.causes and diagnosis.known_by is finding.known_by:
-            variant = Variant(pattern.nodes)
-        else:
-            variant = None
-        if variant:
-            forms = [(each.nodes, each.cause) for each in finding.variants]
-            if (variant.nodes, variant.cause) in forms:
-                place = forms.index((variant.nodes, variant.cause))
-            elif len(forms) < _MOST_VARIANTS:
-                finding.variants.append(variant)
-                is_new, place = True, len(forms)
-        self._fruitless[identifier] += not is_new
-        for tensor in diagnosis.failing_types:
-            finding.note_type(tensor, place)
-        return is_new
-
     def _describe(self, diagnosis: Diagnosis) -> Finding:
         return describe(diagnosis, self._version(diagnosis.spec), diagnosis.failure.seed)
 
@@ -213,13 +164,38 @@ class FindingStore:
             self._save(self.folder / identifier, diagnosis, finding)
             self.all[identifier] = finding
         elif diagnosis.failure.resumes != identifier:
-            is_new = diagnosis.finished and self._add_variant(identifier, diagnosis)
+            is_new = diagnosis.finished and add_forms(earlier, self._describe(diagnosis))
+            self._fruitless[identifier] += diagnosis.finished and not is_new
             key = self.keys.get(identifier)
             if key and diagnosis.script_fails and is_better_example(diagnosis, key):
                 self._show_instead(identifier, diagnosis)
             elif is_new or earlier.hits <= _MORE_EXAMPLES:
                 self._save_example(identifier, diagnosis)
         self._update_key(identifier)
+
+    def _absorb(self, identifier: str, other: str) -> None:
+        """Move a finding under the examples of another, which is the same bug."""
+        finding, absorbed = self.all[identifier], self.all[other]
+        self.flush()
+        with atomic_dir.staging(self.folder / identifier) as staged:
+            example = safe_join(staged, f"examples/{other}")
+            shutil.copytree(self.folder / other, example, True, dirs_exist_ok=True)
+        add_forms(finding, absorbed)
+        finding.hits += absorbed.hits
+        self.hit[identifier] += self.hit[other]
+        self._changed.add(identifier)
+        self.flush()
+        atomic_dir.remove(self.folder / other)
+        self._forget(other)
+        self._update_key(identifier)
+        self._absorbed[other] = identifier
+
+    def _join(self, identifier: str, diagnosis: Diagnosis) -> None:
+        """Absorb each further finding of this run that the diagnosis shows to be the same bug."""
+        for other in list(findings_like(diagnosis, self.keys)):
+            is_movable = self.is_new(other) and (self.folder / other).is_dir()
+            if other != identifier and is_movable and self.all[identifier].causes:
+                self._absorb(identifier, other)
 
     def _show_instead(self, identifier: str, diagnosis: Diagnosis) -> None:
         """Make a smaller model the finding's own, and keep the one before under `examples/`."""

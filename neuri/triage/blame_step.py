@@ -62,9 +62,9 @@ def _underlying(context: Context, found: Diagnosis) -> _Lead | None:
 
 
 def _past_a_bystander(context: Context, found: Diagnosis) -> Diagnosis:
-    """Blame a pass of the level below, if the compile needs the culprit only to have run.
+    """Blame a pass of the level below, if the failure needs it and it prepares nothing.
 
-    Neither pass changes the model while the other is off, so neither prepares the other's work.
+    It then runs again after the culprit, and fails there.
     """
     executor, spec, culprit = context.executor, found.spec, found.culprit
     assert culprit
@@ -75,8 +75,8 @@ def _past_a_bystander(context: Context, found: Diagnosis) -> Diagnosis:
     def without(passes: Sequence[str]) -> BackendSpec:
         return at_level(spec, found.backend.level, passes)
 
-    def acts(passes: Sequence[str], off: Sequence[str]) -> bool:
-        return not {*passes}.isdisjoint(executor.fired(without(off), found.case) or ())
+    def fired(passes: Sequence[str]) -> list[str] | None:
+        return executor.fired(without(passes), found.case)
 
     below = executor.passes(spec, passing[-1])
     others = bisect_passes(
@@ -84,7 +84,7 @@ def _past_a_bystander(context: Context, found: Diagnosis) -> Diagnosis:
         lambda off: context.run(found, without(off), found.case),
         partial(same_failure, found.backend, found.outcome),
     )
-    if not others or acts(others, found.passes) or acts(found.passes, others):
+    if not others or fired(found.passes) != fired([*found.passes, *others]):
         return found
     return replace(found, culprit=culprit._replace(passes=tuple(others)))
 

@@ -65,6 +65,9 @@ def _same_operators(one: Cause, other: Cause) -> bool:
     if fewer and (one.passes or both_crash):
         shared = fewer & more
         return shared == fewer or len(more) - 1 == len(shared) >= _LEAST_SHARED
+    if fewer and fewer < more:
+        # The larger model holds the smaller, and the same change cures both.
+        return bool(one.needs)
     # Siblings must also fail alike.
     is_alike = one.symptom is other.symptom and (one.needs or one.message == other.message)
     return fewer == more and bool(is_alike)

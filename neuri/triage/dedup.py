@@ -13,6 +13,7 @@ from neuri.backends.registry import create
 from neuri.backends.specs import at_level, with_shortcut
 from neuri.execution.executor import Executor, Stopped
 from neuri.oracles.verdict import Aspect, Outcome, Verdict
+from neuri.reduction.needs import FURTHER_RESULT
 from neuri.triage.cause import Cause
 from neuri.triage.context import short_timeout
 from neuri.triage.diagnosis import Condition
@@ -197,17 +198,18 @@ class _Recogniser:
 
     def _has_the_cure(self, match: Match, case: Case, outcome: Outcome) -> bool | None:
         """Whether the nodes pass without one of the finding's needs. None if it has no such."""
-        needs = set(match.cause.needs) - set(Condition)
+        needs = set(match.cause.needs) - {*Condition, FURTHER_RESULT.name}
         if not needs or case.graph.is_program:
             return None
         edits = editor(self._executor, self._spec, case, outcome)
-        has_edit = False
-        for _, without in edits.without_needs(lambda need: need.name in needs):
-            if without and self._run(self._spec, without).verdict is Verdict.PASS:
-                return True
-            has_edit |= without is not None
-        # Taking the need away is not possible in every model.
-        return None if match.is_exact and not has_edit else False
+        proposed = list(edits.without_needs(lambda need: need.name in needs))
+        if needs - {need.name for need, _ in proposed} and not match.is_exact:
+            return False
+        cases = [without for _, without in proposed if without]
+        # Taking a need away is not possible in every model.
+        return (
+            any(self._run(self._spec, c).verdict is Verdict.PASS for c in cases) if cases else None
+        )
 
     def _explains(self, match: Match, key: FindingKey) -> bool:
         passes, is_trusted = match.cause.passes, key.fruitless >= _TRUSTED_AFTER

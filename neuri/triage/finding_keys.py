@@ -1,6 +1,6 @@
 """What a worker knows of the report's findings, and which of them a diagnosis belongs to."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
 from neuri.oracles.verdict import Verdict
@@ -38,17 +38,20 @@ def finding_of(found: Diagnosis, keys: FindingKeys) -> str | None:
             keys[found.id].grade is Grade.UNCONFIRMED and found.grade is not Grade.UNCONFIRMED
         )
         return None if is_better else found.id
+    return next(findings_like(found, keys), None)
+
+
+def findings_like(found: Diagnosis, keys: FindingKeys) -> Iterator[str]:
+    """Yield the ID of each finding that has the same cause, or an earlier release's signature."""
     causes, signatures = found.causes, {found.identity.signature, *found.former_signatures}
-    is_limit = found.grade is Grade.MISSING_FEATURE
+    name, is_limit = found.backend.name, found.grade is Grade.MISSING_FEATURE
     for identifier, key in keys.items():
-        if key.backend != found.backend.name or key.grade is Grade.UNCONFIRMED:
+        if key.backend != name or key.grade is Grade.UNCONFIRMED:
             continue
-        if not key.causes and key.signature in signatures:
-            return identifier
         is_alike = is_limit == (key.grade is Grade.MISSING_FEATURE)
-        if is_alike and any(same_bug(one, other) for one in causes for other in key.causes):
-            return identifier
-    return None
+        has_cause = any(same_bug(one, other) for one in causes for other in key.causes)
+        if (is_alike and has_cause) if key.causes else key.signature in signatures:
+            yield identifier
 
 
 def is_better_example(found: Diagnosis, key: FindingKey) -> bool:

@@ -138,6 +138,11 @@ def find_needs(context: Context, found: Diagnosis) -> Diagnosis:
     graph, outcome = found.case.graph, found.outcome
     cures, of_message = _cures(context, found)
     cures = _while_the_pass_acts(context, found, cures)
+    if not cures and found.unshrunk and not (graph.is_program or found.has_message):
+        # At the smallest sizes, an edit may leave nothing that can be judged.
+        large = replace(found, case=found.unshrunk)
+        cures = _while_the_pass_acts(context, large, _cures(context, large)[0])
+        cures = [(need, case) for need, case in cures if need.kind is NeedKind.ARGUMENT]
     found = replace(found, message_needs=tuple(of_message))
     needs = {need.name: need for need, _ in reversed(cures)}
     producer = None if graph.is_program or found.later else graph.producer(outcome.wrong_result)

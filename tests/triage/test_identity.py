@@ -1,6 +1,7 @@
 """One finding for each planted bug, and one grade for each kind of failure."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +10,13 @@ import pytest
 from neuri.backends.base import BackendSpec
 from neuri.execution.executor import Executor
 from neuri.execution.sandbox.client import Sandbox
+from neuri.reduction.needs import argument
 from neuri.report.finding_store import FindingStore
 from neuri.report.known_bugs import KnownBug, KnownBugs
+from neuri.triage.context import Context
+from neuri.triage.dedup import Duplicate
 from neuri.triage.failure import Failure
+from neuri.triage.pipeline import diagnose
 from neuri.triage.task import Triage, run_triage
 from tests.cli.test_model_reduce import needs
 from tests.helpers import FIXTURES, FUSION, ROOT, case_of, findings, planted, read, saved
@@ -144,8 +149,8 @@ def layer_norm(difference, exponent):
 def test_two_bugs_of_one_fusion_are_two_findings():
     found = triaged([layer_norm("x, m", 3), layer_norm("m, x", 2), layer_norm("x, m", 4)])
     assert [(each.hits, each.causes[0].needs) for each in found] == [
-        (2, ("constant in Pow",)),
-        (1, ("order in Sub",)),
+        (2, ("the operands of Pow",)),
+        (1, ("the operands of Sub",)),
     ]
 
 
@@ -193,3 +198,30 @@ def test_new_hits_count_for_the_findings_of_the_first_release():
     after = {each.id: each.hits for each in triaged([shrink, product] * 2)}
     assert after == {name: finding["hits"] + 2 for name, finding in before.items()}
     assert "grade" not in read(f"report/findings/{FUSION}/finding.json")
+
+
+def test_form_that_is_like_two_findings_joins_them():
+    case = case_of(
+        "(float[1,1,4] x) => (float[1,1,4] y) "
+        '{ y = MaxPool<kernel_shape=[2], dilations=[2], auto_pad="SAME_UPPER">(x) }',
+        x=[[[1, 2, 3, 4]]],
+    )
+    needs("onnxruntime")
+    spec = BackendSpec("onnxruntime")
+    with Sandbox([spec], 10) as sandbox:
+        store, executor = (
+            FindingStore(Path("report"), sandbox.version, KnownBugs()),
+            Executor(sandbox),
+        )
+        failure = Failure(
+            0, spec, case, executor.run_and_judge(spec, case), executor.expected(spec, case)
+        )
+        plain = diagnose(Context(executor), failure)
+        # As if two reductions had each left a need that the other lacks.
+        forms = [replace(plain, needs=(*plain.needs, argument(name, "MaxPool"))) for name in "ab"]
+        names = [store.add(form) for form in forms]
+        assert list(store.all) == names
+        assert store.add(plain) == store.add(Duplicate(failure, names[1], None)) == names[0]
+    store.flush()
+    assert [(each["id"], each["hits"]) for each in findings("report")] == [(names[0], 4)]
+    assert Path("report/findings", names[0], "examples", names[1], "repro.py").is_file()
