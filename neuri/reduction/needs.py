@@ -43,7 +43,7 @@ class Need(NamedTuple):
 
 # With no edit, a need counts because the reducer could not remove it.
 Proposals = Iterator[tuple[Need, EditableGraph | None]]
-FURTHER_RESULT = Need(NeedKind.FORM, "a further result", "a result after the first")
+FURTHER_RESULT = Need(NeedKind.FORM, "a further result", "a further result")
 NAN = Need(NeedKind.FORM, "NaN", "NaN", "without NaN")
 INFINITY = Need(NeedKind.FORM, "infinity", "an infinity", "with finite values")
 _MORE_OPERANDS = Need(NeedKind.FORM, "several operands", "several operands", "with an operand less")

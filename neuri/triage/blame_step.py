@@ -35,6 +35,10 @@ def _with_culprit(context: Context, found: Diagnosis) -> Diagnosis:
         lambda level: context.executor.passes(spec, level),
     )
     # The report switches on no more optimisation than the failure needs.
+    if culprit.name in filter(None, found.backend.varied.values()) and not found.backend.culprits:
+        first = next(level for level, verdict in culprit.levels.items() if verdict.is_bug)
+        again = context.run(found, lower := at_level(spec, first), found.case)
+        lowest = lower if same_failure(found.backend, found.outcome, again) else lowest
     return replace(found, spec=lowest, culprit=culprit)
 
 

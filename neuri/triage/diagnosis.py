@@ -173,7 +173,7 @@ class Diagnosis:
         if self.outcome.verdict is not Verdict.ERROR or not (is_early or self._is_unoptimised):
             return False
         kinds = {need.kind for need in self.needs} | set(self.conditions)
-        lacks_constants = is_early and kinds and kinds <= {NeedKind.RUN_TIME, Condition.DYNAMIC}
+        lacks_constants = is_early and (Condition.DYNAMIC in kinds or kinds == {NeedKind.RUN_TIME})
         gist = self.backend.gist(self.outcome.message)
         is_refusal = re.search(self.backend.missing_features, gist, re.IGNORECASE)
         return not self.later and bool(lacks_constants or is_refusal)

@@ -8,7 +8,7 @@ from neuri.abstract.usage import RUN_TIME
 from neuri.formats.registry import get_format
 from neuri.ops import get_op
 from neuri.oracles.verdict import Aspect
-from neuri.reduction.needs import INFINITY, NAN
+from neuri.reduction.needs import FURTHER_RESULT, INFINITY, NAN
 from neuri.triage.diagnosis import Condition, Diagnosis
 from neuri.triage.signature import KnownBy, headline, symptom_of
 from neuri.util.local_paths import without_local_paths
@@ -51,9 +51,14 @@ def _trigger(found: Diagnosis) -> str:
     elif found.returns_input:
         text = f"{names} returns its input unchanged"
     elif names:
-        text += f" from {names}"
-    run_time = {need.name.removeprefix(RUN_TIME) for need in found.needs if RUN_TIME in need.name}
-    words = [need.words for need in found.needs if need.name not in run_time]
+        text += (
+            f" in a further result of {names}"
+            if FURTHER_RESULT in found.needs
+            else f" from {names}"
+        )
+    said = {need.name.removeprefix(RUN_TIME) for need in found.needs if RUN_TIME in need.name}
+    said.add(FURTHER_RESULT.name)
+    words = [need.words for need in found.needs if need.name not in said]
     is_said = NAN in found.needs or INFINITY in found.needs
     words += [each for each in found.conditions if not (is_said and each is Condition.NONFINITE)]
     words += [f"rank {found.least_rank}"] if found.least_rank else []

@@ -37,7 +37,7 @@ _MISSING_FEATURES = (
     r"tensor of unknown shape|CodeGenVM cannot emit|symbolic extent|Check failed: \(tensor_ty\)"
     r"|gamma and beta shapes do not match|requires the input gamma|dtype mismatch between input"
     r"|same datatype for both operands, in R\.power|Cannot decide m\w+_value for type\S*bool"
-    r"|requires the input (indices|new shape)|'Var' object has no attribute|int\(\) argument must"
+    r"|requires the input (indices|new shape)|has no attribute 'value'|value to be constant int"
 )
 _CONVERTER = re.compile(r"onnx_frontend\.py:(?!ONNXGraphImporter)\w+\.")
 # Messages quote whole IR nodes, which bury the point and differ from one model to the next.
