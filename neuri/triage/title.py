@@ -15,7 +15,7 @@ from neuri.util.local_paths import without_local_paths
 
 _LONGEST_HEADLINE = 120
 _MOST_NAMED = 5
-_NAMESPACE = re.compile(r"^(core|python|torch\.Tensor|torch\.nn\.functional)\.")
+_NAMESPACE = re.compile(r"^(core|python)\.")
 
 
 def listed(words: Sequence[str]) -> str:

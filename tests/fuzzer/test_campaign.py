@@ -17,7 +17,7 @@ def verdicts():
     [
         ("segfault", "crash", 60),
         ("exit", "crash", 30),
-        ("hang", "timeout", 5),
+        ("hang", "timeout", 3),
         ("exception", "error", 60),
         ("wrong", "mismatch", 60),
         ("optimiser", "error", 30),

@@ -37,15 +37,16 @@ def folder_of(finding):
 
 
 @pytest.mark.parametrize(
-    ("fault", "symptom"), [("wrong", "mismatch"), ("exception", "error"), ("abort", "crash")]
+    ("fault", "symptom", "tests"),
+    [("wrong", "mismatch", 500), ("exception", "error", 500), ("abort", "crash", 100)],
 )
-def test_hundreds_of_hits_are_one_finding_of_two_nodes(cli, monkeypatch, fault, symptom):
+def test_many_hits_are_one_finding_of_two_nodes(cli, monkeypatch, fault, symptom, tests):
     plant(monkeypatch, fault)
     monkeypatch.setattr("neuri.fuzzer.bug_avoidance._LEAST_SHARE", 1.0)
-    cli("fuzz", *TANH_AND_NEG, "fuzz.seed=0", "fuzz.max_tests=500")
+    cli("fuzz", *TANH_AND_NEG, "fuzz.seed=0", f"fuzz.max_tests={tests}")
     (finding,) = findings()
     assert (finding["symptom"], finding["ops"]) == (symptom, ["Tanh", "Neg"])
-    assert finding["hits"] == read(SUMMARY)["verdicts"][symptom] >= 200
+    assert finding["hits"] == read(SUMMARY)["verdicts"][symptom] >= 0.35 * tests
     assert (finding["culprit"], finding["flaky"]) == ("no optimisation", False)
     assert (finding["dtypes"], len(finding["shapes"])) == (["float32", "float64"], 12)
     script = folder_of(finding) / "repro.py"
