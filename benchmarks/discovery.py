@@ -29,9 +29,11 @@ from neuri.reduction.editable_graph import EditableGraph
 from neuri.report.atomic_dir import finding_folders
 from neuri.report.finding import FINDING, Finding, read_finding
 from neuri.report.summary import Summary
+from neuri.triage.cause import same_bug
 from neuri.triage.context import Context
 from neuri.triage.diagnosis import Diagnosis
 from neuri.triage.failure import Failure
+from neuri.triage.grade import Grade
 from neuri.triage.pipeline import diagnose
 
 _HERE = Path(__file__).resolve().parent
@@ -63,20 +65,11 @@ def known_bugs(backend: str, cases: Path) -> dict[str, Diagnosis]:
 
 
 def rediscovers(finding: Finding, bug: Diagnosis) -> bool:
-    """A finding may hold several bugs of one operator, so a variant must be like the bug.
-
-    It has all of the bug's marks, or no mark that the bug lacks.
-    """
-    if finding.id != bug.id or not bug.pattern:
-        return False
-    needed = {feature for node in bug.pattern.nodes for feature in node.features}
-    marks = [{f for node in each.nodes for f in node.features} for each in finding.patterns]
-    is_named = finding.known_by == "message" or finding.symptom == "crash"
-    return is_named or any(needed <= m or m <= needed for m in marks)
+    return any(same_bug(one, other) for one in finding.causes or () for other in bug.causes)
 
 
 def campaigns(arguments: argparse.Namespace) -> None:
-    print("| Back end | Variant | Tests | Findings at 10%, 50%, 100% of the time | Rediscovered |")
+    print("| Back end | Variant | Tests | Bugs at 10%, 50%, 100% of the time | Rediscovered |")
     for backend in arguments.backends:
         for name in arguments.variants:
             root = arguments.root / f"{backend}-{name.replace(' ', '-')}"
@@ -89,7 +82,8 @@ def campaigns(arguments: argparse.Namespace) -> None:
                 )
             findings = [read_finding(folder / FINDING) for folder in finding_folders(root)]
             summary, bugs = Summary.load(root), known_bugs(backend, arguments.cases)
-            times = [(finding.found_after or 0) / summary.seconds for finding in findings]
+            counted = [finding for finding in findings if finding.graded is Grade.BUG]
+            times = [(finding.found_after or 0) / summary.seconds for finding in counted]
             counts = ", ".join(str(sum(time <= share for time in times)) for share in (0.1, 0.5, 2))
             missed = [
                 n for n, bug in bugs.items() if not any(rediscovers(f, bug) for f in findings)
