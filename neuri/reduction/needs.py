@@ -23,8 +23,10 @@ class NeedKind(Enum):
     ARGUMENT = auto()
     # An operand whose value is not known at compile time.
     RUN_TIME = auto()
-    # A dtype, a shape, or the wiring.
+    # A dtype or a shape.
     FORM = auto()
+    # Another reader of a result. No pass needs one, so it counts even if its edit stops the pass.
+    WIRING = auto()
     # Its edit changes what the model computes, so it says something only if the pass still acts.
     DETAIL = auto()
 
@@ -72,6 +74,18 @@ def _with_first_result(graph: EditableGraph, index: int) -> EditableGraph:
     return replace(graph, outputs=(*[name for name in graph.outputs if name not in gone], first))
 
 
+def _with_lower_ranks(graph: EditableGraph, index: int) -> EditableGraph:
+    """Drop leading axes from a node's later operands until the graph is valid, if it ever is."""
+    later = [name for name in graph.steps[index].operands[1:] if name and name in graph.leaves]
+    while not graph.is_valid():
+        leaves = {name: graph.leaves[name] for name in later}
+        lower = {n: x.holding(x.data[0]) for n, x in leaves.items() if x.data.ndim and x.data.size}
+        if not lower:
+            break
+        graph = graph.with_leaves(lower)
+    return graph
+
+
 def _attributes(graph: EditableGraph, index: int, call: Call) -> Proposals:
     op = call.op
     for name in [name for name in call.attrs if name not in (RESULTS, PARAM_DTYPE)]:
@@ -79,6 +93,9 @@ def _attributes(graph: EditableGraph, index: int, call: Call) -> Proposals:
         yield need, (without := graph.with_step(index, attrs=attrs))
         if len(call.outputs) > 1:
             yield need, _with_first_result(without, index)
+        # An attribute such as `block_size` sets the shape of other operands.
+        if (lower := _with_lower_ranks(without, index)) is not without:
+            yield need, lower
         # Where other attributes have an entry for each listed axis, the list cannot just go.
         is_tied = op.role(name) is Role.AXES and op.attr_with(Role.PER_LISTED_AXIS)
         if is_tied and len(call.attrs[name]) < call.x.rank:
@@ -155,9 +172,10 @@ def _wiring(graph: EditableGraph) -> Proposals:
     if inner := [name for name in graph.outputs if name in read]:
         words = "an inner result as an output"
         outputs = tuple(name for name in graph.outputs if name not in inner)
-        yield Need(NeedKind.FORM, words, words, f"without {words}"), replace(graph, outputs=outputs)
+        need = Need(NeedKind.WIRING, words, words, f"without {words}")
+        yield need, replace(graph, outputs=outputs)
     words = "a second reader of an inner result"
-    need = Need(NeedKind.FORM, "a second reader", words, f"without {words}")
+    need = Need(NeedKind.WIRING, "a second reader", words, f"without {words}")
     for index, (step, call) in enumerate(graph.calls()):
         made = [name for each in graph.steps for name in each.results if name in step.operands]
         if not (made and read.count(made[0]) > 1) or step.results.keys() & read:

@@ -54,7 +54,7 @@ def _cures(context: Context, found: Diagnosis) -> tuple[list[_Cure], list[Need]]
             # A plainer node may meet another bug, but another dtype may only change the symptom.
             if outcome.verdict.is_bug and need.kind in (NeedKind.ARGUMENT, NeedKind.RUN_TIME):
                 cures.append((need, None))
-            elif outcome.verdict.is_bug and need.kind is NeedKind.FORM:
+            elif outcome.verdict.is_bug and need.kind in (NeedKind.FORM, NeedKind.WIRING):
                 of_message.append(need)
     return cures, of_message
 
@@ -69,7 +69,11 @@ def _while_the_pass_acts(context: Context, found: Diagnosis, cures: list[_Cure])
         return cures
     acting = [case is not None and acts(case) for _, case in cures]
     if any(acting) or acts(found.case):
-        return [cure for cure, keeps in zip(cures, acting, strict=True) if keeps or not cure[1]]
+        return [
+            (need, case)
+            for (need, case), still_acts in zip(cures, acting, strict=True)
+            if still_acts or not case or need.kind is NeedKind.WIRING
+        ]
     return [(need, case) for need, case in cures if need.kind is not NeedKind.DETAIL]
 
 

@@ -154,6 +154,23 @@ def test_two_bugs_of_one_fusion_are_two_findings():
     ]
 
 
+def test_blocked_scale_and_quantised_output_are_two_bugs_of_one_pass():
+    blocked = case_of(
+        "(int16[1,2] x) => (float[1,2] y) <float[2,1] s = {1, 2}> { t = Transpose<perm=[1,0]>(x) "
+        "d = DequantizeLinear<block_size=2>(t, s) y = Transpose(d) }",
+        x=[[1, 2]],
+    )
+    output = case_of(
+        "(float[2] x) => (float[2] n, float[2] y) <float s = {1}> "
+        "{ n = Neg(x) t = Transpose(n) q = QuantizeLinear(t, s) y = DequantizeLinear(q, s) }",
+        x=[1, 2],
+    )
+    assert [each.causes[0].needs for each in triaged([blocked, output])] == [
+        ("block_size",),
+        ("an inner result as an output",),
+    ]
+
+
 def test_overwritten_constant_is_one_finding_whoever_reads_it():
     def reading(reader):
         return case_of(
