@@ -156,6 +156,8 @@ class Op:
     role_overrides: Mapping[str, Role | None] = field(default_factory=dict)
     # It only moves or selects data, and the reducer should try a Reshape in its place.
     reshape_like: bool = False
+    # Shape inference leaves a size of its result open, even where the operands are constants.
+    has_open_size: bool = False
     # It stands for a node of a user's model that the catalogue lacks.
     is_opaque: bool = False
     # Its nodes hold a PyTorch expression, and only eager mode knows their results.

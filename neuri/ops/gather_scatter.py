@@ -443,6 +443,7 @@ OPS = (
         draw=_draw_compress,
         requires=_compress_requires,
         infer=_compress_type,
+        has_open_size=True,
         weight=1,
         torch=lambda call, x: (
             f"{x}.flatten()[{_kept(call)}]"

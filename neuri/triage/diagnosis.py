@@ -173,7 +173,9 @@ class Diagnosis:
         if self.outcome.verdict is not Verdict.ERROR or not (is_early or self._is_unoptimised):
             return False
         kinds = {need.kind for need in self.needs} | set(self.conditions)
-        lacks_constants = is_early and (Condition.DYNAMIC in kinds or kinds == {NeedKind.RUN_TIME})
+        earlier = self.case.graph.nodes[:-1] if self.is_cut else ()
+        is_dynamic = Condition.DYNAMIC in kinds or any(get_op(n.op).has_open_size for n in earlier)
+        lacks_constants = is_early and (is_dynamic or kinds == {NeedKind.RUN_TIME})
         gist = self.backend.gist(self.outcome.message)
         is_refusal = re.search(self.backend.missing_features, gist, re.IGNORECASE)
         return not self.later and bool(lacks_constants or is_refusal)

@@ -120,10 +120,10 @@ def test_what_upstream_calls_intended_is_unspecified(cli):
     assert finding["link"] in Path("neuri_reduced/issue.md").read_text()
 
 
-def triaged(cases, known=()):
-    """The findings of these cases on ONNX Runtime, in the folder `report`."""
-    needs("onnxruntime")
-    spec = BackendSpec("onnxruntime")
+def triaged(cases, known=(), backend="onnxruntime"):
+    """The findings of these cases, in the folder `report`."""
+    needs(backend)
+    spec = BackendSpec(backend)
     with Sandbox([spec], 10) as sandbox:
         store = FindingStore(Path("report"), sandbox.version, KnownBugs(known), None)
         for case in cases:
@@ -169,6 +169,16 @@ def test_blocked_scale_and_quantised_output_are_two_bugs_of_one_pass():
         ("block_size",),
         ("an inner result as an output",),
     ]
+
+
+def test_importer_that_cannot_prove_a_size_after_compress_lacks_a_feature():
+    case = case_of(
+        "(int8[3] x) => (float[2] y) <bool[3] c = {1, 0, 1}, float[2] s = {1, 2}> "
+        "{ k = Compress(x, c) y = DequantizeLinear<axis=0>(k, s) }",
+        x=[1, 2, 3],
+    )
+    (finding,) = triaged([case], backend="tvm")
+    assert finding.grade == "missing feature"
 
 
 def test_overwritten_constant_is_one_finding_whoever_reads_it():
