@@ -73,6 +73,12 @@ def _same_operators(one: Cause, other: Cause) -> bool:
     return fewer == more and bool(is_alike)
 
 
+def _differ_in_everything(one: Cause, other: Cause) -> bool:
+    """Whether two errors have other messages, needs and operators, if only a few more."""
+    has_messages = bool(one.message and other.message) and one.message != other.message
+    return has_messages and one.needs != other.needs and {*one.operators} != {*other.operators}
+
+
 def same_bug(one: Cause, other: Cause) -> bool:
     if one.passes != other.passes:
         return False
@@ -83,7 +89,7 @@ def same_bug(one: Cause, other: Cause) -> bool:
         return True
     # An error may be the echo of anything.
     is_apart = len(symptoms) > 1 and KnownBy.ERROR not in symptoms and symptoms & {*_APART}
-    if is_apart or one.component != other.component:
+    if is_apart or one.component != other.component or _differ_in_everything(one, other):
         return False
     if not (one.operators and other.operators):
         return one == other
