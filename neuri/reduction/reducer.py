@@ -51,6 +51,12 @@ def _well_formed(proposals: Callable[[EditableGraph], Iterable[T]], case: Case) 
         yield from proposals(EditableGraph.of(case))
 
 
+def arguments(case: Case) -> set[Need]:
+    """Find the attributes and optional operands that a failure of the case may need."""
+    proposals = _well_formed(partial(needs.proposals, by_value=False), case)
+    return {need for need, _ in proposals if need.kind is needs.NeedKind.ARGUMENT}
+
+
 def early_views(graph: Graph) -> set[int]:
     """Find the nodes that are there to see a later write. Any view would do for that."""
     idioms = [graph.idioms.get(node.outputs[0]) for node in graph.nodes]

@@ -28,6 +28,8 @@ class Cause(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True)
     origin: str = ""
     # Whether that message alone tells the place of the fault.
     is_message_enough: bool = False
+    # The need that the compiler was shown to ignore.
+    ignored: str = ""
 
     @property
     def verdict(self) -> Verdict:
@@ -52,6 +54,9 @@ def _same_message(one: Cause, other: Cause) -> bool:
 def _same_needs(one: Cause, other: Cause) -> bool:
     """Whether one change cures both. A reduction may have left needs that only its model has."""
     fewer, more = sorted((set(one.needs), set(other.needs)), key=len)
+    if not {one.ignored, other.ignored} <= fewer | {""}:
+        # The other fails without the argument that this one ignores.
+        return False
     same_rank = one.rank == other.rank or not (one.rank and other.rank)
     return same_rank and (fewer <= more if fewer else not more)
 
@@ -73,10 +78,14 @@ def _same_operators(one: Cause, other: Cause) -> bool:
     return fewer == more and bool(is_alike)
 
 
-def _differ_in_everything(one: Cause, other: Cause) -> bool:
-    """Whether two errors have other messages, needs and operators, if only a few more."""
-    has_messages = bool(one.message and other.message) and one.message != other.message
-    return has_messages and one.needs != other.needs and {*one.operators} != {*other.operators}
+def _are_other_errors(one: Cause, other: Cause) -> bool:
+    """Whether two errors have other messages, and too little else in common."""
+    if not (one.message and other.message) or one.message == other.message:
+        return False
+    if not (one.component or one.needs or other.needs):
+        # An operator alone is no sign of one cause.
+        return True
+    return one.needs != other.needs and {*one.operators} != {*other.operators}
 
 
 def same_bug(one: Cause, other: Cause) -> bool:
@@ -89,7 +98,7 @@ def same_bug(one: Cause, other: Cause) -> bool:
         return True
     # An error may be the echo of anything.
     is_apart = len(symptoms) > 1 and KnownBy.ERROR not in symptoms and symptoms & {*_APART}
-    if is_apart or one.component != other.component or _differ_in_everything(one, other):
+    if is_apart or one.component != other.component or _are_other_errors(one, other):
         return False
     if not (one.operators and other.operators):
         return one == other

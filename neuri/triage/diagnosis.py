@@ -232,6 +232,7 @@ class Diagnosis:
             message,
             origin,
             self._is_message_enough,
+            self.ignored.name if self.ignored else "",
         )
         if self.returns_input and self.needs:
             return cause, Cause(symptom, passes, component, operators, ("returning its input",))

@@ -16,7 +16,7 @@ from neuri.ops import get_op
 from neuri.oracles.verdict import Aspect, Outcome, Verdict
 from neuri.reduction.needs import FURTHER_RESULT, Need, NeedKind
 from neuri.reduction.program_reducer import ProgramReducer
-from neuri.reduction.reducer import Reducer
+from neuri.reduction.reducer import Reducer, arguments
 from neuri.triage.context import Context
 from neuri.triage.diagnosis import Diagnosis, Example
 from neuri.triage.signature import same_failure
@@ -77,8 +77,27 @@ def _while_the_pass_acts(context: Context, found: Diagnosis, cures: list[_Cure])
     return [(need, case) for need, case in cures if need.kind is not NeedKind.DETAIL]
 
 
+def _cures_before_shrinking(context: Context, found: Diagnosis, unshrunk: Case) -> list[_Cure]:
+    """Find needed arguments at the first sizes: at the smallest, an edit may not be judged.
+
+    Shrinking may have led to another bug, so only what the reduced case still has counts.
+    """
+    large, kept = replace(found, case=unshrunk), arguments(found.case)
+    cures = _while_the_pass_acts(context, large, _cures(context, large)[0])
+    return [(need, case) for need, case in cures if need in kept]
+
+
+def _gives(context: Context, found: Diagnosis, case: Case, outputs: dict[str, np.ndarray]) -> bool:
+    """Whether the compiler gives the case these outputs. The oracle may allow others too."""
+    result = context.executor.run_case(found.spec, case)
+    return isinstance(result, RunResult) and all(
+        np.array_equal(result.outputs.get(name, ()), data, equal_nan=True)
+        for name, data in outputs.items()
+    )
+
+
 def _is_ignored(context: Context, found: Diagnosis, case: Case, need: Need) -> bool:
-    """Whether the compiler gives the case the result that would be right without the need."""
+    """Whether the compiler gives the case the same result as without the need, and right there."""
     executor, spec = context.executor, found.spec
     if not isinstance(result := executor.run_case(spec, case), RunResult):
         return False
@@ -87,15 +106,15 @@ def _is_ignored(context: Context, found: Diagnosis, case: Case, need: Need) -> b
             outputs = dict(zip(without.graph.outputs, result.outputs.values(), strict=True))
             values, job = executor.evaluate(spec, without), Job.of(without, found.backend)
             outcome = judge(without, values, job, RunResult(outputs), executor.eager(spec))
-            return outcome.verdict is Verdict.PASS
+            return outcome.verdict is Verdict.PASS and _gives(context, found, without, outputs)
     return False
 
 
 def _ignored(context: Context, found: Diagnosis, needs: tuple[Need, ...]) -> Need | None:
     """Find an argument that has no effect. At the smallest sizes alone, that may be chance."""
     cases = found.case, found.unshrunk or found.case
-    arguments = (need for need in needs if need.kind is NeedKind.ARGUMENT)
-    ignored = (n for n in arguments if all(_is_ignored(context, found, c, n) for c in cases))
+    needed = (need for need in needs if need.kind is NeedKind.ARGUMENT)
+    ignored = (n for n in needed if all(_is_ignored(context, found, c, n) for c in cases))
     return next(ignored, None)
 
 
@@ -143,10 +162,7 @@ def find_needs(context: Context, found: Diagnosis) -> Diagnosis:
     cures, of_message = _cures(context, found)
     cures = _while_the_pass_acts(context, found, cures)
     if not cures and found.unshrunk and not (graph.is_program or found.has_message):
-        # At the smallest sizes, an edit may leave nothing that can be judged.
-        large = replace(found, case=found.unshrunk)
-        cures = _while_the_pass_acts(context, large, _cures(context, large)[0])
-        cures = [(need, case) for need, case in cures if need.kind is NeedKind.ARGUMENT]
+        cures = _cures_before_shrinking(context, found, found.unshrunk)
     found = replace(found, message_needs=tuple(of_message))
     needs = {need.name: need for need, _ in reversed(cures)}
     producer = None if graph.is_program or found.later else graph.producer(outcome.wrong_result)

@@ -16,3 +16,10 @@ def test_two_errors_of_a_pass_are_one_bug_if_they_share_message_needs_or_operato
 
 def test_two_errors_of_a_pass_that_differ_in_all_three_are_two_bugs():
     assert not same_bug(DANGLING, replace(DANGLING, **DIFFERENCES))
+
+
+def test_two_errors_that_share_only_an_unoptimised_operator_are_two_bugs():
+    one = Cause(KnownBy.ERROR, operators=("RMSNormalization",), message="dimension mismatch")
+    other = replace(one, message="the weight has too few dimensions")
+    assert not same_bug(one, other)
+    assert same_bug(replace(one, needs=("axis",)), replace(other, needs=("axis",)))

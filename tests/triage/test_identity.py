@@ -16,6 +16,7 @@ from neuri.report.known_bugs import KnownBug, KnownBugs
 from neuri.triage.context import Context
 from neuri.triage.dedup import Duplicate
 from neuri.triage.failure import Failure
+from neuri.triage.needs_step import find_needs
 from neuri.triage.pipeline import diagnose
 from neuri.triage.task import Triage, run_triage
 from tests.cli.test_model_reduce import needs
@@ -169,6 +170,36 @@ def test_blocked_scale_and_quantised_output_are_two_bugs_of_one_pass():
         ("block_size",),
         ("an inner result as an output",),
     ]
+
+
+def resize(attributes, shape, scales, sizes):
+    text = (
+        f"(float{shape} x) => (float{sizes} y) <float[{len(shape)}] s = {{{str(scales)[1:-1]}}}> "
+        f'{{ y = Resize<{attributes}>(x, "", s) }}'
+    )
+    return case_of(text, x=np.arange(np.prod(shape)).reshape(shape) ** 2)
+
+
+def test_ignored_attribute_is_apart_from_a_bug_that_does_not_need_it():
+    fraction = resize('mode="linear"', [1, 1, 7], [1, 1, 0.5], [1, 1, 3])
+    smoothed = resize('mode="linear", antialias=1', [1, 1, 8], [1, 1, 0.25], [1, 1, 2])
+    assert [each.title for each in triaged([smoothed, fraction], backend="tvm")] == [
+        "Resize ignores `antialias`",
+        "Wrong result from Resize with `mode`",
+    ]
+
+
+def test_needs_are_those_of_the_reduced_model_if_shrinking_leads_to_another_bug():
+    large = resize('mode="linear"', [1, 1, 3], [1, 1, 0.5], [1, 1, 1])
+    small = resize('mode="nearest"', [1, 1, 1], [2, 1, 1], [2, 1, 1])
+    needs("tvm")
+    spec = BackendSpec("tvm")
+    with Sandbox([spec], 10) as sandbox:
+        executor = Executor(sandbox)
+        outcome, expected = executor.run_and_judge(spec, small), executor.expected(spec, small)
+        context = Context(executor)
+        found = diagnose(context, Failure(0, spec, small, outcome, expected))
+        assert find_needs(context, replace(found, unshrunk=large)).needs == found.needs == ()
 
 
 def test_importer_that_cannot_prove_a_size_after_compress_lacks_a_feature():
