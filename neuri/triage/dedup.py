@@ -180,6 +180,14 @@ class _Recogniser:
         passes = [name for found in uncured for name in same[found.id].passes]
         return uncured[0] if uncured[1:] and not self._is_same(self._without(passes)) else None
 
+    def _fails_without(self, match: Match) -> bool:
+        """Whether the failure stays when the matching nodes give way to their right results."""
+        case = self._failure.case
+        if not (others := [node for node in case.graph.nodes if node not in match.nodes]):
+            return False
+        rest = part(case, others, self._executor.evaluate(self._spec, case))
+        return self._is_same(self._run(self._spec, rest))
+
     def _alone(self, match: Match) -> tuple[Case, Outcome] | None:
         """Return the matching nodes as a case, if that has the failure."""
         case, outcome = self._failure.case, self._failure.outcome
@@ -188,11 +196,10 @@ class _Recogniser:
         with contextlib.suppress(InvalidGraph, Undefined):
             case = part(case, nodes, self._executor.evaluate(self._spec, case))
             alone = self._run(self._spec, case)
-            is_upstream = outcome.verdict is Verdict.ERROR and alone.has_wrong_type
-            is_of_dtype = match.cause.symptom is KnownBy.WRONG_DTYPE
-            if (is_upstream or self._is_same(alone)) and (
-                alone.aspect is Aspect.DTYPE
-            ) == is_of_dtype:
+            if (alone.aspect is Aspect.DTYPE) != (match.cause.symptom is KnownBy.WRONG_DTYPE):
+                return None
+            may_echo = outcome.verdict is Verdict.ERROR and alone.has_wrong_type
+            if self._is_same(alone) or (may_echo and not self._fails_without(match)):
                 return case, alone
         return None
 

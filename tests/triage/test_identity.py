@@ -202,6 +202,18 @@ def test_needs_are_those_of_the_reduced_model_if_shrinking_leads_to_another_bug(
         assert find_needs(context, replace(found, unshrunk=large)).needs == found.needs == ()
 
 
+def test_error_is_the_echo_of_a_wrong_dtype_only_if_it_needs_that_node():
+    def after_mean(result, nodes):
+        text = f"(int32[2] x, uint8[2] u) => ({result}) {{ m = ReduceMean(x) {nodes} }}"
+        return case_of(text, x=[1, 3], u=[0, 1])
+
+    wrong = after_mean("int32[1] m, uint8[2] y", "y = Identity(u)")
+    echo = after_mean("int32[2] z, uint8[2] y", "z = Add(m, x) y = Identity(u)")
+    other = after_mean("int32[1] m, uint8[2] y", "y = Sign(u)")
+    found = triaged([wrong, echo, other], backend="tvm")
+    assert [(each.ops, each.hits) for each in found] == [(["ReduceMean"], 2), (["Sign"], 1)]
+
+
 def test_importer_that_cannot_prove_a_size_after_compress_lacks_a_feature():
     case = case_of(
         "(int8[3] x) => (float[2] y) <bool[3] c = {1, 0, 1}, float[2] s = {1, 2}> "
