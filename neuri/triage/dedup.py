@@ -12,6 +12,7 @@ from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
 from neuri.backends.specs import at_level, with_shortcut
 from neuri.execution.executor import Executor, Stopped
+from neuri.oracles.base import Values
 from neuri.oracles.verdict import Aspect, Outcome, Verdict
 from neuri.reduction.needs import FURTHER_RESULT
 from neuri.triage.cause import Cause
@@ -180,13 +181,12 @@ class _Recogniser:
         passes = [name for found in uncured for name in same[found.id].passes]
         return uncured[0] if uncured[1:] and not self._is_same(self._without(passes)) else None
 
-    def _fails_without(self, match: Match) -> bool:
+    def _fails_without(self, match: Match, values: Values) -> bool:
         """Whether the failure stays when the matching nodes give way to their right results."""
         case = self._failure.case
         if not (others := [node for node in case.graph.nodes if node not in match.nodes]):
             return False
-        rest = part(case, others, self._executor.evaluate(self._spec, case))
-        return self._is_same(self._run(self._spec, rest))
+        return self._is_same(self._run(self._spec, part(case, others, values)))
 
     def _alone(self, match: Match) -> tuple[Case, Outcome] | None:
         """Return the matching nodes as a case, if that has the failure."""
@@ -194,12 +194,13 @@ class _Recogniser:
         nodes = [node for node in case.graph.nodes if node in match.nodes]
         # A recorded call may need the strides that the others gave it.
         with contextlib.suppress(InvalidGraph, Undefined):
-            case = part(case, nodes, self._executor.evaluate(self._spec, case))
+            values = self._executor.evaluate(self._spec, case)
+            case = part(case, nodes, values)
             alone = self._run(self._spec, case)
             if (alone.aspect is Aspect.DTYPE) != (match.cause.symptom is KnownBy.WRONG_DTYPE):
                 return None
             may_echo = outcome.verdict is Verdict.ERROR and alone.has_wrong_type
-            if self._is_same(alone) or (may_echo and not self._fails_without(match)):
+            if self._is_same(alone) or (may_echo and not self._fails_without(match, values)):
                 return case, alone
         return None
 
