@@ -37,6 +37,7 @@ from neuri.fuzzer.case_sources import RandomSource
 from neuri.fuzzer.fuzz_loop import Batch
 from neuri.fuzzer.scheduler import BatchSource, Scheduler
 from neuri.fuzzer.workers.pool import PoolConfig, WorkerPool
+from neuri.fuzzer.workers.protocol import SandboxConfig
 from neuri.ops import get_op
 from neuri.ops._window import sweeps
 from neuri.oracles.compare import judge_outputs
@@ -213,9 +214,9 @@ def main() -> None:
     def batch_of(indexes: range) -> Batch:
         return replace(template, indexes=indexes, gaps=tuple(gap.usage for gap in gaps))
 
-    with WorkerPool([spec], PoolConfig(arguments.jobs, timeout=60)) as workers:
+    with WorkerPool([SandboxConfig((spec,), 60)], PoolConfig(arguments.jobs)) as workers:
         workers.start()
-        Scheduler(workers).run(range(arguments.tests), [BatchSource(batch_of)], None, collect)
+        Scheduler(workers).run(range(arguments.tests), {0: BatchSource(batch_of)}, None, collect)
     with Sandbox([spec], 60) as sandbox:
         failures = [cut(Executor(sandbox), failure) for failure in failures]
 

@@ -13,10 +13,11 @@ from neuri.cli.config import settings
 from neuri.cli.config.backends import backend_specs
 from neuri.cli.config.hydra_app import OK, Command, launch
 from neuri.cli.config.schema import Config
-from neuri.cli.config.workers import pool_config
+from neuri.cli.config.workers import pool_config, timeout_of
 from neuri.cli.output.console import say, warn
 from neuri.cli.output.support_table import print_survey
 from neuri.fuzzer.dtype_survey import survey
+from neuri.fuzzer.workers.protocol import SandboxConfig
 
 _PROGRESS_EVERY = 10.0
 
@@ -32,7 +33,8 @@ def run(config: Config) -> int:
             warn(f"{done:,} of {total:,} probes")
 
     dtypes = settings.dtypes(config.mgen, [spec])
-    result = survey(spec, dtypes, root, pool_config(config, [spec]), progress)
+    sandbox = SandboxConfig((spec,), timeout_of(config, [spec]))
+    result = survey(sandbox, dtypes, root, pool_config(config, [spec]), progress)
     backend = create(spec)
     say(backend.describe(result.version))
     print_survey(result)

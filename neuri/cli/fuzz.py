@@ -1,4 +1,4 @@
-"""Fuzz a back end, and save each distinct failure as a finding."""
+"""Fuzz one back end or several, and save each distinct failure as a finding."""
 
 import sys
 from pathlib import Path
@@ -7,25 +7,22 @@ if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).resolve().parents[2])
 
 from neuri.cli.config import settings
-from neuri.cli.config.backends import backend_specs
 from neuri.cli.config.hydra_app import BUG, INTERRUPTED, OK, Command, launch
-from neuri.cli.config.programs import program_settings
 from neuri.cli.config.schema import REPORT_ROOT, Config, FuzzKeys, GeneratorKeys
+from neuri.cli.config.targets import targets
 from neuri.cli.config.workers import pool_config
+from neuri.cli.output.console import say
 from neuri.cli.output.progress import Screen, conclude
 from neuri.fuzzer.campaign import Campaign, CampaignSettings
-from neuri.fuzzer.target import TargetSettings
 
 
 def _settings(config: Config) -> CampaignSettings:
-    keys, specs = config.fuzz, backend_specs(config)
-    generator = settings.generator_settings(config, specs, for_campaign=True)
-    programs = program_settings(config, specs, generator.max_nodes, for_campaign=True)
+    keys, (found, skipped) = config.fuzz, targets(config)
     return CampaignSettings(
-        targets=(TargetSettings(specs, generator, keys.steer, keys.vary, programs),),
+        targets=tuple(found),
         root=settings.root(config),
         seed=settings.seed("fuzz.seed", config.mgen.seed if keys.seed is None else keys.seed),
-        pool=pool_config(config, specs),
+        pool=pool_config(config, [spec for target in found for spec in target.specs]),
         seconds=None if keys.time is None else settings.duration("fuzz.time", keys.time),
         max_tests=settings.positive("fuzz.max_tests", keys.max_tests),
         save_test=None if keys.save_test is None else settings.path(keys.save_test),
@@ -33,11 +30,14 @@ def _settings(config: Config) -> CampaignSettings:
         known=settings.known_bugs(config),
         reduce=keys.reduce,
         reduce_seconds=settings.reduce_seconds(config),
+        skipped=skipped,
     )
 
 
 def run(config: Config) -> int:
     campaign = Campaign(_settings(config))
+    if (count := len(campaign.settings.targets)) > 1:
+        say(f"Checking {count} back ends.")
     with Screen() as screen:
         campaign.run(screen)
     conclude(campaign)
@@ -47,7 +47,7 @@ def run(config: Config) -> int:
 
 
 _DEFAULTS = Config(mgen=GeneratorKeys(max_nodes=None), fuzz=FuzzKeys(root=REPORT_ROOT))
-COMMAND = Command("fuzz", run, _DEFAULTS, __doc__)
+COMMAND = Command("fuzz", run, _DEFAULTS, __doc__, takes_several_backends=True)
 
 if __name__ == "__main__":
     sys.exit(launch(COMMAND))

@@ -19,8 +19,8 @@ _LEAST_SHARE = 0.04
 class BugAvoidance:
     """Counts the tests that each finding costs. A hang costs all that fit into its timeout."""
 
-    def __init__(self, findings: FindingStore, timeout: float) -> None:
-        self._findings, self._timeout = findings, timeout
+    def __init__(self, findings: FindingStore) -> None:
+        self._findings = findings
         # The hits that each finding would have had if it had not been avoided.
         self._unavoided: dict[str, float] = defaultdict(float)
         self._unavoided.update({name: finding.hits for name, finding in findings.all.items()})
@@ -30,7 +30,7 @@ class BugAvoidance:
         self._unavoided[identifier] += 1 / self._shares.get(identifier, 1.0)
 
     def patterns(
-        self, backends: Collection[str], tests: int, seconds_per_test: float
+        self, backends: Collection[str], tests: int, seconds_per_test: float, timeout: float
     ) -> tuple[AvoidedPattern, ...]:
         """Return the patterns of these back ends' findings that are over their allowance."""
         avoided = []
@@ -38,7 +38,7 @@ class BugAvoidance:
         for identifier, key in self._findings.keys.items():
             if key.backend not in backends:
                 continue
-            weight = self._timeout / seconds_per_test if key.verdict is Verdict.TIMEOUT else 1.0
+            weight = timeout / seconds_per_test if key.verdict is Verdict.TIMEOUT else 1.0
             lost = self._unavoided[identifier] * weight - max(_FREE_SECONDS / seconds_per_test, 1.0)
             share = max(_ALLOWANCE * tests / lost, _LEAST_SHARE) if lost > 0 else 1.0
             self._shares[identifier] = min(share, 1.0)

@@ -4,10 +4,11 @@ import logging
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from neuri.backends.registry import create
 from neuri.errors import UsageError
 from neuri.formats.storage.case_dir import GRAPH, replace_files
 from neuri.fuzzer.batch import BatchResult
@@ -15,17 +16,19 @@ from neuri.fuzzer.bug_avoidance import BugAvoidance
 from neuri.fuzzer.scheduler import Result, Scheduler
 from neuri.fuzzer.target import Target, TargetSettings
 from neuri.fuzzer.workers.pool import PoolConfig, WorkerPool
+from neuri.fuzzer.workers.protocol import SandboxConfig
 from neuri.oracles.verdict import Verdict
 from neuri.report.known_bugs import KnownBugs
 from neuri.report.lock import holding
 from neuri.report.report_dir import ReportDir
-from neuri.report.summary import Summary
+from neuri.report.summary import BackendCounts, Summary
 from neuri.triage.failure import Failure
 from neuri.triage.pattern import AvoidedPattern
 from neuri.triage.task import Triage, TriageResult
 
 # So many invalid tests in a row mean that the settings allow no more.
 _HOPELESS_AFTER = 40
+_NO_VALID_TESTS = "no more valid tests could be made"
 _REASONS_KEPT = 20
 _log = logging.getLogger("neuri")
 
@@ -43,6 +46,8 @@ class CampaignSettings:
     known: KnownBugs = field(default_factory=KnownBugs)
     reduce: bool = True
     reduce_seconds: float | None = None
+    # The back ends that were asked for and do not suit the other settings, and why.
+    skipped: Mapping[str, str] = field(default_factory=dict)
 
 
 class Campaign:
@@ -50,25 +55,56 @@ class Campaign:
 
     def __init__(self, settings: CampaignSettings) -> None:
         self.settings = settings
-        self.targets: list[Target] = []
+        # By the number of the workers' sandbox for each.
+        self._targets: dict[int, Target] = {}
+        # The back ends that cannot be fuzzed, and why.
+        self.skipped = dict(settings.skipped)
         # Of this run alone, over all targets.
         self.summary = Summary()
         self.invalid_reasons: Counter[str] = Counter()
         self.last_find: float | None = None
         self.interrupted = False
-        self._specs = [spec for target in settings.targets for spec in target.specs]
-        self._invalid_streak = 0
+        self._has_run_dry = False
+
+    @property
+    def targets(self) -> list[Target]:
+        return list(self._targets.values())
+
+    @property
+    def running(self) -> list[str]:
+        """Name the back ends that workers are busy with."""
+        held = {self.workers.held[worker] for worker in self.workers.busy}
+        return [target.name for at, target in self._targets.items() if at in held]
+
+    def _prepare(self) -> None:
+        """Make a target of each back end that works. If none does, raise the first one's error."""
+        settings, errors = self.settings, dict[str, UsageError]()
+        results = self.workers.call_all([each.preparations() for each in settings.targets])
+        saves = settings.save_test is not None
+        for at, (each, result) in enumerate(zip(settings.targets, results, strict=True)):
+            if isinstance(result, UsageError):
+                errors[create(each.specs[0]).name] = result
+                continue
+            target = Target(each, result, self.workers, settings.seed, saves, self._avoided)
+            self._targets[at] = target
+            self.summary.offered |= target.summary.offered
+            self.summary.backends[target.name] = BackendCounts(version=target.versions[0])
+        self.skipped |= {name: str(error) for name, error in errors.items()}
+        if not self._targets and len(set(self.skipped.values())) == 1:
+            raise next(iter(errors.values()))
+        for name, problem in self.skipped.items():
+            _log.warning("%s is skipped: %s", name, problem.removeprefix(f"{name} "))
+        if not self._targets:
+            raise UsageError("none of the back ends can be fuzzed")
 
     def run(self, watch: Callable[["Campaign"], None] = lambda campaign: None) -> None:
         settings, pool = self.settings, self.settings.pool
         if pool.jobs and settings.max_tests:
             pool = pool._replace(jobs=min(pool.jobs, settings.max_tests))
-        with WorkerPool(self._specs, pool) as self.workers:
+        sandboxes = [SandboxConfig(each.specs, each.timeout) for each in settings.targets]
+        with WorkerPool(sandboxes, pool) as self.workers:
             self.workers.start()
-            for each in settings.targets:
-                saves = settings.save_test is not None
-                self.targets.append(Target(each, self.workers, settings.seed, saves, self._avoided))
-                self.summary.offered |= self.targets[-1].summary.offered
+            self._prepare()
             scheduler = Scheduler(self.workers)
             with scheduler.deferring_signals(), holding(settings.root):
                 self._report = ReportDir(
@@ -79,24 +115,29 @@ class Campaign:
                     settings.picture,
                 )
                 self.findings = self._report.findings
-                self._avoidance = BugAvoidance(self.findings, pool.timeout)
+                self._avoidance = BugAvoidance(self.findings)
                 try:
                     self._fuzz(scheduler, watch)
                 finally:
                     self.interrupted = scheduler.interrupted
+                    for at, problem in scheduler.dropped.items():
+                        self.skipped[self._targets[at].name] = problem
                     self._report.save(scheduler.waiting, is_last=True)
         if self._report.last_error:
             raise UsageError(f"{self._report.last_error}; it holds what was saved before that")
         if not self.summary.judged and not self.interrupted:
             raise UsageError(f"no test was judged: {self._why_no_test()}")
-        if self._invalid_streak >= _HOPELESS_AFTER:
-            _log.warning("stopped early, since no more valid tests could be made")
+        if self._has_run_dry:
+            _log.warning("stopped early, since %s", _NO_VALID_TESTS)
 
     def _avoided(self, target: Target) -> tuple[AvoidedPattern, ...]:
-        both = self._report.earlier, target.summary
+        earlier = self._report.earlier
+        # A report of an earlier release has only its totals.
+        before = earlier.backends.get(target.name, BackendCounts()) if earlier.backends else earlier
+        both = before, target.summary
         tests = sum(summary.tests for summary in both)
         spent = sum(sum(each.cpu_seconds.values()) - each.cpu_seconds["triage"] for each in both)
-        return self._avoidance.patterns(target.names, tests, spent / max(tests, 1))
+        return self._avoidance.patterns(target.names, tests, spent / max(tests, 1), target.timeout)
 
     def _triage(self, failures: tuple[Failure, ...]) -> Triage:
         settings = self.settings
@@ -112,8 +153,12 @@ class Campaign:
                     self._add_batch(result)
                 else:
                     self._add_triage(result)
-            if self._invalid_streak >= _HOPELESS_AFTER:
-                scheduler.stop()
+            for at, target in self._targets.items():
+                if target.invalid_streak >= _HOPELESS_AFTER and not scheduler.drop(
+                    at, _NO_VALID_TESTS
+                ):
+                    self._has_run_dry = True
+                    scheduler.stop()
             if report.is_due():
                 report.save(scheduler.waiting)
             watch(self)
@@ -121,19 +166,22 @@ class Campaign:
         watch(self)
         first = report.earlier.next_test
         indexes = range(first, first + settings.max_tests if settings.max_tests else sys.maxsize)
-        sources = [target.batches for target in self.targets]
-        left_over = report.left_over(self._specs)
+        sources = {at: target.batches for at, target in self._targets.items()}
+        left_over = report.left_over({at: target.specs for at, target in self._targets.items()})
         scheduler.run(indexes, sources, self._triage, on_tick, settings.seconds, left_over)
 
     def _add_batch(self, result: BatchResult) -> None:
-        target = self.targets[result.source]
+        target = self._targets[result.source]
         target.learn(result)
         result.count_into(self.summary, target.backends[0].runs)
+        self.summary.backends[target.name].add(
+            (test.verdict for test in result.tests), result.cpu_seconds
+        )
         for test in result.tests:
             if test.verdict is not Verdict.INVALID:
-                self._invalid_streak = 0
+                target.invalid_streak = 0
                 continue
-            self._invalid_streak += 1
+            target.invalid_streak += 1
             if test.reason in self.invalid_reasons or len(self.invalid_reasons) < _REASONS_KEPT:
                 self.invalid_reasons[test.reason] += 1
         if folder := self.settings.save_test:
@@ -141,12 +189,17 @@ class Campaign:
                 replace_files(folder / saved.name, GRAPH, saved.document, saved.files)
 
     def _add_triage(self, result: TriageResult) -> None:
-        self.summary.cpu_seconds["triage"] += result.cpu_seconds
-        before = len(self.findings.hit)
+        target = self._targets[result.source]
+        for counts in (self.summary, self.summary.backends[target.name]):
+            counts.cpu_seconds["triage"] += result.cpu_seconds
+        before, had = len(self.findings.hit), set(self.findings.all)
         for triaged in result.triaged:
             if identifier := self._report.add(triaged):
                 self._avoidance.count(identifier)
                 finding = self.findings.all.get(identifier)
+                if finding and finding.is_new_bug and identifier not in had:
+                    had.add(identifier)
+                    target.batches.record.count_find()
                 if finding and finding.known and not triaged.failure.is_stored:
                     self.summary.known_hits += 1
         if len(self.findings.hit) > before:
@@ -168,6 +221,6 @@ class Campaign:
         if self.invalid_reasons:
             return self.invalid_reasons.most_common(1)[0][0].strip().splitlines()[-1]
         if self.summary.tests:
-            names = " and ".join(target.backends[0].name for target in self.targets)
+            names = " and ".join(target.name for target in self.targets)
             return f"{names} supported none of the {self.summary.tests} models"
         return "none ended within fuzz.time"

@@ -9,12 +9,14 @@ from neuri.abstract.dtypes import DType
 from neuri.abstract.onnx_schema import OPSETS
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
+from neuri.errors import UsageError
 from neuri.fuzzer.batch import BatchResult
 from neuri.fuzzer.case_sources import ProbeSource, all_probes
 from neuri.fuzzer.fuzz_loop import Batch
 from neuri.fuzzer.preflight import prepare
 from neuri.fuzzer.scheduler import BatchSource, Scheduler
 from neuri.fuzzer.workers.pool import PoolConfig, WorkerPool
+from neuri.fuzzer.workers.protocol import SandboxConfig
 from neuri.generators.settings import Settings
 from neuri.oracles.verdict import Verdict
 from neuri.report.finding_store import FindingStore
@@ -73,7 +75,7 @@ def _probe(
 
     scheduler.run(
         range(len(probes)),
-        [BatchSource(lambda indexes: Batch(source, (spec,), indexes, cache.usages()))],
+        {0: BatchSource(lambda indexes: Batch(source, (spec,), indexes, cache.usages()))},
         # A probe is one small node already.
         lambda failures: Triage(failures, dict(findings.keys), reduce=False),
         on_tick,
@@ -85,18 +87,21 @@ def _probe(
 
 
 def survey(
-    spec: BackendSpec,
+    sandbox: SandboxConfig,
     dtypes: tuple[DType, ...],
     root: Path | None,
     pool_config: PoolConfig,
     progress: Callable[[int, int], None],
 ) -> Survey:
     """Probe the back end, or read the cached table. Findings go to `root` or beside the cache."""
-    with WorkerPool([spec], pool_config) as workers:
+    (spec,) = sandbox.specs
+    with WorkerPool([sandbox], pool_config) as workers:
         workers.start()
         settings = Settings(formats=(spec.format,), dtype_choices=dtypes, opsets=OPSETS)
-        [(prepared, _)] = workers.call_all([partial(prepare, settings=settings, specs=[spec])])
-        opsets = prepared.opsets
+        [results] = workers.call_all([[partial(prepare, settings=settings, specs=[spec])]])
+        if isinstance(results, UsageError):
+            raise results
+        opsets = results[0][0].opsets
         source, scheduler = ProbeSource(replace(settings, opsets=opsets)), Scheduler(workers)
         version = workers.version(spec)
         cache = SupportCache(create(spec), version)

@@ -1,20 +1,19 @@
 """A campaign's target: one back end, with what the campaign has learnt about it."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
 from neuri.backends.specs import with_eager
-from neuri.execution.sandbox.client import Sandbox
 from neuri.fuzzer.batch import BatchResult
 from neuri.fuzzer.case_sources import RandomSource
 from neuri.fuzzer.fuzz_loop import Batch
 from neuri.fuzzer.preflight import prepare, prepare_programs
 from neuri.fuzzer.scheduler import BatchSource
-from neuri.fuzzer.workers.pool import WorkerPool
+from neuri.fuzzer.workers.pool import Call, WorkerPool
 from neuri.generators.features import PassCounts
 from neuri.generators.programs.settings import ProgramSettings
 from neuri.generators.settings import Settings
@@ -29,10 +28,18 @@ _CHOOSING_SHARE = 0.06
 class TargetSettings(NamedTuple):
     # The back end under test, then any second one that runs the same tests.
     specs: tuple[BackendSpec, ...]
+    timeout: float
     generator: Settings
     steer: bool = True
     vary: bool = True
     programs: ProgramSettings | None = None
+
+    def preparations(self) -> list[Call]:
+        """List the calls that fit the settings to the back end. A Target takes their results."""
+        calls: list[Call] = [partial(prepare, settings=self.generator, specs=self.specs)]
+        if self.programs:
+            calls.append(partial(prepare_programs, programs=self.programs, spec=self.specs[0]))
+        return calls
 
 
 class Target:
@@ -44,6 +51,7 @@ class Target:
     def __init__(
         self,
         settings: TargetSettings,
+        prepared: Sequence[Any],
         workers: WorkerPool,
         seed: int,
         saves_tests: bool,
@@ -51,24 +59,22 @@ class Target:
     ) -> None:
         self._settings, self._seed, self._saves_tests = settings, seed, saves_tests
         self._avoided = avoided
-        self.specs = settings.specs
+        self.specs, self.timeout = settings.specs, settings.timeout
         self.backends = [create(spec) for spec in self.specs]
         # The back ends that its findings can be against.
         self.names = {create(spec).name for spec in with_eager(self.specs)}
-        tasks: list[Callable[[Sandbox], object]] = [
-            partial(prepare, settings=settings.generator, specs=self.specs)
-        ]
-        if settings.programs:
-            tasks.append(partial(prepare_programs, programs=settings.programs, spec=self.specs[0]))
-        (self._generator, offered), *prepared = workers.call_all(tasks)
+        (self._generator, offered), *for_programs = prepared
         self._programs: ProgramSettings | None = None
-        for programs, functions in prepared:
+        for programs, functions in for_programs:
             self._programs = programs
             offered = functions | (offered if programs.mixes_catalogue else frozenset())
         self.versions = list(map(workers.version, self.specs))
         self.support = SupportCache(self.backends[0], self.versions[0])
         self.summary = Summary(offered=offered)
-        self.batches = BatchSource(self._batch)
+        self.name = self.backends[0].name
+        self.batches = BatchSource(self._batch, self.name)
+        # How many of its latest tests were invalid, one after another.
+        self.invalid_streak = 0
         self._features_seen: Counter[str] = Counter()
         self._passes = PassCounts()
 

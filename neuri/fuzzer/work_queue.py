@@ -1,7 +1,7 @@
 """The tests and failures that wait for a worker."""
 
-from collections import Counter, deque
-from collections.abc import Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Mapping, Sequence
 
 from neuri.fuzzer.batch import BatchResult
 from neuri.fuzzer.events import TestResult
@@ -15,9 +15,11 @@ _MOST_LOSSES = 3
 
 
 class WorkQueue:
-    def __init__(self, indexes: range, failures: Sequence[Failure]) -> None:
+    """Any source of batches may take a test's number. A failure stays with its source."""
+
+    def __init__(self, indexes: range, failures: Mapping[int, Sequence[Failure]]) -> None:
         self.tests = deque([indexes])
-        self.failures = list(failures)
+        self.failures = defaultdict(list, {at: list(group) for at, group in failures.items()})
         self._losses: Counter[tuple[str, int]] = Counter()
 
     def take_tests(self, count: int) -> range:
@@ -26,17 +28,16 @@ class WorkQueue:
             self.tests.appendleft(waiting[count:])
         return waiting[:count]
 
-    def take_failures(self) -> tuple[Failure, ...]:
+    def take_failures(self, source: int) -> tuple[Failure, ...]:
         """Take them all: shared out, the hits of one new bug would each be reduced."""
-        failures, self.failures = self.failures, []
-        return tuple(failures)
+        return tuple(self.failures.pop(source))
 
     def put_back(self, result: BatchResult | TriageResult) -> None:
         """Queue what a worker has left undone, and the failures that it has found."""
         if isinstance(result, TriageResult):
-            self.failures[:0] = result.left
+            self.failures[result.source][:0] = result.left
         else:
-            self.failures += result.failures
+            self.failures[result.source] += result.failures
             self.tests.extendleft(reversed(result.left))
 
     def lost_tests(self, indexes: range, problem: str) -> BatchResult:

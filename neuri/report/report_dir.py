@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -69,16 +69,17 @@ class ReportDir:
         whole.next_test += 0 if is_last else _TESTS_AHEAD
         return whole
 
-    def left_over(self, specs: Sequence[BackendSpec]) -> list[Failure]:
-        """Load the failures that earlier runs left unexamined, and these back ends can examine."""
-        failures, ours = [], with_eager(specs)
+    def left_over(self, groups: Mapping[int, Sequence[BackendSpec]]) -> dict[int, list[Failure]]:
+        """Load the failures that earlier runs left unexamined, each for a group that can go on."""
+        failures: dict[int, list[Failure]] = {at: [] for at in groups}
+        ours = [(at, spec) for at, specs in groups.items() for spec in with_eager(specs)]
         pending = (("", folder, 1) for folder in self._pending.stored())
         for identifier, folder, hits in (*self.findings.unfinished(), *pending):
             with self._guarded(f"go on with {folder}"):
                 failure = stored_failure(folder)
-                if any(_same_build(failure.spec, spec) for spec in ours):
-                    failures.append(failure._replace(resumes=identifier, hits=hits))
-        self.findings.resume(failures)
+                for at in [at for at, spec in ours if _same_build(failure.spec, spec)][:1]:
+                    failures[at].append(failure._replace(resumes=identifier, hits=hits))
+        self.findings.resume([failure for group in failures.values() for failure in group])
         return failures
 
     @contextmanager

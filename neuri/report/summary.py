@@ -2,6 +2,7 @@
 
 import operator
 from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -29,6 +30,13 @@ class Sample(NamedTuple):
     cpu_seconds: Amount
 
 
+class _StoredBackend(Struct, kw_only=True):
+    version: str = ""
+    tests: Count = 0
+    verdicts: dict[str, Count]
+    cpu_seconds: dict[str, Amount]
+
+
 class _SummaryFile(Struct, kw_only=True):
     format: int = FORMAT
     tests: Count = 0
@@ -41,6 +49,7 @@ class _SummaryFile(Struct, kw_only=True):
     compiled_only: Count = 0
     unseen_ops: list[str] = []
     timeline: list[Sample] = []
+    backends: dict[str, _StoredBackend] = {}
 
 
 def clock(seconds: float) -> str:
@@ -54,6 +63,37 @@ def _thinned(samples: list[Sample], step: float) -> list[Sample]:
         if sample.seconds - kept[-1].seconds >= step or sample is samples[-1]:
             kept.append(sample)
     return kept
+
+
+def _by_phase(seconds: Mapping[str, float]) -> dict[str, float]:
+    return {phase: round(seconds.get(phase, 0.0), 4) for phase in PHASES}
+
+
+def _by_verdict(counts: Counter[str]) -> dict[str, int]:
+    return {verdict.value: counts[verdict] for verdict in Verdict}
+
+
+@dataclass
+class BackendCounts:
+    """One back end's part of a campaign."""
+
+    # The one that was fuzzed last.
+    version: str = ""
+    verdicts: Counter[str] = field(default_factory=Counter)
+    cpu_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
+
+    @property
+    def tests(self) -> int:
+        return self.verdicts.total()
+
+    def add(self, verdicts: Iterable[Verdict | None], cpu_seconds: Mapping[str, float]) -> None:
+        self.verdicts.update(verdict.value for verdict in verdicts if verdict)
+        for phase, seconds in cpu_seconds.items():
+            self.cpu_seconds[phase] += seconds
+
+    def __add__(self, other: "BackendCounts") -> "BackendCounts":
+        spent = {phase: self.cpu_seconds[phase] + other.cpu_seconds[phase] for phase in PHASES}
+        return BackendCounts(other.version or self.version, self.verdicts + other.verdicts, spent)
 
 
 @dataclass
@@ -71,6 +111,8 @@ class Summary:
     known_hits: int = 0
     # The tests that passed by compiling, for a machine other than this.
     compiled_only: int = 0
+    # By name. What an earlier release counted is in the totals alone.
+    backends: dict[str, BackendCounts] = field(default_factory=dict)
 
     @property
     def tests(self) -> int:
@@ -105,20 +147,34 @@ class Summary:
             self.offered | other.offered,
             self.known_hits + other.known_hits,
             self.compiled_only + other.compiled_only,
+            {
+                name: self.backends.get(name, BackendCounts())
+                + other.backends.get(name, BackendCounts())
+                for name in self.backends | other.backends
+            },
         )
 
     def save(self, root: Path) -> None:
         stored = _SummaryFile(
             tests=self.tests,
             seconds=round(self.seconds, 3),
-            verdicts={verdict.value: self.verdicts[verdict] for verdict in Verdict},
+            verdicts=_by_verdict(self.verdicts),
             ops=dict(sorted(self.ops.items())),
-            cpu_seconds={phase: round(spent, 4) for phase, spent in self.cpu_seconds.items()},
+            cpu_seconds=_by_phase(self.cpu_seconds),
             next_test=self.next_test,
             known_hits=self.known_hits,
             compiled_only=self.compiled_only,
             unseen_ops=sorted(self.offered - self.ops.keys()),
             timeline=[Sample(*[round(number, 2) for number in each]) for each in self.timeline],
+            backends={
+                name: _StoredBackend(
+                    version=counts.version,
+                    tests=counts.tests,
+                    verdicts=_by_verdict(counts.verdicts),
+                    cpu_seconds=_by_phase(counts.cpu_seconds),
+                )
+                for name, counts in self.backends.items()
+            },
         )
         write_json(root / SUMMARY, stored)
 
@@ -137,10 +193,16 @@ class Summary:
             stored.seconds,
             Counter(stored.verdicts),
             Counter(stored.ops),
-            {phase: stored.cpu_seconds.get(phase, 0.0) for phase in PHASES},
+            _by_phase(stored.cpu_seconds),
             stored.next_test,
             stored.timeline,
             frozenset([*stored.ops, *stored.unseen_ops]),
             stored.known_hits,
             stored.compiled_only,
+            {
+                name: BackendCounts(
+                    each.version, Counter(each.verdicts), _by_phase(each.cpu_seconds)
+                )
+                for name, each in stored.backends.items()
+            },
         )

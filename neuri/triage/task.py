@@ -37,6 +37,8 @@ class TriageResult:
     triaged: list[Triaged]
     left: list[Failure]
     cpu_seconds: float
+    # Which of the scheduler's sources the failures came from.
+    source: int = 0
 
 
 def _replayed(executor: Executor, failure: Failure) -> Failure:

@@ -114,13 +114,13 @@ def test_killed_process_is_replaced_and_no_test_counts_twice(depth):
 
 
 def test_test_that_kills_every_worker_is_found_and_left_out():
-    queue, counts, source = WorkQueue(range(200), ()), Counter(), BatchSource(None)
+    queue, counts, source = WorkQueue(range(200), {}), Counter(), BatchSource(None)
     while queue.tests:
         indexes = queue.take_tests(source.size)
         result = BatchResult([events.TestResult(index, "pass") for index in indexes], seconds=0.01)
         result = queue.lost_tests(indexes, "killed") if 77 in indexes else result
         queue.put_back(result)
-        source.record(result, 1.0)
+        source.resize(result, 1.0)
         counts.update(tested[:2] for tested in result.tests)
     assert counts == Counter((n, "invalid" if n == 77 else "pass") for n in range(200))
 

@@ -11,11 +11,11 @@ from tests.helpers import PLANTED, findings
 
 def test_each_target_has_its_own_generator_gaps_and_counts():
     def target(spec, *operators):
-        return TargetSettings((spec,), Settings(3, include=operators, dtype_choices=(F32,)))
+        return TargetSettings((spec,), 20, Settings(3, include=operators, dtype_choices=(F32,)))
 
     lacking = BackendSpec(str(PLANTED), options={"fault": "unsupported"})
     targets = target(BackendSpec("onnxruntime"), "Abs", "Tanh"), target(lacking, "Neg", "Tanh")
-    settings = CampaignSettings(targets, Path("report"), 0, PoolConfig(1, 20), max_tests=3000)
+    settings = CampaignSettings(targets, Path("report"), 0, PoolConfig(1), max_tests=3000)
     (campaign := Campaign(settings)).run()
     first, second = campaign.targets
     assert (set(first.summary.ops), first.support.gaps) == ({"Abs", "Tanh"}, [])

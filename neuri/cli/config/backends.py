@@ -12,7 +12,7 @@ from neuri.errors import UsageError, unknown
 from neuri.formats.registry import FORMATS, get_format
 
 
-def _type(name: str) -> str:
+def type_of(name: str) -> str:
     return str(path(name).absolute()) if name.endswith(".py") else name
 
 
@@ -33,7 +33,7 @@ def check_backend_keys(config: Config) -> None:
         raise UsageError("cmp.with needs a type, as in cmp.with='{type:tvm}'")
     for keys in (config.backend, config.cmp.with_):
         if keys and keys.type:
-            kind = find(_type(keys.type))
+            kind = find(type_of(keys.type))
             if kind.formats[0] not in FORMATS:
                 raise unknown(f"model type of {kind.name}", kind.formats[0], FORMATS)
     # A plug-in may have added this one.
@@ -43,7 +43,7 @@ def check_backend_keys(config: Config) -> None:
 
 def _spec(keys: BackendKeys, name: str, model_type: str | None, insist: bool) -> BackendSpec:
     """Make one spec. Unless we `insist`, a back end that lacks the model type gets its own."""
-    kind = find(_type(name))
+    kind = find(type_of(name))
     formats, options = kind.formats, dict(keys.options)
     for key, value in keys.options.items():
         if key in kind.paths and value and isinstance(value, str):
@@ -52,7 +52,7 @@ def _spec(keys: BackendKeys, name: str, model_type: str | None, insist: bool) ->
             options[key] = [value]
     chosen = model_type if model_type and (insist or model_type in formats) else formats[0]
     python = _python(keys.python)
-    return BackendSpec(_type(name), keys.optmax, keys.target, options, chosen, python=python)
+    return BackendSpec(type_of(name), keys.optmax, keys.target, options, chosen, python=python)
 
 
 def backend_specs(

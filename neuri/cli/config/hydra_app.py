@@ -43,6 +43,7 @@ class Command(NamedTuple):
     run: Callable[[Config], int]
     defaults: Config
     help: str
+    takes_several_backends: bool = False
 
 
 def worst_exit_code(codes: Sequence[int]) -> int:
@@ -94,7 +95,7 @@ def _compose_and_run(command: Command, arguments: Sequence[str]) -> int:
 
     def run(composed: DictConfig) -> int:
         tree: Any = OmegaConf.to_container(composed, resolve=True)
-        return command.run(parse.parse(tree, command.defaults))
+        return command.run(parse.parse(tree, command.defaults, command.takes_several_backends))
 
     def task(composed: DictConfig) -> None:
         # Hydra would print an exception in words of its own.

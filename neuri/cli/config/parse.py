@@ -8,7 +8,7 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from neuri.cli.config.schema import BackendKeys, CompareKeys, Config
+from neuri.cli.config.schema import ALL_BACKENDS, BackendKeys, CompareKeys, Config
 from neuri.errors import UsageError, closest, unknown
 
 _OPEN_ENDED = ("backend.options", "cmp.with.options", "model.sizes")
@@ -46,7 +46,19 @@ def check_key(key: str) -> None:
     raise unknown("key", key, leaves)
 
 
-def parse(tree: dict[str, Any], defaults: Config) -> Config:
+def _check_backend_type(key: str, keys: BackendKeys | None, takes_several: bool) -> None:
+    """Refuse `all` and lists where one back end is needed, and make any other value text."""
+    if not keys or keys.type is None:
+        return
+    if isinstance(keys.type, dict):
+        raise UsageError(f"{key} takes a name, as in {key}=tvm")
+    if not isinstance(keys.type, list):
+        keys.type = str(keys.type)
+    if not takes_several and (keys.type == ALL_BACKENDS or isinstance(keys.type, list)):
+        raise UsageError(f"{key} takes one back end here; backend.type takes several in fuzz")
+
+
+def parse(tree: dict[str, Any], defaults: Config, takes_several_backends: bool = False) -> Config:
     for path, value in _paths(tree):
         if not (isinstance(value, dict) and value and path not in _known()):
             check_key(path)
@@ -63,4 +75,6 @@ def parse(tree: dict[str, Any], defaults: Config) -> Config:
         key = str(error.full_key).replace("with_", "with")
         raise UsageError(f"{key}: {str(error).splitlines()[0]}") from error
     assert isinstance(config, Config)
+    _check_backend_type("backend.type", config.backend, takes_several_backends)
+    _check_backend_type("cmp.with.type", config.cmp.with_, takes_several=False)
     return config

@@ -7,6 +7,7 @@ from neuri.execution.sandbox.client import MEMORY
 from neuri.generators.settings import Settings
 
 REPORT_ROOT = "fuzz_report"
+ALL_BACKENDS = "all"
 
 
 @dataclass
@@ -18,7 +19,8 @@ class ModelKeys:
 
 @dataclass
 class BackendKeys:
-    type: str | None = None
+    # In `fuzz` it may also be `all`, or a list.
+    type: Any = None
     optmax: bool = True
     target: str = "cpu"
     options: dict[str, Any] = field(default_factory=dict)

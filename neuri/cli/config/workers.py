@@ -25,19 +25,20 @@ def cores() -> int:
     return count or 1
 
 
-def _limits(
-    config: Config, specs: Sequence[BackendSpec], timeout_factor: float
-) -> tuple[float, float]:
+def timeout_of(config: Config, specs: Sequence[BackendSpec], factor: float = 1.0) -> float:
     given = positive("fuzz.test_timeout", config.fuzz.test_timeout)
-    timeout = given or timeout_factor * sum(create(spec).timeout for spec in with_eager(specs))
-    return float(timeout), float(positive("fuzz.max_memory", config.fuzz.max_memory))
+    return float(given or factor * sum(create(spec).timeout for spec in with_eager(specs)))
+
+
+def _memory(config: Config) -> float:
+    return float(positive("fuzz.max_memory", config.fuzz.max_memory))
 
 
 def sandbox_for(
     config: Config, specs: Sequence[BackendSpec], timeout_factor: float = TIMEOUT_FACTOR
 ) -> Sandbox:
-    timeout, memory = _limits(config, specs, timeout_factor)
-    return Sandbox(specs, timeout, ["neuri.execution.executor"], memory)
+    timeout = timeout_of(config, specs, timeout_factor)
+    return Sandbox(specs, timeout, ["neuri.execution.executor"], _memory(config))
 
 
 def _cluster(config: Config, specs: Sequence[BackendSpec]) -> Cluster | None:
@@ -54,4 +55,4 @@ def _cluster(config: Config, specs: Sequence[BackendSpec]) -> Cluster | None:
 
 def pool_config(config: Config, specs: Sequence[BackendSpec]) -> PoolConfig:
     cluster, jobs = _cluster(config, specs), positive("fuzz.jobs", config.fuzz.jobs)
-    return PoolConfig(jobs if cluster else jobs or cores(), *_limits(config, specs, 1), cluster)
+    return PoolConfig(jobs if cluster else jobs or cores(), _memory(config), cluster)

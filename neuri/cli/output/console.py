@@ -28,17 +28,22 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
+def table(
+    headings: Sequence[str], rows: Iterable[Sequence[object]], numbers: Collection[str] = ()
+) -> Table:
+    """Make a table. The columns under the headings in `numbers` are aligned to the right."""
+    made = Table(box=box.SIMPLE_HEAD)
+    for heading in headings:
+        made.add_column(heading, justify="right" if heading in numbers else "left", overflow="fold")
+    for row in rows:
+        made.add_row(*[Text(printable(str(cell))) for cell in row])
+    return made
+
+
 def print_table(
     headings: Sequence[str], rows: Iterable[Sequence[object]], numbers: Collection[str] = ()
 ) -> None:
-    table = Table(box=box.SIMPLE_HEAD)
-    for heading in headings:
-        table.add_column(
-            heading, justify="right" if heading in numbers else "left", overflow="fold"
-        )
-    for row in rows:
-        table.add_row(*[Text(printable(str(cell))) for cell in row])
-    console().print(table)
+    console().print(table(headings, rows, numbers))
 
 
 def _lines(text: str) -> str:

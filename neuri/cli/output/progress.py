@@ -3,23 +3,27 @@
 import shlex
 from typing import Self
 
+from rich.console import Group
 from rich.live import Live
 from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
-from neuri.cli.output.console import console, invocation, plural, say, warn
+from neuri.cli.output.console import console, invocation, plural, say, table, warn
 from neuri.cli.output.findings import print_findings, tally
 from neuri.formats.dot import INSTALL_HINT
 from neuri.fuzzer.campaign import Campaign
 from neuri.oracles.verdict import Verdict
 from neuri.report.finding import Finding, ranked
 from neuri.report.html import Page
+from neuri.report.overview import overview
 from neuri.report.summary import Summary, clock
 from neuri.triage.grade import Grade
 
 _FIRST_LINE_AFTER, _LONGEST_PAUSE = 5.0, 60.0
 _LIVE_FINDINGS = 8
+# In a campaign over several back ends, so many bugs of each are listed at the end.
+_LISTED_OF_EACH = 3
 
 
 def _speed(summary: Summary) -> str:
@@ -32,7 +36,13 @@ def _verdicts(summary: Summary) -> str:
     return ", ".join(f"{count:,} {verdict}" for verdict, count in counts if count) or "none yet"
 
 
+def _has_several(campaign: Campaign) -> bool:
+    return len(campaign.targets) > 1
+
+
 def _title(campaign: Campaign) -> str:
+    if _has_several(campaign):
+        return f"{len(campaign.targets)} back ends"
     return " and ".join(
         backend.describe(version)
         for target in campaign.targets
@@ -49,6 +59,15 @@ def _note(finding: Finding) -> str:
 def _hit(campaign: Campaign) -> dict[str, Finding]:
     """This run's findings."""
     return {name: campaign.findings.all[name] for name in campaign.findings.hit}
+
+
+def _backend_table(campaign: Campaign) -> Table:
+    numbers = ("tests", "unsupported", "CPU time", "bugs")
+    rows = []
+    for row in overview(campaign.summary, _hit(campaign).values()):
+        counts = f"{row.tests:,}", f"{row.unsupported_share:.0%}", clock(row.cpu_seconds)
+        rows.append((row.name, row.version, *(counts if row.tests else [""] * 3), row.bugs.total()))
+    return table(("back end", "version", *numbers), rows, numbers)
 
 
 def _panel(campaign: Campaign) -> Panel:
@@ -76,11 +95,17 @@ def _panel(campaign: Campaign) -> Panel:
         text = f"{tally(_hit(campaign).values())}, the last {ago} ago"
         has_bug = any(finding.is_new_bug for finding in _hit(campaign).values())
         grid.add_row("findings", Text(text, "bold red" if has_bug else ""))
-    for name, finding in ranked(_hit(campaign))[:_LIVE_FINDINGS]:
-        grid.add_row("", Text(f"{hit[name]:>5} x {name}{_note(finding)}", no_wrap=True))
-    if len(hit) > _LIVE_FINDINGS:
-        grid.add_row("", f"and {len(hit) - _LIVE_FINDINGS} more")
-    return Panel(grid, title=Text(f"neuri: {_title(campaign)}"), subtitle="Ctrl-C stops and saves")
+    content: Table | Group = grid
+    if _has_several(campaign):
+        grid.add_row("now on", Text(", ".join(campaign.running)))
+        content = Group(grid, _backend_table(campaign))
+    else:
+        for name, finding in ranked(_hit(campaign))[:_LIVE_FINDINGS]:
+            grid.add_row("", Text(f"{hit[name]:>5} x {name}{_note(finding)}", no_wrap=True))
+        if len(hit) > _LIVE_FINDINGS:
+            grid.add_row("", f"and {len(hit) - _LIVE_FINDINGS} more")
+    title = Text(f"neuri: {_title(campaign)}")
+    return Panel(content, title=title, subtitle="Ctrl-C stops and saves")
 
 
 class Screen:
@@ -137,6 +162,16 @@ class Screen:
             )
 
 
+def _list_first_of_each(campaign: Campaign) -> None:
+    hit = _hit(campaign)
+    for row in overview(campaign.summary, hit.values()):
+        own = [(name, f) for name, f in ranked(hit) if f.backend == row.name and f.is_new_bug]
+        print_findings(dict(own[:_LISTED_OF_EACH]), campaign.findings.hit)
+        if own[_LISTED_OF_EACH:]:
+            say(f"  and {len(own) - _LISTED_OF_EACH} more of {row.name}")
+    say(f"The report has them all: {tally(hit.values())}.")
+
+
 def _list_findings(campaign: Campaign) -> None:
     findings, hit = campaign.findings, _hit(campaign)
     if hit:
@@ -148,7 +183,10 @@ def _list_findings(campaign: Campaign) -> None:
             say(f"{plural(len(bugs), 'bug')} ({counts}) in {findings.folder}:")
         else:
             say(f"No bug was found. These are kept in {findings.folder}:")
-        print_findings(hit, findings.hit)
+        if _has_several(campaign):
+            _list_first_of_each(campaign)
+        else:
+            print_findings(hit, findings.hit)
         if not all(finding.finished for finding in hit.values()):
             say("The next run on this folder examines the unfinished ones first.")
         first = shlex.quote(f"model.path={findings.folder / ranked(hit)[0][0]}")
@@ -175,6 +213,10 @@ def conclude(campaign: Campaign) -> None:
         say(f"{plural(count, 'test')} could not be made or judged, by no fault of the compiler:")
         say(f"  {reason.strip().splitlines()[-1]}")
     _list_findings(campaign)
+    if _has_several(campaign):
+        console().print(_backend_table(campaign))
+    if campaign.skipped:
+        say(f"Skipped, for the reasons above: {', '.join(campaign.skipped)}.")
     say(f"The report is {Page(campaign.settings.root).path}, and the counts are in summary.json.")
     if campaign.findings.drawn_as_source:
         warn(INSTALL_HINT)

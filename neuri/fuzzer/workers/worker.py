@@ -1,4 +1,4 @@
-"""A worker: the process that owns one sandbox, and runs batches and triage for a supervisor."""
+"""A worker: the process that holds a sandbox, and runs batches and triage for a supervisor."""
 
 import contextlib
 import logging
@@ -8,16 +8,13 @@ import signal
 import tempfile
 import threading
 import time
-from collections.abc import Callable
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
-from typing import Any
 
 from neuri.errors import UsageError
-from neuri.execution.executor import Executor
-from neuri.execution.sandbox.client import ForkServerLost, Sandbox, Versions
+from neuri.execution.executor import Stopped
+from neuri.execution.sandbox.client import ForkServerLost, Versions
 from neuri.execution.sandbox.shared_state import pack
-from neuri.execution.smoke_test import smoke_test
 from neuri.fuzzer.workers.protocol import (
     ALIVE,
     END,
@@ -25,12 +22,14 @@ from neuri.fuzzer.workers.protocol import (
     STOP_ALL,
     STOP_TESTS,
     Response,
+    Task,
+    Unavailable,
     WorkerConfig,
     build,
 )
+from neuri.fuzzer.workers.sandbox_slot import SandboxSlot
 from neuri.util import uploaded_files
 
-_MODULES = ("neuri.fuzzer.fuzz_loop", "neuri.execution.executor", "neuri.fuzzer.preload")
 # Seconds for a clean exit once the supervisor is gone.
 _SHUTDOWN_GRACE = 6.0
 
@@ -43,44 +42,51 @@ class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         self.lines.append(record.getMessage())
 
+    def take(self) -> list[str]:
+        lines, self.lines = self.lines, []
+        return lines
+
 
 def _listen(
-    connection: Connection, sandbox: Sandbox, tasks: SimpleQueue[bytes | None], lease: float | None
+    connection: Connection, slot: SandboxSlot, tasks: SimpleQueue[bytes | None], lease: float | None
 ) -> None:
     with contextlib.suppress(EOFError, OSError):
         while connection.poll(lease) and (message := connection.recv_bytes()) != END:
             if message in (STOP_TESTS, STOP_ALL):
-                sandbox.stop(everything=message == STOP_ALL)
+                slot.stop(everything=message == STOP_ALL)
             elif message != ALIVE:
                 tasks.put(message)
-    sandbox.stop()
+    slot.stop()
     tasks.put(None)
     time.sleep(_SHUTDOWN_GRACE)
     os._exit(1)
 
 
-def _handshake(sandbox: Sandbox, config: WorkerConfig) -> Versions:
-    """Return the compilers' versions. A cluster's machines may differ, so each is tested first."""
-    for spec in config.specs if config.files is not None else ():
-        smoke_test(Executor(sandbox), spec)
-    return sandbox.versions
-
-
-def _answer(
-    function: Callable[[Sandbox, Any], Any], argument: Any, sandbox: Sandbox, warnings: _Warnings
-) -> bytes:
-    """Run a task and pack its Response.
-
-    Any exception but a UsageError ends this worker, and a new one gets the task.
-    """
+def _open(slot: SandboxSlot, number: int, versions: Versions) -> Response:
+    """Open a sandbox. The response has its versions, or else the value Unavailable."""
+    began = time.monotonic()
     try:
-        value = function(sandbox, argument)
+        slot.open(number, versions)
+    except (OSError, UsageError, Stopped) as error:
+        slot.close()
+        return Response(Unavailable("" if slot.is_stopped else str(error)), [])
+    return Response(None, [], slot.sandbox.versions, time.monotonic() - began)
+
+
+def _answer(task: Task, slot: SandboxSlot) -> Response:
+    """Run a task. Any exception but a UsageError ends this worker, and a new one gets the task."""
+    response = Response(None, [])
+    if task.sandbox != slot.number:
+        response = _open(slot, task.sandbox, task.versions)
+        if isinstance(response.value, Unavailable):
+            return response
+    try:
+        value = task.function(slot.sandbox, task.argument)
+    except ForkServerLost:
+        raise
     except UsageError as error:
-        if isinstance(error, ForkServerLost) and function is not _handshake:
-            raise
         value = UsageError(str(error))
-    lines, warnings.lines = warnings.lines, []
-    return pack(Response(value, lines))
+    return response._replace(value=value)
 
 
 def serve(connection: Connection, lease: float | None = None) -> None:
@@ -97,18 +103,17 @@ def serve(connection: Connection, lease: float | None = None) -> None:
         config: WorkerConfig = connection.recv()
         if config.files:
             uploaded_files.unpack(config.files, stack.enter_context(tempfile.TemporaryDirectory()))
-        try:
-            sandbox = stack.enter_context(
-                Sandbox(config.specs, config.timeout, _MODULES, config.memory)
-            )
-        except (OSError, UsageError) as error:
-            return connection.send(Response(UsageError(str(error)), []))
-        arguments = (connection, sandbox, tasks, lease)
+        slot = stack.enter_context(contextlib.closing(SandboxSlot(config)))
+        arguments = (connection, slot, tasks, lease)
         threading.Thread(target=_listen, args=arguments, daemon=True).start()
-        connection.send_bytes(_answer(_handshake, config, sandbox, warnings))
+
+        def send(response: Response) -> None:
+            connection.send_bytes(pack(response._replace(warnings=warnings.take())))
+
+        # A machine that cannot open the only sandbox is of no use, and is refused at once.
+        send(_open(slot, 0, {}) if len(config.sandboxes) == 1 else Response(None, []))
         for task in iter(tasks.get, None):
-            function, argument = pickle.loads(task)
-            connection.send_bytes(_answer(function, argument, sandbox, warnings))
+            send(_answer(pickle.loads(task), slot))
 
 
 def main(descriptor: int) -> None:

@@ -17,6 +17,7 @@ from neuri.oracles.verdict import Verdict
 from neuri.report.finding import ISSUE, SCRIPT, Finding, ranked
 from neuri.report.html import charts
 from neuri.report.html.graph_layout import lay_out
+from neuri.report.overview import overview
 from neuri.report.recheck import stored_statuses
 from neuri.report.summary import Summary, clock
 from neuri.triage.grade import HEADINGS, Grade
@@ -28,6 +29,8 @@ INDEX = "index.html"
 _LONGEST_TEXT = 100_000
 # So many findings start unfolded.
 _UNFOLDED = 3
+# With more findings than this in a section, each back end's list starts folded.
+_MOST_IN_VIEW = 30
 
 
 @cache
@@ -102,6 +105,8 @@ class Page:
                 known=[row for row in bugs if row["known"]],
                 headings=HEADINGS,
                 unfolded=_UNFOLDED,
+                most_in_view=_MOST_IN_VIEW,
+                backends=overview(summary, findings.values()),
                 charts=charts.over_time(summary, findings),
                 unseen=sorted(summary.offered - summary.ops.keys()),
             )

@@ -13,6 +13,16 @@ function filter() {
   const shown = findings.filter((finding) => !finding.hidden).length;
   document.getElementById("shown").textContent =
     shown < findings.length ? `${shown} of ${findings.length} shown` : "";
+  for (const group of document.querySelectorAll(".group")) {
+    group.hidden = !group.querySelector(".finding:not([hidden])");
+    group.open ||= shown < findings.length && !group.hidden;
+  }
+}
+
+function unfoldLinked() {
+  const linked = document.getElementById(decodeURIComponent(location.hash.slice(1)));
+  linked?.setAttribute("open", "");
+  linked?.closest(".group")?.setAttribute("open", "");
 }
 
 async function copy(text) {
@@ -42,5 +52,6 @@ document.addEventListener("click", async ({ target }) => {
 if (findings.length) {
   document.querySelector(".filters").addEventListener("input", filter);
   filter();
-  document.getElementById(decodeURIComponent(location.hash.slice(1)))?.setAttribute("open", "");
+  addEventListener("hashchange", unfoldLinked);
+  unfoldLinked();
 }

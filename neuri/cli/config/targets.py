@@ -1,0 +1,70 @@
+"""Turning the keys into a campaign's targets: one for each back end that is named."""
+
+from dataclasses import replace
+
+from neuri.backends.base import Backend
+from neuri.backends.registry import compilers, find
+from neuri.cli.config import settings
+from neuri.cli.config.backends import backend_specs, type_of
+from neuri.cli.config.programs import program_settings
+from neuri.cli.config.schema import ALL_BACKENDS, Config
+from neuri.cli.config.values import names
+from neuri.cli.config.workers import timeout_of
+from neuri.errors import UsageError, unknown
+from neuri.fuzzer.target import TargetSettings
+
+
+def _target(config: Config) -> TargetSettings:
+    keys, specs = config.fuzz, backend_specs(config)
+    generator = settings.generator_settings(config, specs, for_campaign=True)
+    programs = program_settings(config, specs, generator.max_nodes, for_campaign=True)
+    timeout = timeout_of(config, specs)
+    return TargetSettings(specs, timeout, generator, keys.steer, keys.vary, programs)
+
+
+def _kinds(given: tuple[str, ...], errors: dict[str, UsageError]) -> dict[str, type[Backend]]:
+    """Find the back ends. A mistyped name is an error, and a broken plug-in among `all` is not."""
+    kinds = {}
+    for name in (each for n in given for each in (compilers() if n == ALL_BACKENDS else [n])):
+        try:
+            kinds[type_of(name)] = find(type_of(name))
+        except UsageError as error:
+            if name in given:
+                raise
+            errors[name] = error
+    own_names = [kind.name for kind in kinds.values()]
+    for name in (name for name in own_names if own_names.count(name) > 1):
+        raise UsageError(f"backend.type: two of the back ends have the name {name}")
+    return kinds
+
+
+def _options(kind: type[Backend]) -> tuple[str, ...]:
+    return ("level", *kind.defaults)
+
+
+def targets(config: Config) -> tuple[list[TargetSettings], dict[str, str]]:
+    """Return the targets, and by name the reason for each back end that does not suit the keys.
+
+    Of several back ends, each gets those of `backend.options` that it has.
+    """
+    keys = config.backend
+    if keys.type != ALL_BACKENDS and not isinstance(keys.type, list):
+        return [_target(config)], {}
+    if not keys.type:
+        raise UsageError("backend.type is an empty list; name a back end, or all")
+    if config.cmp.with_:
+        raise UsageError("cmp.with needs one back end to compare with, not several")
+    found, errors = [], dict[str, UsageError]()
+    kinds = _kinds(names(keys.type), errors)
+    options = dict.fromkeys(option for kind in kinds.values() for option in _options(kind))
+    for option in (option for option in keys.options if option not in options):
+        raise unknown("option of these back ends", option, options)
+    for name, kind in kinds.items():
+        own = {key: value for key, value in keys.options.items() if key in _options(kind)}
+        try:
+            found.append(_target(replace(config, backend=replace(keys, type=name, options=own))))
+        except UsageError as error:
+            errors[kind.name] = error
+    if not found:
+        raise next(iter(errors.values()))
+    return found, {name: str(error) for name, error in errors.items()}
