@@ -11,6 +11,7 @@ import itertools
 import linecache
 import os
 import re
+import subprocess
 import sys
 from types import TracebackType
 from typing import NamedTuple
@@ -23,6 +24,7 @@ _MISTAKES = (
     *(NameError, UnboundLocalError, AttributeError, ImportError, ModuleNotFoundError),
     *(KeyError, IndexError, TypeError, ValueError, ZeroDivisionError, FileNotFoundError),
 )
+PANIC = "PanicException"
 _WRONG_CALL = re.compile(
     r"\(\) (missing|takes|got an unexpected keyword|got multiple values|got some positional)"
     r"|is an invalid keyword argument|argument after \*|object is not (callable|iterable)"
@@ -31,11 +33,25 @@ _WRONG_CALL = re.compile(
 
 
 class Blame(NamedTuple):
-    """What an exception from a back end means. With neither, it is the compiler's bug."""
+    """What an exception from a back end means. With none of these, the compiler has an error."""
 
     is_unsupported: bool = False
     # What is wrong with the back end's own code, and where.
     own_fault: str = ""
+    # What killed the compiler's own process.
+    signal: int = 0
+
+
+def is_failure(error: BaseException) -> bool:
+    """Whether it is a compiler's failure. A panic in Rust code is no Exception."""
+    return isinstance(error, Exception) or type(error).__name__ == PANIC
+
+
+def text_of(error: BaseException) -> str:
+    """Return an error's message. That of a subprocess which was killed is what it printed."""
+    if isinstance(error, subprocess.CalledProcessError) and error.returncode < 0 and error.stderr:
+        return os.fsdecode(error.stderr)
+    return str(error)
 
 
 def _class_files(backend: Backend) -> set[str]:
@@ -140,13 +156,19 @@ def method_fault(backend: Backend, method: str, error: Exception) -> str:
     return _message(backend, file, lines[-1] if lines else line, error)
 
 
-def blame(backend: Backend, stage: str, error: Exception) -> Blame:
+def blame(backend: Backend, stage: str, error: BaseException) -> Blame:
     """Decide what an exception from `compile`, or from the function that it returned, means."""
+    if not isinstance(error, Exception):
+        return Blame()
     fault = _own_fault(backend, error)
     # A plug-in may state a gap by a failed look-up in its table of kernels.
     if fault and not isinstance(error, LookupError):
         return Blame(own_fault=fault)
+    method = "signal_of"
     try:
+        if number := backend.signal_of(error):
+            return Blame(signal=number)
+        method = "unsupported"
         return Blame(True) if backend.unsupported(stage, error) else Blame(own_fault=fault)
     except Exception as second:
-        return Blame(own_fault=method_fault(backend, "unsupported", second))
+        return Blame(own_fault=method_fault(backend, method, second))

@@ -6,6 +6,7 @@ imports this file, so it needs nothing beyond the standard library.
 
 import os
 import re
+import subprocess
 import tempfile
 import traceback
 from abc import ABC, abstractmethod
@@ -14,7 +15,7 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
-__all__ = ["Backend", "Compiled", "Kernel", "Script"]
+__all__ = ["Backend", "Compiled", "Gap", "Kernel", "Script"]
 
 # NumPy arrays: inputs by name -> outputs in the model's order.
 Compiled: TypeAlias = Callable[[dict[str, Any]], list[Any]]
@@ -45,6 +46,18 @@ class Script(NamedTuple):
     # The body of a function that returns the list of results. It sees `inputs`, and for ONNX the
     # ModelProto `model`; otherwise the model's source, `weights`, and `example` to trace with.
     run: str
+
+
+class Gap(NamedTuple):
+    """Uses of an operator that a compiler declares it lacks. What is left out matches any use."""
+
+    # Its ONNX type.
+    operator: str
+    # Those of its first operand.
+    dtype: str | None = None
+    rank: int | None = None
+    # As `dtype_test` prints them, such as "mode=cubic" or "run-time axes".
+    traits: tuple[str, ...] = ()
 
 
 class Kernel(NamedTuple):
@@ -117,6 +130,14 @@ class Backend(ABC):
         """False if its code is for another machine, so that a test ends with the compile."""
         return True
 
+    # The name of another project's runtime that runs its result, as for a graph optimiser. Its
+    # first level must hand the model to that runtime unchanged.
+    runtime: ClassVar[str] = ""
+
+    def declared_gaps(self, operators: Collection[str]) -> list[Gap]:
+        """List what the compiler itself says that it lacks of these ONNX operators."""
+        return []
+
     # --- Its arithmetic ---
 
     # By dtype, the narrower one that it computes that dtype in: {"float64": "float32"}.
@@ -162,6 +183,14 @@ class Backend(ABC):
     def unsupported(self, stage: str, error: Exception) -> bool:
         """Whether the error is the compiler saying that it lacks a feature."""
         return isinstance(error, NotImplementedError)
+
+    # Whether a later level may lack what the first one runs. If not, such a refusal is a bug.
+    refuses_when_optimised: ClassVar[bool] = False
+
+    def signal_of(self, error: Exception) -> int:
+        """Return the signal that killed the compiler's own process, or 0 if none did."""
+        is_from_child = isinstance(error, subprocess.CalledProcessError)
+        return max(-getattr(error, "returncode", 0), 0) if is_from_child else 0
 
     # A regular expression for the gist of any other error that means a missing feature. Such a
     # failure is kept as a finding of that grade, if it needs no optimisation.
@@ -275,6 +304,19 @@ class Backend(ABC):
         from neuri.formats.registry import get_format
 
         return not get_format(self.spec.format).is_traced
+
+    def first_run_lines(self, call: str) -> list[str]:
+        """Return a script's lines for the first of two runs, or none unless it `runs_twice`.
+
+        `call` runs the model on the inputs `first`.
+        """
+        lines = [
+            "# It is the second run that goes wrong.",
+            'first = {k: np.array(x / 2 if x.dtype.kind == "f" else x) for k, x in inputs.items()}',
+            "with contextlib.suppress(Exception):",
+            f"    {call}",
+        ]
+        return lines if self.runs_twice else []
 
     def describe(self, version: str = "") -> str:
         spec = self.spec

@@ -12,7 +12,6 @@ from typing import Any, ClassVar, NamedTuple
 
 from neuri.backends._pytorch import MODEL_LINES, exported
 from neuri.backends.base import Backend, Compiled, Kernel, Script
-from neuri.backends.first_run import first_run_lines
 
 _CUDA = "CUDAExecutionProvider"
 _CUDA_PROVIDERS: list[Any] = [(_CUDA, {"use_tf32": "0"})]
@@ -255,8 +254,7 @@ class OnnxRuntime(Backend):
         if disabled:
             arguments = f"\n    {arguments},\n    disabled_optimizers={disabled},\n"
         lines.append(f"session = ort.InferenceSession({arguments})")
-        if self.runs_twice:
-            lines += first_run_lines("session.run(None, first)")
+        lines += self.first_run_lines("session.run(None, first)")
         lines.append(f"return session.run(None, {feed})")
         imports = 'os.environ["ORT_DISABLE_TELEMETRY"] = "1"\n\nimport onnxruntime as ort'
         return Script(imports, "\n".join(lines))

@@ -1,7 +1,6 @@
 """Finding a back end by name, entry point or file, and checking the user's settings for it."""
 
 import importlib
-import runpy
 from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import entry_points
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from neuri.backends.base import Backend, BackendSpec
+from neuri.backends.plug_in_files import run_file
 from neuri.errors import UsageError, unknown
 from neuri.util.uploaded_files import local_path
 
@@ -34,7 +34,7 @@ def find(name: str) -> type[Backend]:
         raise unknown("back end", name, (*BUILT_IN, *plug_ins.names))
     try:
         if name.endswith(".py"):
-            found = runpy.run_path(local_path(name)).get("BACKEND")
+            found = run_file(local_path(name)).get("BACKEND")
         else:
             found = plug_ins[name].load()
     except Exception as error:

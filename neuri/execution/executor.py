@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from operator import methodcaller
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,14 @@ from neuri.abstract.outputs import RunResult
 from neuri.abstract.program_result import Variant
 from neuri.abstract.samples import Trace
 from neuri.abstract.tensor import Arrays
-from neuri.backends.base import BackendSpec, Kernel
+from neuri.backends.base import BackendSpec, Gap, Kernel
 from neuri.backends.registry import create
 from neuri.backends.specs import eager_of
 from neuri.errors import UsageError
 from neuri.execution import tasks
 from neuri.execution.attempt import Attempt
 from neuri.execution.job import Job
-from neuri.execution.judge import attribute, judge
+from neuri.execution.judge import attribute, excuse_runtime, judge
 from neuri.execution.sandbox.client import ONE_THREAD, Sandbox
 from neuri.execution.sandbox.shared_state import pack
 from neuri.execution.tasks import ScriptRun
@@ -85,7 +85,7 @@ class Executor:
         return self._submit(tasks.compile_only, (spec, job))
 
     def run_until(self, spec: BackendSpec, case: Case, stage: str) -> Outcome:
-        """Run the case unoptimised, and only to the end of a front end's stage."""
+        """Run the case only to the end of a front end's stage."""
         return self._submit(tasks.run_until, (spec, Job.of(case, create(spec)), stage))
 
     def eager(self, spec: BackendSpec) -> Eager:
@@ -111,6 +111,9 @@ class Executor:
         result = self._run_remembered(spec, case, job, fresh, timeout)
         seconds = self.last_seconds
         outcome = judge(case, values, job, result, self.eager(spec))
+        outcome = excuse_runtime(
+            create(spec), outcome, lambda on: self.run_and_judge(on.spec, case, timeout=timeout)
+        )
         self.last_seconds = seconds
         return outcome
 
@@ -181,6 +184,10 @@ class Executor:
             return list(self._call(spec, "", methodcaller("passes", level)))
         except UsageError:
             return []
+
+    def declared_gaps(self, spec: BackendSpec, operators: Collection[str]) -> list[Gap]:
+        prefix = f"{create(spec).name} cannot list its gaps: "
+        return list(self._call(spec, prefix, methodcaller("declared_gaps", operators)))
 
     def profile(self, spec: BackendSpec, job: Job, runs: int) -> list[list[Kernel]]:
         prefix = f"{create(spec).name} cannot time the model: "

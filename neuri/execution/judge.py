@@ -6,7 +6,7 @@ from neuri.abstract.graph import Case, InvalidGraph
 from neuri.abstract.outputs import OutputKind, RunResult
 from neuri.backends.base import Backend
 from neuri.backends.registry import create
-from neuri.backends.specs import eager_of, without_shortcut
+from neuri.backends.specs import eager_of, unoptimised, without_shortcut
 from neuri.execution.job import Job
 from neuri.formats.registry import get_format
 from neuri.oracles.base import Eager, Values
@@ -38,6 +38,23 @@ def check_valid(backend: Backend, job: Job) -> None:
     get_format(backend.spec.format).check(job.model)
 
 
+def excuse_runtime(
+    backend: Backend, outcome: Outcome, try_on: Callable[[Backend], Outcome]
+) -> Outcome:
+    """Make a failure `unsupported` if it is that of another project's runtime.
+
+    It is if the runtime dies or hangs, or fails on the model as it was given too.
+    """
+    if not (backend.runtime and outcome.verdict.is_bug):
+        return outcome
+    has_died = outcome.stage == Stage.RUN and outcome.verdict in (Verdict.CRASH, Verdict.TIMEOUT)
+    may_be_its_own = not has_died and backend.level != backend.levels[0]
+    if may_be_its_own and try_on(create(unoptimised(backend.spec))).verdict is Verdict.PASS:
+        return outcome
+    reason = f"{backend.runtime} fails on this model, so {backend.name} cannot be judged on it"
+    return Outcome(Verdict.UNSUPPORTED, outcome.stage, reason)
+
+
 def attribute(
     backend: Backend, job: Job, outcome: Outcome, try_on: Callable[[Backend], Outcome]
 ) -> tuple[Backend, Outcome]:
@@ -45,7 +62,8 @@ def attribute(
 
     Every failure passes through here before a compiler is accused: it is none if it needs a
     shortcut, `invalid` if the model is, and the framework's if the model fails in eager mode too.
-    `try_on` runs the same test on another back end.
+    Nor is a fault of the runtime that runs its result the back end's. `try_on` runs the same
+    test on another back end.
     """
     if outcome.verdict.is_bug and (usual := without_shortcut(backend.spec)) != backend.spec:
         outcome = try_on(backend := create(usual))
@@ -56,6 +74,6 @@ def attribute(
     except InvalidGraph as error:
         return backend, Outcome(Verdict.INVALID, Stage.WRITE, f"the model is not valid: {error}")
     if (eager := eager_of(backend)) is backend:
-        return backend, outcome
+        return backend, excuse_runtime(backend, outcome, try_on)
     uncompiled = try_on(eager)
     return (backend, outcome) if uncompiled.verdict is Verdict.PASS else (eager, uncompiled)

@@ -3,10 +3,13 @@
 import contextlib
 import re
 
+import numpy as np
+
 from neuri.abstract.outputs import RunResult
-from neuri.backends.adapter_faults import blame, method_fault
+from neuri.abstract.tensor import Arrays
+from neuri.backends.adapter_faults import blame, is_failure, method_fault, text_of
 from neuri.backends.base import Backend, Compiled, stack_of
-from neuri.backends.first_run import halved
+from neuri.execution.crashes import both_ends, explain_exit
 from neuri.execution.external.client import RemoteError, resolve
 from neuri.execution.external.server import as_arrays
 from neuri.execution.job import Job
@@ -36,6 +39,15 @@ def _abridged(text: str) -> str:
     return "\n".join([start, "...", *[f"{line}\n..." for line in errors], text[-half:]])
 
 
+def _halved(inputs: Arrays) -> Arrays:
+    """Make the inputs of the first of two runs. Only floats change: others may be indices or sizes.
+
+    A compiler that keeps something of a run then goes wrong. They may not suit the model, as a
+    Resize's scales do not, so an exception in that run is ignored.
+    """
+    return {name: np.array(x / 2 if x.dtype.kind == "f" else x) for name, x in inputs.items()}
+
+
 class Runner:
     def __init__(self, backend: Backend, state: SharedState) -> None:
         self.backend = backend
@@ -48,7 +60,8 @@ class Runner:
         backend = self.backend
         result = self._attempt(job, backend.level, keep=keep)
         lacking = isinstance(result, Outcome) and result.verdict is Verdict.UNSUPPORTED
-        if lacking and backend.level != backend.levels[0] and not backend.one_level_per_process:
+        can_compare = not (backend.one_level_per_process or backend.refuses_when_optimised)
+        if lacking and can_compare and backend.level != backend.levels[0]:
             assert isinstance(result, Outcome)
             if succeeded(self._attempt(job, backend.levels[0])):
                 # The optimiser itself made something that the compiler cannot run.
@@ -60,10 +73,10 @@ class Runner:
         """Run the model that was kept, on the job's inputs."""
         return self._attempt(job, None, keep=True)
 
-    def run_until(self, job: Job, stage: str) -> Outcome | None:
-        """Run unoptimised to the end of `stage`, and return any failure."""
+    def run_until(self, job: Job, stage: str, level: str) -> Outcome | None:
+        """Run to the end of `stage`, and return any failure."""
         try:
-            result = self._attempt(job, self.backend.levels[0], last_stage=stage)
+            result = self._attempt(job, level, last_stage=stage)
         except _StageEnded:
             return None
         return result if isinstance(result, Outcome) and not succeeded(result) else None
@@ -100,21 +113,23 @@ class Runner:
             enter(Stage.RUN)
             if self.backend.runs_twice:
                 with contextlib.suppress(Exception):
-                    self._compiled(halved(job.inputs))
+                    self._compiled(_halved(job.inputs))
             # A compiler may write to its inputs, and the case must stay as it is.
             inputs = {name: data.copy() for name, data in job.inputs.items()}
             results = as_arrays(self._compiled(inputs))
             # Freeing a model is the compiler's code too, and can crash.
             self._compiled = self._compiled if keep else None
-        except Exception as error:
+        except BaseException as error:
+            if not is_failure(error):
+                raise
             return self._outcome_of(error)
         finally:
             self.state.enter(Stage.ORACLE)
         return job.named(results)
 
-    def _outcome_of(self, error: Exception) -> Outcome:
-        backend, stage = self.backend, self.state.stage
-        if full := _FULL_DISK.search(str(error)):
+    def _outcome_of(self, error: BaseException) -> Outcome:
+        backend, stage, message = self.backend, self.state.stage, text_of(error)
+        if full := _FULL_DISK.search(message):
             return Outcome(Verdict.INVALID, stage, f"the compiler cannot write: {full[0]}")
         if isinstance(error, RemoteError):
             blamed, stack = error.blame, error.stack
@@ -122,7 +137,11 @@ class Runner:
             blamed, stack = blame(backend, stage, error), stack_of(error)
         if blamed.own_fault:
             return Outcome(Verdict.INVALID, stage, _abridged(blamed.own_fault))
-        text = _abridged(f"{type(error).__name__}: {str(error).strip()}")
+        if blamed.signal:
+            verdict, _, cause, *_ = explain_exit(-blamed.signal)
+            output = _abridged(both_ends(message)) if verdict is Verdict.CRASH else ""
+            return Outcome(verdict, stage, f"{cause}\n{output}".strip())
+        text = _abridged(f"{type(error).__name__}: {message.strip()}")
         # Triage calls these later, where their mistakes would end the command.
         for method, argument in (("gist", text), ("former_gist", text), ("origin", stack)):
             try:

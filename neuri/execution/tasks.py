@@ -41,7 +41,8 @@ def compile_only(state: SharedState, argument: tuple[BackendSpec, Job]) -> None:
 
 def run_until(state: SharedState, argument: tuple[BackendSpec, Job, str]) -> None:
     spec, job, stage = argument
-    state.emit(Runner(create(spec), state).run_until(job, stage) or PASSED)
+    backend = create(spec)
+    state.emit(Runner(backend, state).run_until(job, stage, backend.level) or PASSED)
 
 
 def time_runs(state: SharedState, argument: tuple[BackendSpec, Job, int]) -> None:

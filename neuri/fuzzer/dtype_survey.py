@@ -101,7 +101,7 @@ def survey(
         [results] = workers.call_all([[partial(prepare, settings=settings, specs=[spec])]])
         if isinstance(results, UsageError):
             raise results
-        opsets = results[0][0].opsets
+        opsets = results[0].settings.opsets
         source, scheduler = ProbeSource(replace(settings, opsets=opsets)), Scheduler(workers)
         version = workers.version(spec)
         cache = SupportCache(create(spec), version)

@@ -272,9 +272,13 @@ class _FuzzLoop:
         return judge(case, values, job, result, partial(self._run_eager, backend))
 
     def _learn_gap(self, backend: Backend, outcome: Outcome, case: Case, values: Values) -> None:
+        # The first level is the quickest.
+        level = backend.level if backend.refuses_when_optimised else backend.levels[0]
+
         def attempt(probe: Case) -> Outcome | None:
             self._begin(backend, probe)
-            found = Runner(backend, self._state).run_until(Job.of(probe, backend), outcome.stage)
+            job = Job.of(probe, backend)
+            found = Runner(backend, self._state).run_until(job, outcome.stage, level)
             return found and found._replace(message=backend.gist(found.message))
 
         finder = GapFinder(attempt, self._space.lacks, backend, self._space.opsets)

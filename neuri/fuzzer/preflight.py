@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from neuri.abstract.graph import Case
 from neuri.backends.base import BackendSpec
@@ -20,6 +21,8 @@ from neuri.generators.programs.generate import entries_of
 from neuri.generators.programs.settings import ProgramSettings
 from neuri.generators.settings import Settings
 from neuri.generators.space import Space
+from neuri.support.cache import UnsupportedUsage
+from neuri.support.declared import declared_gaps
 from neuri.support.op_db import harvest
 
 
@@ -30,10 +33,14 @@ def _check_settings(state: SharedState, argument: tuple[Settings, str]) -> None:
     state.emit((space.warnings(), tuple(space.unusable), {op.kind for op in space.choices.ops}))
 
 
-def prepare(
-    sandbox: Sandbox, settings: Settings, specs: Sequence[BackendSpec]
-) -> tuple[Settings, frozenset[str]]:
-    """Return the settings without what cannot be used, and the operators that are left."""
+class Prepared(NamedTuple):
+    # Without what cannot be used.
+    settings: Settings
+    operators: frozenset[str]
+    declared_gaps: list[UnsupportedUsage]
+
+
+def prepare(sandbox: Sandbox, settings: Settings, specs: Sequence[BackendSpec]) -> Prepared:
     events, death, *_ = sandbox.run(_check_settings, (settings, create(specs[0]).name))
     if death:
         raise UsageError(f"checking the generator's settings failed: {death.outcome.message}")
@@ -45,7 +52,7 @@ def prepare(
         smoke_test(executor, spec)
         opsets = opsets_taken(executor, spec, opsets)
     settings = replace(settings, exclude=(*settings.exclude, *unusable), opsets=opsets)
-    return settings, frozenset(offered)
+    return Prepared(settings, frozenset(offered), declared_gaps(executor, specs[0]))
 
 
 def with_database(

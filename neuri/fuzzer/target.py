@@ -63,13 +63,14 @@ class Target:
         self.backends = [create(spec) for spec in self.specs]
         # The back ends that its findings can be against.
         self.names = {create(spec).name for spec in with_eager(self.specs)}
-        (self._generator, offered), *for_programs = prepared
+        (self._generator, offered, declared), *for_programs = prepared
         self._programs: ProgramSettings | None = None
         for programs, functions in for_programs:
             self._programs = programs
             offered = functions | (offered if programs.mixes_catalogue else frozenset())
         self.versions = list(map(workers.version, self.specs))
         self.support = SupportCache(self.backends[0], self.versions[0])
+        self.support.add(declared)
         self.summary = Summary(offered=offered)
         self.name = self.backends[0].name
         self.batches = BatchSource(self._batch, self.name)

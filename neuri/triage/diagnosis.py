@@ -24,7 +24,14 @@ from neuri.triage.failure import Failure
 from neuri.triage.grade import Grade
 from neuri.triage.pattern import Pattern
 from neuri.triage.reproducer import MARKER
-from neuri.triage.signature import Identity, KnownBy, message_of, message_signature, symptom_of
+from neuri.triage.signature import (
+    PANICKED,
+    Identity,
+    KnownBy,
+    message_of,
+    message_signature,
+    symptom_of,
+)
 
 
 class Example(NamedTuple):
@@ -169,7 +176,8 @@ class Diagnosis:
     @property
     def _lacks_feature(self) -> bool:
         """Whether a front end or an unoptimised build refuses something that it never had."""
-        is_early = self.outcome.stage in FRONT_ENDS
+        is_optimised = self.culprit is not None and self.culprit.needs_optimisation
+        is_early = self.outcome.stage in FRONT_ENDS and not is_optimised
         if self.outcome.verdict is not Verdict.ERROR or not (is_early or self._is_unoptimised):
             return False
         kinds = {need.kind for need in self.needs} | set(self.conditions)
@@ -274,7 +282,12 @@ class Diagnosis:
     @property
     def former_signatures(self) -> frozenset[str]:
         """The signatures by which the findings and known bugs of earlier releases match it."""
-        return self.kept_signatures | self.identity.former_signatures
+        found = self.kept_signatures | self.identity.former_signatures
+        if self.outcome.verdict is Verdict.CRASH and PANICKED in self.outcome.message:
+            # They knew a panic by its operators, and not by its message.
+            outcome = self.outcome._replace(message=self.outcome.message.replace(PANICKED, ""))
+            return found | replace(self, outcome=outcome).identity.former_signatures
+        return found
 
     def keeping_signatures(self) -> "Diagnosis":
         """Remember the signatures that it has now, for when its culprit or its case changes."""

@@ -48,13 +48,17 @@ def find_culprit(
 ) -> Culprit:
     backend = create(spec)
     ladder = backend.levels[: backend.levels.index(backend.level) + 1]
-    if failure.stage in FRONT_ENDS:
-        kind = CulpritKind.COMPONENT if backend.culprits else CulpritKind.UNOPTIMISED
-        levels = dict.fromkeys(ladder, failure.verdict)
-        return Culprit(kind, FRONT_ENDS[failure.stage], levels=levels)
 
     def is_same(outcome: Outcome) -> bool:
         return same_failure(backend, failure, outcome)
+
+    # A back end may optimise in a stage that has a front end's name.
+    if failure.stage in FRONT_ENDS and (
+        len(ladder) == 1 or is_same(outcome_on(at_level(spec, ladder[0])))
+    ):
+        kind = CulpritKind.COMPONENT if backend.culprits else CulpritKind.UNOPTIMISED
+        levels = dict.fromkeys(ladder, failure.verdict)
+        return Culprit(kind, FRONT_ENDS[failure.stage], levels=levels)
 
     outcomes = {level: outcome_on(at_level(spec, level)) for level in ladder[:-1]}
     outcomes[ladder[-1]] = failure

@@ -10,8 +10,8 @@ from functools import cache
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from neuri.abstract.graph import Case
+from neuri.backends.adapter_faults import PANIC
 from neuri.backends.base import Backend, Script
-from neuri.backends.first_run import first_run_lines
 from neuri.backends.specs import eager_of, storable
 from neuri.execution.job import Job
 from neuri.formats.base import ModelScript
@@ -84,7 +84,7 @@ def _through_neuri(backend: Backend, model: ModelScript) -> Script:
     ]
     lines = [
         f"compiled = backend.compile({model.argument}, backend.level, lambda stage: None)",
-        *(first_run_lines("compiled(first)") if backend.runs_twice else []),
+        *backend.first_run_lines("compiled(first)"),
         "return [plain(np.asarray(result)) for result in compiled(inputs)]",
     ]
     return Script("\n".join(imports), "\n".join(lines))
@@ -157,6 +157,7 @@ def _against_expected(
             earlier=before,
             run=run,
             catches=outcome.verdict is not Verdict.MISMATCH,
+            caught="BaseException" if outcome.message.startswith(PANIC) else "Exception",
             promised=textwrap.shorten(f"expected: {', '.join(results)}", _WIDTH - 30),
             checks=checks,
             provenance=oracle_of(graph).provenance(graph),

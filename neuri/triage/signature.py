@@ -32,8 +32,11 @@ _INCIDENTAL = [
     )
 ]
 _LONGEST = 240
+PANICKED = "panicked at "
 # What a process says when it gives up, as opposed to a bare signal.
-_ABORT_MESSAGE = re.compile(r"(Check failed|Assertion [`'\"]|LLVM ERROR|what\(\): ).*")
+_ABORT_MESSAGE = re.compile(
+    rf"(Check failed|Assertion [`'\"]|LLVM ERROR|what\(\): |{PANICKED}(.*:\n)?).*"
+)
 # What glibc's allocator says when it finds its own records overwritten.
 _DAMAGED_HEAP = re.compile(
     r"^((\w*alloc\w*|free|munmap_chunk|mremap_chunk|tcache_\w+|_int_\w+)\(\): "
@@ -83,7 +86,7 @@ def _shows_damaged_heap(outcome: Outcome) -> bool:
 
 def _abort_message(outcome: Outcome) -> str:
     found = _ABORT_MESSAGE.search(outcome.message) if outcome.verdict is Verdict.CRASH else None
-    return found[0] if found else ""
+    return found[0].replace("\n", " ") if found else ""
 
 
 def headline(backend: Backend, outcome: Outcome) -> str:

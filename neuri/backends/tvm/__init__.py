@@ -9,7 +9,6 @@ from random import Random
 from typing import Any, ClassVar
 
 from neuri.backends.base import Backend, Compiled, Kernel, Script
-from neuri.backends.first_run import first_run_lines
 from neuri.backends.tflite import TfLite
 from neuri.backends.tvm import instruments, schedules
 from neuri.backends.tvm.build_script import GRAPH_REWRITES, LLVM, BuildScript
@@ -227,7 +226,7 @@ class Tvm(Backend):
         call = 'machine["main"](*[tvm.runtime.tensor(x, device) for x in {}])'.format
         running = [
             *build.load_lines(),
-            *(first_run_lines(call("first.values()")) if self.runs_twice else []),
+            *self.first_run_lines(call("first.values()")),
             f"result = {call(arrays)}",
             "results = result if isinstance(result, tvm.ir.Array) else [result]",
             *(["results = [results[at] for at in order]"] if front_end.reorders else []),

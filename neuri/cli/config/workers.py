@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from neuri.backends.base import BackendSpec
+from neuri.backends.plug_in_files import with_files_beside_it
 from neuri.backends.registry import create
 from neuri.backends.specs import with_eager
 from neuri.cli.config.schema import Config
@@ -48,7 +49,8 @@ def _cluster(config: Config, specs: Sequence[BackendSpec]) -> Cluster | None:
     if not re.fullmatch(r"((tcp|tls)://)?([\w.-]+|\[[\da-fA-F:.]+\]):\d{1,5}", address):
         raise UsageError(f"fuzz.cluster must be of the form tcp://HOST:PORT, not {address!r}")
     paths = {str(name): locate(str(name)) for name in listed(config.mgen.patch_requires)}
-    paths |= {spec.type: spec.type for spec in specs if spec.type.endswith(".py")}
+    for plug_in in (spec.type for spec in specs if spec.type.endswith(".py")):
+        paths |= {file: file for file in with_files_beside_it(plug_in)}
     files = {name: read_bytes(Path(path)) for name, path in paths.items()}
     return Cluster(address, duration("fuzz.cluster_wait", config.fuzz.cluster_wait), files)
 

@@ -5,7 +5,7 @@ import inspect
 import os
 import signal
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from multiprocessing.connection import Pipe
 from typing import Any
 
@@ -13,7 +13,7 @@ import neuri
 from neuri.abstract.samples import Entry, Trace
 from neuri.abstract.source import Source
 from neuri.backends.adapter_faults import Blame
-from neuri.backends.base import Backend, Compiled, Kernel
+from neuri.backends.base import Backend, Compiled, Gap, Kernel
 from neuri.execution.external.server import send
 from neuri.util.uploaded_files import local_path
 
@@ -120,6 +120,9 @@ class Remote(Backend):
 
     def passes(self, level: str) -> list[str]:
         return list(self._process().ask("passes", level))
+
+    def declared_gaps(self, operators: Collection[str]) -> list[Gap]:
+        return list(self._process().ask("declared_gaps", operators))
 
     def fired(self, model: Any) -> list[str]:
         return list(self._process().ask("fired", model))

@@ -6,15 +6,15 @@ It runs in the compiler's own environment, which has NumPy and none of our other
 import faulthandler
 import io
 import pickle
-import runpy
 from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
 
 from neuri.abstract.program_result import ProgramResult
-from neuri.backends.adapter_faults import blame
+from neuri.backends.adapter_faults import blame, is_failure, text_of
 from neuri.backends.base import stack_of
+from neuri.backends.plug_in_files import run_file
 
 
 def as_array(result: Any) -> Any:
@@ -52,7 +52,7 @@ def serve(descriptor: int) -> None:
     """Answer each request with any number of `stage` messages, then `done` or `failed`."""
     connection = Connection(descriptor)
     path, class_name, spec = connection.recv()
-    backend, stage = runpy.run_path(path)[class_name](spec), ""
+    backend, stage = run_file(path, spec.type.endswith(".py"))[class_name](spec), ""
     compiled: Any = None
 
     def enter(name: str) -> None:
@@ -74,8 +74,14 @@ def serve(descriptor: int) -> None:
             else:
                 result = getattr(backend, stage)(*arguments)
                 faulthandler.enable(all_threads=False)
-        except Exception as error:
+        except BaseException as error:
+            if not is_failure(error):
+                raise
             blamed = blame(backend, stage, error)
-            send(connection, "failed", (type(error).__name__, str(error), blamed, stack_of(error)))
+            send(
+                connection,
+                "failed",
+                (type(error).__name__, text_of(error), blamed, stack_of(error)),
+            )
         else:
             send(connection, "done", result)

@@ -25,8 +25,9 @@ import psutil
 from neuri.backends.base import SCRATCH_VARIABLE, BackendSpec
 from neuri.backends.registry import create
 from neuri.errors import NotInstalled, UsageError
+from neuri.execution.crashes import both_ends, explain_exit
 from neuri.execution.external.client import resolve
-from neuri.execution.sandbox.shared_state import SharedState, output_tail
+from neuri.execution.sandbox.shared_state import SharedState
 from neuri.execution.sandbox.stopwatch import Stopwatch, cpu_seconds
 from neuri.oracles.verdict import Outcome, Verdict
 from neuri.util.frame_stack import call_with_room
@@ -36,8 +37,6 @@ _TICK = 0.05
 _GIB = 1 << 30
 # A child that has grown by this share of its cap is replaced between tasks.
 _RECYCLE_SHARE = 1 / 6
-# No compiler ends itself with these. They come from the user, or from a system short of memory.
-_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _PR_SET_PDEATHSIG = 1
 # The stages in which neuri's code runs, and not the compiler's.
 _OWN_STAGES = ("setup", "generate", "oracle")
@@ -140,22 +139,10 @@ class _Child:
         return code
 
 
-def _explain_exit(code: int) -> Outcome:
-    if code >= 0:
-        return Outcome(Verdict.CRASH, message=f"the process exited with code {code}")
-    name = {number.value: number.name for number in signal.Signals}.get(-code, f"signal {-code}")
-    if -code == signal.SIGPROF:
-        return Outcome(Verdict.INVALID, message="it was given up for taking too much CPU time")
-    if -code in _FROM_OUTSIDE:
-        cause = f"the worker was ended from outside, by {name}; is the machine out of memory?"
-        return Outcome(Verdict.INVALID, message=cause)
-    return Outcome(Verdict.CRASH, message=f"the process was killed by {name}")
-
-
 def _child_exit(cause: Outcome, state: SharedState) -> ChildExit:
     """Add the stage, output and case. A death in neuri's own code is not the compiler's fault."""
     verdict, stage = cause.verdict, state.stage
-    output = "\n".join(output_tail(2).splitlines()[-40:]) if verdict is Verdict.CRASH else ""
+    output = both_ends(state.output()) if verdict is Verdict.CRASH else ""
     if stage == "oracle" and _HEAP_DAMAGE.search(cause.message):
         # A compiler that has damaged the heap kills whatever allocates next.
         stage = "run"
@@ -197,7 +184,7 @@ class _ForkServer:
         spent = max(child.cpu_seconds() - before, 0.0)
         if isinstance(end, Outcome):
             code = self._kill_child()
-            death = _child_exit(end if end.message else _explain_exit(code), state)
+            death = _child_exit(end if end.message else explain_exit(code), state)
             return Reply(state.event_log(), death, spent, child.stopwatch.seconds)
         if state.is_spoilt or child.growth() > request.memory * _GIB * _RECYCLE_SHARE:
             self._kill_child()

@@ -43,12 +43,15 @@ class SharedState:
         self._history = _scratch_file()
         # The bytes in each slot, the number of models so far, and whether the child is spoilt.
         self._numbers = memoryview(mmap.mmap(-1, 8 * (HISTORY_LENGTH + 2))).cast("Q")
+        # How much the child had printed when its test began.
+        self._printed = memoryview(mmap.mmap(-1, 8)).cast("Q")
         # `remembered` at the last failure. Each child has its own.
         self.last_failed = 0
 
     def begin(self, stage: str) -> None:
         """Enter a stage and restart the timeout."""
         _HEARTBEAT.pack_into(self._shared, 0, self.heartbeat + 1)
+        self._printed[0] = os.fstat(2).st_size
         self.enter(stage)
 
     def enter(self, stage: str) -> None:
@@ -106,6 +109,13 @@ class SharedState:
         self._current_case.truncate(0)
         os.ftruncate(2, 0)
         self.begin("setup")
+
+    def output(self) -> str:
+        """Return what the child has printed in this test: all of it, or else its two ends."""
+        start, size = self._printed[0], os.fstat(2).st_size
+        middle = max(size - _OUTPUT_TAIL, start)
+        head = os.pread(2, min(middle - start, _OUTPUT_TAIL), start)
+        return (head + os.pread(2, _OUTPUT_TAIL, middle)).decode(errors="replace")
 
     def event_log(self) -> bytes:
         return _content(self._event_log.fileno())
