@@ -12,7 +12,11 @@ from neuri.backends.plug_in_files import run_file
 from neuri.errors import UsageError, unknown
 from neuri.util.uploaded_files import local_path
 
-_COMPILERS = ("onnxruntime", "tvm", "pt2", "torchjit", "xla", "tflite")
+# In a campaign over all of them, each has its first turn in this order.
+_COMPILERS = (
+    *("onnxruntime", "opencv", "openvino", "tvm", "onnxslim", "onnxsim", "onnxscript"),
+    *("torchjit", "pt2", "iree", "tflite", "xla"),
+)
 BUILT_IN = (*_COMPILERS, "torch_eager", "tf_eager")
 _ENTRY_POINT_GROUP = "neuri.backends"
 _TARGETS = ("cpu", "cuda")

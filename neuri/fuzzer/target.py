@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,12 +12,14 @@ from neuri.backends.specs import with_eager
 from neuri.fuzzer.batch import BatchResult
 from neuri.fuzzer.case_sources import RandomSource
 from neuri.fuzzer.fuzz_loop import Batch
+from neuri.fuzzer.graph_size import GraphSize
 from neuri.fuzzer.preflight import prepare, prepare_programs
 from neuri.fuzzer.scheduler import BatchSource
 from neuri.fuzzer.workers.pool import Call, WorkerPool
 from neuri.generators.features import PassCounts
 from neuri.generators.programs.settings import ProgramSettings
 from neuri.generators.settings import Settings
+from neuri.oracles.verdict import Verdict
 from neuri.report.summary import Summary
 from neuri.support.cache import SupportCache
 from neuri.triage.pattern import AvoidedPattern
@@ -33,6 +36,8 @@ class TargetSettings(NamedTuple):
     steer: bool = True
     vary: bool = True
     programs: ProgramSettings | None = None
+    # Whether graphs may have fewer nodes than the generator's settings say.
+    may_shrink: bool = False
 
     def preparations(self) -> list[Call]:
         """List the calls that fit the settings to the back end. A Target takes their results."""
@@ -70,6 +75,7 @@ class Target:
             offered = functions | (offered if programs.mixes_catalogue else frozenset())
         self.versions = list(map(workers.version, self.specs))
         self.support = SupportCache(self.backends[0], self.versions[0])
+        self._size = GraphSize(self._generator.max_nodes, is_cold=not self.support.gaps)
         self.support.add(declared)
         self.summary = Summary(offered=offered)
         self.name = self.backends[0].name
@@ -86,8 +92,9 @@ class Target:
             and not self._programs
             and spent["generate"] < _CHOOSING_SHARE * spent["backend"]
         )
+        shrinks = settings.may_shrink and self.backends[0].is_slow and not self._programs
         source = RandomSource(
-            self._generator,
+            replace(self._generator, max_nodes=self._size.nodes) if shrinks else self._generator,
             self._seed,
             self._avoided(self),
             dict(self._features_seen) if can_choose else None,
@@ -107,6 +114,8 @@ class Target:
 
     def learn(self, result: BatchResult) -> None:
         result.count_into(self.summary, self.backends[0].runs)
+        for test in (test for test in result.tests if test.ops):
+            self._size.count(len(test.ops), test.verdict is Verdict.UNSUPPORTED)
         for coverage in result.coverage:
             self._features_seen.update(coverage.features)
             self._passes.count(coverage.motifs, coverage.passes)

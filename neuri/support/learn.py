@@ -79,18 +79,22 @@ class GapFinder:
             graph = generated.case.graph
             yield usage_of(get_op(pattern.op), graph.nodes[0], graph), generated.case
 
-    def _accepted(self, case: Case) -> bool:
-        """Whether the probe runs. One that meets a bug is not accepted, and proves nothing."""
-        return self._attempt(case) is None
+    def _is_refused(self, case: Case) -> bool | None:
+        """Whether the probe is refused. One that meets a bug proves nothing, and gives None."""
+        outcome = self._attempt(case)
+        return outcome is not None and (outcome.verdict is Verdict.UNSUPPORTED or None)
 
     def _holds(self, pattern: Usage, without: Sequence[str]) -> bool:
         """Whether the pattern's probes are refused, also those that lack each of these traits."""
         owed = {"": self._effort.at_all} | dict.fromkeys(without, self._effort.without_a_trait)
+        bugs = 0
         for usage, case in self._probes(pattern):
             if tells := [trait for trait in owed if owed[trait] and trait not in usage.traits]:
-                if self._accepted(case):
+                is_refused = self._is_refused(case)
+                bugs += is_refused is None
+                if is_refused is False or bugs > self._effort.at_all:
                     return False
-                owed.update({trait: owed[trait] - 1 for trait in tells})
+                owed.update({trait: owed[trait] - bool(is_refused) for trait in tells})
             if not any(owed.values()):
                 break
         # Too few probes prove nothing about the traits that were left out.
@@ -113,7 +117,7 @@ class GapFinder:
         def holds_for(variants: Iterable[Usage]) -> bool:
             count = self._effort.at_another_type
             cases = (case for each in variants for _, case in islice(self._probes(each), count))
-            return not any(map(self._accepted, cases))
+            return all(map(self._is_refused, cases))
 
         op = get_op(usage.op)
         any_rank = holds_for(usage._replace(rank=rank) for rank in op.ranks if rank != usage.rank)

@@ -18,8 +18,8 @@ def _target(config: Config) -> TargetSettings:
     keys, specs = config.fuzz, backend_specs(config)
     generator = settings.generator_settings(config, specs, for_campaign=True)
     programs = program_settings(config, specs, generator.max_nodes, for_campaign=True)
-    timeout = timeout_of(config, specs)
-    return TargetSettings(specs, timeout, generator, keys.steer, keys.vary, programs)
+    timeout, may_shrink = timeout_of(config, specs), config.mgen.max_nodes is None
+    return TargetSettings(specs, timeout, generator, keys.steer, keys.vary, programs, may_shrink)
 
 
 def _kinds(given: tuple[str, ...], errors: dict[str, UsageError]) -> dict[str, type[Backend]]:
