@@ -4,6 +4,7 @@ from collections import Counter
 
 import tensorflow as tf
 import torch
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 from benchmarks.networks import resnet18
@@ -47,10 +48,8 @@ def tensorflow_files(folder):
     (folder / "frozen.pb").write_bytes(frozen.graph.as_graph_def().SerializeToString())
     converter = tf.lite.TFLiteConverter.from_saved_model(str(folder / "saved"))
     (folder / "model.tflite").write_bytes(content := converter.convert())
-    plain = tf.lite.experimental.OpResolverType.BUILTIN_REF
-    details = tf.lite.Interpreter(
-        None, content, experimental_op_resolver_type=plain
-    )._get_ops_details()
+    plain = OpResolverType.BUILTIN_REF
+    details = Interpreter(None, content, experimental_op_resolver_type=plain)._get_ops_details()
     counts = Counter(Conv2D=1, Relu=1, Mean=1, MatMul=1, Tanh=2)
     return {
         "saved": counts,

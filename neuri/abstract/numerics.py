@@ -19,6 +19,8 @@ class Numerics(NamedTuple):
     accuracy: tuple[tuple[str, Accuracy], ...] = ()
     # Whether unsigned arithmetic must wrap around.
     wraps: bool = True
+    # Whether a convolution may go through an FFT or Winograd's transform, as in cuDNN.
+    transforms_convolutions: bool = False
 
 
 AS_DECLARED = Numerics()

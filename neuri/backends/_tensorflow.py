@@ -8,7 +8,14 @@ from typing import Any
 from neuri.abstract.source import Source
 from neuri.backends.base import Backend, Compiled, Script
 
-_NO_KERNEL = re.compile(r"Could not find device for node|No OpKernel was registered")
+_NO_KERNEL = re.compile(
+    r"Could not find device for node|No OpKernel was registered|Could not satisfy .*device spec"
+)
+# Without the second, an operator that has no kernel for the GPU runs on the CPU.
+_ON_GPU_LINES = (
+    "tf.config.experimental.enable_tensor_float_32_execution(False)",
+    "tf.config.set_soft_device_placement(False)",
+)
 # How a reproducer converts the model to the flatbuffer `content`.
 TFLITE_LINES = (
     "model = Model(weights)",
@@ -53,6 +60,7 @@ class TensorFlowBackend(Backend):
         if not tf.config.list_physical_devices("GPU"):
             raise RuntimeError(f"TensorFlow {tf.__version__} sees no CUDA device")
         tf.config.experimental.enable_tensor_float_32_execution(False)
+        tf.config.set_soft_device_placement(False)
         return tf.device("/GPU:0")
 
     def transform(self, model: Any, signature: list[Any], level: str) -> Any:
@@ -77,7 +85,7 @@ class TensorFlowBackend(Backend):
     def script(self, operators: Collection[str]) -> Script:
         on_gpu = self.spec.target == "cuda"
         inside = ["model = Model(weights)", *self.transform_lines()]
-        lines = ["tf.config.experimental.enable_tensor_float_32_execution(False)"] if on_gpu else []
+        lines = list(_ON_GPU_LINES) if on_gpu else []
         lines += [
             f'with tf.device("/{"GPU" if on_gpu else "CPU"}:0"):',
             *[f"    {line}" for line in inside],

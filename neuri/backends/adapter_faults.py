@@ -16,7 +16,7 @@ import sys
 from types import TracebackType
 from typing import NamedTuple
 
-from neuri.backends.base import Backend
+from neuri.backends.base import Backend, SetupError
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # What Python itself raises for a mistake. A subclass belongs to some library.
@@ -40,6 +40,7 @@ class Blame(NamedTuple):
     own_fault: str = ""
     # What killed the compiler's own process.
     signal: int = 0
+    is_setup: bool = False
 
 
 def is_failure(error: BaseException) -> bool:
@@ -160,6 +161,8 @@ def blame(backend: Backend, stage: str, error: BaseException) -> Blame:
     """Decide what an exception from `compile`, or from the function that it returned, means."""
     if not isinstance(error, Exception):
         return Blame()
+    if isinstance(error, SetupError):
+        return Blame(is_setup=True)
     fault = _own_fault(backend, error)
     # A plug-in may state a gap by a failed look-up in its table of kernels.
     if fault and not isinstance(error, LookupError):

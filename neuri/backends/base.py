@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
-__all__ = ["Backend", "Compiled", "Gap", "Kernel", "Script"]
+__all__ = ["Backend", "Compiled", "Gap", "Kernel", "Script", "SetupError"]
 
 # NumPy arrays: inputs by name -> outputs in the model's order.
 Compiled: TypeAlias = Callable[[dict[str, Any]], list[Any]]
@@ -36,6 +36,10 @@ def stack_of(error: BaseException) -> tuple[str, ...]:
         for code in codes
         if not code.co_filename.startswith(ours)
     )
+
+
+class SetupError(Exception):
+    """What a back end needs is not there, such as a device. The command exits with 2."""
 
 
 class Script(NamedTuple):
@@ -138,6 +142,10 @@ class Backend(ABC):
         """List what the compiler itself says that it lacks of these ONNX operators."""
         return []
 
+    # A first stage that is far quicker than the rest, and in which it refuses most of what it
+    # lacks. From a cold cache, extra graphs go through that stage alone, to learn the gaps sooner.
+    quick_stage: ClassVar[str] = ""
+
     # --- Its arithmetic ---
 
     # By dtype, the narrower one that it computes that dtype in: {"float64": "float32"}.
@@ -152,6 +160,8 @@ class Backend(ABC):
     # The options that name a file or folder, and those that a finding does not store.
     paths: ClassVar[tuple[str, ...]] = ()
     unstored: ClassVar[tuple[str, ...]] = ()
+    # Those that name a server. Like a path, one in a stored finding must be given again.
+    addresses: ClassVar[tuple[str, ...]] = ()
 
     def check_options(self) -> None:
         """Raise an error for a value that the compiler would ignore. It runs in the sandbox."""
@@ -188,7 +198,7 @@ class Backend(ABC):
     refuses_when_optimised: ClassVar[bool] = False
 
     def signal_of(self, error: Exception) -> int:
-        """Return the signal that killed the compiler's own process, or 0 if none did."""
+        """Return the signal that killed the compiler's own process: 0 if none, -1 if unknown."""
         is_from_child = isinstance(error, subprocess.CalledProcessError)
         return max(-getattr(error, "returncode", 0), 0) if is_from_child else 0
 

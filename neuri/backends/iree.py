@@ -3,15 +3,19 @@
 import re
 from collections.abc import Callable, Collection, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 from neuri.backends.base import Backend, Compiled, Script
 
-_FLAGS = (
-    "--iree-llvmcpu-target-cpu=host",
-    "--iree-input-demote-f64-to-f32=false",
-    "--mlir-disable-threading",
-)
+_FLAGS = ("--iree-llvmcpu-target-cpu=host", "--mlir-disable-threading")
+# By default a float64 tensor becomes float32, in the model's interface too.
+_FLOAT64, _KEEP_FLOAT64 = ",f64>", "--iree-input-demote-f64-to-f32=false"
+_FIRST_PASS = "builtin.module(func.func(convert-torch-onnx-to-torch))"
+_NO_CONVERTER = "failed to legalize operation 'torch.operator'"
+# An error may quote the whole operation, of which only the name of an ONNX operator tells anything.
+_QUOTED = re.compile(r' that was explicitly marked illegal(?:.*?name = "(onnx\.\w+)")?.*')
+# Where an error of the runtime arose, and what it passed through.
+_PLACES = re.compile(r"^\w+: Error invoking function: \S+ |; while .*")
 _STATED_LIMITS = re.compile(
     r"failed to legalize operation 'torch\.|not (currently |yet )?(supported|implemented)"
     r"|unsupported|unimplemented|only .* support",
@@ -21,8 +25,9 @@ _SCRIPT = """\
 info = onnx_importer.ModelInfo(onnx.shape_inference.infer_shapes(model, data_prop=True))
 module = info.create_module().operation
 onnx_importer.NodeImporter.define_function(info.main_graph, module).import_all()
-flags = [
-{flags}]
+flags = {flags}
+if "{float64}" in str(module):
+    flags.append("{keep_float64}")
 binary = iree.compiler.compile_str(
     str(module), input_type="onnx", target_backends=["llvm-cpu"], extra_args=flags
 )
@@ -30,10 +35,17 @@ config = iree.runtime.Config("local-sync")
 loaded = iree.runtime.VmModule.copy_buffer(config.vm_instance, binary)
 function = iree.runtime.load_vm_module(loaded, config)[model.graph.name]
 {first_run}result = function(*inputs.values())
-return [np.array(y) for y in (result if isinstance(result, tuple) else [result])]"""
+results = [y.to_host().copy() for y in (result if isinstance(result, tuple) else [result])]
+# Its integers have no sign.
+unsigned = [y.type.tensor_type.elem_type == onnx.TensorProto.UINT8 for y in model.graph.output]
+return [y.view(np.uint8) if u and y.dtype == np.int8 else y for y, u in zip(results, unsigned)]"""
 _IMPORTS = (
     "import iree.compiler\nimport iree.runtime\nfrom iree.compiler.extras import onnx_importer"
 )
+
+
+def _flags(level: str) -> list[str]:
+    return [*_FLAGS, f"--iree-opt-level={level}"]
 
 
 @cache
@@ -43,12 +55,41 @@ def _config() -> Any:
     return iree.runtime.Config("local-sync")
 
 
+@cache
+def _context() -> Any:
+    from iree.compiler import ir
+
+    context = ir.Context()
+    context.enable_multithreading(False)
+    return context
+
+
+def _check_converters(module: Any) -> None:
+    """Raise if a node has no converter. This is the compiler's first pass, and a 50th of its time.
+
+    It changes the module. Any other error is left for the compiler to give.
+    """
+    from iree.compiler import ir, passmanager
+
+    try:
+        passmanager.PassManager.parse(_FIRST_PASS, _context()).run(module)
+    except ir.MLIRError as error:
+        if _NO_CONVERTER in str(error):
+            raise
+
+
 class Iree(Backend):
     name = "iree"
     install = "pip install 'neuri-fuzz[iree]' (in a checkout: make install)"
     levels = ("O0", "O1", "O2", "O3")
     input_sets = 4
+    rare = ("float64",)
+    # MLIR expands these into polynomials. Tan is Sin over Cos, so near 0 it has Sin's absolute error.
+    accuracy: ClassVar = {"Atan": (4e-6, 0), "Tan": (0, 1e-6)}
+    # It has no mathematical library to call for what it cannot expand.
+    missing_features = rf"{Backend.missing_features}|undefined symbol|legalize operation 'math\."
     takes_dynamic = True
+    quick_stage = "import"
 
     def load(self) -> str:
         import os
@@ -64,35 +105,50 @@ class Iree(Backend):
     def compile(self, model: bytes, level: str, enter: Callable[[str], None]) -> Compiled:
         import iree.compiler
         import iree.runtime
-        import numpy as np
         import onnx
         from iree.compiler.extras import onnx_importer
 
         enter("import")
         proto = onnx.shape_inference.infer_shapes(onnx.load_from_string(model), data_prop=True)
         info = onnx_importer.ModelInfo(proto)
-        module = info.create_module().operation
+        module = info.create_module(_context()).operation
         onnx_importer.NodeImporter.define_function(info.main_graph, module).import_all()
+        text = str(module)
+        _check_converters(module)
         enter("compile")
         binary = iree.compiler.compile_str(
-            str(module),
+            text,
             input_type="onnx",
             target_backends=["llvm-cpu"],
-            extra_args=[*_FLAGS, f"--iree-opt-level={level}"],
+            extra_args=[*_flags(level), *[_KEEP_FLOAT64] * (_FLOAT64 in text)],
         )
         loaded = iree.runtime.VmModule.copy_buffer(_config().vm_instance, binary)
         function = iree.runtime.load_vm_module(loaded, _config())[proto.graph.name]
 
+        unsigned = [
+            y.type.tensor_type.elem_type == onnx.TensorProto.UINT8 for y in proto.graph.output
+        ]
+
         def run(inputs: dict[str, Any]) -> list[Any]:
             result = function(*inputs.values())
-            return [np.array(y) for y in (result if isinstance(result, tuple) else [result])]
+            results = [
+                y.to_host().copy() for y in (result if isinstance(result, tuple) else [result])
+            ]
+            # Its integers have no sign.
+            pairs = zip(results, unsigned, strict=True)
+            return [y.view("uint8") if u and y.dtype == "int8" else y for y, u in pairs]
 
         return run
 
     def script(self, operators: Collection[str]) -> Script:
-        flags = "".join(f'    "{flag}",\n' for flag in (*_FLAGS, f"--iree-opt-level={self.level}"))
         first_run = "".join(f"{x}\n" for x in self.first_run_lines("function(*first.values())"))
-        return Script(_IMPORTS, _SCRIPT.format(flags=flags, first_run=first_run))
+        run = _SCRIPT.format(
+            flags=_flags(self.level),
+            float64=_FLOAT64,
+            keep_float64=_KEEP_FLOAT64,
+            first_run=first_run,
+        )
+        return Script(_IMPORTS, run)
 
     def signal_of(self, error: Exception) -> int:
         found = re.search(r"^Error code: -(\d+)$", str(error), re.M)
@@ -102,8 +158,12 @@ class Iree(Backend):
         return bool(_STATED_LIMITS.search(self.gist(str(error))))
 
     def gist(self, message: str) -> str:
-        found = re.search(r"\berror: (.*)", message)
-        return found[1] if found else super().gist(message)
+        found = re.search(r'\berror: (?:"[^"]*": )?(.*)', message)
+        return (
+            _QUOTED.sub(r" \1", found[1]).strip()
+            if found
+            else super().gist(_PLACES.sub("", message))
+        )
 
     def origin(self, stack: Sequence[str]) -> str:
         """Name a frame only of the importer. The others wrap the compiler or the runtime."""

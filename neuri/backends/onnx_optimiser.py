@@ -5,8 +5,9 @@ Public: a plug-in may subclass `OnnxOptimiser`.
 
 import contextlib
 import inspect
+import re
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -17,6 +18,11 @@ from neuri.backends.onnxruntime import OnnxRuntime
 __all__ = ["OnnxOptimiser"]
 
 _RUNTIME = OnnxRuntime(BackendSpec(OnnxRuntime.name, optmax=False))
+# The runtime has accepted the graph, and a kernel does not take a node that the checker has passed.
+_KERNEL_REFUSES = "Exception during initialization"
+_CHECKER_BOILERPLATE = re.compile(
+    r"\[(Shape|Type)InferenceError\] |Inference error\(s\): |(?<=\()op_type:|, node name: [^)]*"
+)
 _RUN_LINES = """\
 options = ort.SessionOptions()
 options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -68,7 +74,7 @@ def _by_reference(model: Any, inputs: dict[str, Any], wanted: Sequence[Any]) -> 
 
 
 @contextlib.contextmanager
-def _as_refusal() -> Any:
+def _as_refusal() -> Iterator[None]:
     """Turn any error of the runtime on the model as it was given into a gap."""
     try:
         yield
@@ -140,8 +146,10 @@ class OnnxOptimiser(Backend):
             wanted = run_original(inputs)
             try:
                 results = _on_runtime(optimised)(inputs)
-            except Exception:
+            except Exception as error:
                 if (second := _by_reference(optimised, inputs, wanted)) is None:
+                    if _KERNEL_REFUSES in str(error):
+                        raise NotImplementedError(_RUNTIME.gist(str(error))) from error
                     raise
                 return second
             if _agree(results, wanted):
@@ -172,7 +180,7 @@ class OnnxOptimiser(Backend):
         return stage == "run" and is_refusal
 
     def gist(self, message: str) -> str:
-        return _RUNTIME.gist(message)
+        return _CHECKER_BOILERPLATE.sub("", _RUNTIME.gist(message))
 
     def origin(self, stack: Sequence[str]) -> str:
         """Name the optimiser's innermost frame, and none of the runtime's or the checker's."""

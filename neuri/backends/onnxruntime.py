@@ -1,6 +1,6 @@
 """ONNX Runtime."""
 
-import importlib
+import importlib.metadata
 import json
 import os
 import re
@@ -15,6 +15,7 @@ from neuri.backends.base import Backend, Compiled, Kernel, Script
 
 _CUDA = "CUDAExecutionProvider"
 _CUDA_PROVIDERS: list[Any] = [(_CUDA, {"use_tf32": "0"})]
+_OVERWRITTEN = ", since onnxruntime has overwritten onnxruntime-gpu"
 _LEVELS = {
     "none": "ORT_DISABLE_ALL",
     "basic": "ORT_ENABLE_BASIC",
@@ -58,9 +59,8 @@ _STATED_LIMITS = re.compile(
     r"Unsupported model IR version"
     r"|only \*guarantees\* support for models stamped with official released onnx opset"
     r"|is not a registered function/op"
-    r"|mode only supports|only supports mode|exclude_outside can be set to 1 when"
+    r"|mode only support|only supports mode|exclude_outside can be set to 1 when"
     r"|Dilation not supported for AutoPadType"
-    r"|fallback to CPU EP has been explicitly disabled"
     r"|No ONNX function found for|No corresponding Numpy type|Unsupported pooling size"
     r"|is not supported now|are not supported\. If you need"
     r"|data type is not supported with"
@@ -112,7 +112,7 @@ def _kernels(events: list[dict[str, Any]]) -> list[list[Kernel]]:
 
 
 @cache
-def _session_options(level: str, threads: int, target: str) -> Any:
+def _session_options(level: str, threads: int) -> Any:
     import onnxruntime as ort
 
     options = ort.SessionOptions()
@@ -122,8 +122,6 @@ def _session_options(level: str, threads: int, target: str) -> Any:
     options.log_severity_level = 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.add_session_config_entry(*_FLOAT_ACTIVATIONS)
-    if target == "cuda":
-        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     return options
 
 
@@ -131,7 +129,7 @@ def _transformer_log(model: bytes, level: str, off: Sequence[str] = ()) -> list[
     """Each transformer that a session applies, and whether it changed the model."""
     import onnxruntime as ort
 
-    options = _session_options.__wrapped__(level, 1, "cpu")
+    options = _session_options.__wrapped__(level, 1)
     options.log_severity_level = 1
     with tempfile.TemporaryFile() as log:
         standard_error = os.dup(2)
@@ -162,6 +160,10 @@ class OnnxRuntime(Backend):
     pass_switch = "disabled_optimizers"
     pass_suffix = r"_\w+ExecutionProvider|L[12]"
     install = "pip install onnxruntime"
+    remedies: ClassVar = {
+        "no CUDA provider": "pip uninstall onnxruntime onnxruntime-gpu; "
+        "pip install 'onnxruntime-gpu[cuda,cudnn]'"
+    }
     timeout = 10.0
     takes_dynamic = True
     recorded_share = 0.5
@@ -172,6 +174,9 @@ class OnnxRuntime(Backend):
 
         if exporter := _EXPORTERS.get(self.spec.format):
             importlib.import_module(exporter.package)
+        if self.spec.target == "cuda" and hasattr(onnxruntime, "preload_dlls"):
+            # This finds the CUDA and cuDNN that pip has installed.
+            onnxruntime.preload_dlls()
         return str(onnxruntime.__version__)
 
     def _providers(self) -> list[Any]:
@@ -180,7 +185,8 @@ class OnnxRuntime(Backend):
         if self.spec.target == "cpu":
             return ["CPUExecutionProvider"]
         if _CUDA not in ort.get_available_providers():
-            raise RuntimeError("this build has no CUDA provider; install onnxruntime-gpu")
+            has_gpu_package = any(importlib.metadata.distributions(name="onnxruntime-gpu"))
+            raise RuntimeError(f"this build has no CUDA provider{_OVERWRITTEN * has_gpu_package}")
         return _CUDA_PROVIDERS
 
     def _session(self, model: Any, options: Any, enter: Callable[[str], None]) -> Any:
@@ -203,7 +209,7 @@ class OnnxRuntime(Backend):
         return session
 
     def compile(self, model: Any, level: str, enter: Callable[[str], None]) -> Compiled:
-        options = _session_options(level, self.options["threads"], self.spec.target)
+        options = _session_options(level, self.options["threads"])
         session = self._session(model, options, enter)
         if self.spec.format not in _EXPORTERS:
             return lambda inputs: session.run(None, inputs)
@@ -212,9 +218,7 @@ class OnnxRuntime(Backend):
         return lambda inputs: session.run(None, {name: inputs[name] for name in names})
 
     def profile(self, model: Any, inputs: dict[str, Any], runs: int) -> list[list[Kernel]]:
-        options = _session_options.__wrapped__(
-            self.level, self.options["threads"], self.spec.target
-        )
+        options = _session_options.__wrapped__(self.level, self.options["threads"])
         with tempfile.TemporaryDirectory() as folder:
             options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
             session = self._session(model, options, lambda stage: None)
@@ -257,7 +261,8 @@ class OnnxRuntime(Backend):
         lines += self.first_run_lines("session.run(None, first)")
         lines.append(f"return session.run(None, {feed})")
         imports = 'os.environ["ORT_DISABLE_TELEMETRY"] = "1"\n\nimport onnxruntime as ort'
-        return Script(imports, "\n".join(lines))
+        preloading = ["ort.preload_dlls()"] * (self.spec.target == "cuda")
+        return Script(imports, "\n".join([*preloading, *lines]))
 
     def origin(self, stack: Sequence[str]) -> str:
         """Name no frame, since the Python frames only wrap one native call."""

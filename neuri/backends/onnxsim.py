@@ -24,7 +24,7 @@ class OnnxSim(OnnxOptimiser):
     def load_optimiser(self) -> str:
         import onnxsim
 
-        return str(onnxsim.__version__)
+        return str(onnxsim.__version__).removeprefix("v")
 
     def optimise(self, model: Any, disabled: Collection[str]) -> Any:
         import onnxsim

@@ -7,10 +7,20 @@ from typing import Any, ClassVar
 from neuri.backends.base import Backend, Compiled, Script
 
 _STATED_LIMITS = re.compile(
-    r"\(-21[03]:|not (currently |yet )?(supported|implemented)|unsupported|(does not|doesn't) support"
-    r"|only .* support|supports? only|in function 'getTypes'",
+    r"\(-21[03]:|not (currently |yet )?(supported|implemented)|unsupported"
+    r"|(does not|doesn't) support|only .* support|supports? only|the model cannot be loaded"
+    # A layer's list of the dtypes that it takes.
+    r"|(?s:getTypes.*== CV_\d+[FSU])",
     re.IGNORECASE,
 )
+# Many limits are bare assertions about an input's rank or dtype.
+_ASSERTED_LIMITS = r"Assertion failed: \(?inputs?(\[\w+\])?\.(dims|type\(\)|depth\(\)) [=<>]"
+# The source file, the kind of error, and its text, which may be in the lines that follow.
+_ERROR = re.compile(
+    r"OpenCV\(.*?\) \S*?([\w.]+):\d+: error: \(-?\d+:([^)]*)\) (.*?) ?in function '.*'\n?"
+    r"(?:> :\n)?(?:> +(.*))?"
+)
+_LAYER_NAME = re.compile(r"layer '[^']*' ")
 _SCRIPT = """\
 cv2.setNumThreads(0)
 net = cv2.dnn.readNetFromONNX(np.frombuffer(model.SerializeToString(), np.uint8))
@@ -27,6 +37,8 @@ class OpenCv(Backend):
     rare = ("float64",)
     takes_dynamic = True
     timeout = 10.0
+    missing_features = f"{Backend.missing_features}|{_ASSERTED_LIMITS}"
+    dtype_names = r"\bCV_(\d+[FSU]|Bool)(C\d)?\b"
 
     def load(self) -> str:
         import cv2
@@ -48,7 +60,10 @@ class OpenCv(Backend):
         def run(inputs: dict[str, Any]) -> list[Any]:
             for name, x in inputs.items():
                 net.setInput(cv2.Mat(x, wrap_channels=False), name)
-            return [np.array(y) for y in net.forward(outputs)]
+            results = net.forward(outputs)
+            if any(y is None for y in results):
+                raise RuntimeError("forward() returns None for an output")
+            return [np.array(y) for y in results]
 
         return run
 
@@ -57,6 +72,13 @@ class OpenCv(Backend):
 
     def unsupported(self, stage: str, error: Exception) -> bool:
         return bool(_STATED_LIMITS.search(str(error)))
+
+    def gist(self, message: str) -> str:
+        if not (found := _ERROR.search(message)):
+            return super().gist(message)
+        file, kind, text, below = found.groups()
+        text = _LAYER_NAME.sub("", text or below or kind).removesuffix(", where")
+        return f"{file}: {kind}: {text}" if kind == "Assertion failed" else f"{file}: {text}"
 
 
 BACKEND = OpenCv

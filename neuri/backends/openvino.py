@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cache
 from typing import Any, ClassVar
 
 from neuri.backends.base import Backend, Compiled, Script
@@ -32,7 +33,10 @@ _STATED_LIMITS = re.compile(
 _BOILERPLATE = re.compile(
     r"(\w+: )?Exception from .*|(\w+: )?Check '.*' failed at .*|FrontEnd API failed with .*"
     r"|Model wasn't fully converted.*|-- .* with a message:|While validating .*|\s*"
+    r"|Summary:"
 )
+# An error in a transformation names it, and describes the nodes before it gives the cause.
+_TRANSFORMATION = re.compile(r"\[(\w+)\] END: .*? CALLBACK HAS THROWN: ")
 _NODE_NAME = re.compile(r"(with name|node with type \w+ and name|with friendly_name):? '[^']*' ?")
 _SCRIPT = """\
 core = ov.Core()
@@ -43,6 +47,13 @@ request = compiled.create_infer_request()
 return [tensor.data.copy() for tensor in request.output_tensors]"""
 
 
+@cache
+def _core() -> Any:
+    import openvino
+
+    return openvino.Core()
+
+
 class OpenVino(Backend):
     name = "openvino"
     install = "pip install 'neuri-fuzz[openvino]' (in a checkout: make install)"
@@ -51,6 +62,8 @@ class OpenVino(Backend):
     defaults: ClassVar[Mapping[str, Any]] = {"disabled_passes": ()}
     pass_switch = "disabled_passes"
     computes_in: ClassVar = {"float64": "float32", "int64": "int32"}
+    # Its logarithm is a short polynomial, which shows where the result is near 0.
+    accuracy: ClassVar = {"Softplus": (0, 2e-6)}
     rare = ("float64",)
     takes_dynamic = True
     timeout = 20.0
@@ -74,9 +87,7 @@ class OpenVino(Backend):
         return _CONFIG | {key: value for name in off for key, value in _SWITCHES[name].items()}
 
     def compile(self, model: bytes, level: str, enter: Callable[[str], None]) -> Compiled:
-        import openvino as ov
-
-        core = ov.Core()
+        core = _core()
         enter("import")
         imported = core.read_model(model)
         enter("compile")
@@ -100,10 +111,11 @@ class OpenVino(Backend):
         return bool(_STATED_LIMITS.search(self.gist(str(error))))
 
     def gist(self, message: str) -> str:
-        lines = [line for line in message.splitlines() if not _BOILERPLATE.fullmatch(line)]
-        return (
-            _NODE_NAME.sub("", lines[0].strip("- ")) if lines else message.strip().splitlines()[-1]
-        )
+        if found := _TRANSFORMATION.search(message):
+            return f"{found[1]}: {self.gist(message[found.end() :] or 'it throws')}"
+        lines = message.strip().splitlines()
+        telling = next((line for line in lines if not _BOILERPLATE.fullmatch(line)), lines[-1])
+        return _NODE_NAME.sub("", telling.strip("- "))
 
     def origin(self, stack: Sequence[str]) -> str:
         """Name no frame, since the Python frames only wrap one native call."""

@@ -1,4 +1,4 @@
-"""TensorFlow Lite: its converter, then its interpreter."""
+"""TensorFlow Lite: TensorFlow's converter, then LiteRT's interpreter."""
 
 import re
 from collections.abc import Callable, Collection
@@ -19,11 +19,10 @@ _STATED_LIMITS = re.compile(
 )
 # By file format. Built-in operators are named in capitals, unlike custom and Flex ones.
 _OPERATOR_CHECKS = {"TFLite": lambda name: name.isupper() and not name.startswith("STABLEHLO")}
+_IMPORTS = "from ai_edge_litert.interpreter import Interpreter, OpResolverType"
 _SCRIPT = """\
-kernels = tf.lite.experimental.OpResolverType.{resolver}
-interpreter = tf.lite.Interpreter(
-    model_content=content, num_threads=1, experimental_op_resolver_type=kernels
-)
+kernels = OpResolverType.{resolver}
+interpreter = Interpreter(None, content, num_threads=1, experimental_op_resolver_type=kernels)
 interpreter.allocate_tensors()
 outputs = interpreter.get_signature_runner()(**inputs)
 return [outputs[f"output_{{index}}"] for index in range(len(outputs))]"""
@@ -42,15 +41,21 @@ class TfLite(TensorFlowBackend):
     input_sets = 4
     nodes = 80
 
+    def load(self) -> str:
+        converter = super().load()
+        import ai_edge_litert.interpreter
+
+        return f"{converter} with LiteRT {ai_edge_litert.__version__}"
+
     def compile(self, model: Any, level: str, enter: Callable[[str], None]) -> Compiled:
-        import tensorflow as tf
+        from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
         enter("convert")
         content, is_file = tflite_model(model)
 
         enter("compile")
-        resolver = getattr(tf.lite.experimental.OpResolverType, _RESOLVERS[level])
-        interpreter = tf.lite.Interpreter(
+        resolver = getattr(OpResolverType, _RESOLVERS[level])
+        interpreter = Interpreter(
             model_content=content, num_threads=1, experimental_op_resolver_type=resolver
         )
         if is_file:
@@ -71,7 +76,7 @@ class TfLite(TensorFlowBackend):
 
     def script(self, operators: Collection[str]) -> Script:
         run = _SCRIPT.format(resolver=_RESOLVERS[self.level])
-        return Script("", "\n".join([*TFLITE_LINES, run]))
+        return Script(_IMPORTS, "\n".join([*TFLITE_LINES, run]))
 
     def unsupported(self, stage: str, error: Exception) -> bool:
         return bool(_STATED_LIMITS.search(self.gist(str(error))))

@@ -1,13 +1,15 @@
 """TorchScript, by tracing."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 from neuri.backends._pytorch import PyTorchBackend
-from neuri.backends.base import BackendSpec
+from neuri.backends.base import BackendSpec, SetupError
 
 # The executor profiles a graph's first run, and optimises it for the second.
 _WARM_UP = 2
+_FIRST_PYTHON_WITHOUT = (3, 14)
 _STATED_LIMIT = "is currently not supported"
 
 
@@ -27,6 +29,11 @@ class TorchJit(PyTorchBackend):
         if spec.gradients:
             # A frozen module has no parameters.
             self.level = "trace"
+
+    def load(self) -> str:
+        if sys.version_info >= _FIRST_PYTHON_WITHOUT:
+            raise SetupError("TorchScript does not support Python 3.14 or later")
+        return super().load()
 
     def transform(self, model: Any, example: Callable[[], Any], level: str) -> Any:
         import torch

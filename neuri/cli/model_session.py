@@ -50,16 +50,24 @@ class Sandboxes(ExitStack):
         self._config = config
         self._timeout_factor = timeout_factor
         self._open: dict[str, Executor] = {}
+        self._types: set[str] = set()
         self._missing: set[str] = set()
 
     def of(self, specs: tuple[BackendSpec, ...]) -> Executor:
         if repr(specs) not in self._open:
             sandbox = self.enter_context(sandbox_for(self._config, specs, self._timeout_factor))
             executor = Executor(sandbox)
+            self._types.update(spec.type for spec in specs)
             for spec in specs:
                 executor.check_options(spec)
             self._open[repr(specs)] = executor
         return self._open[repr(specs)]
+
+    def close_all_but(self, backend_type: str) -> None:
+        """End every sandbox if any holds another back end, so that memory stays bounded."""
+        if self._types - {backend_type}:
+            self.close()
+            self._open, self._types = {}, set()
 
     def if_installed(self, spec: BackendSpec) -> Executor | None:
         """Return the sandbox of one back end, or None if that cannot be loaded."""
@@ -83,12 +91,16 @@ def _trusted(stored: BackendSpec, path: Path) -> BackendSpec:
 
 
 def _without_paths(stored: BackendSpec, path: Path, given: Mapping[str, Any]) -> BackendSpec:
-    """Reject path options that come from a stored finding."""
-    stored = storable(stored)
-    for key in find(stored.type).paths:
+    """Reject the options of a stored finding that name files or a server."""
+    stored, kind = storable(stored), find(stored.type)
+    for key in (*kind.paths, *kind.addresses):
         if stored.options.get(key) and key not in given:
-            keys = f"backend.type={stored.type} backend.options.{key}={stored.options[key]}"
-            raise UsageError(f"{path} was found with files outside its folder; name them: {keys}")
+            texts = {name: value for name, value in stored.options.items() if type(value) is str}
+            keys = " ".join(f"backend.options.{name}={value}" for name, value in texts.items())
+            what = (
+                "files outside its folder; name them" if key in kind.paths else "a server; name it"
+            )
+            raise UsageError(f"{path} was found with {what}: backend.type={stored.type} {keys}")
     return stored
 
 

@@ -31,6 +31,7 @@ def _one(config: Config, folder: Path, sandboxes: Sandboxes, known: KnownBugs) -
         backend = finding.backend
         if (spec := spec_for_recheck(config, folder, backend)) is None:
             return None
+        sandboxes.close_all_but(spec.type)
         executor = sandboxes.of((spec,))
         known.label(finding, executor.version(spec))
         return recheck(executor, spec, folder, finding)

@@ -38,4 +38,5 @@ def numerics_of(backend: Backend) -> Numerics:
         )
     except UsageError as error:
         raise UsageError(f"{backend.name}'s computes_in or accuracy is wrong: {error}") from error
-    return Numerics(computes_in, accuracy, get_format(backend.spec.format).wraps)
+    wraps = get_format(backend.spec.format).wraps
+    return Numerics(computes_in, accuracy, wraps, backend.spec.target == "cuda")

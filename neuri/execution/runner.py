@@ -9,6 +9,7 @@ from neuri.abstract.outputs import RunResult
 from neuri.abstract.tensor import Arrays
 from neuri.backends.adapter_faults import blame, is_failure, method_fault, text_of
 from neuri.backends.base import Backend, Compiled, stack_of
+from neuri.errors import UsageError
 from neuri.execution.crashes import both_ends, explain_exit
 from neuri.execution.external.client import RemoteError, resolve
 from neuri.execution.external.server import as_arrays
@@ -18,6 +19,11 @@ from neuri.oracles.verdict import Outcome, Stage, Verdict
 
 _LONGEST_MESSAGE = 4000
 _FULL_DISK = re.compile("No space left on device|Disk quota exceeded")
+_FULL_GPU = re.compile(
+    r"out of memory|\w+_OUT_OF_MEMORY|\w+_ALLOC_FAILED|cudaErrorMemoryAllocation"
+    r"|OOM when allocating|Failed to allocate memory for requested buffer",
+    re.IGNORECASE,
+)
 COMPILED = Outcome(Verdict.PASS, Stage.COMPILE)
 
 
@@ -122,7 +128,11 @@ class Runner:
         except BaseException as error:
             if not is_failure(error):
                 raise
-            return self._outcome_of(error)
+            outcome = self._outcome_of(error)
+            if self.backend.spec.target == "cuda" and outcome.verdict is not Verdict.UNSUPPORTED:
+                # After some errors, CUDA refuses all work until the process ends.
+                self.state.mark_spoilt()
+            return outcome
         finally:
             self.state.enter(Stage.ORACLE)
         return job.named(results)
@@ -131,12 +141,18 @@ class Runner:
         backend, stage, message = self.backend, self.state.stage, text_of(error)
         if full := _FULL_DISK.search(message):
             return Outcome(Verdict.INVALID, stage, f"the compiler cannot write: {full[0]}")
+        if backend.spec.target == "cuda" and (full := _FULL_GPU.search(message)):
+            return Outcome(Verdict.INVALID, stage, f"the GPU's memory is full: {full[0]}")
         if isinstance(error, RemoteError):
             blamed, stack = error.blame, error.stack
         else:
             blamed, stack = blame(backend, stage, error), stack_of(error)
+        if blamed.is_setup:
+            raise UsageError(f"{backend.name}: {message}")
         if blamed.own_fault:
             return Outcome(Verdict.INVALID, stage, _abridged(blamed.own_fault))
+        if blamed.signal < 0:
+            return Outcome(Verdict.CRASH, stage, _abridged(message))
         if blamed.signal:
             verdict, _, cause, *_ = explain_exit(-blamed.signal)
             output = _abridged(both_ends(message)) if verdict is Verdict.CRASH else ""

@@ -112,6 +112,7 @@ def run_batch(sandbox: Sandbox, batch: Batch) -> BatchResult:
             return BatchResult(left=[batch.indexes])
         batch = replace(batch, source=replace(source, programs=programs))
     events, death, cpu_seconds, _ = sandbox.run(run_tests, batch)
+    death = death or next((event for event in events if isinstance(event, ChildExit)), None)
     result = _collected(events)
     rest = batch.indexes[len(result.tests) :]
     left = [rest]

@@ -6,7 +6,7 @@ import signal
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import chain
@@ -25,6 +25,7 @@ from neuri.execution.external.client import resolve
 from neuri.execution.job import Job
 from neuri.execution.judge import attribute, judge
 from neuri.execution.runner import Runner
+from neuri.execution.sandbox.forkserver import ChildExit
 from neuri.execution.sandbox.shared_state import SharedState, pack
 from neuri.execution.smoke_test import one_node_cases
 from neuri.formats.storage.case_dir import Written, files_of_test
@@ -33,6 +34,7 @@ from neuri.fuzzer.events import Coverage, CpuTime, History, SavedTest, TestResul
 from neuri.generators.builder import Generated
 from neuri.generators.context import GaveUp
 from neuri.generators.features import features
+from neuri.generators.generate import generate
 from neuri.generators.settings import Settings
 from neuri.generators.space import Space
 from neuri.generators.values.model_inputs import variations
@@ -54,6 +56,8 @@ _SHORTCUT_SHARE = 0.97
 # After so many CPU seconds in the child itself, the making of a test or a run with a shortcut is
 # given up. Either is usually done in under one.
 _GIVE_UP_SECONDS = 20.0
+# A survey for gaps ends after so many graphs, or once so many in a row are accepted.
+_SURVEYED, _ENOUGH_ACCEPTED = 100, 40
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,8 @@ class Batch:
     steers: bool = False
     # Whether to vary the first back end's options.
     varies: bool = False
+    # Whether extra graphs go through the back end's quick stage, to learn its gaps.
+    surveys: bool = False
 
 
 class PreparedTest(NamedTuple):
@@ -187,6 +193,10 @@ class _FuzzLoop:
                 self._state.emit(SavedTest(self._index, f"{self._index:06d}-{seed}", *files))
             self._charge("generate")
             case, values, outcome = self._on_each_input(runner, job, test.generated)
+            if self._state.is_spoilt:
+                # As after a crash, a new child sees whose fault it is.
+                last = Attempt(self._index, backend.spec, case)
+                return self._state.emit(ChildExit(outcome, last, self._state.history()))
             if outcome.verdict is not Verdict.PASS:
                 try_on = partial(self._run_and_judge, case, values)
                 backend, outcome = attribute(backend, job, outcome, try_on)
@@ -271,6 +281,26 @@ class _FuzzLoop:
         result = Runner(backend, self._state).run(job := Job.of(case, backend))
         return judge(case, values, job, result, partial(self._run_eager, backend))
 
+    def survey(self, index: int) -> None:
+        """Learn gaps from graphs that go through the back end's quick stage alone."""
+        runner, accepted = self._runners[0], 0
+        backend, first_seed = runner.backend, self._batch.source.seed(index) + (1 << 56)
+        for seed in range(first_seed, first_seed + _SURVEYED):
+            self._state.begin(Stage.GENERATE)
+            with suppress(GaveUp):
+                test = generate(self._space, seed)
+                self._begin(backend, test.case)
+                job = Job.of(test.case, backend)
+                outcome = runner.run_until(job, backend.quick_stage, backend.levels[0])
+                accepted += 1
+                if outcome and outcome.verdict is Verdict.UNSUPPORTED:
+                    self._learn_gap(backend, outcome, test.case, self._evaluate(backend, test))
+                    accepted = 0
+            if accepted == _ENOUGH_ACCEPTED:
+                break
+        self._charge("triage")
+        self._state.emit(CpuTime(self._spent()))
+
     def _learn_gap(self, backend: Backend, outcome: Outcome, case: Case, values: Values) -> None:
         # The first level is the quickest.
         level = backend.level if backend.refuses_when_optimised else backend.levels[0]
@@ -311,6 +341,8 @@ def run_tests(state: SharedState, batch: Batch) -> None:
         indexes = batch.indexes[start : start + _MADE_AHEAD]
         for index, test in [(index, loop.prepare(index)) for index in indexes]:
             loop.run(index, test)
+            if batch.surveys and not state.is_spoilt:
+                loop.survey(index)
             if state.is_spoilt:
                 # The tests that are left, this one too, go to a new child.
                 return

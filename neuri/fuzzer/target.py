@@ -26,6 +26,8 @@ from neuri.triage.pattern import AvoidedPattern
 
 # Each test is the most novel of several while generating costs under this share of compiling.
 _CHOOSING_SHARE = 0.06
+# From a cold cache, each of so many tests is followed by a survey for gaps.
+_SURVEYING_TESTS = 40
 
 
 class TargetSettings(NamedTuple):
@@ -76,6 +78,7 @@ class Target:
         self.versions = list(map(workers.version, self.specs))
         self.support = SupportCache(self.backends[0], self.versions[0])
         self._size = GraphSize(self._generator.max_nodes, is_cold=not self.support.gaps)
+        self._surveys = bool(self.backends[0].quick_stage) and not self.support.gaps
         self.support.add(declared)
         self.summary = Summary(offered=offered)
         self.name = self.backends[0].name
@@ -110,6 +113,7 @@ class Target:
             saves_tests=self._saves_tests,
             steers=settings.steer,
             varies=settings.vary and spec.optmax and "level" not in spec.options,
+            surveys=self._surveys and self.summary.tests < _SURVEYING_TESTS,
         )
 
     def learn(self, result: BatchResult) -> None:

@@ -1,5 +1,6 @@
 """Evaluating a call with the precision, accuracy and overflow that a back end may have."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +12,10 @@ from neuri.abstract.op import Call
 from neuri.oracles.regrouping import absolute_result, single_term
 
 Operands = Sequence[BoundedValue | None]
+
+_CONVOLUTIONS = ("Conv", "ConvTranspose")
+# An estimate, which no GPU has yet been asked to confirm.
+_TRANSFORM_ROUNDINGS = 32
 
 
 def relabelled(value: BoundedValue, dtype: DType) -> BoundedValue:
@@ -25,12 +30,22 @@ def _less_accurate(value: BoundedValue, accuracy: Accuracy) -> BoundedValue:
     return BoundedValue(value.dtype, value.ref, value.lo - reach, value.hi + reach, value.special)
 
 
+def _of_a_transform(call: Call, values: Operands) -> Accuracy:
+    """Bound a convolution's error by its largest operands, since a transform mixes them all."""
+    x, weight = (value.magnitude() for value in values[:2] if value)
+    terms = weight.size / max(call.outputs[0].shape[1], 1)
+    largest = float(x.max(initial=0) * weight.max(initial=0))
+    reach = _TRANSFORM_ROUNDINGS * call.x.dtype.eps * largest * math.sqrt(terms)
+    return Accuracy(0, math.inf if math.isnan(reach) else reach)
+
+
 class StatedNumerics:
     """Applies one back end's Numerics."""
 
     def __init__(self, numerics: Numerics) -> None:
         self._narrower, self._accuracy = dict(numerics.computes_in), dict(numerics.accuracy)
         self._wraps = numerics.wraps
+        self._transformed = _CONVOLUTIONS if numerics.transforms_convolutions else ()
 
     def float_type(self, dtype: DType) -> DType:
         """Return the dtype that a float is computed in. Any other dtype is returned as it is."""
@@ -60,6 +75,8 @@ class StatedNumerics:
                 value = self._without_overflow(call, values, value)
             if dtype.is_float and (accuracy := self._accuracy.get(call.op.name)):
                 value = _less_accurate(value, accuracy)
+            if dtype.is_float and call.op.kind in self._transformed:
+                value = _less_accurate(value, _of_a_transform(call, values))
             # A result that still has the declared dtype has not been rounded to the narrower one.
             results.append(self.held(value) if value.dtype is dtype else relabelled(value, dtype))
         return results

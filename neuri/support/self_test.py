@@ -96,7 +96,7 @@ def run_self_test(spec: BackendSpec, sandbox_of: Callable[[BackendSpec], Sandbox
         with sandbox_of(spec) as sandbox:
             _try(sandbox, backend, found)
     except NotInstalled as error:
-        fix = _remedy(backend, "") if spec.python else backend.install
+        fix = _remedy(backend, "") if spec.python else error.advice and backend.install
         return replace(found, status=MISSING, problem=error.problem, fix=fix)
     except UsageError as error:
         found.problem = error.problem

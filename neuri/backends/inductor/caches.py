@@ -75,7 +75,7 @@ def remember_vector_checks() -> None:
 def forget_graphs() -> None:
     """Empty the caches of compiled graphs, and that of kernels when it is large."""
     import torch
-    from torch._inductor.utils import clear_caches
+    from torch._inductor import utils
 
     # Otherwise graphs that share a `forward` run eagerly after the eighth.
     torch._dynamo.reset()
@@ -83,7 +83,8 @@ def forget_graphs() -> None:
     folder = os.environ["TORCHINDUCTOR_CACHE_DIR"]
     _remove_graphs(folder)
     if os.path.isdir(folder) and len(os.listdir(folder)) > _KERNEL_FOLDERS:
-        clear_caches()
+        # Up to PyTorch 2.7 it has only the second name.
+        (getattr(utils, "clear_caches", None) or utils.clear_inductor_caches)()
         shutil.rmtree(folder, ignore_errors=True)
 
 

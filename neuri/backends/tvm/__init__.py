@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from neuri.backends.base import Backend, Compiled, Kernel, Script
 from neuri.backends.tflite import TfLite
-from neuri.backends.tvm import instruments, schedules
+from neuri.backends.tvm import instruments, remote, schedules
 from neuri.backends.tvm.build_script import GRAPH_REWRITES, LLVM, BuildScript
 from neuri.backends.tvm.frontends import FRONT_ENDS
 from neuri.backends.tvm.results import as_array
@@ -38,6 +38,8 @@ _MISSING_FEATURES = (
     r"|same datatype for both operands, in R\.power|Cannot decide m\w+_value for type\S*bool"
     r"|requires the input (indices|new shape)|has no attribute 'value'|value to be constant int"
 )
+# By default, kernels are built with fast maths, whose Tanh and Pow are far off on purpose.
+_ON_CUDA = {"TVM_CUDA_COMPILE_MODE": "nvcc", "TVM_CUDA_NVCC_NO_FAST_MATH": "1"}
 _CONVERTER = re.compile(r"onnx_frontend\.py:(?!ONNXGraphImporter)\w+\.")
 # Messages quote whole IR nodes, which bury the point and differ from one model to the next.
 _VERBOSE = [
@@ -70,6 +72,7 @@ class Tvm(Backend):
         "mattr": (),
         "mabi": "",
         "compile_only": False,
+        "rpc": "",
         "layout": "",
         "disabled_passes": (),
         "pass_config": {},
@@ -81,6 +84,7 @@ class Tvm(Backend):
         "dump": "",
     }
     paths = ("database", "dump")
+    addresses = ("rpc",)
     unstored = ("dump", "tune_trials")
     varied: ClassVar = {
         "level": "",
@@ -94,6 +98,11 @@ class Tvm(Backend):
     pass_switch = "disabled_passes"
     missing_features = f"{Backend.missing_features}|{_MISSING_FEATURES}"
     install = "pip install 'neuri-fuzz[tvm]' (in a checkout: make install)"
+    remedies: ClassVar = {
+        "libcudart": "install CUDA 13, since TVM's wheel needs the system's libcudart.so.13",
+        "nvcc": "put CUDA's nvcc on the PATH",
+        "nvrtc": "pip install 'apache-tvm[cuda]'",
+    }
 
     def unneeded(self) -> tuple[str, ...]:
         """Do without PyTorch where possible: it costs each process 2 s and 200 MB."""
@@ -103,6 +112,9 @@ class Tvm(Backend):
         # TVM reads this once, as the limit of its thread pool.
         threads = max(self.options["threads"], int(os.environ.get("TVM_NUM_THREADS", "1")))
         os.environ["TVM_NUM_THREADS"] = str(threads)
+        if self.spec.target == "cuda":
+            # TVM asks PyTorch whether there is a GPU. Asked the usual way, CUDA fails after a fork.
+            os.environ.update(_ON_CUDA, PYTORCH_NVML_BASED_CUDA_CHECK="1")
         hidden = [name for name in self.unneeded() if name not in sys.modules]
         sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
         try:
@@ -146,7 +158,8 @@ class Tvm(Backend):
             "layout": "NHWC",
         }
         if self.options["kind"] == "llvm" and self.runs:
-            options |= {"mcpu": "host", "schedule_seed": random.randrange(1, 1 << 30)}
+            options |= {} if self.options["rpc"] else {"mcpu": "host"}
+            options |= {"schedule_seed": random.randrange(1, 1 << 30)}
         return {name: value for name, value in options.items() if random.random() < 0.15}
 
     def passes(self, level: str) -> list[str]:
@@ -181,18 +194,22 @@ class Tvm(Backend):
         finally:
             if folder and "target" in names:
                 instruments.dump(folder, passes, modules, names)
-        if build.runs:
+        if build.runs_here:
             exec("\n".join(build.load_lines()), names)
-        else:
+        elif not build.runs:
             # Make LLVM generate machine code, which nothing has asked for yet.
             instruments.sources(names["executable"].mod, "asm")
         machine: Any = names.get("machine")
         device = names["device"]
 
         def run(arrays: dict[str, Any]) -> list[Any]:
-            result = machine["main"](*[tvm.runtime.tensor(arrays[n], device) for n in inputs])
-            returned = result if isinstance(result, tvm.ir.Array) else [result]
-            results = list(map(as_array, returned, types))
+            given = [arrays[name] for name in inputs]
+            if address := self.options["rpc"]:
+                results = remote.run_on_server(address, names["executable"], given, types)
+            else:
+                result = machine["main"](*[tvm.runtime.tensor(x, device) for x in given])
+                returned = result if isinstance(result, tvm.ir.Array) else [result]
+                results = list(map(as_array, returned, types))
             return [results[at] for at in order] or results
 
         return machine, run
@@ -201,7 +218,11 @@ class Tvm(Backend):
         return self._built(model, level, enter)[1]
 
     def profile(self, model: Any, inputs: dict[str, Any], runs: int) -> list[list[Kernel]]:
-        if self.options["exec_mode"] != "bytecode" or self.spec.target != "cpu":
+        if (
+            self.options["exec_mode"] != "bytecode"
+            or self.spec.target != "cpu"
+            or self.options["rpc"]
+        ):
             return []
         machine, run = self._built(model, self.level, lambda stage: None)
         return instruments.timed_kernels(machine, lambda: run(inputs), runs)
@@ -218,17 +239,27 @@ class Tvm(Backend):
         lines = [*build.helper_lines(), *map(inspect.getsource, front_end.helpers)]
         lines += [*front_end.lines, *build.target_lines()]
         converted = '[y.numpy() if hasattr(y, "numpy") else np.array(y, np.int64) for y in results]'
-        if build.runs and front_end.may_give_numbers(operators):
-            lines = [inspect.getsource(as_array), *lines, 'declared = module["main"].ret_ty']
-            converted = 'list(map(as_array, results, getattr(declared, "fields", [declared])))'
+        types, address = 'getattr(declared, "fields", [declared])', self.options["rpc"]
+        if address or (build.runs and front_end.may_give_numbers(operators)):
+            helper = inspect.getsource(remote.run_in_session if address else as_array)
+            lines = [helper, *lines, 'declared = module["main"].ret_ty']
+            converted = "results" if address else f"list(map(as_array, results, {types}))"
         lines += build.build_lines(front_end.may_train(operators))
         arrays = "map(inputs.get, names)" if front_end.reorders else "inputs.values()"
         call = 'machine["main"](*[tvm.runtime.tensor(x, device) for x in {}])'.format
-        running = [
+        here = [
             *build.load_lines(),
             *self.first_run_lines(call("first.values()")),
             f"result = {call(arrays)}",
             "results = result if isinstance(result, tvm.ir.Array) else [result]",
+        ]
+        host, _, port = address.rpartition(":")
+        there = [
+            f"session = tvm.rpc.connect({host!a}, {port}, session_timeout={remote.SESSION_SECONDS})",
+            f"results = run_in_session(session, executable, {arrays}, {types})",
+        ]
+        running = [
+            *(there if address else here),
             *(["results = [results[at] for at in order]"] if front_end.reorders else []),
             f"return {converted}",
         ]
@@ -237,10 +268,23 @@ class Tvm(Backend):
             'print("It compiles, and is not run on this machine.")',
             "sys.exit()",
         ]
+        return Script(self._imports(), "\n".join(lines + (running if build.runs else compiling)))
+
+    def _imports(self) -> str:
         threads = self.options["threads"]
-        imports = f'os.environ["TVM_NUM_THREADS"] = "{threads}"\n\n' if threads > 1 else ""
-        imports += f"import tvm\nfrom tvm import relax\n{front_end.import_line}"
-        return Script(imports, "\n".join(lines + (running if build.runs else compiling)))
+        variables = {"TVM_NUM_THREADS": str(threads)} if threads > 1 else {}
+        variables |= _ON_CUDA if self.spec.target == "cuda" else {}
+        lines = [f'os.environ["{name}"] = "{value}"' for name, value in variables.items()]
+        lines += [""] * bool(lines) + [
+            "import tvm",
+            *["import tvm.rpc"] * bool(self.options["rpc"]),
+        ]
+        return "\n".join(
+            [*lines, "from tvm import relax", FRONT_ENDS[self.spec.format].import_line]
+        )
+
+    def signal_of(self, error: Exception) -> int:
+        return -1 if isinstance(error, remote.ProcessLost) else 0
 
     def origin(self, stack: Sequence[str]) -> str:
         """Prefer the frame of an ONNX converter to those of the functions that it called."""

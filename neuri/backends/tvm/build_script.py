@@ -50,11 +50,15 @@ class BuildScript:
 
     @property
     def runs(self) -> bool:
-        """Whether this machine can run the code."""
+        return bool(self.options["rpc"]) or self.runs_here
+
+    @property
+    def runs_here(self) -> bool:
+        """Whether this machine can run the code, and is to."""
         arch, *rest = self.options["mtriple"].split("-")
         here = platform.machine().lower()
         is_here = _SAME_MACHINE.get(arch, arch) == _SAME_MACHINE.get(here, here) and "linux" in rest
-        return (is_here or not arch) and not self.options["compile_only"]
+        return (is_here or not arch) and not (self.options["compile_only"] or self.options["rpc"])
 
     @property
     def host(self) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from neuri.backends.tvm.build_script import GRAPH_PASSES, LLVM, BuildScript
+from neuri.backends.tvm.remote import ADDRESS
 from neuri.errors import UsageError, unknown
 
 _CHOICES = {"kind": ("llvm", "c"), "exec_mode": ("bytecode", "compiled")}
@@ -53,6 +54,18 @@ def _validate_values(options: Any, device: str) -> None:
         raise UsageError(f"{folder} holds no MetaSchedule database; tune_trials makes one")
 
 
+def _validate_rpc(options: Any, device: str) -> None:
+    if not (found := ADDRESS.fullmatch(options["rpc"])) or not 0 < int(found[2]) < 1 << 16:
+        raise UsageError(f"option rpc of tvm must be HOST:PORT, not {options['rpc']!r}")
+    conflicts = {
+        "compile_only": options["compile_only"],
+        "mcpu=host": options["mcpu"] == "host",
+        "backend.target=cuda": device == "cuda",
+    }
+    for name in filter(conflicts.get, conflicts):
+        raise UsageError(f"option rpc of tvm does not go with {name}")
+
+
 def _validate_target(build: BuildScript) -> None:
     from tvm.target import Target, codegen
 
@@ -77,9 +90,9 @@ def _validate_target(build: BuildScript) -> None:
     if options["mabi"]:
         abis = next((abis for start, abis in _ABIS.items() if arch.startswith(start)), ())
         _require(f"mabi for {arch}", options["mabi"], abis)
-    if not build.runs and options["tune_trials"]:
+    if not build.runs_here and options["tune_trials"]:
         raise UsageError("option tune_trials of tvm needs code that this machine can run")
-    if build.runs:
+    if build.runs_here:
         wanted = features(mattr=list(options["mattr"]), **({"mcpu": cpu} if cpu else {}))
         if lacking := sorted(filter(_INSTRUCTIONS.match, wanted - features(mcpu=host))):
             raise UsageError(
@@ -94,6 +107,8 @@ def validate(build: BuildScript, device: str, traced: Callable[[], Iterable[str]
 
     options = build.options
     _validate_values(options, device)
+    if options["rpc"]:
+        _validate_rpc(options, device)
     if options["kind"] == "llvm":
         _validate_target(build)
     for key in build.pass_config:

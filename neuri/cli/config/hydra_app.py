@@ -1,5 +1,6 @@
 """Running a command under Hydra, so that it leaves nothing behind and ends with its exit code."""
 
+import argparse
 import logging
 import os
 import re
@@ -67,17 +68,32 @@ def _config_name(path: Path) -> str:
     return "given"
 
 
+def _with_users_folder_first(flags: list[str], folders: list[str]) -> list[str]:
+    """Let a user's file win over a shipped one of its name. Hydra searches `--config-dir` last."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config-dir", "-cd", default=next(iter(folders), None))
+    parser.add_argument("--config-path", "-cp")
+    given, others = parser.parse_known_args(flags)
+    if not given.config_dir or given.config_path:
+        return [f"--config-dir={folder}" for folder in folders] + flags
+    first = os.path.abspath(folders[0] if folders else given.config_dir)
+    is_second = folders and os.path.abspath(given.config_dir) != first
+    second = given.config_dir if is_second else shipped("configs")
+    return [f"--config-path={first}", f"--config-dir={second}", *others]
+
+
 def _rewrite(arguments: Sequence[str]) -> list[str]:
     """Check each key, and let it add to a campaign file that does not mention it."""
     flags: list[str] = []
     overrides: list[str] = []
+    folders: list[str] = []
     for previous, argument in zip(["", *arguments], arguments, strict=False):
         key, equals, value = argument.partition("=")
         if argument.startswith("-") or (previous in _FLAGS_WITH_VALUE and not equals):
             if previous in ("--config-path", "-cp"):
                 argument = os.path.abspath(argument)
             if previous in ("--config-name", "-cn") and os.path.isfile(argument):
-                flags.insert(0, f"--config-dir={os.path.dirname(os.path.abspath(argument))}")
+                folders.append(os.path.dirname(os.path.abspath(argument)))
                 argument = _config_name(Path(argument))
             flags.append(argument)
         elif key.lstrip("+").startswith("hydra") or key.startswith("~"):
@@ -87,7 +103,7 @@ def _rewrite(arguments: Sequence[str]) -> list[str]:
         else:
             parse.check_key(key.lstrip("+"))
             overrides.append(f"++{key.lstrip('+')}={_quoted(value)}")
-    return overrides + flags
+    return overrides + _with_users_folder_first(flags, folders)
 
 
 def _compose_and_run(command: Command, arguments: Sequence[str]) -> int:

@@ -2,6 +2,8 @@
 
 import os
 import re
+import shutil
+import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,11 +21,23 @@ from neuri.util.safe_read import read_bytes
 
 # A user's model may be far larger than a generated one, and take so many times as long.
 TIMEOUT_FACTOR = 3
+# Each worker has a CUDA context of its own, and they take turns on the device.
+_WORKERS_PER_GPU = 2
 
 
 def cores() -> int:
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return count or 1
+
+
+def _gpus() -> tuple[str, ...]:
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return tuple(filter(None, visible.split(",")))
+    if not shutil.which("nvidia-smi"):
+        return ()
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+    # Of a GPU that is partitioned, only the parts can be used.
+    return tuple(re.findall(r"UUID: (MIG-[^)]+)", listing) or re.findall(r"UUID: ([^)]+)", listing))
 
 
 def timeout_of(config: Config, specs: Sequence[BackendSpec], factor: float = 1.0) -> float:
@@ -57,4 +71,6 @@ def _cluster(config: Config, specs: Sequence[BackendSpec]) -> Cluster | None:
 
 def pool_config(config: Config, specs: Sequence[BackendSpec]) -> PoolConfig:
     cluster, jobs = _cluster(config, specs), positive("fuzz.jobs", config.fuzz.jobs)
-    return PoolConfig(jobs if cluster else jobs or cores(), _memory(config), cluster)
+    gpus = _gpus() if not cluster and any(spec.target == "cuda" for spec in specs) else ()
+    usual = min(cores(), _WORKERS_PER_GPU * len(gpus) or cores())
+    return PoolConfig(jobs if cluster else jobs or usual, _memory(config), cluster, gpus)

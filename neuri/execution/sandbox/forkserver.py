@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from neuri.backends.base import SCRATCH_VARIABLE, BackendSpec
+from neuri.backends.base import SCRATCH_VARIABLE, BackendSpec, SetupError
 from neuri.backends.registry import create
 from neuri.errors import NotInstalled, UsageError
 from neuri.execution.crashes import both_ends, explain_exit
@@ -222,6 +222,8 @@ def _load(spec: BackendSpec) -> str:
     try:
         return resolve(backend).load()
     except Exception as error:
+        if type(error).__name__ == SetupError.__name__:
+            raise NotInstalled(f"{backend.name} is not available ({error})") from error
         is_missing = type(error).__name__ == "ModuleNotFoundError"
         state = "is not installed" if is_missing else "is broken"
         state += f" for {spec.python}" if spec.python else ""

@@ -70,8 +70,10 @@ _GRAPH_DEF = (
 )
 _TFLITE = (
     """\
-        kernels = tf.lite.experimental.OpResolverType.BUILTIN_REF
-        self.lite = tf.lite.Interpreter(None, TFLITE, experimental_op_resolver_type=kernels)""",
+        from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+        kernels = OpResolverType.BUILTIN_REF
+        self.lite = Interpreter(None, TFLITE, experimental_op_resolver_type=kernels)""",
     "        return list(map(tf.constant, run_in(self.lite, [x.numpy() for x in tensors])))",
 )
 _INTERPRETING = """TFLITE = open({path!a}, "rb").read()

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable, Coroutine
 from functools import partial
 from itertools import count
+from platform import python_version
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
@@ -31,6 +32,14 @@ def _relay() -> Callable[..., Any]:
     return neuri
 
 
+def _other_python(versions: dict[str, Any]) -> str:
+    """Say if a process has another Python than this one. The relay's code would crash it."""
+    theirs, ours = (
+        ".".join(v.split(".")[:2]) for v in (versions["host"]["python"], python_version())
+    )
+    return "" if theirs == ours else f"it has Python {theirs}, and the supervisor has {ours}"
+
+
 class _RemoteWorker(NamedTuple):
     address: str
     tasks: asyncio.Queue[bytes]
@@ -48,6 +57,8 @@ class DaskTransport:
         # Dask workers, by address.
         self._refused: set[str] = set()
         self._names: dict[str, str] = {}
+        self._versions: dict[str, Any] = {}
+        self._asking_versions = asyncio.Lock()
         self._background_tasks: set[asyncio.Task[None]] = set()
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
@@ -74,6 +85,9 @@ class DaskTransport:
             raise UsageError(
                 f"cannot reach a Dask scheduler at {self._address}: {error}"
             ) from error
+        if problem := _other_python((await self._client.get_versions())["scheduler"]):
+            await self._client.close()
+            raise UsageError(f"the Dask scheduler at {self._address} cannot be used: {problem}")
         self._spawn(self._watch())
 
     def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
@@ -123,6 +137,12 @@ class DaskTransport:
     async def _run_worker(self, worker: WorkerId, tasks: asyncio.Queue[bytes]) -> str:
         """Start a worker and pass it tasks until it ends. Return why it ended."""
         address = worker.machine
+        async with self._asking_versions:
+            if address not in self._versions:
+                self._versions |= (await self._client.get_versions())["workers"]
+        if problem := _other_python(self._versions[address]):
+            self._refused.add(address)
+            return problem
         names = await self._client.run(lambda dask_worker: dask_worker.name, workers=[address])
         self._names[address] = str(names[address])
         answer = await self._call(worker, "start", build(), self._config)

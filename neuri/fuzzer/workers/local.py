@@ -1,6 +1,8 @@
 """Workers on this machine. They are forked, since the supervisor has made all their imports."""
 
 import contextlib
+import os
+from collections.abc import Sequence
 from itertools import count
 from multiprocessing import get_context
 from multiprocessing.connection import Connection, Pipe, wait
@@ -10,7 +12,9 @@ from neuri.fuzzer.workers.protocol import Message, WorkerConfig, WorkerId
 from neuri.fuzzer.workers.worker import serve
 
 
-def _forked(connection: Connection, supervisor_ends: list[Connection]) -> None:
+def _forked(connection: Connection, supervisor_ends: list[Connection], gpu: str | None) -> None:
+    if gpu:
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpu
     # Otherwise no worker would see the supervisor's death.
     for end in supervisor_ends:
         end.close()
@@ -18,10 +22,11 @@ def _forked(connection: Connection, supervisor_ends: list[Connection]) -> None:
 
 
 class LocalTransport:
-    def __init__(self, config: WorkerConfig, size: int) -> None:
+    def __init__(self, config: WorkerConfig, size: int, gpus: Sequence[str] = ()) -> None:
         self._config, self._numbers = config, count()
         self._connections: dict[WorkerId, Connection] = {}
         self._processes: dict[WorkerId, BaseProcess] = {}
+        self._gpus, self._gpu_of = gpus, dict[WorkerId, str | None]()
         self._have_answered: set[WorkerId] = set()
         for _ in range(size):
             self._start()
@@ -29,7 +34,9 @@ class LocalTransport:
     def _start(self) -> None:
         worker = WorkerId("this machine", next(self._numbers))
         self._connections[worker], theirs = Pipe()
-        arguments = theirs, list(self._connections.values())
+        in_use = [self._gpu_of.get(other) for other in self._connections]
+        self._gpu_of[worker] = min(self._gpus, key=in_use.count, default=None)
+        arguments = theirs, list(self._connections.values()), self._gpu_of[worker]
         process = get_context("fork").Process(target=_forked, args=arguments, daemon=True)
         self._processes[worker] = process
         process.start()

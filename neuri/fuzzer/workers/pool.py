@@ -48,6 +48,8 @@ class PoolConfig(NamedTuple):
     jobs: int | None
     memory: float = MEMORY
     cluster: Cluster | None = None
+    # The GPUs that local workers are spread over, as CUDA_VISIBLE_DEVICES names them.
+    gpus: tuple[str, ...] = ()
 
 
 class WorkerLost(NamedTuple):
@@ -71,7 +73,7 @@ class WorkerPool:
     """Runs tasks on workers. A task names, by its position, the sandbox that it needs."""
 
     def __init__(self, sandboxes: Sequence[SandboxConfig], pool_config: PoolConfig) -> None:
-        size, memory, cluster = pool_config
+        size, memory, cluster, gpus = pool_config
         self._sandboxes, self._config, self.cluster = sandboxes, pool_config, cluster
         # The sandbox that each worker was last given a task for.
         self.held: dict[WorkerId, int] = {}
@@ -89,7 +91,7 @@ class WorkerPool:
         self._transport: Transport = (
             DaskTransport(config, cluster.address, size)
             if cluster
-            else LocalTransport(config, size or 1)
+            else LocalTransport(config, size or 1, gpus)
         )
 
     def __enter__(self) -> Self:
