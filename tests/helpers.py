@@ -52,6 +52,14 @@ def plant(monkeypatch, fault):
     monkeypatch.setenv("PLANTED_FAULT", fault)
 
 
+def hide(monkeypatch, *packages):
+    """Make the packages look missing to new processes."""
+    (folder := Path("hidden").absolute()).mkdir()
+    for name in packages:
+        (folder / f"{name}.py").write_text(f"raise ModuleNotFoundError('No module named {name}')")
+    monkeypatch.syspath_prepend(folder)
+
+
 def run_script(path, **variables):
     """It must do without neuri."""
     assert "neuri" not in Path(path).read_text()

@@ -64,6 +64,8 @@ def test_commands_work_as_shown(cli, page, request):
     if "backend.type=pt2" in page.read_text():
         request.getfixturevalue("warm_cache")
     replacements = {"/opt/ort-1.20/bin/python": sys.executable, "/ID": f"/{FUSION}", "=32": "=1"}
+    # Another test has a campaign over all of them.
+    replacements["=all"] = "=[onnxruntime,opencv]"
     if page.name == "clusters.md":
         dask = request.getfixturevalue("dask")
         dask.worker("one")

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
+from unittest.mock import patch
 
 from neuri.abstract.source import Source
 from neuri.backends.base import Backend, Compiled, Script
@@ -48,7 +49,9 @@ class TensorFlowBackend(Backend):
             # Processes share a GPU, and each would otherwise take all of its memory.
             TF_FORCE_GPU_ALLOW_GROWTH="true",
         )
-        import tensorflow as tf
+        # It imports urllib3, which would open a socket to see whether the machine has IPv6.
+        with patch("socket.has_ipv6", False):
+            import tensorflow as tf
 
         return str(tf.__version__)
 

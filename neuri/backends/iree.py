@@ -10,6 +10,10 @@ from neuri.backends.base import Backend, Compiled, Script
 _FLAGS = ("--iree-llvmcpu-target-cpu=host", "--mlir-disable-threading")
 # By default a float64 tensor becomes float32, in the model's interface too.
 _FLOAT64, _KEEP_FLOAT64 = ",f64>", "--iree-input-demote-f64-to-f32=false"
+_BROADCASTING = re.compile(
+    r"Add|Sub|Mul|Div|Pow|Mod|Min|Max|Sum|Mean|And|Or|Xor|Equal|Where|PRelu|Expand"
+    r"|(Less|Greater)(OrEqual)?|Bit(wise\w+|Shift)|MatMul(Integer)?"
+)
 _FIRST_PASS = "builtin.module(func.func(convert-torch-onnx-to-torch))"
 _NO_CONVERTER = "failed to legalize operation 'torch.operator'"
 # An error may quote the whole operation, of which only the name of an ONNX operator tells anything.
@@ -25,7 +29,8 @@ _SCRIPT = """\
 info = onnx_importer.ModelInfo(onnx.shape_inference.infer_shapes(model, data_prop=True))
 module = info.create_module().operation
 onnx_importer.NodeImporter.define_function(info.main_graph, module).import_all()
-flags = {flags}
+flags = [
+{flags}]
 if "{float64}" in str(module):
     flags.append("{keep_float64}")
 binary = iree.compiler.compile_str(
@@ -78,13 +83,50 @@ def _check_converters(module: Any) -> None:
             raise
 
 
+def _shapes(model: Any) -> dict[str, list[int | None]]:
+    graph = model.graph
+    return {
+        value.name: [d.dim_value if d.HasField("dim_value") else None for d in shape.dim]
+        for value in (*graph.input, *graph.value_info, *graph.output)
+        for shape in [value.type.tensor_type.shape]
+    }
+
+
+def _check_broadcasts(model: Any, inputs: dict[str, Any]) -> None:
+    """Refuse inputs for which a size that the compiler could not know is a 1 that broadcasts.
+
+    IREE assumes on purpose that this never happens: https://github.com/iree-org/iree/pull/15107
+    """
+    import onnx
+
+    compiled = _shapes(model)
+    if all(None not in shape for shape in compiled.values()):
+        return
+    (fixed := onnx.ModelProto()).CopyFrom(model)
+    fixed.graph.ClearField("input")
+    fixed.graph.ClearField("value_info")
+    fixed.graph.initializer.extend(onnx.numpy_helper.from_array(x, n) for n, x in inputs.items())
+    actual = _shapes(onnx.shape_inference.infer_shapes(fixed, data_prop=True))
+    actual |= {tensor.name: list(tensor.dims) for tensor in fixed.graph.initializer}
+    for node in (node for node in model.graph.node if _BROADCASTING.fullmatch(node.op_type)):
+        # MatMul broadcasts all but its last two axes.
+        first = 2 * node.op_type.startswith("MatMul")
+        result = actual.get(node.output[0], [])[::-1]
+        for name in node.input:
+            axes = zip(
+                compiled.get(name, [])[::-1], actual.get(name, [])[::-1], result, strict=False
+            )
+            if any(known is None and size == 1 != wide for known, size, wide in [*axes][first:]):
+                raise NotImplementedError("broadcasting along an open dimension is not supported")
+
+
 class Iree(Backend):
     name = "iree"
     install = "pip install 'neuri-fuzz[iree]' (in a checkout: make install)"
     levels = ("O0", "O1", "O2", "O3")
     input_sets = 4
     rare = ("float64",)
-    # MLIR expands these into polynomials. Tan is Sin over Cos, so near 0 it has Sin's absolute error.
+    # MLIR expands these into polynomials. Near 0, Tan has the absolute error of Sin's.
     accuracy: ClassVar = {"Atan": (4e-6, 0), "Tan": (0, 1e-6)}
     # It has no mathematical library to call for what it cannot expand.
     missing_features = rf"{Backend.missing_features}|undefined symbol|legalize operation 'math\."
@@ -130,6 +172,7 @@ class Iree(Backend):
         ]
 
         def run(inputs: dict[str, Any]) -> list[Any]:
+            _check_broadcasts(proto, inputs)
             result = function(*inputs.values())
             results = [
                 y.to_host().copy() for y in (result if isinstance(result, tuple) else [result])
@@ -143,7 +186,7 @@ class Iree(Backend):
     def script(self, operators: Collection[str]) -> Script:
         first_run = "".join(f"{x}\n" for x in self.first_run_lines("function(*first.values())"))
         run = _SCRIPT.format(
-            flags=_flags(self.level),
+            flags="".join(f'    "{flag}",\n' for flag in _flags(self.level)),
             float64=_FLOAT64,
             keep_float64=_KEEP_FLOAT64,
             first_run=first_run,

@@ -1,8 +1,6 @@
-from pathlib import Path
-
 import pytest
 
-from tests.helpers import planted, read
+from tests.helpers import hide, planted, read
 
 
 def test_working_back_end_catches_both_planted_faults(cli):
@@ -14,16 +12,16 @@ def test_working_back_end_catches_both_planted_faults(cli):
 
 
 def test_missing_extras_get_their_fix_and_are_no_error(cli, monkeypatch):
-    for name in ("tvm", "torch", "tensorflow"):
-        Path(f"{name}.py").write_text(f"raise ModuleNotFoundError('No module named {name}')")
-    monkeypatch.syspath_prepend(Path.cwd())
+    same_name = ("tvm", "openvino", "iree", "onnxscript", "onnxslim", "onnxsim")
+    hide(monkeypatch, *same_name, "torch", "tensorflow", "cv2")
     monkeypatch.setenv("PATH", "")
     done = cli("doctor", "out.json=doctor.json")
     statuses = {row["backend"]: row["status"] for row in read("doctor.json")["backends"]}
-    missing = dict.fromkeys(("tvm", "pt2", "torchjit", "xla", "tflite"), "missing")
+    missing = dict.fromkeys((*same_name, "pt2", "torchjit", "xla", "tflite", "opencv"), "missing")
     assert (done.code, statuses) == (0, {"onnxruntime": "ok", **missing})
-    for fix in ("neuri-fuzz[tvm]", "neuri-fuzz[torch]", "neuri-fuzz[tensorflow]", "graphviz"):
-        assert fix in done.out
+    for extra in (*same_name, "torch", "tensorflow", "opencv"):
+        assert f"neuri-fuzz[{extra}]" in done.out
+    assert "graphviz" in done.out
     assert cli("doctor", "backend.type=tvm").code == 2
 
 

@@ -70,6 +70,10 @@ def test_own_campaign_file_is_read_and_checked(cli):
     assert cli("model_gen", "--config-dir", ".", "--config-name", "mine").out.startswith("3 nodes")
     assert cli("model_gen", "--config-name", Path("mine.yaml").absolute()).out.startswith("3 nodes")
     Path("typo.yaml").write_text("mgen:\n  max_node: 3\n")
+    Path("nightly.yaml").write_text(Path("mine.yaml").read_text())
+    for flags in (("--config-dir", ".", "--config-name", "nightly"), ("-cn", "nightly.yaml")):
+        assert cli("model_gen", *flags).out.startswith("3 nodes")
+    assert cli("model_gen", "--config-dir=.", "--config-name", "smoke").code == 0
     assert "did you mean" in cli("model_gen", "--config-dir", ".", "--config-name", "typo").err
 
 

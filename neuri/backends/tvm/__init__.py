@@ -254,8 +254,9 @@ class Tvm(Backend):
             "results = result if isinstance(result, tvm.ir.Array) else [result]",
         ]
         host, _, port = address.rpartition(":")
+        server = f"{host!a}, {port}, session_timeout={remote.SESSION_SECONDS}"
         there = [
-            f"session = tvm.rpc.connect({host!a}, {port}, session_timeout={remote.SESSION_SECONDS})",
+            f"session = tvm.rpc.connect({server})",
             f"results = run_in_session(session, executable, {arrays}, {types})",
         ]
         running = [

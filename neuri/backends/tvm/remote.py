@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import tempfile
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -24,6 +23,8 @@ class ProcessLost(Exception):
 
 # A reproducer takes this function's text as it is.
 def run_in_session(session: "Any", executable: "Any", arrays: "Any", types: "Any") -> "Any":
+    import tempfile
+
     import tvm
 
     def fetched(y: "Any", declared: "Any") -> "Any":
