@@ -1,4 +1,5 @@
-# Differences that upstream calls intended. A finding that matches one is graded `unspecified`.
+# Differences that upstream calls intended, or that ONNX leaves open. A finding that matches one is
+# graded `unspecified`.
 
 - backend: tvm
   grade: unspecified
@@ -6,6 +7,30 @@
   note: >-
     Relu of NaN is 0, and so are the activations that are built from it. ONNX is silent, and TVM
     took its guard against NaN out on purpose.
+  signature: wrong result from Relu (no optimisation, infinities or NaN)
+  causes:
+  - {symptom: wrong result, operators: [Relu], needs: [NaN, infinities or NaN]}
+
+- backend: openvino
+  grade: unspecified
+  link: https://onnx.ai/onnx/operators/onnx__Relu.html
+  note: Relu of NaN is 0. ONNX is silent.
+  signature: wrong result from Relu (no optimisation, infinities or NaN)
+  causes:
+  - {symptom: wrong result, operators: [Relu], needs: [NaN, infinities or NaN]}
+
+- backend: opencv
+  grade: unspecified
+  link: https://onnx.ai/onnx/operators/onnx__Relu.html
+  note: Relu of NaN is 0. ONNX is silent.
+  signature: wrong result from Relu (no optimisation, infinities or NaN)
+  causes:
+  - {symptom: wrong result, operators: [Relu], needs: [NaN, infinities or NaN]}
+
+- backend: iree
+  grade: unspecified
+  link: https://onnx.ai/onnx/operators/onnx__Relu.html
+  note: Relu of NaN is 0. ONNX is silent.
   signature: wrong result from Relu (no optimisation, infinities or NaN)
   causes:
   - {symptom: wrong result, operators: [Relu], needs: [NaN, infinities or NaN]}

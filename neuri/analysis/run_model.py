@@ -18,7 +18,7 @@ from neuri.backends.specs import eager_of, unoptimised
 from neuri.errors import UsageError
 from neuri.execution.executor import Executor
 from neuri.execution.job import Job
-from neuri.execution.judge import attribute, judge
+from neuri.execution.judge import attribute, excuse_runtime, judge
 from neuri.execution.numerics import numerics_of
 from neuri.execution.smoke_test import run_checked
 from neuri.formats.python.file_loaders import wrapper
@@ -111,6 +111,16 @@ class Execution:
         return answer if isinstance(answer, Outcome) else answer.outputs
 
     def judge(self, backend: Backend, answer: RunResult | Outcome) -> Judgement:
+        def try_on(other: Backend) -> Outcome:
+            return self._compare(other, self.run(other, self._loaded.case)).outcome
+
+        found = self._compare(backend, answer)
+        outcome = excuse_runtime(found.backend, found.outcome, try_on)
+        if outcome.verdict is Verdict.UNSUPPORTED:
+            return Judgement(found.backend, outcome, None)
+        return found
+
+    def _compare(self, backend: Backend, answer: RunResult | Outcome) -> Judgement:
         loaded, case, values = self._loaded, self._loaded.case, self._loaded.values
         if loaded.stored and not isinstance(answer, Outcome):
             return Judgement(backend, within_tolerance(answer.outputs, loaded.stored), _FILE)
@@ -192,12 +202,17 @@ def execute(
     answers = [execution.run(backend, loaded.case) for backend in backends]
     judgements = list(map(execution.judge, backends, answers))
     first, second = answers[0], answers[-1]
-    unjudged = len(backends) > 1 and not judgements[0].against
-    if unjudged and isinstance(first, RunResult) and isinstance(second, RunResult):
+    is_open = not judgements[0].against and judgements[0].outcome.verdict is not Verdict.UNSUPPORTED
+    if (
+        is_open
+        and len(backends) > 1
+        and isinstance(first, RunResult)
+        and isinstance(second, RunResult)
+    ):
         other = backends[1].describe(executor.version(backends[1].spec))
         judgements[0] = Judgement(
             backends[0], within_tolerance(first.outputs, second.outputs), other
         )
-    elif not judgements[0].against and isinstance(first, RunResult):
+    elif is_open and isinstance(first, RunResult):
         judgements[0] = execution.against_itself(backends[0], first.outputs) or judgements[0]
     return judgements

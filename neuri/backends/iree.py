@@ -22,7 +22,7 @@ _QUOTED = re.compile(r' that was explicitly marked illegal(?:.*?name = "(onnx\.\
 _PLACES = re.compile(r"^\w+: Error invoking function: \S+ |; while .*")
 _STATED_LIMITS = re.compile(
     r"failed to legalize operation 'torch\.|not (currently |yet )?(supported|implemented)"
-    r"|unsupported|unimplemented|only .* support",
+    r"|unsupported|unimplemented|only (.* )?support",
     re.IGNORECASE,
 )
 _SCRIPT = """\
@@ -125,6 +125,7 @@ class Iree(Backend):
     install = "pip install 'neuri-fuzz[iree]' (in a checkout: make install)"
     levels = ("O0", "O1", "O2", "O3")
     input_sets = 4
+    timeout = 15.0
     rare = ("float64",)
     # MLIR expands these into polynomials. Near 0, Tan has the absolute error of Sin's.
     accuracy: ClassVar = {"Atan": (4e-6, 0), "Tan": (0, 1e-6)}

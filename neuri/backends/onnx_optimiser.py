@@ -22,6 +22,7 @@ _RUNTIME = OnnxRuntime(BackendSpec(OnnxRuntime.name, optmax=False))
 _KERNEL_REFUSES = "Exception during initialization"
 _CHECKER_BOILERPLATE = re.compile(
     r"\[(Shape|Type)InferenceError\] |Inference error\(s\): |(?<=\()op_type:|, node name: [^)]*"
+    r"|/\S+/(?=\w+\.(h|cc):)"
 )
 _RUN_LINES = """\
 options = ort.SessionOptions()

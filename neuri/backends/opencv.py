@@ -8,13 +8,13 @@ from neuri.backends.base import Backend, Compiled, Script
 
 _STATED_LIMITS = re.compile(
     r"\(-21[03]:|not (currently |yet )?(supported|implemented)|unsupported"
-    r"|(does not|doesn't) support|only .* support|supports? only|the model cannot be loaded"
+    r"|(does not|doesn't) support|only (.* )?support|supports? only|the model cannot be loaded"
     # A layer's list of the dtypes that it takes.
     r"|(?s:getTypes.*== CV_\d+[FSU])",
     re.IGNORECASE,
 )
 # Many limits are bare assertions about an input's rank or dtype.
-_ASSERTED_LIMITS = r"Assertion failed: \(?inputs?(\[\w+\])?\.(dims|type\(\)|depth\(\)) [=<>]"
+_ASSERTED_LIMITS = r"Assertion failed: \(?inputs\[\w+\]\.(dims|type\(\)|depth\(\)) [=<>]"
 # The source file, the kind of error, and its text, which may be in the lines that follow.
 _ERROR = re.compile(
     r"OpenCV\(.*?\) \S*?([\w.]+):\d+: error: \(-?\d+:([^)]*)\) (.*?) ?in function '.*'\n?"

@@ -26,7 +26,7 @@ _SWITCHES: dict[str, dict[str, Any]] = {
 }
 _STATED_LIMITS = re.compile(
     r"No conversion rule found|not (currently |yet )?(supported|implemented)|unsupported"
-    r"|(does not|doesn't) support|supports? only|only .* (is |are )?support|must be static",
+    r"|(does not|doesn't) support|supports? only|only (.* )?support|must be static",
     re.IGNORECASE,
 )
 # Lines that only say where an error passed through, or sum up those above them.
@@ -67,6 +67,7 @@ class OpenVino(Backend):
     rare = ("float64",)
     takes_dynamic = True
     timeout = 20.0
+    missing_features = f"{Backend.missing_features}|has to be known|Batch size is zero"
     dtype_names = r"\b(bf16|[fiu]\d+|boolean)\b"
 
     def load(self) -> str:

@@ -34,7 +34,6 @@ from neuri.fuzzer.events import Coverage, CpuTime, History, SavedTest, TestResul
 from neuri.generators.builder import Generated
 from neuri.generators.context import GaveUp
 from neuri.generators.features import features
-from neuri.generators.generate import generate
 from neuri.generators.settings import Settings
 from neuri.generators.space import Space
 from neuri.generators.values.model_inputs import variations
@@ -209,6 +208,9 @@ class _FuzzLoop:
                 return self._report(outcome.verdict, reason=outcome.message)
             if is_first:
                 self._report(outcome.verdict, op_types(case), backend.gist(outcome.message))
+                if self._batch.steers and backend.is_slow:
+                    # Or what is always refused would stay novel, and so be preferred.
+                    self._state.emit(Coverage(features(test.generated)))
                 usual = self._runners[0].backend if backend is runner.backend else backend
                 if not case.graph.is_program:
                     self._learn_gap(usual, outcome, case, values)
@@ -284,11 +286,13 @@ class _FuzzLoop:
     def survey(self, index: int) -> None:
         """Learn gaps from graphs that go through the back end's quick stage alone."""
         runner, accepted = self._runners[0], 0
-        backend, first_seed = runner.backend, self._batch.source.seed(index) + (1 << 56)
-        for seed in range(first_seed, first_seed + _SURVEYED):
+        backend = runner.backend
+        # No test has a negative number.
+        for number in range(-(index + 1) * _SURVEYED, -index * _SURVEYED):
             self._state.begin(Stage.GENERATE)
             with suppress(GaveUp):
-                test = generate(self._space, seed)
+                test = self._batch.source.make(number, self._space, self._trial)
+                assert test
                 self._begin(backend, test.case)
                 job = Job.of(test.case, backend)
                 outcome = runner.run_until(job, backend.quick_stage, backend.levels[0])

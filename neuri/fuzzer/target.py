@@ -27,7 +27,7 @@ from neuri.triage.pattern import AvoidedPattern
 # Each test is the most novel of several while generating costs under this share of compiling.
 _CHOOSING_SHARE = 0.06
 # From a cold cache, each of so many tests is followed by a survey for gaps.
-_SURVEYING_TESTS = 40
+_SURVEYING_TESTS = 60
 
 
 class TargetSettings(NamedTuple):
@@ -78,7 +78,9 @@ class Target:
         self.versions = list(map(workers.version, self.specs))
         self.support = SupportCache(self.backends[0], self.versions[0])
         self._size = GraphSize(self._generator.max_nodes, is_cold=not self.support.gaps)
-        self._surveys = bool(self.backends[0].quick_stage) and not self.support.gaps
+        self._surveys = bool(self.backends[0].quick_stage) and not (
+            self.support.gaps or self._programs
+        )
         self.support.add(declared)
         self.summary = Summary(offered=offered)
         self.name = self.backends[0].name
