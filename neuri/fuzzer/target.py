@@ -27,7 +27,7 @@ from neuri.triage.pattern import AvoidedPattern
 # Each test is the most novel of several while generating costs under this share of compiling.
 _CHOOSING_SHARE = 0.06
 # From a cold cache, each of so many tests is followed by a survey for gaps.
-_SURVEYING_TESTS = 60
+_SURVEYING_TESTS = 25
 
 
 class TargetSettings(NamedTuple):
