@@ -5,10 +5,13 @@ QUICK := abstract oracles generators ops/test_records.py execution/test_sandbox.
 	reduction/test_reducer.py test_fixtures.py
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: fuzz install test quick lint
+.PHONY: fuzz fuzz-all install test quick lint
 
 fuzz: .venv/.core
 	$(BIN)/neuri fuzz backend.type=onnxruntime fuzz.time=30s fuzz.root=fuzz_report
+
+fuzz-all: .venv/.all
+	$(BIN)/neuri fuzz backend.type=all fuzz.time=10m fuzz.root=fuzz_report
 
 install: .venv/.all
 

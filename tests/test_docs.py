@@ -26,7 +26,7 @@ def example(page, language="python"):
 
 
 def test_back_end_example_can_be_fuzzed(cli):
-    Path("reference.py").write_text(example("backends.md"))
+    Path("reference.py").write_text(example("plug-ins.md"))
     assert cli("fuzz", "backend.type=./reference.py", *SAFE, "fuzz.max_tests=20").code == 0
     assert read("fuzz_report/summary.json")["verdicts"]["pass"] == 20
 
