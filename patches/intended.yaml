@@ -13,27 +13,25 @@
 
 - backend: openvino
   grade: unspecified
-  link: https://onnx.ai/onnx/operators/onnx__Relu.html
-  note: Relu of NaN is 0. ONNX is silent.
-  signature: wrong result from Relu (no optimisation, infinities or NaN)
-  causes:
+  link: https://onnx.ai/onnx/operators/onnx__Max.html
+  note: A maximum or minimum may drop a NaN, and so may Relu. ONNX is silent.
+  causes: &dropped_nan
   - {symptom: wrong result, operators: [Relu], needs: [NaN, infinities or NaN]}
+  - {symptom: wrong result, operators: [Max], needs: [NaN, infinities or NaN]}
+  - {symptom: wrong result, operators: [Min], needs: [NaN, infinities or NaN]}
+  - {symptom: wrong result, operators: [HardSigmoid], needs: [NaN, infinities or NaN]}
 
 - backend: opencv
   grade: unspecified
-  link: https://onnx.ai/onnx/operators/onnx__Relu.html
-  note: Relu of NaN is 0. ONNX is silent.
-  signature: wrong result from Relu (no optimisation, infinities or NaN)
-  causes:
-  - {symptom: wrong result, operators: [Relu], needs: [NaN, infinities or NaN]}
+  link: https://onnx.ai/onnx/operators/onnx__Max.html
+  note: A maximum or minimum may drop a NaN, and so may Relu. ONNX is silent.
+  causes: *dropped_nan
 
 - backend: iree
   grade: unspecified
-  link: https://onnx.ai/onnx/operators/onnx__Relu.html
-  note: Relu of NaN is 0. ONNX is silent.
-  signature: wrong result from Relu (no optimisation, infinities or NaN)
-  causes:
-  - {symptom: wrong result, operators: [Relu], needs: [NaN, infinities or NaN]}
+  link: https://onnx.ai/onnx/operators/onnx__Max.html
+  note: A maximum or minimum may drop a NaN, and so may Relu. ONNX is silent.
+  causes: *dropped_nan
 
 - backend: onnxruntime
   grade: unspecified
