@@ -27,7 +27,9 @@ net = cv2.dnn.readNetFromONNX(np.frombuffer(model.SerializeToString(), np.uint8)
 net.enableWinograd(False)
 for name, x in inputs.items():
     net.setInput(cv2.Mat(x, wrap_channels=False), name)
-return [np.array(y) for y in net.forward([y.name for y in model.graph.output])]"""
+results = net.forward([y.name for y in model.graph.output])
+assert not any(y is None for y in results), "forward() returns None for an output"
+return [np.array(y) for y in results]"""
 
 
 class OpenCv(Backend):

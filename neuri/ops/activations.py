@@ -46,6 +46,11 @@ def _gelu(x: Any, approximate: str) -> Any:
     return 0.5 * x * (1 + erf(x / math.sqrt(2)))
 
 
+def _at_minus_infinity(call: Call, x: BoundedValue) -> Any:
+    """Mark where a gated activation's formula gives NaN, and its limit is 0. Either is right."""
+    return np.isneginf(x.ref)
+
+
 def _gated(lowest_at: float) -> Rule:
     """Bound x times a gate between 0 and 1. The gate's absolute error is scaled by x."""
 
@@ -214,6 +219,7 @@ OPS = (
         "HardSwish",
         lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5),
         _gated(-1.5),
+        implementation_defined=_at_minus_infinity,
         since=14,
         nondifferentiable=at_points([-3.0, 3.0]),
         torch="F.hardswish({0})",
@@ -232,6 +238,7 @@ OPS = (
         "Softsign",
         lambda x: x / (1 + np.abs(x)),
         smooth(LIBRARY_ULPS),
+        implementation_defined=lambda call, x: np.isinf(x.ref),
         torch="F.softsign({0})",
         tf="tf.nn.softsign({0})",
     ),
@@ -274,6 +281,7 @@ OPS = (
         "Gelu",
         _gelu,
         _gated(-0.752),
+        implementation_defined=_at_minus_infinity,
         name="GELU",
         choices={"approximate": ("none", "tanh")},
         since=20,
@@ -284,6 +292,7 @@ OPS = (
         "Mish",
         lambda x: x * np.tanh(_softplus(x)),
         _gated(-1.1924),
+        implementation_defined=_at_minus_infinity,
         since=18,
         torch="F.mish({0})",
         tf="{0} * tf.tanh(tf.nn.softplus({0}))",
@@ -292,6 +301,7 @@ OPS = (
         "Swish",
         lambda x, alpha: x / (1 + np.exp(-alpha * x)),
         lambda call, x: _gated(-1.2785 / call["alpha"])(call, x),
+        implementation_defined=_at_minus_infinity,
         choices={"alpha": single(1.0, 0.5, 1.702)},
         since=24,
         requires=lambda call: [call["alpha"] > 0],

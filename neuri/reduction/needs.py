@@ -48,7 +48,7 @@ Proposals = Iterator[tuple[Need, EditableGraph | None]]
 FURTHER_RESULT = Need(NeedKind.FORM, "a further result", "a further result")
 NAN = Need(NeedKind.FORM, "NaN", "NaN", "without NaN")
 INFINITY = Need(NeedKind.FORM, "infinity", "an infinity", "with finite values")
-_MORE_OPERANDS = Need(NeedKind.FORM, "several operands", "several operands", "with an operand less")
+MORE_OPERANDS = Need(NeedKind.FORM, "several operands", "several operands", "with an operand less")
 
 
 def argument(name: str, operator: str) -> Need:
@@ -117,7 +117,7 @@ def _operands(graph: EditableGraph, index: int, step: ShapeNode, call: Call) -> 
             need = argument(operand.name, call.op.kind)
             schema = call.op.schema(call.opset)
             is_variadic = schema is not None and schema.most > len(call.op.operands)
-            yield _MORE_OPERANDS if is_variadic else need, graph.with_step(index, operands=fewer)
+            yield MORE_OPERANDS if is_variadic else need, graph.with_step(index, operands=fewer)
         if name and leaf and leaf.is_input and operand.usually_constant:
             yield _run_time(operand.name), graph.with_leaves({name: leaf._replace(is_input=False)})
 

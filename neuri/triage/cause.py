@@ -1,9 +1,11 @@
 """What a failure needs, as a value, and whether two such are one bug."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from neuri.ops.siblings import family
 from neuri.oracles.verdict import Verdict
+from neuri.reduction.needs import MORE_OPERANDS
 from neuri.triage.signature import KnownBy
 
 # These have other causes than a wrong value has.
@@ -88,7 +90,13 @@ def _are_other_errors(one: Cause, other: Cause) -> bool:
     return one.needs != other.needs and {*one.operators} != {*other.operators}
 
 
+def _telling(cause: Cause) -> Cause:
+    """Leave out the need for several operands, which nearly every bug of such an operator has."""
+    return replace(cause, needs=tuple(need for need in cause.needs if need != MORE_OPERANDS.name))
+
+
 def same_bug(one: Cause, other: Cause) -> bool:
+    one, other = _telling(one), _telling(other)
     if one.passes != other.passes:
         return False
     if _same_message(one, other):

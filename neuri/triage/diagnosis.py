@@ -209,6 +209,8 @@ class Diagnosis:
         # A lone call that returns its operand is that operator's own fault.
         if self.outcome.aspect is Aspect.ALIASING and (self.passes or self.case.graph.nodes[1:]):
             return KnownBy.WRONG_ALIASING
+        if self.outcome.aspect is Aspect.DTYPE and Condition.EMPTY in self.conditions:
+            return Condition.EMPTY
         is_stale = Condition.CHANGING_FLOAT in self.conditions
         return (
             Condition.CHANGING_FLOAT

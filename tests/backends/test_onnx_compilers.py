@@ -14,7 +14,7 @@ from neuri.backends.registry import create
 from neuri.oracles.compare import judge_outputs
 from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import Verdict
-from tests.helpers import ROOT, case_of, parse, read, run_on, run_script
+from tests.helpers import ROOT, case_of, findings, parse, read, run_on, run_script
 
 NAMES = ("openvino", "iree", "opencv", "onnxscript", "onnxslim", "onnxsim")
 LAYER = case_of(
@@ -118,6 +118,21 @@ def test_iree_is_not_blamed_for_broadcasting_along_an_open_dimension():
     with pytest.raises(NotImplementedError) as raised:
         run({"x": np.ones(1, np.float32)})
     assert backend.unsupported("run", raised.value)
+
+
+def test_output_that_opencv_has_fused_away_is_missed_by_its_script_too(cli):
+    text = "(float[1] x) => (float[1] s, float[1] y) { s = Sigmoid(x) y = Mul(x, s) }"
+    onnx.save(parse(text), "model.onnx")
+    assert cli("model_reduce", "model.path=model.onnx", "backend.type=opencv").code == 0
+    finding = read("neuri_reduced/finding.json")
+    assert (finding["script"], "returns None" in finding["title"]) == ("reproduces", True)
+
+
+def test_empty_results_of_the_wrong_dtype_are_one_bug_whatever_the_operator(cli):
+    keys = "mgen.include=[Log,Sqrt,Sin,Elu]", "mgen.dtype_choices=[f16]", "mgen.max_nodes=1"
+    assert cli("fuzz", "backend.type=opencv", *keys, "fuzz.max_tests=400").code == 0
+    empty = [finding for finding in findings() if "an empty tensor" in finding["conditions"]]
+    assert (len(empty), empty[0]["hits"] > 1) == (1, True)
 
 
 def optimised_by(cli, change, text):

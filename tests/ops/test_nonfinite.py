@@ -74,6 +74,16 @@ def test_defined_result_is_judged(node, answer, verdict):
 
 
 @pytest.mark.parametrize(
+    ("op", "limit"), [("Mish", 0), ("Gelu", 0), ("HardSwish", 0), ("Softsign", -1)]
+)
+def test_activation_may_give_its_limit_where_its_formula_gives_nan(op, limit):
+    case = case_of(f"(float[1] x) => (float[1] y) {{ y = {op}(x) }}", x=[-np.inf])
+    for answer in (limit, np.nan):
+        outcome = judge_outputs({"y": np.float32([answer])}, case.graph, evaluate(case))
+        assert outcome.verdict is Verdict.PASS
+
+
+@pytest.mark.parametrize(
     ("nodes", "base", "exponent", "is_judged"),
     [
         ("y = Pow(a, b)", -np.inf, 0.5, False),

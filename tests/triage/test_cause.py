@@ -23,3 +23,8 @@ def test_two_errors_that_share_only_an_unoptimised_operator_are_two_bugs():
     other = replace(one, message="the weight has too few dimensions")
     assert not same_bug(one, other)
     assert same_bug(replace(one, needs=("axis",)), replace(other, needs=("axis",)))
+
+
+def test_several_operands_do_not_make_two_bugs_one():
+    error = Cause(KnownBy.ERROR, (), "", ("Max", "Range"), ("several operands",), message="types")
+    assert not same_bug(error, Cause(KnownBy.WRONG_RESULT, (), "", ("Min",), ("NaN", *error.needs)))
