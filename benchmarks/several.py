@@ -40,11 +40,11 @@ def bugs_in(root: Path) -> Counter[str]:
 
 
 def _memory(supervisor: psutil.Process) -> int:
-    """Add up the resident memory of all processes, counting shared pages each time."""
+    """Add up the resident memory of all processes. A page that they share counts once."""
     total = 0
     for process in (supervisor, *supervisor.children(recursive=True)):
         with contextlib.suppress(psutil.Error):
-            total += process.memory_info().rss
+            total += process.memory_full_info().pss
     return total
 
 

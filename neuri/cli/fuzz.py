@@ -22,7 +22,9 @@ def _settings(config: Config) -> CampaignSettings:
         targets=tuple(found),
         root=settings.root(config),
         seed=settings.seed("fuzz.seed", config.mgen.seed if keys.seed is None else keys.seed),
-        pool=pool_config(config, [spec for target in found for spec in target.specs]),
+        pool=pool_config(
+            config, [spec for target in found for spec in target.specs], len(found) > 1
+        ),
         seconds=None if keys.time is None else settings.duration("fuzz.time", keys.time),
         max_tests=settings.positive("fuzz.max_tests", keys.max_tests),
         save_test=None if keys.save_test is None else settings.path(keys.save_test),

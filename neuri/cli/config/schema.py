@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from neuri.execution.sandbox.client import MEMORY
 from neuri.generators.settings import Settings
 
 REPORT_ROOT = "fuzz_report"
@@ -65,7 +64,7 @@ class FuzzKeys:
     root: str | None = None
     jobs: int | None = None
     test_timeout: float | None = None
-    max_memory: float = MEMORY
+    max_memory: float | None = None
     cluster: str | None = None
     cluster_wait: str = "60s"
     save_test: str | None = None

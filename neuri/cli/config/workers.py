@@ -14,7 +14,7 @@ from neuri.backends.specs import with_eager
 from neuri.cli.config.schema import Config
 from neuri.cli.config.settings import duration, listed, positive
 from neuri.errors import UsageError
-from neuri.execution.sandbox.client import Sandbox
+from neuri.execution.sandbox.client import MEMORY, Sandbox
 from neuri.fuzzer.workers.pool import Cluster, PoolConfig
 from neuri.generators.patches import locate
 from neuri.util.safe_read import read_bytes
@@ -23,6 +23,8 @@ from neuri.util.safe_read import read_bytes
 TIMEOUT_FACTOR = 3
 # Each worker has a CUDA context of its own, and they take turns on the device.
 _WORKERS_PER_GPU = 2
+# The GiB by which a child may grow among several back ends, of which some allocate without end.
+_MEMORY_AMONG_SEVERAL = 2.5
 
 
 def cores() -> int:
@@ -45,8 +47,8 @@ def timeout_of(config: Config, specs: Sequence[BackendSpec], factor: float = 1.0
     return float(given or factor * sum(create(spec).timeout for spec in with_eager(specs)))
 
 
-def _memory(config: Config) -> float:
-    return float(positive("fuzz.max_memory", config.fuzz.max_memory))
+def _memory(config: Config, usual: float = MEMORY) -> float:
+    return float(positive("fuzz.max_memory", config.fuzz.max_memory) or usual)
 
 
 def sandbox_for(
@@ -69,8 +71,11 @@ def _cluster(config: Config, specs: Sequence[BackendSpec]) -> Cluster | None:
     return Cluster(address, duration("fuzz.cluster_wait", config.fuzz.cluster_wait), files)
 
 
-def pool_config(config: Config, specs: Sequence[BackendSpec]) -> PoolConfig:
+def pool_config(
+    config: Config, specs: Sequence[BackendSpec], has_several: bool = False
+) -> PoolConfig:
     cluster, jobs = _cluster(config, specs), positive("fuzz.jobs", config.fuzz.jobs)
     gpus = _gpus() if not cluster and any(spec.target == "cuda" for spec in specs) else ()
     usual = min(cores(), _WORKERS_PER_GPU * len(gpus) or cores())
-    return PoolConfig(jobs if cluster else jobs or usual, _memory(config), cluster, gpus)
+    memory = _memory(config, _MEMORY_AMONG_SEVERAL if has_several else MEMORY)
+    return PoolConfig(jobs if cluster else jobs or usual, memory, cluster, gpus)
