@@ -60,7 +60,8 @@ def _on_runtime(model: Any) -> Compiled:
     constants = {tensor.name for tensor in model.graph.initializer}
     names = [x.name for x in model.graph.input if x.name not in constants]
     run = _RUNTIME.compile(model.SerializeToString(), _RUNTIME.level, lambda stage: None)
-    return lambda inputs: run({name: inputs[name] for name in names})
+    # The runtime may write to an input, which the next run reads.
+    return lambda inputs: run({name: inputs[name].copy() for name in names})
 
 
 def _by_reference(model: Any, inputs: dict[str, Any], wanted: Sequence[Any]) -> list[Any] | None:

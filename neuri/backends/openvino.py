@@ -29,6 +29,7 @@ _STATED_LIMITS = re.compile(
     r"|(does not|doesn't) support|supports? only|only (.* )?support|must be static",
     re.IGNORECASE,
 )
+_MISSING_FEATURES = "has to be known|Batch size is zero|`fmod` attribute must be set"
 # Lines that only say where an error passed through, or sum up those above them.
 _BOILERPLATE = re.compile(
     r"(\w+: )?Exception from .*|(\w+: )?Check '.*' failed at .*|FrontEnd API failed with .*"
@@ -67,7 +68,7 @@ class OpenVino(Backend):
     rare = ("float64",)
     takes_dynamic = True
     timeout = 20.0
-    missing_features = f"{Backend.missing_features}|has to be known|Batch size is zero"
+    missing_features = f"{Backend.missing_features}|{_MISSING_FEATURES}"
     dtype_names = r"\b(bf16|[fiu]\d+|boolean)\b"
 
     def load(self) -> str:

@@ -165,6 +165,16 @@ def test_fault_of_the_runtime_is_not_the_optimisers(cli):
     assert cli("model_exec", "model.path=model.onnx", "backend.optmax=false").code == 1
 
 
+def test_input_that_the_runtime_overwrites_is_not_held_against_the_optimiser():
+    case = case_of(
+        "(float[1,1] x, float[1] m) => (float[1] z) <float[1] c = {1}, float[1] v = {1}> "
+        "{ y, mean, var = BatchNormalization<training_mode = 1>(x, c, c, m, v) z = Neg(mean) }",
+        x=[[1]],
+        m=[3],
+    )
+    assert run_on(case, "onnxslim", "all")["z"] == pytest.approx([-2.8])
+
+
 def test_valid_result_that_the_runtime_refuses_is_no_bug(cli):
     text = (
         "(float[1,1,1] x) => (float[1,1,2] y) <int64[6] p = {0, 0, 0, 0, 0, 1}> "
