@@ -28,13 +28,12 @@ from tests.helpers import (
 # Another system's triple, whose objects this machine can still link and run.
 FOREIGN = f"backend.options.mtriple={os.uname().machine}-unknown-freebsd"
 SERVER = """\
-import sys, time
+import contextlib, os, sys, time
 sys.modules["torch"] = None
 from tvm.rpc import server
 
 if sys.argv[1:]:
     # Like tvm_rpc, outlive a session that crashes. Here each one does, as it loads its model.
-    import contextlib, os
     serving = server._serving
 
     def outliving(connection, *rest):
@@ -43,7 +42,9 @@ if sys.argv[1:]:
             serving(connection, *rest)
 
     server._serving, server._load_module = outliving, lambda path: os.abort()
-print(server.PopenRPCServerState("127.0.0.1", 19400, 19900, silent=True).port, flush=True)
+# A server of another test must not take the port of one that has died.
+first = 19000 + os.getpid() % 5000
+print(server.PopenRPCServerState("127.0.0.1", first, first + 100, silent=True).port, flush=True)
 time.sleep(1000)
 """
 
