@@ -45,7 +45,8 @@ class TfLite(TensorFlowBackend):
         converter = super().load()
         import ai_edge_litert.interpreter
 
-        return f"{converter} with LiteRT {ai_edge_litert.__version__}"
+        # As a local version, it still falls in the ranges of TensorFlow's that known bugs name.
+        return f"{converter}+litert.{ai_edge_litert.__version__}"
 
     def compile(self, model: Any, level: str, enter: Callable[[str], None]) -> Compiled:
         from ai_edge_litert.interpreter import Interpreter, OpResolverType

@@ -12,6 +12,7 @@ from neuri.formats.onnx.writer import to_onnx
 from neuri.oracles.compare import judge_outputs
 from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import Verdict
+from neuri.report.known_bugs import KnownBug
 from tests.helpers import case_of, run_on
 
 CHAIN = case_of(
@@ -106,3 +107,11 @@ def test_tvms_converters_that_meet_an_unknown_shape_fail_alike():
             run_on(case, "tvm")
         gists.add(create(BackendSpec("tvm")).gist(str(raised.value)))
     assert gists == {"a converter fails on a tensor of unknown shape"}
+
+
+def test_tflites_version_falls_in_a_known_bugs_range_of_tensorflows():
+    version, converter = (
+        create(BackendSpec(n, format="tensorflow")).load() for n in ("tflite", "xla")
+    )
+    for versions, holds in ((f">={converter}", True), (converter, True), (f"<{converter}", False)):
+        assert KnownBug("tflite", "a signature", versions).holds_for(version) is holds
