@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
-from unittest.mock import patch
 
 from neuri.abstract.source import Source
 from neuri.backends.base import Backend, Compiled, Script
@@ -42,6 +41,8 @@ class TensorFlowBackend(Backend):
     install = "pip install 'neuri-fuzz[tensorflow]' (in a checkout: make install)"
 
     def load(self) -> str:
+        from unittest.mock import patch
+
         os.environ.update(
             TF_NUM_INTRAOP_THREADS="1",
             TF_NUM_INTEROP_THREADS="1",

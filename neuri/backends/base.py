@@ -199,8 +199,7 @@ class Backend(ABC):
 
     def signal_of(self, error: Exception) -> int:
         """Return the signal that killed the compiler's own process: 0 if none, -1 if unknown."""
-        is_from_child = isinstance(error, subprocess.CalledProcessError)
-        return max(-getattr(error, "returncode", 0), 0) if is_from_child else 0
+        return max(-error.returncode, 0) if isinstance(error, subprocess.CalledProcessError) else 0
 
     # A regular expression for the gist of any other error that means a missing feature. Such a
     # failure is kept as a finding of that grade, if it needs no optimisation.

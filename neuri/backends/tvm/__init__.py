@@ -241,8 +241,8 @@ class Tvm(Backend):
         converted = '[y.numpy() if hasattr(y, "numpy") else np.array(y, np.int64) for y in results]'
         types, address = 'getattr(declared, "fields", [declared])', self.options["rpc"]
         if address or (build.runs and front_end.may_give_numbers(operators)):
-            helper = inspect.getsource(remote.run_in_session if address else as_array)
-            lines = [helper, *lines, 'declared = module["main"].ret_ty']
+            helpers: list[Any] = [as_array, remote.run_in_session] if address else [as_array]
+            lines = [*map(inspect.getsource, helpers), *lines, 'declared = module["main"].ret_ty']
             converted = "results" if address else f"list(map(as_array, results, {types}))"
         lines += build.build_lines(front_end.may_train(operators))
         arrays = "map(inputs.get, names)" if front_end.reorders else "inputs.values()"
@@ -276,13 +276,11 @@ class Tvm(Backend):
         variables = {"TVM_NUM_THREADS": str(threads)} if threads > 1 else {}
         variables |= _ON_CUDA if self.spec.target == "cuda" else {}
         lines = [f'os.environ["{name}"] = "{value}"' for name, value in variables.items()]
-        lines += [""] * bool(lines) + [
-            "import tvm",
-            *["import tvm.rpc"] * bool(self.options["rpc"]),
-        ]
-        return "\n".join(
-            [*lines, "from tvm import relax", FRONT_ENDS[self.spec.format].import_line]
-        )
+        if lines:
+            lines.append("")
+        lines += ["import tvm", "import tvm.rpc"] if self.options["rpc"] else ["import tvm"]
+        lines += ["from tvm import relax", FRONT_ENDS[self.spec.format].import_line]
+        return "\n".join(lines)
 
     def signal_of(self, error: Exception) -> int:
         return -1 if isinstance(error, remote.ProcessLost) else 0

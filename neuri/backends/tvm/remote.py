@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from neuri.backends.base import SetupError
+from neuri.backends.tvm.results import as_array
 
 ADDRESS = re.compile(r"([\w.-]+):(\d{1,5})")
 # A server has one session at a time, so a run must end before the other workers give up waiting.
@@ -21,7 +22,7 @@ class ProcessLost(Exception):
     """The server is still there, and its process for this run has died."""
 
 
-# A reproducer takes this function's text as it is.
+# A reproducer takes this function's text as it is, with that of `as_array`.
 def run_in_session(session: "Any", executable: "Any", arrays: "Any", types: "Any") -> "Any":
     import tempfile
 
@@ -34,7 +35,7 @@ def run_in_session(session: "Any", executable: "Any", arrays: "Any", types: "Any
             stores = [word for at in range(declared.ndim) for word in (1, at)]
             session.get_function("vm.builtin.match_shape")(y, sizes, declared.ndim, *stores, "")
             return sizes.numpy()
-        return y.numpy() if hasattr(y, "numpy") else np.array(y, str(declared.dtype))
+        return as_array(y, declared)
 
     with tempfile.TemporaryDirectory() as folder:
         # The server links the objects with its own compiler.

@@ -164,8 +164,9 @@ class Screen:
 
 def _list_first_of_each(campaign: Campaign) -> None:
     hit = _hit(campaign)
+    bugs = [(name, finding) for name, finding in ranked(hit) if finding.is_new_bug]
     for row in overview(campaign.summary, hit.values()):
-        own = [(name, f) for name, f in ranked(hit) if f.backend == row.name and f.is_new_bug]
+        own = [(name, finding) for name, finding in bugs if finding.backend == row.name]
         print_findings(dict(own[:_LISTED_OF_EACH]), campaign.findings.hit)
         if own[_LISTED_OF_EACH:]:
             say(f"  and {len(own) - _LISTED_OF_EACH} more of {row.name}")

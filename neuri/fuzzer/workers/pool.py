@@ -118,8 +118,9 @@ class WorkerPool:
 
     def problem_of(self, sandbox: int) -> str:
         """Say why none of the present workers can open the sandbox, if that is so."""
-        problems = [self._unavailable.get((w.machine, sandbox)) for w in (*self.idle, *self.busy)]
-        return problems[0] or "" if problems and all(problems) else ""
+        machines = [worker.machine for worker in (*self.idle, *self.busy)]
+        problems = [self._unavailable.get((machine, sandbox), "") for machine in machines]
+        return problems[0] if problems and all(problems) else ""
 
     def assign(
         self, worker: WorkerId, sandbox: int, function: Callable[[Sandbox, T], Any], work: T
