@@ -116,14 +116,16 @@ def test_other_versions_are_refused_by_name(cli, dask, tmp_path):
     assert (cli("fuzz", *keys).code, counted()) == (0, 5)
 
 
-def test_campaign_saves_when_its_scheduler_dies(dask):
+def test_campaign_saves_when_its_scheduler_dies(dask, monkeypatch):
     dask.worker("one")
+    # So that the client is in the middle of a request of its own when it is closed.
+    monkeypatch.setenv("DASK_DISTRIBUTED__CLIENT__SCHEDULER_INFO_INTERVAL", "5ms")
     keys = (*planted("exception"), *SAFE, f"fuzz.cluster={dask.address}")
     with fuzzing(*keys, stderr=subprocess.PIPE) as process:
         assert any("found planted" in line for line in process.stdout)
         dask.scheduler.kill()
         _, errors = process.communicate()
-    assert (process.returncode, "Traceback" in errors, len(findings())) == (2, False, 1)
+    assert (process.returncode, "Traceback" in errors, len(findings())) == (2, False, 1), errors
     assert "lost the Dask scheduler" in errors
     assert counted() > 0
 

@@ -75,8 +75,10 @@ class DaskTransport:
             raise UsageError(
                 "fuzz.cluster needs Dask: pip install 'neuri-fuzz[cluster]'"
             ) from error
-        # It logs a traceback for each lost connection, which is routine here.
-        logging.getLogger("distributed").setLevel(logging.CRITICAL)
+        # Dask logs a traceback for each lost connection, which is routine here. A level would
+        # not silence it, since its inner loggers have levels of their own.
+        for logger in map(logging.getLogger, ("distributed", "tornado")):
+            logger.handlers, logger.propagate = [logging.NullHandler()], False
         try:
             self._client = await Client(
                 self._address, timeout=_CONNECT_TIMEOUT, asynchronous=True, set_as_default=False
