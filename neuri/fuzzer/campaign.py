@@ -197,9 +197,9 @@ class Campaign:
             if identifier := self._report.add(triaged):
                 self._avoidance.count(identifier)
                 finding = self.findings.all.get(identifier)
-                if finding and finding.is_new_bug and identifier not in had:
+                if finding and finding.is_new_bug and finding.causes and identifier not in had:
                     had.add(identifier)
-                    target.batches.record.count_find()
+                    target.batches.record.count_find(finding.causes[0])
                 if finding and finding.known and not triaged.failure.is_stored:
                     self.summary.known_hits += 1
         if len(self.findings.hit) > before:

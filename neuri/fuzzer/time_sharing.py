@@ -1,30 +1,53 @@
 """Sharing a campaign's time among its back ends, by how lately each has shown new bugs."""
 
-from bisect import bisect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from neuri.triage.cause import Cause
 
 # No back end falls below this part of an equal share.
 _LEAST_SHARE = 0.25
+# Messages that agree in so many characters are alike.
+_MESSAGE_START = 50
+
+
+class _Find(NamedTuple):
+    # At which of its back end's seconds it came.
+    seconds: float
+    cause: Cause
+    # The estimated chance that its root cause is new.
+    novelty: float
+
+
+def _are_alike(one: Cause, other: Cause) -> bool:
+    same_message = one.message and one.message[:_MESSAGE_START] == other.message[:_MESSAGE_START]
+    shares_operator = not set(one.operators).isdisjoint(other.operators)
+    return one.passes == other.passes and bool(shares_operator or same_message)
 
 
 @dataclass
 class Record:
-    """The worker time that one back end has had, and at which of its seconds it found a bug."""
+    """The worker time that one back end has had, and the bugs that it has found in it."""
 
     seconds: float = 0.0
-    finds: list[float] = field(default_factory=list)
+    finds: list[_Find] = field(default_factory=list)
 
-    def count_find(self) -> None:
-        self.finds.append(self.seconds)
+    def count_find(self, cause: Cause) -> None:
+        """Count a new finding, for less the more earlier ones it is like.
+
+        One root cause may give many findings, which must not draw the time to their back end.
+        """
+        alike = sum(_are_alike(cause, earlier.cause) for earlier in self.finds)
+        self.finds.append(_Find(self.seconds, cause, 1 / (1 + alike)))
 
     def rate(self, more_seconds: float = 0.0) -> float:
         """Estimate new bugs per second from the later half of its time, since discovery slows.
 
         One bug is added, so that a back end that has had little time gets more.
         """
-        half = (self.seconds + more_seconds) / 2
-        return (len(self.finds) - bisect(self.finds, self.seconds / 2) + 1) / half
+        recent = sum(find.novelty for find in self.finds if find.seconds > self.seconds / 2)
+        return (recent + 1) / ((self.seconds + more_seconds) / 2)
 
 
 def next_back_end(records: Mapping[int, Record], promised: Mapping[int, float]) -> int:

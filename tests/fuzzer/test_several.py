@@ -12,6 +12,8 @@ import pytest
 from neuri.backends.registry import compilers
 from neuri.fuzzer.graph_size import GraphSize
 from neuri.fuzzer.time_sharing import Record, next_back_end
+from neuri.triage.cause import Cause
+from neuri.triage.signature import KnownBy
 from tests.helpers import PLANTED, SAFE, counted, findings, fuzzing, hide, read, until
 
 SUMMARY = "fuzz_report/summary.json"
@@ -122,9 +124,19 @@ def test_time_goes_where_bugs_are_and_none_starves():
         record = records[at := next_back_end(records, {})]
         record.seconds += 10
         if record.seconds % seconds_per_bug[at] == 0:
-            record.count_find()
+            record.count_find(Cause(KnownBy.ERROR, operators=(str(record.seconds),)))
     shares = [record.seconds / 3000 for record in records.values()]
     assert (shares[0] > 0.8, min(shares) > 0.08) == (True, True)
+
+
+def test_many_findings_that_are_alike_draw_less_time_than_a_few_that_are_not():
+    repetitive, varied = Record(), Record()
+    for second in range(100):
+        repetitive.seconds = varied.seconds = second
+        repetitive.count_find(Cause(KnownBy.ERROR, operators=("Conv", str(second))))
+        if second % 20 == 0:
+            varied.count_find(Cause(KnownBy.ERROR, operators=(str(second),)))
+    assert next_back_end({0: repetitive, 1: varied}, {}) == 1
 
 
 def test_graphs_are_small_until_few_are_refused():
