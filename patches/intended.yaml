@@ -43,3 +43,5 @@
   causes:
   - {symptom: wrong result, operators: [MatMulInteger], needs: [int8, uint8]}
   - {symptom: wrong result, operators: [ConvInteger], needs: [int8, uint8]}
+  - {symptom: wrong result, operators: [QLinearMatMul], needs: [int8, uint8]}
+  - {symptom: wrong result, operators: [QLinearConv], needs: [int8, uint8]}

@@ -129,6 +129,10 @@ class Op:
     reference: Callable[..., Any]
     # Returns a BoundedValue, or a list for several outputs.
     bounds: Rule
+    # `bounds` applies other records, through `Call.evaluate_statement`.
+    is_composite: bool = False
+    # Ordinary operands may leave many elements of a result undefined. The rest are worth testing.
+    may_be_partly_undefined: bool = False
     elementwise: bool = False
     # (call, *operand BoundedValues) -> its sums and products, if a compiler can regroup them.
     algebra: Callable[..., Algebra | None] | None = None

@@ -64,7 +64,8 @@ _STATED_LIMITS = re.compile(
     r"|No ONNX function found for|No corresponding Numpy type|Unsupported pooling size"
     r"|is not supported now|are not supported\. If you need"
     r"|data type is not supported with"
-    r"|Only support GridSample Cubic mode in 4-D"
+    r"|Only support GridSample Cubic mode in 4-D|Only 4-D or 5-D tensor is supported"
+    r"|does not support double yet|QLinearMatmul : input zero point must be a scalar"
     r"|lrn\.(cc|h):.* was false"
 )
 _BOILERPLATE = re.compile(

@@ -13,8 +13,11 @@ _STATED_LIMITS = re.compile(
     r"|(?s:getTypes.*== CV_\d+[FSU])",
     re.IGNORECASE,
 )
-# Many limits are bare assertions about an input's rank or dtype.
-_ASSERTED_LIMITS = r"Assertion failed: \(?inputs\[\w+\]\.(dims|type\(\)|depth\(\)) [=<>]"
+# Many limits are bare assertions about an input's rank, dtype or batch.
+_ASSERTED_LIMITS = (
+    r"Assertion failed: \(?inputs\[\w+\]\.(dims|type\(\)|depth\(\)) [=<>]"
+    r"|Assertion failed: (x\.size\(\) == 4|input\.size\[0\] == 1)"
+)
 # The source file, the kind of error, and its text, which may be in the lines that follow.
 _ERROR = re.compile(
     r"OpenCV\(.*?\) \S*?([\w.]+):\d+: error: \(-?\d+:([^)]*)\) (.*?) ?in function '.*'\n?"

@@ -26,10 +26,14 @@ _SWITCHES: dict[str, dict[str, Any]] = {
 }
 _STATED_LIMITS = re.compile(
     r"No conversion rule found|not (currently |yet )?(supported|implemented)|unsupported"
-    r"|(does not|doesn't) support|supports? only|only (.* )?support|must be static",
+    r"|(does not|doesn't) support|supports? only|only (.* )?support|must be static"
+    r"|Unknown activation function|FFT op input element type must be",
     re.IGNORECASE,
 )
-_MISSING_FEATURES = "has to be known|Batch size is zero|`fmod` attribute must be set"
+_MISSING_FEATURES = (
+    "has to be known|Batch size is zero|`fmod` attribute must be set"
+    "|Col2Im .* attribute must have size"
+)
 # Lines that only say where an error passed through, or sum up those above them.
 _BOILERPLATE = re.compile(
     r"(\w+: )?Exception from .*|(\w+: )?Check '.*' failed at .*|FrontEnd API failed with .*"

@@ -16,7 +16,7 @@ from neuri.abstract.usage import Usage
 from neuri.generators.space import NO_SUPPORT, Space, extra_cost
 from neuri.generators.swarm import SwarmConfig, Values
 from neuri.generators.values.arrays import random_array, with_edges
-from neuri.generators.values.quality import CONSTANT, reject_reason
+from neuri.generators.values.quality import CONSTANT, UNJUDGED, reject_reason
 
 _OUT_OF_DOMAIN = "operands outside the operator's domain"
 _UNSETTLED = "infinities or NaN, on which the operator has no settled result"
@@ -120,7 +120,8 @@ class Builder:
         # Motifs need their nodes, and type limits mostly give constant results, so allow those.
         constant_refused = 0.95 if given is _FREE and self.swarm.values is Values.PLAIN else 0.0
         for result in results if strict else ():
-            if reason := reject_reason(result):
+            reason = reject_reason(result)
+            if reason and not (reason is UNJUDGED and op.may_be_partly_undefined):
                 is_main = result is results[0] and not op.is_source
                 if reason is not CONSTANT or draw.chance(constant_refused if is_main else 0.0):
                     return reason

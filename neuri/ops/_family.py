@@ -219,6 +219,16 @@ def present(conditions: Mapping[str, Any]) -> list[str]:
     return [trait for trait, holds in conditions.items() if holds]
 
 
+def optional(call: Call, position: int) -> TensorType | None:
+    """Return the type of an operand that may be omitted."""
+    return call.inputs[position] if position < len(call.inputs) else None
+
+
+def divisor_of(draw: Draw, number: int) -> int:
+    """Draw a small number that divides `number`."""
+    return draw.pick([count for count in range(1, 5) if number % count == 0])
+
+
 def index_dtype(draw: Draw) -> DType:
     return I64 if draw.chance(0.75) else I32
 

@@ -271,6 +271,7 @@ _CONTROL: dict[str, Any] = {
     "dtypes": ALL,
     "primary_input": 1,
     "nondifferentiable": _everywhere,
+    "is_composite": True,
     "weight": 1,
 }
 

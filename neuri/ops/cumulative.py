@@ -1,5 +1,6 @@
-"""Running sums and products."""
+"""Running sums, products and logarithms of sums."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,11 +8,13 @@ import numpy as np
 
 from neuri.abstract.algebra import sum_of
 from neuri.abstract.draw import Draw
-from neuri.abstract.dtypes import WIDE_NUMBERS
+from neuri.abstract.dtypes import FLOATS, WIDE_NUMBERS
+from neuri.abstract.intervals import BoundedValue, rounded
 from neuri.abstract.op import Call, Drawn, Lowering, Op, Operand, Rule, StaticOperand
 from neuri.abstract.tensor import TensorType
-from neuri.ops._family import always, on_axes, one_axis, some_narrow, some_of
-from neuri.ops._interval_rules import multiplying, summing
+from neuri.ops._family import always, on_axes, one_axis, some_axis, some_narrow, some_of
+from neuri.ops._interval_rules import extremes, growth, multiplying, summing
+from neuri.ops.unary import LIBRARY_ULPS
 
 _FLAGS = {"exclusive": (0, 1), "reverse": (0, 1)}
 
@@ -66,6 +69,17 @@ def _cumulative(onnx: str, function: np.ufunc, bounds: Rule, **fields: Any) -> O
     )
 
 
+def _log_sum_exp(call: Call, x: Any) -> Any:
+    return np.logaddexp.accumulate(x, call["axis"])
+
+
+def _log_sum_exp_bounds(call: Call, x: BoundedValue) -> BoundedValue:
+    # Each step rounds at the size of the running result, or of the largest element so far.
+    size = np.maximum.accumulate(x.magnitude(), call["axis"]) + math.log(call.axis_size) + 1
+    slack = size * growth(2 * call.axis_size + LIBRARY_ULPS, x.dtype)
+    return rounded(x.dtype, *extremes(call, x), 1, slack)
+
+
 OPS = (
     _cumulative(
         "CumSum",
@@ -76,5 +90,17 @@ OPS = (
     ),
     _cumulative(
         "CumProd", np.multiply, lambda call, x: multiplying(call, call.axis_size, x), since=26
+    ),
+    on_axes(
+        "LogCumSumExp",
+        _log_sum_exp,
+        _log_sum_exp_bounds,
+        FLOATS,
+        since=29,
+        attrs={"axis": 0},
+        draw=lambda draw, x: (some_axis(draw, x, 0.8), [x]),
+        requires=one_axis,
+        empty=always,
+        weight=6,
     ),
 )

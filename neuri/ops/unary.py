@@ -117,6 +117,8 @@ OPS = (
     ),
     _function("Exp", np.exp, _exponential),
     _function("Log", np.log, _fitted, domain=_POSITIVE, weight=6),
+    _function("Expm1", np.expm1, smooth(LIBRARY_ULPS, defined=exp_fits), since=29, weight=6),
+    _function("Log1p", np.log1p, _library, domain=within(-0.999, math.inf), since=29, weight=10),
     _function("Erf", erf, _fitted, since=9),
     _function("Sin", np.sin, _wave),
     _function("Cos", np.cos, _wave),

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from neuri.abstract.binding import bind
-from neuri.abstract.body import Body
 from neuri.abstract.graph import Case, InvalidGraph
 from neuri.abstract.intervals import BoundedValue, Undefined
 from neuri.abstract.numerics import AS_DECLARED, Numerics
@@ -78,7 +77,7 @@ class _AsWritten:
 
     def results(self, call: Call, values: Operands) -> Sequence[BoundedValue]:
         try:
-            if any(isinstance(attr, Body) for attr in call.attrs.values()):
+            if call.op.is_composite:
                 return _CallWithBody(call, self).evaluate(values)
             return self._plain_results(call, values)
         except (Undefined, InvalidGraph):
@@ -92,7 +91,7 @@ class _AsWritten:
 
 
 class _CallWithBody(Call):
-    """An If or a Loop whose statements are evaluated as the graph's nodes are."""
+    """A call whose steps or statements are evaluated as the graph's nodes are."""
 
     __slots__ = ("_evaluation",)
 

@@ -18,6 +18,7 @@ from neuri.backends.registry import create
 from neuri.cli.config.schema import Config
 from neuri.cli.model_session import Sandboxes
 from neuri.formats.storage.graph_json import from_json, to_json
+from neuri.ops import CATALOGUE
 from neuri.ops.opaque import Opinions, observations, origins
 from neuri.oracles.reference import evaluate
 from tests.helpers import PLANTED, ROOT, parse, planted, read
@@ -28,6 +29,13 @@ WITH_DET = "(float[3,2,2] x) => (float[3] y) { a = Exp(x) d = Det(a) t = Tanh(d)
 SAMPLED = """(float[1,1,2,4] x, float[1,1,2,2] at) => (float[1,1,1,2] y)
     { y = GridSample<mode = "nearest", align_corners = 1>(x, at) }"""
 IMAGE = np.arange(8, dtype=np.float32).reshape(1, 1, 2, 4)
+
+
+@pytest.fixture(autouse=True)
+def smaller_catalogue(monkeypatch):
+    """Make two operators opaque: one that has a jump, and one that has a function body."""
+    for name in ("core.GridSample", "core.SoftmaxCrossEntropyLoss"):
+        monkeypatch.delitem(CATALOGUE, name)
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,7 @@ from itertools import islice
 
 import pytest
 
+from neuri import ops
 from neuri.abstract.dtypes import F32
 from neuri.abstract.graph import Case, Idiom
 from neuri.formats.base import WriteOptions
@@ -16,6 +17,17 @@ from tests.helpers import examined
 from tests.ops.test_records import samples
 
 LOWERED = [(op, framework) for op in CATALOGUE.values() for framework in op.lowerings]
+# PyTorch's own forms of these are tested as recorded calls.
+ONNX_ALONE = (
+    ops.attention,
+    ops.fourier,
+    ops.language_layers,
+    ops.losses,
+    ops.quantized_products,
+    ops.recurrent,
+    ops.sampling,
+    ops.unfolding,
+)
 IN_TORCH = [op for op, framework in LOWERED if framework == "torch"]
 
 
@@ -28,7 +40,8 @@ def some(op, dtypes, each, framework):
 
 @pytest.mark.parametrize(("framework", "share"), [("torch", 0.9), ("tensorflow", 0.8)])
 def test_most_of_the_catalogue_has_a_lowering(framework, share):
-    assert sum(name == framework for _, name in LOWERED) >= share * len(CATALOGUE)
+    others = len(CATALOGUE) - sum(len(family.OPS) for family in ONNX_ALONE)
+    assert sum(name == framework for _, name in LOWERED) >= share * others
 
 
 @pytest.mark.parametrize(("op", "framework"), LOWERED, ids=[f"{op.name}-{f}" for op, f in LOWERED])

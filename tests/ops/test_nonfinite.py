@@ -21,6 +21,7 @@ from neuri.oracles.compare import judge_outputs
 from neuri.oracles.reference import evaluate
 from neuri.oracles.verdict import Verdict
 from tests.helpers import case_of, run_on
+from tests.ops.test_records import BEYOND_ONNXRUNTIME
 
 OPS = [op for op in CATALOGUE.values() if op.takes and op.onnx and F32 in op.dtypes]
 
@@ -43,15 +44,17 @@ def test_three_implementations_agree(op):
     rng, backend, judged = np.random.default_rng(0), create(BackendSpec("onnxruntime")), 0
     for case in (case for dtype in (F16, F32, F64) for case in spiked(op, dtype, rng)):
         try:
-            values, ours = evaluate(case), run_on(case)
+            values = evaluate(case)
+            answers = [] if op in BEYOND_ONNXRUNTIME else [run_on(case)]
         except Exception as error:
             assert isinstance(error, Undefined) or backend.unsupported("compile", error)
             continue
         with warnings.catch_warnings(action="ignore"):
             official = ReferenceEvaluator(to_onnx(case.graph)).run(None, case.inputs)
-        for answer in (ours, dict(zip(case.graph.outputs, map(np.asarray, official), strict=True))):
+        answers.append(dict(zip(case.graph.outputs, map(np.asarray, official), strict=True)))
+        for number, answer in enumerate(answers):
             outcome = judge_outputs(answer, case.graph, values)
-            assert outcome.aspect != "values", (answer is ours, case.graph.types, outcome.message)
+            assert outcome.aspect != "values", (number, case.graph.types, outcome.message)
         judged += values[case.graph.outputs[0]].judged().all()
     assert judged
 

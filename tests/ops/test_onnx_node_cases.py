@@ -19,6 +19,9 @@ TYPES = sorted({op.onnx for op in CATALOGUE.values()} - {"", "Loop"})
 # The specification allows two answers here, and the interval must hold the official one.
 TWO_ANSWERS = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
 
+# Their official answers were computed in float32, and have 2e-7 for an exact zero.
+ROUNDED = {"test_dft_inverse", "test_dft_inverse_opset19"}
+
 
 @pytest.fixture(scope="module")
 def by_type():
@@ -65,7 +68,7 @@ def test_reference_gives_the_official_answers(by_type, onnx_type):
                     ours[known].astype(float),
                     np.asarray(expected)[known].astype(float),
                     rtol=test.rtol,
-                    atol=max(test.atol, value.dtype.eps),
+                    atol=max(test.atol, value.dtype.eps) * (10 if test.name in ROUNDED else 1),
                     err_msg=test.name,
                 )
                 compared += np.count_nonzero(known)

@@ -1,11 +1,14 @@
 """What holds for every record, so that a new operator needs no test of its own."""
 
+import warnings
 from dataclasses import replace
 from itertools import islice
 
 import numpy as np
 import onnx
 import pytest
+from onnx.inliner import inline_selected_functions
+from onnx.reference import ReferenceEvaluator
 
 from neuri.abstract.binding import bind
 from neuri.abstract.dtypes import ALL, F32, F64
@@ -24,6 +27,15 @@ from neuri.oracles.verdict import Verdict
 from tests.helpers import case_of, reduced, run_on
 
 ONNX_OPS = [op for op in CATALOGUE.values() if op.onnx]
+# It has no kernel for SwiGLU, and no opset 29.
+BEYOND_ONNXRUNTIME = [op for op in ONNX_OPS if op.since > 27]
+WITH_A_FUNCTION = [
+    op
+    for op in ONNX_OPS
+    if op.is_composite
+    and op.since <= 27
+    and onnx.defs.get_schema(op.onnx).has_context_dependent_function
+]
 every_op = pytest.mark.parametrize("op", ONNX_OPS, ids=lambda op: op.name)
 
 
@@ -34,6 +46,13 @@ def samples(op, dtypes=None, each=3, format_name="onnx"):
             for case, values, *_ in islice(stream, each):
                 call, names = bind(op, case.graph.nodes[0], case.graph, _arrays(case))
                 yield case, values, call, names
+
+
+def expanded(model, call):
+    for each in model.graph.initializer:
+        info = onnx.helper.make_tensor_value_info(each.name, each.data_type, each.dims)
+        model.graph.value_info.append(info)
+    return inline_selected_functions(model, [("", call.op.onnx)], inline_schema_functions=True)
 
 
 def _arrays(case):
@@ -52,11 +71,13 @@ def _meets_a_bug_of_onnxruntime(call):
         )
     if call.op.onnx == "Resize" and call["keep_aspect_ratio_policy"] != "stretch":
         return min(call["axes"] or [0]) < 0
+    if call.op.onnx == "Attention" and call.inputs[3:4] and call.inputs[3]:
+        return call.inputs[3].shape[-2] != call.x.shape[-2]
     return call.op.onnx == "Shrink" and call.x.dtype is F64
 
 
 def test_catalogue_is_broad():
-    assert len({op.onnx for op in ONNX_OPS}) >= 140
+    assert len({op.onnx for op in ONNX_OPS}) >= 170
     assert {dtype for op in CATALOGUE.values() for dtype in op.dtypes} == set(ALL)
 
 
@@ -75,7 +96,21 @@ def test_models_are_valid_and_onnxruntime_stays_inside_the_intervals(op):
         outcome = judge_outputs(outputs, case.graph, values)
         assert outcome.verdict is Verdict.PASS, (case.graph.nodes, outcome.message)
         judged += 1
-    assert judged >= 3
+    assert judged >= 3 or op in BEYOND_ONNXRUNTIME
+
+
+@pytest.mark.parametrize("op", BEYOND_ONNXRUNTIME + WITH_A_FUNCTION, ids=lambda op: op.name)
+def test_onnx_reference_stays_inside_the_intervals(op):
+    """It runs the operator's function body, if it has one."""
+    found = list(samples(op, [F32], each=12))
+    for case, values, call, _ in found:
+        model = to_onnx(case.graph)
+        with warnings.catch_warnings(action="ignore"):
+            results = ReferenceEvaluator(expanded(model, call)).run(None, case.inputs)
+        outputs = dict(zip(case.graph.outputs, map(np.asarray, results), strict=True))
+        outcome = judge_outputs(outputs, case.graph, values)
+        assert outcome.verdict is Verdict.PASS, (case.graph.nodes, outcome.message)
+    assert found
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """All that `onnx.defs` gives a catalogued operator is generated, or has a reason not to be."""
 
-from itertools import islice
+from itertools import chain, islice
 
 import pytest
 from onnx import defs
@@ -33,6 +33,12 @@ GAPS = {
         "ReduceLogSum": typed("data reduced", {"int32", "int64"}),
         "ReduceLogSumExp": typed("data reduced", {"int32", "int64"}),
         "QuantizeLinear": typed("x y_scale", {"int32"}),
+        "GridSample": typed("X Y", {*INTEGERS, "bool"}),
+        **{f"{name}Window": typed("output", INTEGERS) for name in ("Blackman", "Hamming", "Hann")},
+    },
+    "ONNX does not say what it means": {
+        "Attention": typed("attn_mask", INTEGERS),
+        "Col2Im": typed("input output", {"bool"}),
     },
     "ONNX does not say whether a narrow result wraps or saturates": {
         "Einsum": typed("Inputs Output", SMALL),
@@ -62,9 +68,11 @@ def written(onnx_type):
         for version in {found.version for found in map(op.schema, OPSETS) if found}:
             slots = defs.get_schema(onnx_type, max(version, OPSETS[0]))
             for dtype in op.dtypes:
-                usual = dtype is F32 or dtype is op.dtypes[0]
-                pattern = Usage(op.name, dtype, op.ranks[len(op.ranks) // 2], version=version)
-                for (graph, _), *_ in islice(probes(pattern), 60 if usual else 8):
+                usual = dtype is F32 or dtype is op.dtypes[0] or onnx_type == "Attention"
+                # Attention has other attributes at each rank.
+                ranks = op.ranks if onnx_type == "Attention" else [op.ranks[len(op.ranks) // 2]]
+                streams = [probes(Usage(op.name, dtype, rank, version=version)) for rank in ranks]
+                for (graph, _), *_ in chain(*[islice(s, 60 if usual else 8) for s in streams]):
                     (node,) = to_onnx(graph).graph.node
                     found |= {attribute.name for attribute in node.attribute}
                     for formal, names in ((slots.inputs, node.input), (slots.outputs, node.output)):

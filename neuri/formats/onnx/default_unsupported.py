@@ -12,24 +12,30 @@ _NO_KERNEL = {
     F64: "Acos Acosh Asin Asinh Atan Atanh AveragePool Conv Cosh Elu Erf Gelu GlobalAveragePool "
     "GlobalMaxPool HardSigmoid HardSwish LeakyRelu Mean Mish PRelu Resize Selu Sinh Softplus "
     "Softsign Tan ThresholdedRelu ConvTranspose GlobalLpPool Hardmax InstanceNormalization LpPool "
-    "LRN",
-    I8: "EyeLike TopK Trilu",
-    U8: "EyeLike TopK Trilu",
+    "LRN RNN GRU LSTM Col2Im MaxUnpool",
+    F16: "BlackmanWindow HammingWindow HannWindow",
+    I8: "Col2Im EyeLike TopK Trilu",
+    U8: "Col2Im EyeLike TopK Trilu",
     I16: "ArgMax ArgMin CenterCropPad Clip DepthToSpace EyeLike If Loop Max Min Pad Relu "
-    "SpaceToDepth TopK Trilu Where",
-    I32: "DepthToSpace Gemm OneHot PRelu SpaceToDepth",
-    I64: "DepthToSpace Gemm PRelu Relu SpaceToDepth",
+    "SpaceToDepth TopK Trilu Where Col2Im",
+    I32: "Col2Im DepthToSpace Gemm OneHot PRelu SpaceToDepth",
+    I64: "Col2Im DepthToSpace Gemm PRelu Relu SpaceToDepth",
     BOOL: "DepthToSpace EyeLike SpaceToDepth Where",
 }
 
 
 _REDUCTIONS = [f"reduction={name}" for name in ("add", "mul", "min", "max")]
+_QUANTISED = ("QLinearConv", "QLinearMatMul")
 _TRAITS = [
     ("EyeLike", None, [f"{dtype} result" for dtype in (F16, I8, I16, U8, BOOL)]),
     ("OneHot", None, [f"{dtype} values" for dtype in (F64, I8, I16, I32, U8)]),
     ("LRN", None, ["even size"]),
     ("ScatterElements", F16, _REDUCTIONS),
     ("ScatterND", F16, _REDUCTIONS),
+    *[(name, None, ["batch first"]) for name in ("RNN", "GRU", "LSTM")],
+    ("QLinearMatMul", None, ["scale per row"]),
+    *[(name, U8, ["int8 result"]) for name in _QUANTISED],
+    *[(name, I8, ["uint8 weights", "uint8 result"]) for name in _QUANTISED],
 ]
 
 
@@ -50,7 +56,7 @@ def unportable() -> tuple[Usage, ...]:
     ]
     convolutions = [
         Usage(op.name, traits=frozenset({"dilated", f"auto_pad=SAME_{side}"}))
-        for op in select(["Conv", "ConvInteger"])
+        for op in select(["Conv", "ConvInteger", "QLinearConv"])
         for side in ("UPPER", "LOWER")
     ]
     traits = [
@@ -59,4 +65,6 @@ def unportable() -> tuple[Usage, ...]:
         for trait in listed
     ]
     ranks = [Usage("core.LRN", rank=rank) for rank in (3, 5)]
+    ranks += [Usage("core.GridSample", rank=3)]
+    ranks += [Usage("core.GridSample", rank=5, traits=frozenset({"mode=cubic"}))]
     return (*kernels, *convolutions, *traits, *ranks, *_resizes())

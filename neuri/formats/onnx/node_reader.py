@@ -17,7 +17,7 @@ from neuri.abstract.tensor import Array, Arrays, TensorType
 from neuri.ops import CATALOGUE
 
 _DTYPES: dict[int, DType] = {number: dtype for dtype, number in ELEMENT_TYPES.items()}
-_NAME_A_DTYPE = ("to", "dtype", "output_dtype", "precision")
+_NAME_A_DTYPE = ("to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision")
 _CONSTANTS = {"value_float": np.float32, "value_int": np.int64}
 STANDARD = ("", "ai.onnx")
 
@@ -65,6 +65,8 @@ def _attribute(proto: AttributeProto) -> Any:
         return Scalar(tensor_type(data).dtype, data.flat[0].item())
     if isinstance(value, bytes):
         return value.decode(errors="replace")
+    if proto.type == AttributeProto.STRINGS:
+        return tuple(text.decode(errors="replace") for text in value)
     return tuple(value) if isinstance(value, list) else value
 
 

@@ -34,6 +34,10 @@ def _add_attribute(node: Any, name: str, value: Any) -> None:
         add(name=name, type=AttributeProto.STRING, s=value.encode())
     elif isinstance(value, float):
         add(name=name, type=AttributeProto.FLOAT, f=value)
+    elif isinstance(value, tuple) and value and isinstance(value[0], str):
+        add(name=name, type=AttributeProto.STRINGS, strings=[text.encode() for text in value])
+    elif isinstance(value, tuple) and value and isinstance(value[0], float):
+        add(name=name, type=AttributeProto.FLOATS, floats=value)
     elif isinstance(value, tuple):
         add(name=name, type=AttributeProto.INTS, ints=value)
     else:
