@@ -8,7 +8,7 @@ from onnx import TensorProto, defs, helper
 from neuri.abstract.dtypes import ALL, BF16, DType
 
 # The opsets that are generated. The records have been checked against none later than 29.
-OPSETS = tuple(range(13, min(defs.onnx_opset_version(), 29) + 1))
+OPSETS = tuple(range(11, min(defs.onnx_opset_version(), 29) + 1))
 ELEMENT_TYPES = {
     dtype: helper.np_dtype_to_tensor_dtype(dtype.numpy) for dtype in ALL if dtype is not BF16
 }

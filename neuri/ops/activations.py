@@ -92,7 +92,7 @@ def _dropout_bounds(call: Call, x: BoundedValue, ratio: Any = None, training: An
 def _draw_dropout(draw: Draw, x: TensorType) -> Drawn:
     attrs = some_of(draw, {RESULTS: (2,), "seed": (0, 7)}, 0.15)
     switches = [TensorType(draw.pick((F32, x.dtype)), ()), TensorType(BOOL, ())]
-    return attrs, [x, *switches[: draw.between(0, 2)]]
+    return attrs, [x, *switches[: draw.between(0, 2) * (draw.opset >= 12)]]
 
 
 def _draw_prelu(draw: Draw, x: TensorType) -> Drawn:

@@ -93,7 +93,8 @@ def _remainder(call: Call, a: BoundedValue, b: BoundedValue) -> BoundedValue:
 def _draw_pow(draw: Draw, x: TensorType) -> Drawn:
     if draw.chance(0.15):
         return draw_operands(draw, x)
-    dtype = draw.dtype(WIDE_NUMBERS) if x.dtype.is_float and draw.chance(0.15) else x.dtype
+    is_mixed = x.dtype.is_float and draw.opset >= 12 and draw.chance(0.15)
+    dtype = draw.dtype(WIDE_NUMBERS) if is_mixed else x.dtype
     return {}, [x, TensorType(dtype, partner_shape(draw, x.shape))]
 
 

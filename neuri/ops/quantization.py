@@ -29,7 +29,7 @@ def _zero_point(name: str = "zero_point") -> Operand:
 
 
 def _draw_granularity(draw: Draw, x: TensorType) -> tuple[Attrs, Shape]:
-    if not x.rank or draw.chance(0.65):
+    if not x.rank or draw.opset < 13 or draw.chance(0.65):
         return {}, ()
     axis = draw.axis(x.rank)
     attrs, size = {} if axis == 1 and draw.chance(0.5) else {"axis": axis}, x.shape[axis]
@@ -44,6 +44,7 @@ def _granularity_requires(call: Call) -> Conditions:
     block = call["block_size"]
     wanted: Shape = ()
     if scale.rank or block:
+        yield call.opset >= 13
         yield from one_axis(call)
         size = x.shape[call["axis"]]
         wanted = replaced(x.shape, call["axis"], (size + block - 1) // block) if block else (size,)

@@ -25,6 +25,8 @@ _TRANSFORMS = (
     "half_pixel_symmetric",
 )
 _CROP, _POLICY = "tf_crop_and_resize", "keep_aspect_ratio_policy"
+# Before opset 13 these cannot be omitted, and are empty instead.
+_ONCE_REQUIRED = ("roi", "scales")
 _POLICIES = ("stretch", "not_larger", "not_smaller")
 _ROUNDINGS: dict[str, Any] = {
     "round_prefer_floor": lambda position: np.ceil(position - 0.5),
@@ -86,12 +88,13 @@ def _draw(draw: Draw, x: TensorType) -> Drawn:
             ends = [draw.pick((1.0, 0.75, 1.25)) if a in changed else 1.0 for a in axes]
             attrs |= {_TRANSFORM: _CROP, "roi": (*starts, *ends)}
             attrs |= some_of(draw, {"extrapolation_value": (0.0, 3.0)})
-    return attrs, [x]
+    return (dict.fromkeys(_ONCE_REQUIRED, ()) if draw.opset < 13 else {}) | attrs, [x]
 
 
 def _requires(call: Call) -> Conditions:
     yield valid_axes(call["axes"] or (), call.x.rank)
     yield bool(call["scales"]) != bool(call["sizes"])
+    yield call.opset >= 13 or all(name in call.attrs for name in _ONCE_REQUIRED)
     yield len(call["scales"] or call["sizes"]) == len(_axes(call))
     for axis, scale in zip(_axes(call), call["scales"] or (), strict=False):
         # A product such as 10 * 0.7 is whole in float32 and not in float64.
