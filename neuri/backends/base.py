@@ -182,6 +182,9 @@ class Backend(ABC):
         """The passes that can be switched off at this level, in the order in which they run."""
         return []
 
+    # Whether the passes of one level may run again after those of the next.
+    reruns_passes: ClassVar[bool] = True
+
     # A regular expression for the end of a name that tells two runs of one pass apart.
     pass_suffix: ClassVar[str] = ""
 
@@ -246,6 +249,10 @@ class Backend(ABC):
     def fired(self, model: Any) -> list[str]:
         """The passes that change the model, if that can be seen."""
         return []
+
+    def watched_passes(self) -> list[str]:
+        """The passes that `fired` can name."""
+        return self.passes(self.level)
 
     # --- Reproducers ---
 

@@ -94,6 +94,7 @@ class OnnxOptimiser(Backend):
     levels = ("none", "all")
     defaults: ClassVar[Mapping[str, Any]] = {"disabled_passes": ()}
     pass_switch = "disabled_passes"
+    reruns_passes = False
     # A valid result may meet a limit of the runtime.
     refuses_when_optimised = True
     takes_dynamic = True
@@ -159,6 +160,28 @@ class OnnxOptimiser(Backend):
             return _by_reference(optimised, inputs, wanted) or results
 
         return run
+
+    def fired(self, model: bytes) -> list[str]:
+        """Find the passes without which the result has other nodes, by halving their list."""
+        import onnx
+
+        def outline(also_off: Sequence[str]) -> list[tuple[str, int, str]]:
+            disabled = [*self.options[self.pass_switch], *also_off]
+            nodes = self.optimise(onnx.load_from_string(model), disabled).graph.node
+            return sorted((node.op_type, len(node.input), str(node.attribute)) for node in nodes)
+
+        def among(passes: list[str]) -> list[str]:
+            # The optimiser may fail without a pass that others rely on.
+            with contextlib.suppress(Exception):
+                if outline(passes) == whole:
+                    return []
+            half = len(passes) // 2
+            return among(passes[:half]) + among(passes[half:]) if half else passes
+
+        if self.level == self.levels[0]:
+            return []
+        whole = outline(())
+        return among(self.passes(self.level))
 
     def script(self, operators: Collection[str]) -> Script | None:
         own = self.optimise_script(self.options[self.pass_switch])

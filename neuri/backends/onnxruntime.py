@@ -22,15 +22,31 @@ _LEVELS = {
     "extended": "ORT_ENABLE_EXTENDED",
     "all": "ORT_ENABLE_ALL",
 }
-# By transformer. The log names only the transformer, and not the rules that it applies.
+# By transformer, its rules and an operator that each needs. The log names only the transformer.
 _REWRITE_RULES = {
-    "Level1_RuleBasedTransformer": (
-        "EliminateIdentity EliminateSlice UnsqueezeElimination EliminateDropout ExpandElimination "
-        "CastElimination CastChainElimination PreShapeNodeElimination NoopElimination DivMulFusion "
-        "FuseReluClip GemmSumFusion GemmTransposeFusion NotWhereFusion ConvAddFusion ConvMulFusion "
-        "ConvBNFusion Pad_Fusion MatMul_BatchNormalization_Fusion LabelEncoderFusion"
-    ),
-    "Level2_RuleBasedTransformer": "ClipQuantRewrite ReluQuantRewrite",
+    "Level1_RuleBasedTransformer": {
+        "EliminateIdentity": "Identity",
+        "EliminateSlice": "Slice",
+        "UnsqueezeElimination": "Unsqueeze",
+        "EliminateDropout": "Dropout",
+        "ExpandElimination": "Expand",
+        "CastElimination": "Cast",
+        "CastChainElimination": "Cast",
+        "PreShapeNodeElimination": "Shape",
+        "NoopElimination": "Add|Sub|Mul|Div",
+        "DivMulFusion": "Div",
+        "FuseReluClip": "Clip",
+        "GemmSumFusion": "Sum",
+        "GemmTransposeFusion": "Transpose",
+        "NotWhereFusion": "Not",
+        "ConvAddFusion": "Conv",
+        "ConvMulFusion": "Conv",
+        "ConvBNFusion": "BatchNormalization",
+        "Pad_Fusion": "Pad",
+        "MatMul_BatchNormalization_Fusion": "BatchNormalization",
+        "LabelEncoderFusion": "LabelEncoder",
+    },
+    "Level2_RuleBasedTransformer": {"ClipQuantRewrite": "Clip", "ReluQuantRewrite": "Relu"},
 }
 # These change rounding on purpose: one merges two quantisations into a third, and the other
 # quantises float weights. As with TF32, results can be judged only with them off.
@@ -137,7 +153,11 @@ def _transformer_log(model: bytes, level: str, off: Sequence[str] = ()) -> list[
         os.dup2(log.fileno(), 2)
         try:
             ort.InferenceSession(
-                model, options, ["CPUExecutionProvider"], disabled_optimizers=[*off, *_LOSSY]
+                model,
+                options,
+                ["CPUExecutionProvider"],
+                disabled_optimizers=[*off, *_LOSSY],
+                enable_fallback=0,
             )
         finally:
             os.dup2(standard_error, 2)
@@ -229,16 +249,30 @@ class OnnxRuntime(Backend):
                 return _kernels(json.load(file))
 
     def passes(self, level: str) -> list[str]:
-        names = [(name, *_REWRITE_RULES.get(name, "").split()) for name in _transformers(level)]
+        names = [(name, *_REWRITE_RULES.get(name, ())) for name in _transformers(level)]
         return list(dict.fromkeys(name for group in names for name in group))
 
     def vary(self, random: Random) -> dict[str, Any]:
         return random.choices(_VARIATIONS, _VARIATION_WEIGHTS)[0]
 
     def fired(self, model: Any) -> list[str]:
+        if self.spec.format in _EXPORTERS:
+            return []
         off = self.options["disabled_optimizers"]
-        log = [] if self.spec.format in _EXPORTERS else _transformer_log(model, self.level, off)
-        return list(dict.fromkeys(name for name, changed in log if changed == "1"))
+
+        def changing(also_off: Sequence[str]) -> list[str]:
+            log = _transformer_log(model, self.level, [*off, *also_off])
+            return list(dict.fromkeys(name for name, changed in log if changed == "1"))
+
+        found = changing(())
+        # A rule has fired if its transformer changes the model with that rule alone.
+        return found + [
+            rule
+            for transformer in found
+            for rule, operator in _REWRITE_RULES.get(transformer, {}).items()
+            if re.search(operator.encode(), model)
+            and transformer in changing([r for r in _REWRITE_RULES[transformer] if r != rule])
+        ]
 
     def script(self, operators: Collection[str]) -> Script:
         lines, feed = [], "inputs"

@@ -13,6 +13,7 @@ from neuri.cli.config.targets import targets
 from neuri.cli.config.workers import pool_config
 from neuri.cli.output.console import say
 from neuri.cli.output.progress import Screen, conclude
+from neuri.cli.output.reach import say_blocks
 from neuri.fuzzer.campaign import Campaign, CampaignSettings
 
 
@@ -38,6 +39,7 @@ def _settings(config: Config) -> CampaignSettings:
 
 def run(config: Config) -> int:
     campaign = Campaign(_settings(config))
+    say_blocks(campaign.settings.targets)
     if (count := len(campaign.settings.targets)) > 1:
         say(f"Checking {count} back ends.")
     with Screen() as screen:

@@ -1,5 +1,6 @@
 """The Executor: using the back ends in a sandbox, from a process that outlives their crashes."""
 
+import contextlib
 import os
 import signal
 from collections.abc import Callable, Collection, Sequence
@@ -184,6 +185,13 @@ class Executor:
             return list(self._call(spec, "", methodcaller("passes", level)))
         except UsageError:
             return []
+
+    def watched_passes(self, spec: BackendSpec) -> list[str]:
+        """List the passes that can be seen to fire, or none if the back end fails to."""
+        with contextlib.suppress(UsageError):
+            if create(spec).shows_passes:
+                return list(self._call(spec, "", methodcaller("watched_passes")))
+        return []
 
     def declared_gaps(self, spec: BackendSpec, operators: Collection[str]) -> list[Gap]:
         prefix = f"{create(spec).name} cannot list its gaps: "

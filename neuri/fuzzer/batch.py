@@ -11,7 +11,7 @@ from neuri.execution.sandbox.client import Sandbox
 from neuri.execution.sandbox.forkserver import ChildExit
 from neuri.execution.sandbox.shared_state import HISTORY_LENGTH
 from neuri.fuzzer.case_sources import RandomSource
-from neuri.fuzzer.events import Coverage, CpuTime, History, SavedTest, TestResult
+from neuri.fuzzer.events import Coverage, CpuTime, History, Sampled, SavedTest, TestResult
 from neuri.fuzzer.fuzz_loop import Batch, run_tests
 from neuri.fuzzer.preflight import with_database
 from neuri.ops import op_types
@@ -27,6 +27,7 @@ class BatchResult:
     failures: list[Failure] = field(default_factory=list)
     gaps: list[UnsupportedUsage] = field(default_factory=list)
     coverage: list[Coverage] = field(default_factory=list)
+    sampled: list[Sampled] = field(default_factory=list)
     saved: list[SavedTest] = field(default_factory=list)
     cpu_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
     # The tests that the child did not get to.
@@ -95,6 +96,8 @@ def _collected(events: list[object]) -> BatchResult:
             result.failures.append(event._replace(history=tuple(history)[:-1]))
         elif isinstance(event, Coverage):
             result.coverage.append(event)
+        elif isinstance(event, Sampled):
+            result.sampled.append(event)
         elif isinstance(event, SavedTest):
             result.saved.append(event)
         elif isinstance(event, UnsupportedUsage):

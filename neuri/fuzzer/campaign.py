@@ -9,15 +9,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from neuri.backends.registry import create
-from neuri.errors import UsageError
+from neuri.errors import UsageError, unknown
 from neuri.formats.storage.case_dir import GRAPH, replace_files
 from neuri.fuzzer.batch import BatchResult
 from neuri.fuzzer.bug_avoidance import BugAvoidance
+from neuri.fuzzer.corpus import Corpus
 from neuri.fuzzer.scheduler import Result, Scheduler
 from neuri.fuzzer.target import Target, TargetSettings
 from neuri.fuzzer.workers.pool import PoolConfig, WorkerPool
 from neuri.fuzzer.workers.protocol import SandboxConfig
 from neuri.oracles.verdict import Verdict
+from neuri.report.corpus_file import load_corpus
 from neuri.report.known_bugs import KnownBugs
 from neuri.report.lock import holding
 from neuri.report.report_dir import ReportDir
@@ -30,6 +32,7 @@ from neuri.triage.task import Triage, TriageResult
 _HOPELESS_AFTER = 40
 _NO_VALID_TESTS = "no more valid tests could be made"
 _REASONS_KEPT = 20
+_SAVE_CORPORA_EVERY = 120.0
 _log = logging.getLogger("neuri")
 
 
@@ -65,6 +68,7 @@ class Campaign:
         self.last_find: float | None = None
         self.interrupted = False
         self._has_run_dry = False
+        self._corpora_saved = 0.0
 
     @property
     def targets(self) -> list[Target]:
@@ -82,13 +86,16 @@ class Campaign:
         results = self.workers.call_all([each.preparations() for each in settings.targets])
         saves = settings.save_test is not None
         for at, (each, result) in enumerate(zip(settings.targets, results, strict=True)):
-            if isinstance(result, UsageError):
-                errors[create(each.specs[0]).name] = result
+            try:
+                if isinstance(result, UsageError):
+                    raise result
+                target = Target(each, result, self.workers, settings.seed, saves, self._avoided)
+            except UsageError as error:
+                errors[create(each.specs[0]).name] = error
                 continue
-            target = Target(each, result, self.workers, settings.seed, saves, self._avoided)
             self._targets[at] = target
             self.summary.offered |= target.summary.offered
-            self.summary.backends[target.name] = BackendCounts(version=target.versions[0])
+            self.summary.backends[target.name] = target.counts
         self.skipped |= {name: str(error) for name, error in errors.items()}
         if not self._targets and len(set(self.skipped.values())) == 1:
             raise next(iter(errors.values()))
@@ -96,6 +103,14 @@ class Campaign:
             _log.warning("%s is skipped: %s", name, problem.removeprefix(f"{name} "))
         if not self._targets:
             raise UsageError("none of the back ends can be fuzzed")
+        self._check_aim()
+
+    def _check_aim(self) -> None:
+        """Raise UsageError for a pass to aim at that no back end has."""
+        known = [name for target in self.targets for name in target.counts.passes]
+        for name in self.settings.targets[0].passes:
+            if not any(t.backends[0].plain_pass(name) in t.aim.names for t in self.targets):
+                raise unknown("pass", name, known)
 
     def run(self, watch: Callable[["Campaign"], None] = lambda campaign: None) -> None:
         settings, pool = self.settings, self.settings.pool
@@ -116,6 +131,8 @@ class Campaign:
                 )
                 self.findings = self._report.findings
                 self._avoidance = BugAvoidance(self.findings)
+                for name, corpus in self._corpora().items():
+                    corpus.restore(load_corpus(settings.root, name))
                 try:
                     self._fuzz(scheduler, watch)
                 finally:
@@ -123,12 +140,23 @@ class Campaign:
                     for at, problem in scheduler.dropped.items():
                         self.skipped[self._targets[at].name] = problem
                     self._report.save(scheduler.waiting, is_last=True)
+                    self._save_corpora()
         if self._report.last_error:
             raise UsageError(f"{self._report.last_error}; it holds what was saved before that")
         if not self.summary.judged and not self.interrupted:
             raise UsageError(f"no test was judged: {self._why_no_test()}")
         if self._has_run_dry:
             _log.warning("stopped early, since %s", _NO_VALID_TESTS)
+
+    def _corpora(self) -> dict[str, Corpus]:
+        return {target.name: target.corpus for target in self.targets if target.corpus}
+
+    def _save_corpora(self) -> None:
+        self._corpora_saved = self.summary.seconds
+        for name, corpus in self._corpora().items():
+            if corpus.has_changed:
+                corpus.has_changed = False
+                self._report.save_corpus(name, corpus.graphs)
 
     def _avoided(self, target: Target) -> tuple[AvoidedPattern, ...]:
         earlier = self._report.earlier
@@ -140,8 +168,8 @@ class Campaign:
         return self._avoidance.patterns(target.names, tests, spent / max(tests, 1), target.timeout)
 
     def _triage(self, failures: tuple[Failure, ...]) -> Triage:
-        settings = self.settings
-        return Triage(failures, self.findings.keys, settings.reduce, settings.reduce_seconds)
+        settings, aimed = self.settings, {t.name: t.aim.switches for t in self.targets}
+        return Triage(failures, self.findings.keys, settings.reduce, settings.reduce_seconds, aimed)
 
     def _fuzz(self, scheduler: Scheduler, watch: Callable[["Campaign"], None]) -> None:
         settings, report, started = self.settings, self._report, time.monotonic()
@@ -161,6 +189,8 @@ class Campaign:
                     scheduler.stop()
             if report.is_due():
                 report.save(scheduler.waiting)
+            if self.summary.seconds > self._corpora_saved + _SAVE_CORPORA_EVERY:
+                self._save_corpora()
             watch(self)
 
         watch(self)
@@ -174,9 +204,6 @@ class Campaign:
         target = self._targets[result.source]
         target.learn(result)
         result.count_into(self.summary, target.backends[0].runs)
-        self.summary.backends[target.name].add(
-            (test.verdict for test in result.tests), result.cpu_seconds
-        )
         for test in result.tests:
             if test.verdict is not Verdict.INVALID:
                 target.invalid_streak = 0
@@ -192,6 +219,9 @@ class Campaign:
         target = self._targets[result.source]
         for counts in (self.summary, self.summary.backends[target.name]):
             counts.cpu_seconds["triage"] += result.cpu_seconds
+        target.beside_the_aim += len(result.beside_the_aim)
+        for failure in result.beside_the_aim:
+            self._report.forget(failure)
         before, had = len(self.findings.hit), set(self.findings.all)
         for triaged in result.triaged:
             if identifier := self._report.add(triaged):

@@ -24,11 +24,19 @@ class CpuTime(NamedTuple):
 
 
 class Coverage(NamedTuple):
-    """What a test exercised: its features, or its motifs and the passes that fired."""
+    """The features that a test exercised."""
 
-    features: tuple[str, ...] = ()
-    motifs: tuple[str, ...] = ()
-    passes: tuple[str, ...] = ()
+    features: tuple[str, ...]
+
+
+class Sampled(NamedTuple):
+    """The passes that changed a sampled test, and the CPU seconds that it took to see them."""
+
+    passes: tuple[str, ...]
+    motifs: tuple[str, ...]
+    # Pickled.
+    case: bytes
+    seconds: float
 
 
 class SavedTest(NamedTuple):

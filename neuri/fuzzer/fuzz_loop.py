@@ -30,7 +30,7 @@ from neuri.execution.sandbox.shared_state import SharedState, pack
 from neuri.execution.smoke_test import one_node_cases
 from neuri.formats.storage.case_dir import Written, files_of_test
 from neuri.fuzzer.case_sources import CaseSource
-from neuri.fuzzer.events import Coverage, CpuTime, History, SavedTest, TestResult
+from neuri.fuzzer.events import Coverage, CpuTime, History, Sampled, SavedTest, TestResult
 from neuri.generators.builder import Generated
 from neuri.generators.context import GaveUp
 from neuri.generators.features import features
@@ -48,8 +48,6 @@ from neuri.triage.failure import Failure
 # So many tests are made before any is run. Taking turns test by test, the generator and the
 # compiler evict each other from the processor's caches, and a test takes half as long again.
 _MADE_AHEAD = 256
-# Seeing which passes change a model takes a compile, so only one test in so many does it.
-_SAMPLED_EVERY = 40
 # The share of tests that take the back end's shortcut. The rest see what it would hide.
 _SHORTCUT_SHARE = 0.97
 # After so many CPU seconds in the child itself, the making of a test or a run with a shortcut is
@@ -74,6 +72,8 @@ class Batch:
     varies: bool = False
     # Whether extra graphs go through the back end's quick stage, to learn its gaps.
     surveys: bool = False
+    # One test in so many reports the passes that changed it, or none if this is 0.
+    sampled_every: int = 0
 
 
 class PreparedTest(NamedTuple):
@@ -132,13 +132,20 @@ class _FuzzLoop:
         spec = replace(usual.backend.spec, options={**options, **usual.backend.spec.options})
         return Runner(type(usual.backend)(spec), self._state)
 
-    def _report_coverage(self, test: PreparedTest) -> None:
-        backend, generated = self._runners[0].backend, test.generated
-        if backend.is_slow:
-            self._state.emit(Coverage(features(generated)))
-        elif self._index % _SAMPLED_EVERY == 0 and test.runners[0] is self._runners[0]:
-            passes = tuple(resolve(backend).fired(test.jobs[0].model))
-            self._state.emit(Coverage((), tuple(name for name, _ in generated.motifs), passes))
+    def _sample(self, test: PreparedTest) -> None:
+        """Report the passes that change a test, with the options as the user gave them."""
+        backend, case, began = self._runners[0].backend, test.generated.case, _cpu_time()
+        self._begin(backend, case)
+        try:
+            passes = resolve(backend).fired(test.jobs[0].model)
+        except Exception:
+            # The test has passed with other options than these.
+            return
+        self._charge("generate")
+        names = tuple(dict.fromkeys(map(backend.plain_pass, passes)))
+        motifs = tuple(name for name, _ in test.generated.motifs)
+        sampled = Sampled(names, motifs, pack(case), _cpu_time() - began)
+        self._state.emit(sampled, CpuTime(self._spent()))
 
     def _trial(self, case: Case, variant: Variant | None = None) -> RunResult | Outcome:
         """Run a program in eager mode while it is made. If the child dies, no test has failed."""
@@ -216,9 +223,12 @@ class _FuzzLoop:
                     self._learn_gap(usual, outcome, case, values)
                 self._charge("triage")
                 return self._state.emit(CpuTime(self._spent()))
-        if self._batch.steers:
-            self._report_coverage(test)
-        return self._report(Verdict.PASS, op_types(test.generated.case))
+        if self._batch.steers and self._runners[0].backend.is_slow:
+            self._state.emit(Coverage(features(test.generated)))
+        self._report(Verdict.PASS, op_types(test.generated.case))
+        if self._batch.sampled_every and self._index % self._batch.sampled_every == 0:
+            self._sample(test)
+        return None
 
     def _report_failure(self, failure: Failure) -> None:
         """Report a failure, unless it is the second in a row and no model runs here any more."""

@@ -38,6 +38,8 @@ class Prepared(NamedTuple):
     settings: Settings
     operators: frozenset[str]
     declared_gaps: list[UnsupportedUsage]
+    # The passes that the back end can report.
+    watched: list[str]
 
 
 def prepare(sandbox: Sandbox, settings: Settings, specs: Sequence[BackendSpec]) -> Prepared:
@@ -52,7 +54,8 @@ def prepare(sandbox: Sandbox, settings: Settings, specs: Sequence[BackendSpec]) 
         smoke_test(executor, spec)
         opsets = opsets_taken(executor, spec, opsets)
     settings = replace(settings, exclude=(*settings.exclude, *unusable), opsets=opsets)
-    return Prepared(settings, frozenset(offered), declared_gaps(executor, specs[0]))
+    gaps = declared_gaps(executor, specs[0])
+    return Prepared(settings, frozenset(offered), gaps, executor.watched_passes(specs[0]))
 
 
 def with_database(

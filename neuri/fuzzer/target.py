@@ -4,23 +4,28 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from random import Random
 from typing import Any, NamedTuple
 
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
 from neuri.backends.specs import with_eager
 from neuri.fuzzer.batch import BatchResult
-from neuri.fuzzer.case_sources import RandomSource
+from neuri.fuzzer.case_sources import RandomSource, Starts
+from neuri.fuzzer.corpus import Corpus
 from neuri.fuzzer.fuzz_loop import Batch
 from neuri.fuzzer.graph_size import GraphSize
 from neuri.fuzzer.preflight import prepare, prepare_programs
+from neuri.fuzzer.reach import Sampling, aim_at
 from neuri.fuzzer.scheduler import BatchSource
+from neuri.fuzzer.starts import PARENTS, StartChooser
 from neuri.fuzzer.workers.pool import Call, WorkerPool
 from neuri.generators.features import PassCounts
+from neuri.generators.model_blocks import Block
 from neuri.generators.programs.settings import ProgramSettings
 from neuri.generators.settings import Settings
 from neuri.oracles.verdict import Verdict
-from neuri.report.summary import Summary
+from neuri.report.summary import BackendCounts, Summary
 from neuri.support.cache import SupportCache
 from neuri.triage.pattern import AvoidedPattern
 
@@ -38,8 +43,13 @@ class TargetSettings(NamedTuple):
     steer: bool = True
     vary: bool = True
     programs: ProgramSettings | None = None
-    # Whether graphs may have fewer nodes than the generator's settings say.
-    may_shrink: bool = False
+    # Whether graphs may have fewer or more nodes than the generator's settings say.
+    may_resize: bool = False
+    # The passes to aim at.
+    passes: tuple[str, ...] = ()
+    has_corpus: bool = True
+    # Those of a user's model.
+    blocks: Sequence[Block] = ()
 
     def preparations(self) -> list[Call]:
         """List the calls that fit the settings to the back end. A Target takes their results."""
@@ -70,7 +80,8 @@ class Target:
         self.backends = [create(spec) for spec in self.specs]
         # The back ends that its findings can be against.
         self.names = {create(spec).name for spec in with_eager(self.specs)}
-        (self._generator, offered, declared), *for_programs = prepared
+        (self._generator, offered, declared, watched), *for_programs = prepared
+        self.aim = aim_at(self.backends[0], watched, settings.passes)
         self._programs: ProgramSettings | None = None
         for programs, functions in for_programs:
             self._programs = programs
@@ -89,6 +100,34 @@ class Target:
         self.invalid_streak = 0
         self._features_seen: Counter[str] = Counter()
         self._passes = PassCounts()
+        # This run's part of the campaign's summary.
+        passes = dict.fromkeys(map(self.backends[0].plain_pass, watched), 0)
+        self.counts = BackendCounts(self.versions[0], passes=passes)
+        self._sampling = Sampling(bool(self.aim.names))
+        # The failures that were left unexamined, since they do not need an aimed pass.
+        self.beside_the_aim = 0
+        generator, aimed = self._generator, self.aim.names
+        # Layers and mutants are for ONNX models that grow node by node.
+        can_start = generator.formats == ("onnx",) and generator.method == "concolic"
+        chooser = StartChooser(generator, settings.may_resize, aimed, settings.blocks)
+        self._chooser = chooser if can_start else None
+        wants_corpus = settings.has_corpus and (settings.steer or aimed)
+        self.corpus = (
+            Corpus(aimed) if wants_corpus and can_start and self.backends[0].shows_passes else None
+        )
+
+    def _starts(self, first_test: int) -> Starts:
+        if not self._chooser:
+            return Starts()
+        random = Random(f"{self._seed} {first_test}")
+        kept = self.corpus.draw(random, PARENTS, self.counts.passes) if self.corpus else ()
+        return self._chooser.starts(random, kept, self.counts)
+
+    def _sampled_every(self) -> int:
+        spent = self.counts.cpu_seconds
+        seconds = sum(spent.values()) - spent["triage"]
+        interval = self._sampling.interval(self.counts.tests, seconds)
+        return interval if self.backends[0].shows_passes else 0
 
     def _batch(self, indexes: range) -> Batch:
         settings, spent, spec = self._settings, self.summary.cpu_seconds, self.specs[0]
@@ -97,15 +136,16 @@ class Target:
             and not self._programs
             and spent["generate"] < _CHOOSING_SHARE * spent["backend"]
         )
-        shrinks = settings.may_shrink and self.backends[0].is_slow and not self._programs
+        shrinks = settings.may_resize and self.backends[0].is_slow and not self._programs
         source = RandomSource(
             replace(self._generator, max_nodes=self._size.nodes) if shrinks else self._generator,
             self._seed,
             self._avoided(self),
             dict(self._features_seen) if can_choose else None,
-            self._passes.motif_weights(),
+            self._passes.motif_weights() if settings.steer else {},
             self.backends[0].is_slow,
             self._programs,
+            self._starts(indexes.start),
         )
         return Batch(
             source,
@@ -114,16 +154,26 @@ class Target:
             self.support.usages(),
             saves_tests=self._saves_tests,
             steers=settings.steer,
-            varies=settings.vary and spec.optmax and "level" not in spec.options,
+            # A variation often leaves passes out.
+            varies=settings.vary
+            and spec.optmax
+            and not ("level" in spec.options or self.aim.names),
+            sampled_every=self._sampled_every(),
             surveys=self._surveys and self.summary.tests < _SURVEYING_TESTS,
         )
 
     def learn(self, result: BatchResult) -> None:
         result.count_into(self.summary, self.backends[0].runs)
+        self.counts.add((test.verdict for test in result.tests), result.cpu_seconds)
         for test in (test for test in result.tests if test.ops):
             self._size.count(len(test.ops), test.verdict is Verdict.UNSUPPORTED)
         for coverage in result.coverage:
             self._features_seen.update(coverage.features)
-            self._passes.count(coverage.motifs, coverage.passes)
+        for sampled in result.sampled:
+            self._passes.count(sampled.motifs, sampled.passes)
+            self._sampling.count(sampled.seconds)
+            (counts := self.counts).count_sample(sampled.passes)
+            if self.corpus:
+                self.corpus.offer(sampled.case, sampled.passes, counts.passes, counts.sampled)
         if self.support.add(result.gaps):
             self.support.save()

@@ -1,6 +1,6 @@
 """A graph under construction, with the value of every tensor in it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,6 +68,8 @@ class Builder:
         self._spent = 0
         # Results that must be outputs, though a node reads them.
         self.exposed: list[str] = []
+        # Names that no new tensor may get.
+        self.reserved: Container[str] = ()
 
     def copy(self) -> "Builder":
         other = object.__new__(Builder)
@@ -196,9 +198,39 @@ class Builder:
 
     def _leaf(self, tensor: TensorType, data: Array, is_input: bool) -> str:
         store = self._inputs if is_input else self.constants
-        name = f"{'x' if is_input else 'c'}{len(store)}"
+        name = self._new_name("x" if is_input else "c", len(store))
         store[name], self.types[name] = data, tensor
         return name
+
+    def _new_name(self, letter: str, number: int) -> str:
+        while (name := f"{letter}{number}") in self.reserved or name in self.types:
+            number += 1
+        return name
+
+    def add_leaf(self, name: str, tensor: TensorType, data: Array, is_input: bool) -> None:
+        store = self._inputs if is_input and self.space.may_be_input(tensor) else self.constants
+        store[name], self.types[name] = data, tensor
+        self.values[name] = BoundedValue.given(tensor.dtype, data)
+
+    def adopt(self, node: Node, other: Generated) -> None:
+        """Add a node of another test with its leaves and values, without checking or evaluating."""
+        graph, inputs = other.case
+        for name in filter(None, (*node.inputs, *node.outputs)):
+            if name in graph.pinned and name in node.inputs:
+                self._pinned[name] = graph.pinned[name]
+            if name not in self.types:
+                self.types[name], self.values[name] = graph.types[name], other.values[name]
+                if name in inputs:
+                    self._inputs[name] = inputs[name]
+                elif name in graph.constants:
+                    self.constants[name] = graph.constants[name]
+        self._append(node)
+
+    def _append(self, node: Node) -> None:
+        self.nodes.append(node)
+        self._results += node.outputs
+        self.unconsumed = [name for name in self.unconsumed if name not in node.inputs]
+        self.unconsumed += node.outputs
 
     def _commit(
         self,
@@ -217,14 +249,11 @@ class Builder:
                 self._pinned[name] = data
             return name
 
-        outputs = tuple([f"v{len(self._results) + index}" for index in range(len(results))])
-        for name, tensor, value in zip(outputs, call.outputs, results, strict=True):
+        outputs = []
+        for tensor, value in zip(call.outputs, results, strict=True):
+            outputs.append(name := self._new_name("v", len(self._results)))
             self.types[name], self.values[name] = tensor, value
-        self.nodes.append(node := unbind(call, names, outputs, define))
-        self._results += outputs
-        read = node.inputs
-        self.unconsumed = [name for name in self.unconsumed if name not in read]
-        self.unconsumed += outputs
+        self._append(unbind(call, names, tuple(outputs), define))
 
     def finish(self) -> Generated:
         needed, share = {*self.unconsumed, *self.exposed}, self.swarm.exposed_share

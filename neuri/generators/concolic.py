@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable
 
 from neuri.abstract.dtypes import DType
 from neuri.abstract.op import Call, Op
-from neuri.generators.builder import Generated
+from neuri.generators.builder import Builder, Generated
 from neuri.generators.context import GenContext
 from neuri.generators.motifs.interpreter import instantiate_motif
+from neuri.generators.motifs.library import Motif
 from neuri.generators.space import ChoiceTable
 
 _TRIES_PER_NODE = 120
@@ -20,20 +21,21 @@ _MOTIF_SHARE = 0.3
 
 
 class _Growth:
-    def __init__(self, context: GenContext) -> None:
+    def __init__(self, context: GenContext, builder: Builder | None = None) -> None:
         self.context = context
-        self.builder = context.new_builder()
+        self.builder = builder or context.new_builder()
         # A patched operator that the tensors at hand could not satisfy.
         self.stranded: Op | None = None
         self._tensors: list[str] = []
         self._by_dtype: dict[DType, list[str]] = {}
         self.motifs: list[tuple[str, str]] = []
+        self._register(self.builder.values)
 
-    def add_motif(self) -> bool:
+    def add_motif(self, motif: Motif | None = None, most_nodes: int = 0) -> bool:
         """Add a motif on the newest unconsumed result, or begin the graph with one."""
         context, before = self.context, self.builder
-        room = context.space.settings.max_nodes - len(before.nodes)
-        found = instantiate_motif(context, before, room)
+        room = (most_nodes or context.space.settings.max_nodes) - len(before.nodes)
+        found = instantiate_motif(context, before, room, motif)
         if found:
             self.builder, label = found
             self.motifs.append(label)
@@ -128,20 +130,42 @@ class _Growth:
         self._register([n for n in names if n and n not in operands and n in builder.values])
         return True
 
+    def fill(self) -> bool:
+        """Add nodes until there are at least as many as the settings ask for."""
+        context = self.context
+        while (room := context.space.settings.max_nodes - len(self.builder.nodes)) > 0:
+            # Skip the last node, which would always go to the few one-node motifs.
+            wants_motif = (
+                context.swarm.has_motifs and room > 1 and context.draw.chance(_MOTIF_SHARE)
+            )
+            if not ((wants_motif and self.add_motif()) or self.extend()):
+                return False
+        return True
+
+    def finish(self) -> Generated:
+        return self.builder.finish()._replace(motifs=tuple(self.motifs))
+
+
+def grow_on(context: GenContext, builder: Builder) -> Generated | None:
+    """Finish a graph that has some nodes already."""
+    growth = _Growth(context, builder)
+    return growth.finish() if builder.nodes and growth.fill() else None
+
+
+def grow_from(context: GenContext, motif: Motif, most_nodes: int) -> Generated | None:
+    """Grow a graph that begins with the motif, which may have up to `most_nodes` nodes."""
+    growth = _Growth(context)
+    return growth.finish() if growth.add_motif(motif, most_nodes) and growth.fill() else None
+
 
 def grow(context: GenContext, first: Op | None = None) -> Generated | None:
     growth, draw, settings = _Growth(context), context.draw, context.space.settings
-    share = _MOTIF_SHARE if context.swarm.has_motifs else 0.0
-    opens = share and not first and draw.chance(0.9 if settings.model_motifs else 0.5)
-    if not ((opens and growth.add_motif()) or growth.start(first)):
+    has_motifs = context.swarm.has_motifs and not first
+    opens = has_motifs and draw.chance(0.9 if settings.model_motifs else 0.5)
+    if not (((opens and growth.add_motif()) or growth.start(first)) and growth.fill()):
         return None
-    while room := settings.max_nodes - len(growth.builder.nodes):
-        # Skip the last node, which would always go to the few one-node motifs.
-        wants_motif = share and room > 1 and draw.chance(share)
-        if not ((wants_motif and growth.add_motif()) or growth.extend()):
-            return None
     stranded, nodes = growth.stranded, growth.builder.nodes
     if stranded and first is None and all(node.op != stranded.name for node in nodes):
         # Restart with it as the first node, whose input shape can be chosen to suit the patch.
         return grow(context, stranded)
-    return growth.builder.finish()._replace(motifs=tuple(growth.motifs))
+    return growth.finish()

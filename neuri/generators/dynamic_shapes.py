@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from neuri.abstract.binding import bind, static_names
 from neuri.abstract.graph import Case, Graph, InvalidGraph
 from neuri.abstract.intervals import Undefined
-from neuri.abstract.tensor import TensorType
+from neuri.abstract.tensor import Arrays, TensorType
 from neuri.generators.builder import Generated
 from neuri.generators.context import GenContext
 from neuri.generators.shape_graph import ShapeGraph, ShapeNode
@@ -77,8 +79,26 @@ def _filled(context: GenContext, case: Case, shapes: ShapeGraph) -> Generated | 
         domains = domains_of(graph)
     for name in [n for n in inputs if n in shapes.leaves and n not in shapes.fixed]:
         inputs[name] = random_array(types[name], domains.get(name), context.draw, context.rng)
+    # The shape check did not see the new values of computed static operands.
+    return _evaluated(context, graph, inputs)
+
+
+def _all_larger(context: GenContext, case: Case) -> Generated | None:
+    """Return the test with every dimension of its inputs one larger, as far as that is valid."""
+    (graph, inputs), found = case, None
+    free = [name for name in inputs if name not in graph.pinned]
+    for size in sorted({size for name in free for size in inputs[name].shape}, reverse=True):
+        larger = {
+            name: np.resize(inputs[name], [dim + (dim == size) for dim in inputs[name].shape])
+            for name in free
+        }
+        if test := _evaluated(context, graph, inputs | larger):
+            found, inputs = test, test.case.inputs
+    return found
+
+
+def _evaluated(context: GenContext, graph: Graph, inputs: Arrays) -> Generated | None:
     try:
-        # The shape check did not see the new values of computed static operands.
         resized, values = at_sizes_of(graph, inputs, context.space.max_size)
     except (InvalidGraph, Undefined):
         return None
@@ -91,13 +111,17 @@ def _filled(context: GenContext, case: Case, shapes: ShapeGraph) -> Generated | 
     return Generated(resized, values) if same_ranks and is_judged else None
 
 
-def with_open_dimensions(context: GenContext, generated: Generated) -> Generated:
+def with_open_dimensions(
+    context: GenContext, generated: Generated, opens_all: bool = False
+) -> Generated:
     """Return the test with open dimensions, or unchanged if no size can change.
 
     Dimensions that change together share a name.
     """
     tests = [generated]
-    for shapes in _resized(context, generated.case.graph):
+    if opens_all:
+        tests += filter(None, [_all_larger(context, generated.case)])
+    for shapes in () if opens_all else _resized(context, generated.case.graph):
         tests += filter(None, [_filled(context, generated.case, shapes)])
         if len(tests) > _OTHER_SIZES:
             break

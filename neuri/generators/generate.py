@@ -10,19 +10,22 @@ from neuri.generators import concolic, symbolic
 from neuri.generators.builder import Generated
 from neuri.generators.context import GaveUp, GenContext
 from neuri.generators.dynamic_shapes import with_open_dimensions
+from neuri.generators.motifs.library import Motif
+from neuri.generators.mutation import mutated
 from neuri.generators.space import Space
 from neuri.generators.swarm import draw_swarm
 
 _RESTARTS = 8
 _PATCH_TRIES = 60
+_MOSTLY = 0.7
 
 
-def _is_dynamic(context: GenContext, generated: Generated) -> bool:
+def _is_dynamic(context: GenContext, generated: Generated, least_share: float) -> bool:
     """Draw whether the model is dynamic: often with a Shape node, which would be folded away."""
     if context.swarm.has_empty or not (share := context.space.settings.dynamic_share):
         return False
     has_shape = any(node.op == "core.Shape" for node in generated.case.graph.nodes)
-    return context.draw.chance(max(share, 0.5 * has_shape))
+    return context.draw.chance(max(share, 0.5 * has_shape, least_share))
 
 
 def _for_formats(context: GenContext, case: Case) -> Case:
@@ -35,6 +38,52 @@ def _for_formats(context: GenContext, case: Case) -> Case:
     return Case(graph, case.inputs)
 
 
+def _finished(context: GenContext, generated: Generated, dynamic_share: float = 0.0) -> Generated:
+    generated = generated._replace(case=_for_formats(context, generated.case))
+    if not _is_dynamic(context, generated, dynamic_share):
+        return generated
+    is_large = len(generated.case.graph.nodes) > context.space.settings.max_nodes
+    return with_open_dimensions(context, generated, opens_all=is_large)
+
+
+def _from_motif(context: GenContext, motif: Motif, most_nodes: int) -> Generated | None:
+    draw = context.draw
+    context.swarm = draw_swarm(context.space, draw)
+    if motif.is_large:
+        context.swarm = context.swarm._replace(exposed_share=0.0, static_share=0.0)
+    if (opsets := [n for n in motif.opsets if n in context.space.opsets]) and draw.chance(_MOSTLY):
+        draw.opset = draw.pick(opsets)
+    generated = concolic.grow_from(context, motif, most_nodes)
+    # Exporters leave a layer's batch and length open.
+    return generated and _finished(context, generated, _MOSTLY * motif.is_large)
+
+
+def _from_parent(
+    context: GenContext, parent: Generated, most_nodes: int, is_gentle: bool
+) -> Generated | None:
+    generated = concolic.grow_on(context, mutated(context, parent, most_nodes, is_gentle))
+    return generated and _finished(context, generated, 0.9 * parent.case.graph.is_dynamic)
+
+
+def generate_from(
+    space: Space, seed: int, start: Motif | Generated, most_nodes: int, is_gentle: bool = False
+) -> Generated:
+    """Make a test that begins with a motif, or is a mutant of another test.
+
+    It may have up to `most_nodes` nodes. If none can be made, any other test is returned.
+    """
+    context = GenContext(space, seed)
+    with np.errstate(all="ignore"):
+        for _ in range(_RESTARTS // 2):
+            if isinstance(start, Motif):
+                generated = _from_motif(context, start, most_nodes)
+            else:
+                generated = _from_parent(context, start, most_nodes, is_gentle)
+            if generated:
+                return generated
+    return generate(space, seed)
+
+
 def generate(space: Space, seed: int) -> Generated:
     """Make one test, which depends on the space and the seed alone."""
     context, method = GenContext(space, seed), space.settings.method
@@ -45,12 +94,8 @@ def generate(space: Space, seed: int) -> Generated:
                 generated = concolic.grow(context)
             else:
                 generated = symbolic.grow(context, concrete_start=method == "symbolic-cinit")
-            if generated is None:
-                continue
-            generated = generated._replace(case=_for_formats(context, generated.case))
-            if _is_dynamic(context, generated):
-                return with_open_dimensions(context, generated)
-            return generated
+            if generated:
+                return _finished(context, generated)
     raise GaveUp(
         f"cannot build a graph of {space.settings.max_nodes} nodes; "
         f"most tries were stopped by {context.main_obstacle()}"

@@ -11,6 +11,7 @@ from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
 from neuri.backends.specs import storable, with_eager
 from neuri.errors import UsageError
+from neuri.report.corpus_file import Kept, save_corpus
 from neuri.report.finding_dir import stored_failure
 from neuri.report.finding_store import FindingStore
 from neuri.report.html import Page
@@ -106,6 +107,15 @@ class ReportDir:
             self._page_due = self._page_allowed if is_first else self._page_due
             return identifier
         return None
+
+    def forget(self, failure: Failure) -> None:
+        """Let a failure go that is not to be examined."""
+        with self._guarded(f"save to {self._root}"):
+            self._pending.drop(failure)
+
+    def save_corpus(self, backend: str, graphs: Sequence[Kept]) -> None:
+        with self._guarded(f"save to {self._root}"):
+            save_corpus(self._root, backend, graphs)
 
     def is_due(self) -> bool:
         return time.monotonic() - self._saved > _SAVE_EVERY

@@ -35,6 +35,8 @@ class _StoredBackend(Struct, kw_only=True):
     tests: Count = 0
     verdicts: dict[str, Count]
     cpu_seconds: dict[str, Amount]
+    sampled: Count = 0
+    passes: dict[str, Count] = {}
 
 
 class _SummaryFile(Struct, kw_only=True):
@@ -81,10 +83,22 @@ class BackendCounts:
     version: str = ""
     verdicts: Counter[str] = field(default_factory=Counter)
     cpu_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
+    # The tests whose passes were looked at, and how many of those each pass changed.
+    sampled: int = 0
+    passes: dict[str, int] = field(default_factory=dict)
 
     @property
     def tests(self) -> int:
         return self.verdicts.total()
+
+    @property
+    def unreached(self) -> list[str]:
+        return [name for name, count in self.passes.items() if not count]
+
+    def count_sample(self, passes: Iterable[str]) -> None:
+        self.sampled += 1
+        for name in passes:
+            self.passes[name] = self.passes.get(name, 0) + 1
 
     def add(self, verdicts: Iterable[Verdict | None], cpu_seconds: Mapping[str, float]) -> None:
         self.verdicts.update(verdict.value for verdict in verdicts if verdict)
@@ -93,7 +107,14 @@ class BackendCounts:
 
     def __add__(self, other: "BackendCounts") -> "BackendCounts":
         spent = {phase: self.cpu_seconds[phase] + other.cpu_seconds[phase] for phase in PHASES}
-        return BackendCounts(other.version or self.version, self.verdicts + other.verdicts, spent)
+        names = self.passes | other.passes
+        return BackendCounts(
+            other.version or self.version,
+            self.verdicts + other.verdicts,
+            spent,
+            self.sampled + other.sampled,
+            {name: self.passes.get(name, 0) + other.passes.get(name, 0) for name in names},
+        )
 
 
 @dataclass
@@ -172,6 +193,8 @@ class Summary:
                     tests=counts.tests,
                     verdicts=_by_verdict(counts.verdicts),
                     cpu_seconds=_by_phase(counts.cpu_seconds),
+                    sampled=counts.sampled,
+                    passes=dict(sorted(counts.passes.items(), key=operator.itemgetter(1))),
                 )
                 for name, counts in self.backends.items()
             },
@@ -201,7 +224,11 @@ class Summary:
             stored.compiled_only,
             {
                 name: BackendCounts(
-                    each.version, Counter(each.verdicts), _by_phase(each.cpu_seconds)
+                    each.version,
+                    Counter(each.verdicts),
+                    _by_phase(each.cpu_seconds),
+                    each.sampled,
+                    each.passes,
                 )
                 for name, each in stored.backends.items()
             },

@@ -73,7 +73,8 @@ def _past_a_bystander(context: Context, found: Diagnosis) -> Diagnosis:
     executor, spec, culprit = context.executor, found.spec, found.culprit
     assert culprit
     passing = [level for level, verdict in culprit.levels.items() if verdict is Verdict.PASS]
-    if not (passing and found.backend.shows_passes) or executor.fired(spec, found.case) is not None:
+    can_tell = passing and found.backend.shows_passes and found.backend.reruns_passes
+    if not can_tell or executor.fired(spec, found.case) is not None:
         return found
 
     def without(passes: Sequence[str]) -> BackendSpec:

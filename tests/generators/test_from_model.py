@@ -7,8 +7,9 @@ import pytest
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
 from neuri.formats.onnx.writer import to_onnx
+from neuri.generators.model_blocks import model_blocks
 from neuri.generators.motifs.from_model import model_motifs
-from tests.helpers import generated, parse
+from tests.helpers import generated, parse, read
 
 BLOCK = """(float[B, S, 384] x) => (float[B, S, 384] y)
     <int64[1] last = {-1}, float two = {2}, float tiny = {1e-12}, float root = {1.4142135},
@@ -52,6 +53,27 @@ def test_subgraphs_of_a_model_fire_its_fusions_at_small_sizes(block):
         if {tensor.dtype for tensor in case.graph.types.values()} <= {"float32", "int64"}:
             fired.update(name.rstrip("L12") for name in backend.fired(model.SerializeToString()))
     assert {"LayerNormFusion", "GeluFusion"} <= fired
+
+
+def test_whole_block_keeps_its_heads_and_its_scale_at_small_sizes():
+    model = parse(
+        """(float[B, S, 384] x) => (float[B, S, 12, 32] y)
+        <int64[4] heads = {0, 0, 12, 32}, float root = {5.656854}> {
+        w = ConstantOfShape(square) m = MatMul(x, w) r = Reshape(m, heads) y = Div(r, root) }"""
+    )
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.int64([384, 384]), "square"))
+    (((graph, _), last),) = model_blocks(model, 64)
+    assert (graph.types[graph.outputs[0]].shape, graph.is_dynamic) == ((2, 3, 3, 4), True)
+    assert (graph.constants[graph.nodes[-1].inputs[1]], last) == (2, "Div_3")
+
+
+def test_campaign_names_the_blocks_that_it_took_and_reaches_their_fusions(cli, block, monkeypatch):
+    monkeypatch.setattr("neuri.fuzzer.reach.Sampling.interval", lambda *_: 1)
+    keys = ("mgen.motifs=false", "fuzz.seed=0", "fuzz.max_tests=40", "fuzz.reduce_time=1s")
+    done = cli("fuzz", f"mgen.from_model={block}", *keys)
+    assert "Took 1 block of the model, at small sizes:\n  up to Mul_14: 15 nodes" in done.out
+    passes = read("fuzz_report/summary.json")["backends"]["onnxruntime"]["passes"]
+    assert min(passes["LayerNormFusion"], passes["GeluFusion"]) > 3
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,9 @@ from neuri.fuzzer.case_sources import RandomSource
 from neuri.generators.context import GenContext
 from neuri.generators.features import PassCounts, features
 from neuri.generators.motifs import near_misses
-from neuri.generators.motifs.interpreter import DoesNotFit, Instantiator, _start
+from neuri.generators.motifs.interpreter import Instantiator, _start
 from neuri.generators.motifs.library import MOTIFS
+from neuri.generators.motifs.placing import DoesNotFit
 from neuri.generators.settings import Settings
 from neuri.generators.space import Space
 from neuri.ops import op_types

@@ -57,6 +57,16 @@ _VERBOSE = [
 ]
 
 
+def _one_addition() -> Any:
+    import tvm
+
+    x = tvm.relax.Var("x", tvm.relax.TensorType([2], "float32"))
+    builder = tvm.relax.BlockBuilder()
+    with builder.function("main", [x]):
+        builder.emit_func_output(builder.emit(tvm.relax.op.add(x, x)))
+    return builder.get()
+
+
 class Tvm(Backend):
     name = "tvm"
     formats = tuple(FRONT_ENDS)
@@ -96,6 +106,7 @@ class Tvm(Backend):
     takes_dynamic = True
     recorded_share = 0.5
     pass_switch = "disabled_passes"
+    reruns_passes = False
     missing_features = f"{Backend.missing_features}|{_MISSING_FEATURES}"
     install = "pip install 'neuri-fuzz[tvm]' (in a checkout: make install)"
     remedies: ClassVar = {
@@ -134,14 +145,11 @@ class Tvm(Backend):
 
     def check_options(self) -> None:
         def traced() -> list[str]:
-            import tvm
-
-            x = tvm.relax.Var("x", tvm.relax.TensorType([2], "float32"))
-            builder, passes = tvm.relax.BlockBuilder(), list[str]()
-            with builder.function("main", [x]):
-                builder.emit_func_output(builder.emit(tvm.relax.op.add(x, x)))
-            plain = BuildScript(self.defaults, self.levels[-1], self.spec.target)
-            self._execute(plain, {"module": builder.get()}, instruments.pass_trace(passes, {}))
+            plain, passes = (
+                BuildScript(self.defaults, self.levels[-1], self.spec.target),
+                list[str](),
+            )
+            self._execute(plain, {"module": _one_addition()}, instruments.pass_trace(passes, {}))
             return passes
 
         validate(self._build_script(self.level), self.spec.target, traced)
@@ -165,6 +173,19 @@ class Tvm(Backend):
     def passes(self, level: str) -> list[str]:
         added = {"default": _LOOP_PASSES, "fused": _FUSING_PASSES, "all": GRAPH_REWRITES}
         return list(added.get(level, ()))
+
+    def _changes(self, module: Any, may_train: bool = False) -> dict[str, bool]:
+        """Build the module, and return whether each pass that ran has changed it."""
+        build, changed = self._build_script(self.level, tune_trials=0), dict[str, bool]()
+        self._execute(build, {"module": module}, instruments.change_trace(changed), may_train)
+        return changed
+
+    def watched_passes(self) -> list[str]:
+        return list(self._changes(_one_addition()))
+
+    def fired(self, model: Any) -> list[str]:
+        module, *_, may_train = FRONT_ENDS[self.spec.format].import_model(model, lambda stage: None)
+        return [name for name, changed in self._changes(module, may_train).items() if changed]
 
     def _execute(
         self, build: BuildScript, names: dict[str, Any], trace: Any, may_train: bool = False

@@ -1,11 +1,14 @@
 """Observing TVM: the passes that run, the code that they make, and each kernel's time."""
 
+import re
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from neuri.backends.base import Kernel
+
+_PIPELINE = re.compile("sequential|pipeline", re.IGNORECASE)
 
 
 def pass_trace(passes: list[str], modules: dict[str, Any]) -> Any:
@@ -22,6 +25,26 @@ def pass_trace(passes: list[str], modules: dict[str, Any]) -> Any:
         def run_after_pass(self, module: Any, info: Any) -> None:
             if str(info.name).startswith("tirx.") and module.functions_items():
                 modules["lowered"] = module
+
+    return Trace()
+
+
+def change_trace(changed: dict[str, bool]) -> Any:
+    """An instrument that records whether each pass has changed the module. It skips pipelines."""
+    import tvm
+    import tvm_ffi
+
+    before: list[Any] = []
+
+    @tvm.instrument.pass_instrument
+    class Trace:
+        def run_before_pass(self, module: Any, info: Any) -> None:
+            before.append(module)
+
+        def run_after_pass(self, module: Any, info: Any) -> None:
+            old, name = before.pop(), str(info.name)
+            if not _PIPELINE.search(name) and not changed.get(name):
+                changed[name] = not (old.same_as(module) or tvm_ffi.structural_equal(old, module))
 
     return Trace()
 

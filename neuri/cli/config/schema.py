@@ -72,6 +72,9 @@ class FuzzKeys:
     reduce: bool = True
     reduce_time: str | None = None
     steer: bool = True
+    corpus: bool = True
+    # A list, or one name alone.
+    passes: Any = None
     vary: bool = True
 
 

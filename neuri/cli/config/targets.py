@@ -11,15 +11,41 @@ from neuri.cli.config.schema import ALL_BACKENDS, Config
 from neuri.cli.config.values import names
 from neuri.cli.config.workers import timeout_of
 from neuri.errors import UsageError, unknown
+from neuri.formats.inventory import format_of
+from neuri.formats.onnx.reader import load_onnx
+from neuri.fuzzer.starts import LARGEST_BLOCK
 from neuri.fuzzer.target import TargetSettings
+from neuri.generators.model_blocks import Block, model_blocks
+from neuri.generators.settings import Settings
+
+
+def _blocks(config: Config, generator: Settings) -> list[Block]:
+    """Take the blocks of `mgen.from_model`, if both it and the tests are ONNX models."""
+    if not generator.model_motifs or generator.formats != ("onnx",):
+        return []
+    path = settings.path(config.mgen.from_model)
+    if format_of(path) != "ONNX":
+        return []
+    model = load_onnx(path, for_running=False)
+    return model_blocks(model, config.mgen.max_nodes or LARGEST_BLOCK)
 
 
 def _target(config: Config) -> TargetSettings:
     keys, specs = config.fuzz, backend_specs(config)
     generator = settings.generator_settings(config, specs, for_campaign=True)
     programs = program_settings(config, specs, generator.max_nodes, for_campaign=True)
-    timeout, may_shrink = timeout_of(config, specs), config.mgen.max_nodes is None
-    return TargetSettings(specs, timeout, generator, keys.steer, keys.vary, programs, may_shrink)
+    return TargetSettings(
+        specs,
+        timeout_of(config, specs),
+        generator,
+        keys.steer,
+        keys.vary,
+        programs,
+        may_resize=config.mgen.max_nodes is None,
+        passes=names(keys.passes),
+        has_corpus=keys.corpus,
+        blocks=_blocks(config, generator),
+    )
 
 
 def _kinds(given: tuple[str, ...], errors: dict[str, UsageError]) -> dict[str, type[Backend]]:

@@ -11,13 +11,14 @@ from rich.text import Text
 
 from neuri.cli.output.console import console, invocation, plural, say, table, warn
 from neuri.cli.output.findings import print_findings, tally
+from neuri.cli.output.reach import conclude_reach, reach_line, reached
 from neuri.formats.dot import INSTALL_HINT
 from neuri.fuzzer.campaign import Campaign
 from neuri.oracles.verdict import Verdict
 from neuri.report.finding import Finding, ranked
 from neuri.report.html import Page
 from neuri.report.overview import overview
-from neuri.report.summary import Summary, clock
+from neuri.report.summary import BackendCounts, Summary, clock
 from neuri.triage.grade import Grade
 
 _FIRST_LINE_AFTER, _LONGEST_PAUSE = 5.0, 60.0
@@ -62,11 +63,13 @@ def _hit(campaign: Campaign) -> dict[str, Finding]:
 
 
 def _backend_table(campaign: Campaign) -> Table:
-    numbers = ("tests", "unsupported", "CPU time", "bugs")
+    numbers = ("tests", "unsupported", "CPU time", "passes", "bugs")
     rows = []
     for row in overview(campaign.summary, _hit(campaign).values()):
         counts = f"{row.tests:,}", f"{row.unsupported_share:.0%}", clock(row.cpu_seconds)
-        rows.append((row.name, row.version, *(counts if row.tests else [""] * 3), row.bugs.total()))
+        passes = reached(campaign.summary.backends.get(row.name, BackendCounts()))
+        cells = *(counts if row.tests else [""] * 3), passes, row.bugs.total()
+        rows.append((row.name, row.version, *cells))
     return table(("back end", "version", *numbers), rows, numbers)
 
 
@@ -88,6 +91,9 @@ def _panel(campaign: Campaign) -> Panel:
         "operators",
         f"{len(summary.ops)} seen, {plural(gaps, 'known gap')} avoided",
     )
+    for target in campaign.targets:
+        if target.aim.names or (target.counts.passes and not _has_several(campaign)):
+            grid.add_row("passes", Text(reach_line(target), no_wrap=True, overflow="ellipsis"))
     if campaign.last_find is None:
         grid.add_row("findings", "none yet")
     else:
@@ -192,7 +198,7 @@ def _list_findings(campaign: Campaign) -> None:
             say("The next run on this folder examines the unfinished ones first.")
         first = shlex.quote(f"model.path={findings.folder / ranked(hit)[0][0]}")
         say(f"Replay one with: {invocation()} model_exec {first}")
-    elif failures := campaign.summary.failed:
+    elif failures := campaign.summary.failed - sum(t.beside_the_aim for t in campaign.targets):
         say(f"{plural(failures, 'test')} failed, but none could be saved.")
     else:
         say("No bug was found.")
@@ -213,6 +219,8 @@ def conclude(campaign: Campaign) -> None:
     for reason, count in campaign.invalid_reasons.most_common(3):
         say(f"{plural(count, 'test')} could not be made or judged, by no fault of the compiler:")
         say(f"  {reason.strip().splitlines()[-1]}")
+    for target in campaign.targets:
+        conclude_reach(target, lists_unreached=not _has_several(campaign))
     _list_findings(campaign)
     if _has_several(campaign):
         console().print(_backend_table(campaign))

@@ -127,6 +127,9 @@ class Remote(Backend):
     def fired(self, model: Any) -> list[str]:
         return list(self._process().ask("fired", model))
 
+    def watched_passes(self) -> list[str]:
+        return list(self._process().ask("watched_passes"))
+
     def check_options(self) -> None:
         self._process().ask("check_options")
 

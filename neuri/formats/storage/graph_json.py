@@ -3,6 +3,8 @@
 import base64
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ from google.protobuf.message import DecodeError
 
 from neuri.abstract.body import Body, Statement
 from neuri.abstract.dtypes import BOOL, DType
-from neuri.abstract.graph import DEFAULT_ORACLE, Graph, Idiom, Node, Scalar
+from neuri.abstract.graph import DEFAULT_ORACLE, Case, Graph, Idiom, Node, Scalar
 from neuri.abstract.tensor import Array, Shape, TensorType
 from neuri.errors import UsageError
 from neuri.formats.onnx.validate import validate_model
@@ -213,8 +215,26 @@ def load_document(path: Path) -> tuple[Graph, dict[str, Any]]:
         document = read_json(path, FORMAT, limits.MODEL_BYTES)
     else:
         document = versioned(read_yaml(path, limits.MODEL_BYTES), path, FORMAT)
-    try:
+    with _reading(path):
         return from_json(document), document
+
+
+def case_to_json(case: Case) -> dict[str, Any]:
+    inputs = {name: _text(data) for name, data in case.inputs.items()}
+    return {"graph": to_json(case.graph), "inputs": inputs}
+
+
+def case_from_json(document: dict[str, Any], path: Path) -> Case:
+    """Read what `case_to_json` gives. An error names the file that it came from."""
+    with _reading(path):
+        graph, texts = from_json(versioned(document["graph"], path, FORMAT)), document["inputs"]
+        return Case(graph, {name: _array(texts[name], *graph.types[name]) for name in graph.inputs})
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except UsageError as error:
         raise type(error)(f"{path}: {error}") from error
     except KeyError as error:

@@ -11,23 +11,26 @@ import numpy as np
 
 from neuri.abstract.dtypes import BOOL, F32, I64, DType
 from neuri.abstract.graph import Scalar
-from neuri.abstract.op import PARAM_DTYPE, Call, Domain, Op
+from neuri.abstract.op import Domain, Op
 from neuri.abstract.tensor import TensorType
-from neuri.generators.builder import Builder, Given
+from neuri.generators.builder import Builder
 from neuri.generators.context import GenContext
 from neuri.generators.motifs import near_misses
 from neuri.generators.motifs.library import MACROS, MOTIFS, Motif
 from neuri.generators.motifs.near_misses import MotifTensor, Planned
+from neuri.generators.motifs.placing import DoesNotFit, place
 from neuri.generators.values.arrays import random_array
 
 # The attempts at each node, and at the input of a motif that begins a graph.
 _TRIES, _STARTS = 4, 3
 _MUTATED_SHARE = 0.75
-_ARITHMETIC: dict[type, Callable[..., Any]] = {ast.Sub: operator.sub, ast.Pow: operator.pow}
-
-
-class DoesNotFit(Exception):
-    """The motif cannot be instantiated on this tensor, with these draws."""
+_ARITHMETIC: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.Pow: operator.pow,
+}
 
 
 @cache
@@ -57,7 +60,8 @@ def size_of(text: str) -> int:
         (*_, name), call = found
         inner = [count(part) for part in (*call.args, *call.keywords)]
         own = size_of(MACROS[name]) if name in MACROS else name[0].isupper()
-        return min(inner) if name == "one_of" else own + sum(inner)
+        options = inner[1:] if name == "since" else inner if name == "one_of" else ()
+        return min(options) if options else own + sum(inner)
 
     return sum(map(count, parsed(text)))
 
@@ -92,6 +96,10 @@ class _Functions:
     def ints(self, rank: int, *numbers: int) -> MotifTensor:
         data = np.array(numbers if rank else numbers[0], np.int64)
         return MotifTensor(TensorType(I64, data.shape), None, data, False)
+
+    def causal(self, length: int, total: int) -> MotifTensor:
+        data = np.tri(length, total, total - length, bool)
+        return MotifTensor(TensorType(BOOL, data.shape), None, data, False)
 
     def fill(self, t: MotifTensor) -> Scalar:
         return Scalar(t.dtype, self._draw.pick((0, 1, 2)))
@@ -138,11 +146,11 @@ class Instantiator:
         self._made: dict[int, tuple[MotifTensor, str]] = {}
         self._placed: dict[str, Planned] = {}
 
-    def write(self, motif: Motif, x: MotifTensor) -> None:
+    def write(self, motif: Motif, x: MotifTensor, **names: Any) -> None:
         """Instantiate the motif on `x`. After DoesNotFit, the builder is unusable."""
         self._functions = _Functions(self._context, x)
         try:
-            self._run(motif.text, {"x": x})
+            self._run(motif.text, names | {"x": x})
         except (IndexError, ValueError) as error:
             # A changed rank has left an axis that the motif names out of range.
             raise DoesNotFit from error
@@ -185,6 +193,11 @@ class Instantiator:
         name = choices[0]
         if name == "one_of":
             return self._value(self._draw.pick(call.args), names)
+        if name == "since":
+            opset, later, earlier = call.args
+            return self._value(
+                earlier if self._draw.opset < ast.literal_eval(opset) else later, names
+            )
         arguments = [self._value(argument, names) for argument in call.args]
         if name[0].islower():
             return getattr(self._functions, name)(*arguments)
@@ -250,6 +263,9 @@ class Instantiator:
             if operand := node.operands[at]:
                 node.operands[at] = self._run(draw.pick(near_misses.NO_OPS), {"x": operand})
                 node = self._resolved(node)
+        if kind == near_misses.OPERAND_DTYPE and builder.space.partial_formats:
+            # A framework takes operands of several dtypes only in elementwise operators.
+            kind = kind if node.op.elementwise else ""
         changed = near_misses.OF_A_NODE[kind](node, draw) if kind in near_misses.OF_A_NODE else None
         if not self._place(changed or node):
             return None
@@ -265,30 +281,13 @@ class Instantiator:
         return result
 
     def _place(self, node: Planned) -> bool:
-        builder, space, (op, attrs, operands) = self.builder, self._context.space, node
+        builder, (_, attrs, operands) = self.builder, node
         if len(builder.nodes) >= self._limit:
             raise DoesNotFit
-        wired = {key: str(x.name) for key, x in attrs.items() if isinstance(x, MotifTensor)}
-        attrs = dict(attrs)
-        for key, name in wired.items():
-            if not (space.has_run_time_shapes and builder.follows_from_shapes(name)):
-                raise DoesNotFit
-            attrs[key] = tuple(builder.values[name].ref.tolist())
-            # Shape arithmetic is in int64, and an operator's static operands share one dtype.
-            attrs.pop(PARAM_DTYPE, None)
-        call = Call(op, attrs, [operand and operand.type for operand in operands], self._draw.opset)
-        if not call.is_valid() or space.rejection_reason(call, builder.swarm.has_empty):
+        if not place(builder, node):
             return False
-        leaves = {at: leaf for at, leaf in enumerate(operands) if leaf and not leaf.name}
-        given = Given(
-            {at: leaf.data for at, leaf in leaves.items() if leaf.data is not None},
-            {at: leaf.is_input for at, leaf in leaves.items() if leaf.is_input is not None},
-            wired,
-        )
-        if builder.place(call, [operand and operand.name for operand in operands], given=given):
-            return False
-        inputs = builder.nodes[-1].inputs
-        data = [name for name in inputs if name in builder.values and name not in wired.values()]
+        wired = {x.name for x in attrs.values() if isinstance(x, MotifTensor)}
+        data = [n for n in builder.nodes[-1].inputs if n in builder.values and n not in wired]
         for operand, name in zip(filter(None, operands), data, strict=True):
             if not operand.name:
                 self._made[id(operand)] = operand, str(name)
@@ -312,7 +311,7 @@ def _start(context: GenContext, motif: Motif, anyhow: bool) -> MotifTensor:
 
 
 def instantiate_motif(
-    context: GenContext, builder: Builder, room: int
+    context: GenContext, builder: Builder, room: int, motif: Motif | None = None
 ) -> tuple[Builder, tuple[str, str]] | None:
     """Return a copy of the builder with a motif added, and the motif's name and mutation."""
     draw, weights = context.draw, context.space.motif_weights
@@ -323,11 +322,11 @@ def instantiate_motif(
     from_model = bool(settings.model_motifs) and not (settings.motifs and draw.chance(0.25))
     start = None if x is None or mutation == near_misses.START else (x.dtype, x.rank)
     fitting = _fitting(settings.model_motifs, room, start) if from_model else _built_in(room, start)
-    if not fitting:
+    if not (motif or fitting):
         return None
     # Favour large motifs: they have more near misses, and fit less often.
     shares = [m.weight * size_of(m.text) * weights.get(m.name, 1.0) for m in fitting]
-    motif = draw.weighted(fitting, shares)
+    motif = motif or draw.weighted(fitting, shares)
     for _ in range(1 if x else _STARTS):
         after = draw.between(0, size_of(motif.text) - 1)
         instantiator = Instantiator(context, builder, room, mutation, after)

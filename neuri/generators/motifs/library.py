@@ -7,6 +7,7 @@ A motif is Python syntax, but is never run as Python. `x` is the tensor that it 
 | `Transpose(x, perm=...)` | An attribute or a static operand, which a result may supply           |
 | `Add|Mul(a, b)`          | One of these operators                                                |
 | `2`, `0.5`               | A constant scalar, in the dtype of the node's other operands          |
+| `since(17, a, b)`        | `a` from that opset on, and `b` before it                             |
 | `Dq(x)`                  | A macro from MACROS, written out with its argument for `x`            |
 
 Lower-case functions are in `interpreter.py`: new operands such as `const` and `channels`, and
@@ -24,6 +25,10 @@ class Motif(NamedTuple):
     ranks: tuple[int, ...] = (0, 1, 2, 3, 4, 5)
     dtypes: tuple[DType, ...] = (F16, F32, F64)
     weight: int = 1
+    # It is a whole layer, with more nodes than a graph usually has.
+    is_large: bool = False
+    # Those that a test mostly has if it is made to begin with this motif.
+    opsets: tuple[int, ...] = ()
 
 
 MACROS = {
@@ -34,6 +39,18 @@ MACROS = {
     "Dq": "DequantizeLinear(x, scale, zero)",
     "Phase": "Slice(x, starts=at, ends=x.shape[2:], axes=(2, 3), steps=(2, 2))",
     "Layout": "Transpose|Reshape|Unsqueeze|Squeeze|Flatten(x, ...)",
+    "Linear": "Add(MatMul(x, const((hidden, hidden), -1, 1)), const((hidden,), -1, 1))",
+    "Heads": "Reshape(x, shape=(0, 0, heads, width))",
+    "Merged": "Reshape(Transpose(x, perm=(0, 2, 1, 3)), shape=(0, 0, hidden))",
+    "Norm": "since(17, one_of(LayerNorm(x), LayerNorm(x), SpeltNorm(x)), SpeltNorm(x))",
+    "LayerNorm": "LayerNormalization(x, const((hidden,)), const((hidden,)))",
+    "SpeltNorm": "d = Sub(x, Mean(x)); n = Div(d, Sqrt(Add(Mean(Pow(d, 2)), 1e-5)))\n"
+    "Add(Mul(n, const((hidden,))), const((hidden,)))",
+    "Rotated": "half = (x.shape[-1] // 2,); low = Slice(x, starts=(0,), ends=half, axes=(-1,))\n"
+    "high = Slice(x, starts=half, ends=(2 ** 63 - 1,), axes=(-1,))\n"
+    "Add(Mul(x, cos), Mul(Concat(Neg(high), low, axis=-1), sin))",
+    "Cached": "c = Concat(input((batch, 1, past, width)), x, axis=2)\n"
+    "Expand(c, shape=(batch, heads, total, width))",
 }
 
 _SOME, _MATRICES, _IMAGES = (1, 2, 3, 4), (2, 3, 4), (3, 4, 4, 4, 5)
@@ -124,6 +141,18 @@ MOTIFS = (
         "Attention",
         "k = Transpose(input(x.shape), perm=swapped(x)); s = Mul|Div(MatMul(x, k), 2)\n"
         "MatMul(Softmax(one_of(s, Add(s, input(s.shape[-2:]))), axis=-1), input(x.shape))",
+        _MATRICES,
+    ),
+    Motif(
+        "RotaryEmbedding",
+        "x = Tile(x, repeats=(1, 1, 1, 2)); cos = const(x.shape[-2:]); sin = input(x.shape[-2:])\n"
+        "Rotated(x)",
+        (4,),
+    ),
+    Motif(
+        "GatedMlp",
+        "w = weights(x); g = MatMul(x, w); h = Mul(Mul(g, Sigmoid(g)), MatMul(x, const(w.shape)))\n"
+        "MatMul(h, weights(h))",
         _MATRICES,
     ),
     Motif("Softmax", "e = Exp(x); Div(e, ReduceSum(e, axes=(-1,)))", _SOME),

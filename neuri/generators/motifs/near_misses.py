@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neuri.abstract.draw import Draw
+from neuri.abstract.dtypes import DType
 from neuri.abstract.op import Attrs, Op
 from neuri.abstract.tensor import MAX_RANK, Array, TensorType
 from neuri.ops._family import partner_shape
@@ -57,7 +58,7 @@ def _of_a_leaf(change: Callable[[MotifTensor, Planned, Draw], MotifTensor | None
     return mutation
 
 
-def _with_shape(leaf: MotifTensor, shape: tuple[int, ...]) -> MotifTensor:
+def with_shape(leaf: MotifTensor, shape: tuple[int, ...]) -> MotifTensor:
     data = None if leaf.data is None else np.resize(leaf.data, shape)
     return leaf._replace(type=leaf.type.with_shape(shape), data=data)
 
@@ -72,9 +73,9 @@ def _other_constant(leaf: MotifTensor, node: Planned, draw: Draw) -> MotifTensor
 
 def _other_rank(leaf: MotifTensor, node: Planned, draw: Draw) -> MotifTensor | None:
     if leaf.shape[:1] == (1,) and draw.chance(0.5):
-        return _with_shape(leaf, leaf.shape[1:])
+        return with_shape(leaf, leaf.shape[1:])
     ones = (1,) * draw.between(1, MAX_RANK - leaf.rank) if leaf.rank < MAX_RANK else ()
-    return _with_shape(leaf, ones + leaf.shape if draw.chance(0.75) else leaf.shape + ones[:1])
+    return with_shape(leaf, ones + leaf.shape if draw.chance(0.75) else leaf.shape + ones[:1])
 
 
 def _other_broadcast(leaf: MotifTensor, node: Planned, draw: Draw) -> MotifTensor | None:
@@ -82,16 +83,31 @@ def _other_broadcast(leaf: MotifTensor, node: Planned, draw: Draw) -> MotifTenso
     shape = partner_shape(draw, widest)
     if draw.chance(0.4):
         shape = tuple([draw.between(2, 4) if dim == 1 else dim for dim in shape or (1,)])
-    changed = _with_shape(leaf, shape)
+    changed = with_shape(leaf, shape)
     return changed if draw.chance(0.5) else changed._replace(data=None)
 
 
-def _other_dtype(leaf: MotifTensor, node: Planned, draw: Draw) -> MotifTensor | None:
-    if node.op.onnx != "Pow" or leaf is node.operands[0]:
-        return None
-    dtype = draw.dtype(node.op.dtypes)
+def _cast(leaf: MotifTensor, dtype: DType) -> MotifTensor:
     data = None if leaf.data is None else dtype.cast(leaf.data)
     return leaf._replace(type=leaf.type._replace(dtype=dtype), data=data)
+
+
+def _other_dtype(node: Planned, draw: Draw) -> Planned | None:
+    """Change the dtype of all operands of one type variable, if they are all leaves."""
+    operands, schema = list(node.operands), node.op.schema(draw.opset)
+    leaves = [at for at, leaf in enumerate(operands) if leaf and not leaf.name]
+    if not (schema and leaves):
+        return None
+    slots = [min(at, len(schema.variables) - 1) for at in range(len(operands))]
+    slot = slots[draw.pick(leaves)]
+    allowed = tuple(dtype for dtype in draw.dtypes if dtype in schema.inputs[slot])
+    dtype = draw.dtype(allowed) if allowed else None
+    for at, leaf in enumerate(operands):
+        if leaf and schema.variables[slots[at]] == schema.variables[slot]:
+            if leaf.name or dtype is None or dtype is leaf.dtype:
+                return None
+            operands[at] = _cast(leaf, dtype)
+    return node._replace(operands=operands)
 
 
 def _other_attribute(node: Planned, draw: Draw) -> Planned | None:
@@ -115,13 +131,14 @@ def _other_order(node: Planned, draw: Draw) -> Planned | None:
     return node._replace(operands=[*operands[:-2], operands[-1], operands[-2]])
 
 
+OPERAND_DTYPE = "operand dtype"
 OF_A_NODE: dict[str, Mutation] = {
     "constant": _of_a_leaf(_other_constant),
     "attribute": _other_attribute,
     "order": _other_order,
     "rank": _of_a_leaf(_other_rank),
     "broadcast": _of_a_leaf(_other_broadcast),
-    "operand dtype": _of_a_leaf(_other_dtype),
+    OPERAND_DTYPE: _other_dtype,
     "run-time operand": _of_a_leaf(lambda leaf, *_: leaf._replace(is_input=not leaf.is_input)),
 }
 # These change the graph around a node, or the tensor that the motif starts from.
