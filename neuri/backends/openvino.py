@@ -32,11 +32,12 @@ _STATED_LIMITS = re.compile(
 )
 _MISSING_FEATURES = (
     "has to be known|Batch size is zero|`fmod` attribute must be set"
-    "|Col2Im .* attribute must have size"
+    "|Col2Im .* attribute must have size|output_size must be a 1D input of shape"
 )
 # Lines that only say where an error passed through, or sum up those above them.
 _BOILERPLATE = re.compile(
     r"(\w+: )?Exception from .*|(\w+: )?Check '.*' failed at .*|FrontEnd API failed with .*"
+    r"|Shape inference input shapes .*"
     r"|Model wasn't fully converted.*|-- .* with a message:|While validating .*|\s*"
     r"|Summary:"
 )

@@ -38,6 +38,8 @@ class TfLite(TensorFlowBackend):
     }
     # Its kernels are for float32 and for quantised integers, so most other uses are refused.
     rare = ("float16", "float64", "int8", "int16", "uint8")
+    # It has no kernels for these, and the converter writes exp(x) - 1 and log(1 + x).
+    accuracy: ClassVar = {"Expm1": (0, 2.5e-7), "Log1p": (0, 2.5e-7)}
     input_sets = 4
     nodes = 80
 

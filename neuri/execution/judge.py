@@ -24,6 +24,8 @@ def judge(
     """
     oracle = oracle_of(case.graph)
     if isinstance(result, Outcome):
+        if result.verdict is Verdict.ERROR and oracle.expects_error(case, eager):
+            return Outcome(Verdict.INVALID, Stage.ORACLE, "it fails in eager mode")
         is_run_error = result.verdict is Verdict.ERROR and result.stage == Stage.RUN
         return PASSED if is_run_error and oracle.may_trap(case, job.numerics) else result
     outcome = oracle.judge(case, values, result, job.writes, eager)

@@ -176,6 +176,8 @@ OPS = (
         "LeakyRelu",
         lambda x, alpha: np.where(x < 0, alpha * x, x),
         smooth(2, turns=(0.0,), float32_constants=True),
+        # With no slope it is Relu, which gives 0 there.
+        implementation_defined=lambda call, x: _at_minus_infinity(call, x) & (call["alpha"] == 0),
         name="LeakyReLU",
         selects=True,
         choices={"alpha": single(0.01, 0.0, 0.1, 0.2, 1.0, 2.0, -0.5)},

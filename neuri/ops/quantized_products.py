@@ -4,7 +4,7 @@ from typing import Any
 
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import F16, F32, I8, I32, U8, DType
-from neuri.abstract.intervals import BoundedValue
+from neuri.abstract.intervals import BoundedValue, Undefined
 from neuri.abstract.op import Call, Conditions, Drawn, Op, Operand
 from neuri.abstract.tensor import Shape, TensorType
 from neuri.ops._composing import Step, steps_of
@@ -78,6 +78,8 @@ def _converted(step: Step, name: str, axis: int | None, *values: BoundedValue) -
 def _product(call: Call, *values: BoundedValue) -> BoundedValue:
     """Bound it as dequantising, the product in floats, and quantising, as compilers may run it."""
     step, plain = steps_of(call), _plain(call)
+    if not all((values[at].lo > 0).all() for at in (_LEFT + 1, _RIGHT + 1, _RESULT_SCALE)):
+        raise Undefined("a scale that may not be positive")
     operands = [
         _converted(step, "DequantizeLinear", axis, *values[at : at + 3])
         for at, axis in zip((_LEFT, _RIGHT), _scaled_axes(plain.op, *plain.inputs[:2]), strict=True)

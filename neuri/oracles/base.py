@@ -52,6 +52,10 @@ class Oracle(ABC):
         """Whether a legal rewrite, or the back end's `numerics`, may make a run raise an error."""
         return False
 
+    def expects_error(self, case: Case, eager: Eager) -> bool:
+        """Whether the case raises an error with no compiler, though `evaluate` has accepted it."""
+        return False
+
     def describe(self, graph: Graph) -> str:
         """Name what results are compared with, to follow "agrees with"."""
         return f"the {self.name} oracle"

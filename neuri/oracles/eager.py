@@ -148,5 +148,10 @@ class EagerOracle(Oracle):
         reason = reference.nondeterministic
         return PASSED._replace(message=reason and f"only dtypes are compared, since {reason}")
 
+    def expects_error(self, case: Case, eager: Eager) -> bool:
+        # The reference runs in a dispatch mode, where functions such as quantile skip their checks.
+        result = eager(case, Variant())
+        return isinstance(result, Outcome) and result.verdict is Verdict.ERROR
+
     def describe(self, graph: Graph) -> str:
         return "eager mode"

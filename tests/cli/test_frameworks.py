@@ -8,11 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 from neuri.abstract.graph import Case, Idiom
+from neuri.analysis.onnx_import import imported
 from neuri.formats.storage.oracle_file import load_oracle
-from tests.helpers import SAFE, case_of, findings, planted_torch, read, saved
+from tests.helpers import SAFE, case_of, findings, parse, planted_torch, read, saved
 
 SUMMARY = "fuzz_report/summary.json"
 COMMON = {"graph.json", "model.py", "oracle.pkl", "weights.npz"}
@@ -119,6 +121,13 @@ def test_planted_fault_is_caught_and_replays(cli, fault, keys, message):
     path = f"model.path=fuzz_report/findings/{finding['id']}"
     assert cli("model_exec", path, *planted_torch(fault)).code == 1
     assert cli("model_exec", path, "backend.type=torchjit").code == 0
+
+
+def test_tflite_may_subtract_one_from_exp_for_expm1(cli):
+    model = parse("(float[4] x) => (float[4] y, float[4] z) { y = Expm1(x) z = Log1p(x) }")
+    model.opset_import[0].version, model.ir_version = 29, onnx.IR_VERSION
+    case, _ = imported(model, {"x": np.float32([0.015625, 1e-4, -3e-6, 0.5])})
+    assert cli("model_exec", saved("model", case, "tflite"), "backend.type=tflite").code == 0
 
 
 def test_another_subgradient_at_a_kink_raises_no_alarm(cli):

@@ -125,6 +125,7 @@ def test_module_with_state_and_gradients_passes(cli):
         ("def fn", "def function", "does not define fn"),
         ("def inputs", "def arguments", "does not define inputs"),
         ("x.tanh()", "x.view(2)", "fails in eager mode"),
+        ("x.tanh()", "x.nanquantile(x - 0.5)", "fails in eager mode"),
         ("import torch", "import torch, no_such_package", "no_such_package"),
         ("import torch", "import torch, sys; sys.exit(3)", "eager mode"),
         ("def fn(x):", "def fn(x)", "not valid Python"),

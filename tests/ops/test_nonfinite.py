@@ -77,7 +77,8 @@ def test_defined_result_is_judged(node, answer, verdict):
 
 
 @pytest.mark.parametrize(
-    ("op", "limit"), [("Mish", 0), ("Gelu", 0), ("HardSwish", 0), ("Softsign", -1)]
+    ("op", "limit"),
+    [("Mish", 0), ("Gelu", 0), ("HardSwish", 0), ("Softsign", -1), ("LeakyRelu<alpha=0.0>", 0)],
 )
 def test_activation_may_give_its_limit_where_its_formula_gives_nan(op, limit):
     case = case_of(f"(float[1] x) => (float[1] y) {{ y = {op}(x) }}", x=[-np.inf])

@@ -166,6 +166,8 @@ def _add_template(
     dtype, shape = tensor = builder.graph.types[name]
     axis = random.randrange(len(shape) or 1)
     size, rng = (shape or (1,))[axis], np.random.default_rng(random.getrandbits(32))
+    if not size:
+        return False
     start = random.randrange(size)
     text = random.choice(options).format(
         axis=axis,
