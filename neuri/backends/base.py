@@ -118,6 +118,8 @@ class Backend(ABC):
     lacks: ClassVar[tuple[str, ...]] = ("bfloat16",)
     # Dtypes for which it has so few kernels that they are drawn only when the user names them.
     rare: ClassVar[tuple[str, ...]] = ()
+    # A campaign draws an older ONNX opset only when the user names it.
+    oldest_opset: ClassVar[int] = 0
     # Operators that its users cannot write, by ONNX type.
     lacks_ops: ClassVar[tuple[str, ...]] = ()
     # Whether it compiles an ONNX model with open dimensions once, for all their sizes.

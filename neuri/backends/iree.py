@@ -15,7 +15,8 @@ _BROADCASTING = re.compile(
     r"|(Less|Greater)(OrEqual)?|Bit(wise\w+|Shift)|MatMul(Integer)?"
 )
 _FIRST_PASS = "builtin.module(func.func(convert-torch-onnx-to-torch))"
-_NO_CONVERTER = "failed to legalize operation 'torch.operator'"
+_NO_CONVERTER = "failed to legalize operation 'torch."
+_UNCONVERTED = re.compile(r'torch\.operator "(onnx\.\w+)"')
 # An error may quote the whole operation, of which only the name of an ONNX operator tells anything.
 _QUOTED = re.compile(r' that was explicitly marked illegal(?:.*?name = "(onnx\.\w+)")?.*')
 # Where an error of the runtime arose, and what it passed through.
@@ -81,6 +82,10 @@ def _check_converters(module: Any) -> None:
     except ir.MLIRError as error:
         if _NO_CONVERTER in str(error):
             raise
+        return
+    # The pass leaves alone an operator that it has never heard of, and a later one refuses it.
+    if left := _UNCONVERTED.search(str(module)):
+        raise NotImplementedError(f"{_NO_CONVERTER}operator' {left[1]}")
 
 
 def _shapes(model: Any) -> dict[str, list[int | None]]:
@@ -127,6 +132,8 @@ class Iree(Backend):
     input_sets = 4
     timeout = 15.0
     rare = ("float64",)
+    # Its guide has models converted to this one, since many converters start near it.
+    oldest_opset = 17
     # MLIR expands these into polynomials. Near 0, Tan has the absolute error of Sin's.
     accuracy: ClassVar = {"Atan": (4e-6, 0), "Tan": (0, 1e-6)}
     # It has no mathematical library to call for what it cannot expand.

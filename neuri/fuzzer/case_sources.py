@@ -4,7 +4,7 @@ import hashlib
 import math
 import pickle
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from itertools import count, islice
@@ -138,6 +138,12 @@ class Probe(NamedTuple):
     # A plain probe fills a cell of the table. The others try attributes and run-time operands.
     plain: bool = True
 
+    def tests(
+        self, seed: int, format_name: str, wanted: Callable[[Usage], bool] = lambda usage: True
+    ) -> Iterator[Generated]:
+        pattern = Usage(self.op, self.dtype, self.rank)
+        return probes(pattern, 0.0 if self.plain else 0.4, seed, wanted, format_name)
+
 
 def _probes_of(op: Op, dtypes: list[DType]) -> list[Probe]:
     ranks = sorted({op.ranks[0], op.ranks[len(op.ranks) // 2], op.ranks[-1]})
@@ -173,8 +179,17 @@ class ProbeSource:
         return index
 
     def make(self, index: int, space: Space, eager: Eager) -> Generated | None:
-        op, dtype, rank, plain = all_probes(self.settings)[index]
-        share, (name,) = 0.0 if plain else 0.4, self.settings.formats
-        stream = partial(probes, Usage(op, dtype, rank), share, index, format_name=name)
+        (name,) = self.settings.formats
+        stream = partial(all_probes(self.settings)[index].tests, index, name)
         # A known gap is probed again only when it leaves nothing else, for the table's sake.
         return next(stream(lambda usage: not space.lacks(usage)), None) or next(stream(), None)
+
+
+def one_node_tests(space: Space, format_name: str, part: int, parts: int) -> Iterator[Generated]:
+    """Yield one of so many parts of the probes of the space's operators, in one dtype each."""
+    listed = []
+    for op in space.choices.ops:
+        dtypes = [dtype for dtype in space.dtypes if dtype in space.dtypes_of[op]]
+        listed += _probes_of(op, [F32] if F32 in dtypes else dtypes[:1])
+    for seed, probe in list(enumerate(listed))[part::parts]:
+        yield from islice(probe.tests(seed, format_name, lambda usage: not space.lacks(usage)), 1)

@@ -29,7 +29,7 @@ from neuri.execution.sandbox.forkserver import ChildExit
 from neuri.execution.sandbox.shared_state import SharedState, pack
 from neuri.execution.smoke_test import one_node_cases
 from neuri.formats.storage.case_dir import Written, files_of_test
-from neuri.fuzzer.case_sources import CaseSource
+from neuri.fuzzer.case_sources import CaseSource, one_node_tests
 from neuri.fuzzer.events import Coverage, CpuTime, History, Sampled, SavedTest, TestResult
 from neuri.generators.builder import Generated
 from neuri.generators.context import GaveUp
@@ -53,6 +53,8 @@ _SHORTCUT_SHARE = 0.97
 # After so many CPU seconds in the child itself, the making of a test or a run with a shortcut is
 # given up. Either is usually done in under one.
 _GIVE_UP_SECONDS = 20.0
+# From a cold cache, each of so many tests is followed by a survey for gaps.
+SURVEYS = 25
 # A survey for gaps ends after so many graphs, or once so many in a row are accepted.
 _SURVEYED, _ENOUGH_ACCEPTED = 100, 40
 
@@ -294,26 +296,33 @@ class _FuzzLoop:
         return judge(case, values, job, result, partial(self._run_eager, backend))
 
     def survey(self, index: int) -> None:
-        """Learn gaps from graphs that go through the back end's quick stage alone."""
-        runner, accepted = self._runners[0], 0
-        backend = runner.backend
+        """Learn gaps through the back end's quick stage alone: from single nodes, then graphs."""
+        format_name, accepted = self._batch.specs[0].format, 0
+        self._state.begin(Stage.GENERATE)
+        for probe in one_node_tests(self._space, format_name, index % SURVEYS, SURVEYS):
+            self._is_accepted(probe)
         # No test has a negative number.
         for number in range(-(index + 1) * _SURVEYED, -index * _SURVEYED):
-            self._state.begin(Stage.GENERATE)
             with suppress(GaveUp):
                 test = self._batch.source.make(number, self._space, self._trial)
                 assert test
-                self._begin(backend, test.case)
-                job = Job.of(test.case, backend)
-                outcome = runner.run_until(job, backend.quick_stage, backend.levels[0])
-                accepted += 1
-                if outcome and outcome.verdict is Verdict.UNSUPPORTED:
-                    self._learn_gap(backend, outcome, test.case, self._evaluate(backend, test))
-                    accepted = 0
+                accepted = accepted + 1 if self._is_accepted(test) else 0
             if accepted == _ENOUGH_ACCEPTED:
                 break
         self._charge("triage")
         self._state.emit(CpuTime(self._spent()))
+
+    def _is_accepted(self, test: Generated) -> bool:
+        """Whether the quick stage takes the test. If it does not, learn the gap."""
+        runner, backend = self._runners[0], self._runners[0].backend
+        self._begin(backend, test.case)
+        job = Job.of(test.case, backend)
+        outcome = runner.run_until(job, backend.quick_stage, backend.levels[0])
+        is_refused = outcome is not None and outcome.verdict is Verdict.UNSUPPORTED
+        if outcome and is_refused:
+            self._learn_gap(backend, outcome, test.case, self._evaluate(backend, test))
+        self._state.begin(Stage.GENERATE)
+        return not is_refused
 
     def _learn_gap(self, backend: Backend, outcome: Outcome, case: Case, values: Values) -> None:
         # The first level is the quickest.

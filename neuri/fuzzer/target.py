@@ -13,7 +13,7 @@ from neuri.backends.specs import with_eager
 from neuri.fuzzer.batch import BatchResult
 from neuri.fuzzer.case_sources import RandomSource, Starts
 from neuri.fuzzer.corpus import Corpus
-from neuri.fuzzer.fuzz_loop import Batch
+from neuri.fuzzer.fuzz_loop import SURVEYS, Batch
 from neuri.fuzzer.graph_size import GraphSize
 from neuri.fuzzer.preflight import prepare, prepare_programs
 from neuri.fuzzer.reach import Sampling, aim_at
@@ -31,8 +31,6 @@ from neuri.triage.pattern import AvoidedPattern
 
 # Each test is the most novel of several while generating costs under this share of compiling.
 _CHOOSING_SHARE = 0.06
-# From a cold cache, each of so many tests is followed by a survey for gaps.
-_SURVEYING_TESTS = 25
 
 
 class TargetSettings(NamedTuple):
@@ -159,7 +157,7 @@ class Target:
             and spec.optmax
             and not ("level" in spec.options or self.aim.names),
             sampled_every=self._sampled_every(),
-            surveys=self._surveys and self.summary.tests < _SURVEYING_TESTS,
+            surveys=self._surveys and self.summary.tests < SURVEYS,
         )
 
     def learn(self, result: BatchResult) -> None:

@@ -12,7 +12,7 @@ from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import FLOATS
 from neuri.abstract.op import Attrs, Call, Conditions, Drawn, Lowering, Operand
 from neuri.abstract.tensor import Dim, TensorType
-from neuri.ops._family import constant, on_axes, ranks_from, same_shape, some_of
+from neuri.ops._family import constant, on_axes, present, ranks_from, same_shape, some_of
 from neuri.ops._interval_rules import summing
 from neuri.ops._lowering import channels_last, output_shape
 from neuri.ops._window import WINDOW_ATTRS, WINDOW_SIZES, one_padding, tf_padding, window_traits
@@ -160,7 +160,10 @@ OPS = (
         requires=_requires,
         infer=_infer,
         work=_terms,
-        traits=lambda call: window_traits(call) + (["grouped"] if call["group"] > 1 else []),
+        traits=lambda call: (
+            window_traits(call)
+            + present({"grouped": call["group"] > 1, "output_shape": call["output_shape"]})
+        ),
         weight=6,
         torch=Lowering(_torch, lambda call: [axis.before == axis.after for axis in _spreads(call)]),
         tf=Lowering(_tf, _tf_requires),

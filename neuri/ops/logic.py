@@ -197,6 +197,7 @@ OPS = (
         draw=_draw_cast,
         selects=True,
         infer=lambda call: TensorType(call["to"], call.x.shape),
+        traits=lambda call: [f"{call['to']} result"],
         weight=5,
         torch=Lowering("{0}.to(torch.{to})", view=None),
         tf="tf.cast({0}, tf.{to})",

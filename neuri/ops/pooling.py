@@ -12,7 +12,7 @@ from neuri.abstract.dtypes import BF16, F16, F64, FLOATS, I8, I64, U8
 from neuri.abstract.intervals import BoundedValue, rounded
 from neuri.abstract.op import RESULTS, Call, Conditions, Drawn, Lowering, Op, Rule
 from neuri.abstract.tensor import Dim, TensorType
-from neuri.ops._family import define, ranks_from, some_of
+from neuri.ops._family import define, present, ranks_from, some_of
 from neuri.ops._interval_rules import coarse, growth, hull, ordered, summing
 from neuri.ops._lowering import channels_last, one_result
 from neuri.ops._nondifferentiable import AT_ZERO, ties
@@ -31,6 +31,11 @@ from neuri.ops._window import (
     windows,
 )
 from neuri.ops.unary import LIBRARY_ULPS
+
+
+def _pool_traits(call: Call) -> list[str]:
+    unusual = {"indices": len(call.outputs) > 1, "storage_order": call.attrs.get("storage_order")}
+    return window_traits(call) + present(unusual)
 
 
 def _pool_requires(call: Call) -> Conditions:
@@ -223,9 +228,7 @@ def _pooling(onnx: str, name: str, choices: dict[str, tuple[int, ...]], **fields
             infer=_pooled_types,
             work=_kernel_area,
             empty=only_the_batch,
-            traits=lambda call: (
-                window_traits(call) + (["indices"] if len(call.outputs) > 1 else [])
-            ),
+            traits=_pool_traits,
             **lowerings(count),
             **fields,
         )

@@ -105,6 +105,13 @@ def test_declared_gap_is_never_drawn(cli, plug_in):
     assert read("fuzz_report/summary.json")["verdicts"]["pass"] == 30
 
 
+@pytest.mark.parametrize(("keys", "opsets"), [((), {28, 29}), (("mgen.opset=13",), {13})])
+def test_opset_older_than_the_oldest_is_drawn_only_when_named(cli, plug_in, keys, opsets):
+    backend, saving = plug_in("pass", "oldest_opset = 28"), "fuzz.save_test=tests"
+    cli("fuzz", backend, *SAFE, *keys, saving, "fuzz.max_tests=20", "fuzz.seed=1")
+    assert {read(path)["opset"] for path in Path("tests").glob("*/graph.json")} == opsets
+
+
 def test_quick_stage_finds_a_gap_before_a_test_meets_it(cli, plug_in):
     backend = plug_in("enter('parse'); raise NotImplementedError('Tanh')", "quick_stage = 'parse'")
     keys = "mgen.max_nodes=1", "fuzz.max_tests=1", "fuzz.seed=1"

@@ -107,14 +107,17 @@ def dtypes(keys: GeneratorKeys, specs: Sequence[BackendSpec]) -> tuple[DType, ..
     return usable_dtypes(specs, wanted)
 
 
-def _opsets(keys: GeneratorKeys, has_opsets: bool, for_campaign: bool) -> tuple[int, ...]:
+def _opsets(
+    keys: GeneratorKeys, has_opsets: bool, oldest: int, for_campaign: bool
+) -> tuple[int, ...]:
     """Choose the opsets. A format that has none takes the one with every operator."""
     if keys.opset is not None:
         return tuple(sorted(set(listed(keys.opset)), key=str))
     if not has_opsets:
         return OPSETS[-1:]
-    named = select(names(keys.include))
-    return OPSETS if for_campaign else (max([DEFAULT_OPSET, *[op.since for op in named]]),)
+    if for_campaign:
+        return tuple(opset for opset in OPSETS if opset >= oldest)
+    return (max([DEFAULT_OPSET, oldest, *[op.since for op in select(names(keys.include))]]),)
 
 
 def _model_motifs(config: Config) -> tuple[Motif, ...]:
@@ -149,10 +152,11 @@ def generator_settings(
     ours, theirs = split_names(keys.include, specs)
     if keys.rank_choices is not None:
         choices["rank_choices"] = listed(keys.rank_choices)
+    oldest = max(kind.oldest_opset for kind in kinds)
     return Settings(
         max_nodes=min(kind.nodes for kind in kinds) if keys.max_nodes is None else keys.max_nodes,
         formats=tuple(dict.fromkeys(each.name for each in formats)),
-        opsets=_opsets(keys, any(each.has_opsets for each in formats), for_campaign),
+        opsets=_opsets(keys, any(each.has_opsets for each in formats), oldest, for_campaign),
         motifs=keys.motifs,
         model_motifs=_model_motifs(config),
         dynamic_share=usual_share if keys.dynamic is None else float(keys.dynamic),
