@@ -15,6 +15,7 @@ from hypothesis.extra import numpy as arrays
 from neuri.abstract.dtypes import DType
 from neuri.abstract.graph import Graph, Node
 from neuri.abstract.onnx_schema import OPSETS
+from neuri.abstract.op import StaticOperand
 from neuri.abstract.tensor import TensorType
 from neuri.abstract.usage import Usage
 from neuri.analysis.loaded_model import InputKeys, Runners, load_model
@@ -188,4 +189,8 @@ def test_reducer_keeps_any_pair_of_nodes_and_nothing_else(case, data):
     pair = data.draw(st.sampled_from(pairs(case.graph)))
     small, wildcards = reduced(case, lambda graph: pair in pairs(graph))
     assert (tuple(node.op for node in small.graph.nodes), wildcards) == (pair, set())
-    assert max(tensor.size for tensor in small.graph.types.values()) <= 32
+    # A size that a node computes, such as a shape for Reshape, cannot shrink while the node stays.
+    first, second = small.graph.nodes
+    slots = zip(CATALOGUE[second.op].operands, second.inputs, strict=False)
+    is_pinned = any(isinstance(slot, StaticOperand) and x in first.outputs for slot, x in slots)
+    assert is_pinned or max(tensor.size for tensor in small.graph.types.values()) <= 32

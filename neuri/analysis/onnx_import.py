@@ -69,7 +69,7 @@ def imported(
     protos, read = [], {info.name for info in body.output}
     read.update(name for proto in body.node for name in operands_of(proto))
     for proto in body.node:
-        if opset < 12 and proto.op_type == "Dropout" and read.isdisjoint(proto.output[1:]):
+        if opset < 11 and proto.op_type == "Dropout" and read.isdisjoint(proto.output[1:]):
             protos.append(onnx.helper.make_node("Identity", proto.input, proto.output[:1]))
         elif (data := node_reader.constant_of(proto)) is None:
             protos.append(proto)

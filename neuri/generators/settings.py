@@ -7,6 +7,7 @@ from neuri.abstract.graph import DEFAULT_OPSET
 from neuri.abstract.onnx_schema import OPSETS
 from neuri.abstract.tensor import MAX_RANK
 from neuri.errors import UsageError, unknown
+from neuri.formats.registry import get_format
 from neuri.generators.motifs.library import Motif
 
 METHODS = ("concolic", "symbolic", "symbolic-cinit")
@@ -34,6 +35,11 @@ class Settings:
     dynamic_share: float = 0.0
     # The model types that must all be able to express each graph.
     formats: tuple[str, ...] = ("onnx",)
+
+    @property
+    def has_opsets(self) -> bool:
+        """Whether the models are written in ONNX alone."""
+        return all(get_format(name).has_opsets for name in self.formats)
 
     def __post_init__(self) -> None:
         if self.method not in METHODS:

@@ -91,6 +91,8 @@ def _dropout_bounds(call: Call, x: BoundedValue, ratio: Any = None, training: An
 
 def _draw_dropout(draw: Draw, x: TensorType) -> Drawn:
     attrs = some_of(draw, {RESULTS: (2,), "seed": (0, 7)}, 0.15)
+    if draw.opset < 12:
+        attrs |= some_of(draw, {"ratio": (0.0, 0.25)}, 0.5)
     switches = [TensorType(draw.pick((F32, x.dtype)), ()), TensorType(BOOL, ())]
     return attrs, [x, *switches[: draw.between(0, 2) * (draw.opset >= 12)]]
 

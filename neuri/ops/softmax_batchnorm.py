@@ -16,6 +16,7 @@ from neuri.ops._family import (
     constant,
     on_axes,
     one_axis,
+    present,
     ranks_from,
     same_shape,
     single,
@@ -80,6 +81,11 @@ def _draw_batch_norm(draw: Draw, x: TensorType) -> Drawn:
     if draw.opset >= 14 and draw.chance(0.1):
         attrs |= {"training_mode": 1, RESULTS: 3} if draw.chance(0.8) else {"training_mode": 0}
     return attrs, [x, *[x.with_shape(x.shape[1:2]) for _ in range(4)]]
+
+
+def _batch_norm_traits(call: Call) -> list[str]:
+    is_mixed = any(operand.dtype is not call.x.dtype for operand in call.inputs)
+    return present({"training": call["training_mode"], "mixed dtypes": is_mixed})
 
 
 def _batch_norm_requires(call: Call) -> Conditions:
@@ -191,7 +197,7 @@ OPS = (
         requires=_batch_norm_requires,
         algebra=lambda call, *values: None if call["training_mode"] else _BATCH_NORM_ALGEBRA,
         infer=lambda call: [call.x, *call.inputs[3:]] if call["training_mode"] else call.x,
-        traits=lambda call: ["training"] if call["training_mode"] else [],
+        traits=_batch_norm_traits,
         # PyTorch refuses statistics that need a gradient.
         torch=Lowering(
             "F.batch_norm({0}, {3}.detach(), {4}.detach(), {1}, {2}, eps={epsilon})", one_result

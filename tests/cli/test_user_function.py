@@ -125,7 +125,6 @@ def test_module_with_state_and_gradients_passes(cli):
         ("def fn", "def function", "does not define fn"),
         ("def inputs", "def arguments", "does not define inputs"),
         ("x.tanh()", "x.view(2)", "fails in eager mode"),
-        ("x.tanh()", "x.nanquantile(x - 0.5)", "fails in eager mode"),
         ("import torch", "import torch, no_such_package", "no_such_package"),
         ("import torch", "import torch, sys; sys.exit(3)", "eager mode"),
         ("def fn(x):", "def fn(x)", "not valid Python"),
@@ -134,6 +133,12 @@ def test_module_with_state_and_gradients_passes(cli):
 def test_broken_file_is_refused(cli, old, new, words):
     done = cli("model_exec", write(RIGHT.replace(old, new)), QUICK)
     assert (done.code, words in done.err) == (2, True), done
+
+
+def test_call_that_only_a_dispatch_mode_lets_through_is_no_bug(cli):
+    path = write(RIGHT.replace("x.tanh()", "x.nanquantile(x * 0 - 0.1)"))
+    done = cli("model_exec", path, "backend.type=torchjit")
+    assert (done.code, "fails in eager mode" in done.out + done.err) == (2, True), done
 
 
 def test_compiler_that_is_switched_off_is_no_pass(cli, monkeypatch):

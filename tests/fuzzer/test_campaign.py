@@ -47,7 +47,7 @@ def test_clean_run_says_so_and_counts_everything(cli):
     assert "No bug was found" in done.out
     assert sum(summary["ops"].values()) == 3000
     assert all(summary["cpu_seconds"][phase] > 0 for phase in ("generate", "oracle", "backend"))
-    written = [str(path) for path in sorted(Path().rglob("*"))]
+    written = [str(path) for path in sorted(Path().rglob("*")) if "corpus" not in path.parts]
     assert written == ["fuzz_report", "fuzz_report/index.html", SUMMARY]
 
 

@@ -28,6 +28,7 @@ def typed(slots, dtypes):
 GAPS = {
     "ONNX does not say how the result is rounded to an integer": {
         "Resize": typed("X Y", {"int16", "int64", "bool"}),
+        "Erf": typed("input output", INTEGERS),
         "Shrink": typed("input output", INTEGERS),
         "ReduceL2": typed("data reduced", {"int32", "int64"}),
         "ReduceLogSum": typed("data reduced", {"int32", "int64"}),

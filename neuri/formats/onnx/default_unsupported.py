@@ -29,6 +29,7 @@ _QUANTISED = ("QLinearConv", "QLinearMatMul")
 _TRAITS = [
     ("EyeLike", None, [f"{dtype} result" for dtype in (F16, I8, I16, U8, BOOL)]),
     ("OneHot", None, [f"{dtype} values" for dtype in (F64, I8, I16, I32, U8)]),
+    ("BatchNorm", None, ["mixed dtypes"]),
     ("LRN", None, ["even size"]),
     ("ScatterElements", F16, _REDUCTIONS),
     ("ScatterND", F16, _REDUCTIONS),
