@@ -137,7 +137,7 @@ def test_broken_file_is_refused(cli, old, new, words):
 
 def test_call_that_only_a_dispatch_mode_lets_through_is_no_bug(cli):
     path = write(RIGHT.replace("x.tanh()", "x.nanquantile(x * 0 - 0.1)"))
-    done = cli("model_exec", path, "backend.type=torchjit")
+    done = cli("model_exec", path, "backend.options.level=eager")
     assert (done.code, "fails in eager mode" in done.out + done.err) == (2, True), done
 
 
