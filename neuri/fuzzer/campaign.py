@@ -217,7 +217,7 @@ class Campaign:
 
     def _add_triage(self, result: TriageResult) -> None:
         target = self._targets[result.source]
-        for counts in (self.summary, self.summary.backends[target.name]):
+        for counts in (self.summary, target.counts):
             counts.cpu_seconds["triage"] += result.cpu_seconds
         target.beside_the_aim += len(result.beside_the_aim)
         for failure in result.beside_the_aim:

@@ -145,10 +145,8 @@ class Tvm(Backend):
 
     def check_options(self) -> None:
         def traced() -> list[str]:
-            plain, passes = (
-                BuildScript(self.defaults, self.levels[-1], self.spec.target),
-                list[str](),
-            )
+            plain = BuildScript(self.defaults, self.levels[-1], self.spec.target)
+            passes: list[str] = []
             self._execute(plain, {"module": _one_addition()}, instruments.pass_trace(passes, {}))
             return passes
 
