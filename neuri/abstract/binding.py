@@ -4,7 +4,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from neuri.abstract.graph import Graph, InvalidGraph, Node
-from neuri.abstract.op import PARAM_DTYPE, RESULTS, Call, Op, Operand, StaticOperand
+from neuri.abstract.op import (
+    COUNT,
+    OF_A_CALL,
+    PARAM_DTYPE,
+    RESULTS,
+    Call,
+    Op,
+    Operand,
+    StaticOperand,
+)
 from neuri.abstract.tensor import Array
 from neuri.abstract.usage import Usage
 
@@ -30,7 +39,11 @@ def bind(op: Op, node: Node, graph: Graph, known: Mapping[str, Array]) -> tuple[
             if slot.flexible and graph.types[name].dtype is not slot.dtype:
                 attrs[PARAM_DTYPE] = graph.types[name].dtype
     types = [None if name is None else graph.types[name] for name in names]
-    return Call(op, attrs, types, graph.opset), names
+    call = Call(op, attrs, types, graph.opset)
+    if op.counted_axis and (result := graph.types.get(node.outputs[0])):
+        axis = op.counted_axis(call)
+        attrs[COUNT] = result.shape[axis] if -result.rank <= axis < result.rank else 1
+    return call, names
 
 
 def usage_of(op: Op, node: Node, graph: Graph) -> Usage:
@@ -60,9 +73,10 @@ def unbind(
     """Return the Call's Node. `define` adds a StaticOperand's value to the graph and names it."""
     op = call.op
     inputs, attrs = list(names), call.attrs
-    if op.params or RESULTS in attrs:
-        inputs, attrs, data = [], dict(call.attrs), iter(names)
-        dtype, _ = attrs.pop(PARAM_DTYPE, None), attrs.pop(RESULTS, None)
+    if op.params or RESULTS in attrs or COUNT in attrs:
+        inputs, data = [], iter(names)
+        dtype = attrs.get(PARAM_DTYPE)
+        attrs = {name: value for name, value in attrs.items() if name not in OF_A_CALL}
         for slot in op.slots(call.opset):
             if isinstance(slot, Operand):
                 inputs.append(next(data, None))

@@ -6,13 +6,14 @@ from functools import cache
 from math import prod
 from typing import TypeVar
 
-from neuri.abstract.dtypes import BF16, BOOL, F16, F32, F64, I8, I16, I32, I64, U8, DType
+from neuri.abstract.dtypes import BF16, F16, F32, F64, I32, I64, U16, U32, U64, DType
 from neuri.abstract.tensor import Shape
 
 T = TypeVar("T")
 
 # Most of a compiler's rewrites and kernels exist for float32 alone.
-_DTYPE_WEIGHTS = {F32: 22, F16: 5, BF16: 4, F64: 4, I32: 3, I64: 3, I8: 1, I16: 1, U8: 1, BOOL: 1}
+_DTYPE_WEIGHTS = {F32: 44, F16: 10, BF16: 8, F64: 8, I32: 6, I64: 6, U16: 1, U32: 1, U64: 1}
+_OTHER_DTYPE_WEIGHT = 2
 _RANK_WEIGHTS = (1, 3, 5, 5, 6, 2)
 SMALL_DIMS = (1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 6, 7, 8)
 # Small tensors are fast to test, but only larger ones reach blocked and vectorised kernels.
@@ -24,7 +25,8 @@ _LARGE_SIZES = (1_100, 6_000)
 def _weighted_dtypes(among: tuple[DType, ...], allowed: tuple[DType, ...]) -> list[DType]:
     options = [dtype for dtype in among if dtype in allowed]
     options = options or [dtype for dtype in among if dtype is not BF16]
-    return [dtype for dtype in options for _ in range(_DTYPE_WEIGHTS[dtype])]
+    weights = [_DTYPE_WEIGHTS.get(dtype, _OTHER_DTYPE_WEIGHT) for dtype in options]
+    return [dtype for dtype, weight in zip(options, weights, strict=True) for _ in range(weight)]
 
 
 @cache

@@ -20,6 +20,9 @@ class DType(StrEnum):
     int32 = "int32"
     int64 = "int64"
     uint8 = "uint8"
+    uint16 = "uint16"
+    uint32 = "uint32"
+    uint64 = "uint64"
     bool = "bool"
     # Only recorded calls have these.
     complex64 = "complex64"
@@ -68,10 +71,13 @@ class DType(StrEnum):
 
 F16, BF16, F32, F64 = FLOATS = (DType.float16, DType.bfloat16, DType.float32, DType.float64)
 I8, I16, I32, I64 = SIGNED = (DType.int8, DType.int16, DType.int32, DType.int64)
-U8, BOOL = DType.uint8, DType.bool
+U8, U16, U32, U64 = UNSIGNED = (DType.uint8, DType.uint16, DType.uint32, DType.uint64)
+BOOL = DType.bool
 C64, C128 = COMPLEX = (DType.complex64, DType.complex128)
-INTEGERS = (*SIGNED, U8)
+INTEGERS = (*SIGNED, *UNSIGNED)
 NUMBERS = (*FLOATS, *INTEGERS)
-WIDE_NUMBERS = (*FLOATS, I32, I64)
+WIDE_NUMBERS = (*FLOATS, I32, I64, U32, U64)
 ALL = (*NUMBERS, BOOL)
 NUMPY_DTYPES = tuple(dtype for dtype in ALL if dtype is not BF16)
+# PyTorch and TensorFlow have hardly any kernels for the wider unsigned types.
+FRAMEWORK_DTYPES = tuple(dtype for dtype in ALL if dtype not in (U16, U32, U64))

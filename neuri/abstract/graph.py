@@ -22,9 +22,9 @@ class InvalidGraph(Exception):
 
 
 class Idiom(StrEnum):
-    """A way in which real PyTorch programs produce or store a tensor."""
+    """A way in which real programs and exporters produce or store a tensor."""
 
-    # A result overwrites its node's first operand.
+    # In PyTorch. A result overwrites its node's first operand.
     IN_PLACE = "in place"
     # A view is taken before the in-place write that it then shows.
     EARLY = "early"
@@ -36,6 +36,16 @@ class Idiom(StrEnum):
     CHANNELS_LAST = "channels last"
     TRANSPOSED = "transposed"
     STRIDED = "strided"
+    # In ONNX. A constant is the result of a Constant node, or is stored in four bits.
+    CONSTANT_NODE = "a Constant node"
+    FOUR_BITS = "a 4-bit constant"
+    # A result's type is declared in `value_info`.
+    DECLARED = "value_info"
+    # A result's node is in one of the model's own functions.
+    FUNCTION = "a local function"
+
+
+ONNX_IDIOMS = (Idiom.CONSTANT_NODE, Idiom.FOUR_BITS, Idiom.DECLARED, Idiom.FUNCTION)
 
 
 class Scalar(NamedTuple):

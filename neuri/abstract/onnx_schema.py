@@ -10,8 +10,12 @@ from neuri.abstract.dtypes import ALL, BF16, DType
 # The opsets that are generated. The records have been checked against none later than 29.
 OPSETS = tuple(range(11, min(defs.onnx_opset_version(), 29) + 1))
 ELEMENT_TYPES = {
-    dtype: helper.np_dtype_to_tensor_dtype(dtype.numpy) for dtype in ALL if dtype is not BF16
+    dtype: TensorProto.BFLOAT16 if dtype is BF16 else helper.np_dtype_to_tensor_dtype(dtype.numpy)
+    for dtype in ALL
 }
+# The domains of ONNX Runtime's own operators, of ONNX-ML, and of a model's own functions.
+MICROSOFT, MACHINE_LEARNING, LOCAL = "com.microsoft", "ai.onnx.ml", "local"
+DOMAIN_VERSIONS = {MICROSOFT: 1, MACHINE_LEARNING: 2, LOCAL: 1}
 _NAMED = {
     f"tensor({TensorProto.DataType.Name(number).lower()})": dtype
     for dtype, number in ELEMENT_TYPES.items()

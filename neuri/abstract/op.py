@@ -10,8 +10,8 @@ import numpy as np
 
 from neuri.abstract.algebra import Algebra
 from neuri.abstract.draw import Draw
-from neuri.abstract.dtypes import I64, NUMPY_DTYPES, DType
-from neuri.abstract.graph import InvalidGraph
+from neuri.abstract.dtypes import ALL, I64, DType
+from neuri.abstract.graph import InvalidGraph, Node
 from neuri.abstract.intervals import BoundedValue, Undefined
 from neuri.abstract.nonfinite import NonFiniteSupport, needed, resolve_nonfinite
 from neuri.abstract.onnx_schema import Schema, schema
@@ -30,9 +30,9 @@ Rule: TypeAlias = Callable[..., Any]
 MISUSE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
-# Attributes that only a Call has: the number of its node's outputs, and the dtype of its flexible
-# StaticOperands.
-RESULTS, PARAM_DTYPE = "results", "param_dtype"
+# Attributes that only a Call has: the number of its node's outputs, the dtype of its flexible
+# StaticOperands, and the size of its result that the operands' values decide.
+RESULTS, PARAM_DTYPE, COUNT = OF_A_CALL = "results", "param_dtype", "count of elements"
 
 
 class ForbiddenValue(InvalidGraph, Undefined):
@@ -59,6 +59,10 @@ class Operand(NamedTuple):
     usually_constant: bool = False
     # An integer outside the domain is an error at run time, not just an unknown result.
     traps: bool = False
+    # For an operator that `onnx.defs` does not describe: its dtypes, if they are not those of the
+    # primary input, and whether there may be any number of it.
+    dtypes: tuple[DType, ...] = ()
+    repeats: bool = False
 
 
 class StaticOperand(NamedTuple):
@@ -96,6 +100,8 @@ class Op:
     name: str
     # Empty for an operator that ONNX lacks.
     onnx: str
+    # Empty for ONNX's standard operators.
+    domain: str = ""
     # The first opset with these semantics.
     since: int = 7
     # The dtypes and ranks of operand `primary_input`, or of the result if there is no data operand.
@@ -155,6 +161,12 @@ class Op:
     # How often it is drawn, relative to the others.
     weight: int = 2
     lowerings: Mapping[str, Lowering] = field(default_factory=dict)
+    # Returns the ONNX nodes that one node is written as, each with its ONNX type as `op`.
+    expansion: Callable[["Call", Node], list[Node]] | None = None
+    # So many of its ONNX outputs, after the first, stay unnamed.
+    skipped_results: int = 0
+    # If the operands' values decide a size: returns that axis of the first result.
+    counted_axis: Callable[["Call"], int] | None = None
 
     # The attributes whose role is not the one in DEFAULT_ROLES. None is for no role.
     role_overrides: Mapping[str, Role | None] = field(default_factory=dict)
@@ -187,7 +199,9 @@ class Op:
         """Return ONNX's schema, with the StaticOperands moved from the inputs to the attributes."""
         if opset not in self._schemas:
             found = schema(self.onnx, opset) if self.onnx and self.since <= opset else None
-            if found:
+            if (self.domain or self.expansion) and self.since <= opset:
+                found = self._own_schema()
+            elif found:
                 slots = list(enumerate(self.slots(opset)[: len(found.inputs)]))
                 static = [slot.name for _, slot in slots if isinstance(slot, StaticOperand)]
                 data = [at for at, slot in slots if isinstance(slot, Operand)]
@@ -196,13 +210,23 @@ class Op:
                 inputs = tuple(found.inputs[at] for at in data)
                 variables = tuple(found.variables[at] for at in data)
                 found = found._replace(
-                    attrs=found.attrs | {*static, RESULTS, PARAM_DTYPE},
-                    inputs=(*inputs, frozenset(NUMPY_DTYPES)) if captures else inputs,
+                    attrs=found.attrs | {*static, *OF_A_CALL},
+                    inputs=(*inputs, frozenset(ALL)) if captures else inputs,
                     variables=(*variables, "") if captures else variables,
                     most=sys.maxsize if captures else found.most - len(static),
                 )
             self._schemas[opset] = found
         return self._schemas[opset]
+
+    def _own_schema(self) -> Schema:
+        return Schema(
+            self.since,
+            frozenset({*self.attrs, *OF_A_CALL}),
+            tuple(frozenset(operand.dtypes or self.dtypes) for operand in self._data),
+            (frozenset(ALL),),
+            tuple(operand.name if operand.dtypes else "T" for operand in self._data),
+            sys.maxsize if self._data[-1].repeats else len(self._data),
+        )
 
     def slots(self, opset: int) -> list[Operand | StaticOperand]:
         return [slot for slot in self.operands if isinstance(slot, Operand) or slot.since <= opset]
@@ -294,6 +318,16 @@ class Call:
             types = ", ".join(map(str, self.inputs))
             raise InvalidGraph(f"{self.op.name} does not take {types} with {self.attrs}")
 
+    def measured(self, values: Sequence[BoundedValue | None]) -> "Call":
+        """Return the call with the size that its operands' values decide, if there is one."""
+        if not self.op.counted_axis:
+            return self
+        try:
+            count = self.op.bounds(self, *values)[0].ref.shape[self.op.counted_axis(self)]
+        except Undefined as error:
+            raise InvalidGraph(f"{self.op.kind} has a size that is not exactly known") from error
+        return Call(self.op, self.attrs | {COUNT: count}, self.inputs, self.opset)
+
     def apply(self, *arrays: Any) -> Any:
         return self.op.reference(self, *arrays)
 
@@ -302,7 +336,8 @@ class Call:
         op = self.op
         if op.forbidden and (broken := op.forbidden(self, *values)):
             raise ForbiddenValue(f"{op.kind} has {broken}, which ONNX forbids")
-        if 0 in self.outputs[0].shape and all(0 in tensor.shape for tensor in self.outputs):
+        is_empty = 0 in self.outputs[0].shape and all(0 in y.shape for y in self.outputs)
+        if is_empty and not op.counted_axis:
             self._check_traps(values)
             return [
                 BoundedValue.finite(dtype, np.zeros(shape, dtype.numpy))

@@ -10,7 +10,9 @@ from neuri.backends.base import Backend, Compiled, Script
 
 _NO_KERNEL = re.compile(
     r"Could not find device for node|No OpKernel was registered|Could not satisfy .*device spec"
+    r"|gradient registry has no entry|No gradient defined for"
 )
+_REFUSALS = ("UnimplementedError", "NotImplementedError")
 # Without the second, an operator that has no kernel for the GPU runs on the CPU.
 _ON_GPU_LINES = (
     "tf.config.experimental.enable_tensor_float_32_execution(False)",
@@ -112,7 +114,7 @@ class TensorFlowBackend(Backend):
         return ""
 
     def unsupported(self, stage: str, error: Exception) -> bool:
-        return type(error).__name__ == "UnimplementedError" or bool(_NO_KERNEL.search(str(error)))
+        return type(error).__name__ in _REFUSALS or bool(_NO_KERNEL.search(str(error)))
 
     def gist(self, message: str) -> str:
         return super().gist(re.sub(r"\{\{\w*node [^}]*\}\} ?", "", message))

@@ -122,6 +122,9 @@ class Backend(ABC):
     oldest_opset: ClassVar[int] = 0
     # Operators that its users cannot write, by ONNX type.
     lacks_ops: ClassVar[tuple[str, ...]] = ()
+    # The ONNX domains that it takes besides the standard one: "com.microsoft", "ai.onnx.ml", and
+    # "local" for a model's own functions.
+    domains: ClassVar[tuple[str, ...]] = ()
     # Whether it compiles an ONNX model with open dimensions once, for all their sizes.
     takes_dynamic: ClassVar[bool] = False
     # Whether a model may write to its inputs. A run then returns them after the outputs.

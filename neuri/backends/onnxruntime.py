@@ -82,6 +82,7 @@ _STATED_LIMITS = re.compile(
     r"|data type is not supported with"
     r"|Only support GridSample Cubic mode in 4-D|Only 4-D or 5-D tensor is supported"
     r"|does not support double yet|QLinearMatmul : input zero point must be a scalar"
+    r"|MatmulInteger : input1 zero point must be a scalar"
     r"|lrn\.(cc|h):.* was false"
 )
 _BOILERPLATE = re.compile(
@@ -186,6 +187,9 @@ class OnnxRuntime(Backend):
         "pip install 'onnxruntime-gpu[cuda,cudnn]'"
     }
     timeout = 10.0
+    lacks = ()
+    rare = ("bfloat16",)
+    domains = ("com.microsoft", "ai.onnx.ml", "local")
     takes_dynamic = True
     recorded_share = 0.5
     varied: ClassVar = {"level": "", "disabled_optimizers": "", "threads": "several threads"}

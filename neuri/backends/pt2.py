@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from neuri.backends._pytorch import PyTorchBackend
 from neuri.backends.base import Compiled, Script, scratch_folder
-from neuri.backends.inductor import caches, fast_build, messages
+from neuri.backends.inductor import caches, fast_build, messages, patterns
 from neuri.backends.inductor.preload import preload
 from neuri.backends.inductor.settings import check_known, flatten
 from neuri.errors import UsageError
@@ -53,6 +53,8 @@ _VARIATIONS: tuple[tuple[float, dict[str, Any]], ...] = (
     (0.8, {"config": {"allow_buffer_reuse": False}}),
 )
 _SWITCHED_OFF = "torch.compile ran the model eagerly; is it switched off?"
+# The patterns that were applied since the last model was given.
+_APPLIED: set[str] = set()
 
 
 class Pt2(PyTorchBackend):
@@ -120,7 +122,11 @@ class Pt2(PyTorchBackend):
                 settings[name.replace("__", ".")] = self.options[name]
         settings |= flatten(self.options["config"])
         for name in self.options[self.pass_switch]:
-            settings |= _SWITCHES[name.removeprefix("inductor: ")]
+            # A single pattern is switched off with all the others.
+            is_switch = name.startswith("inductor: ")
+            settings |= _SWITCHES[
+                name.removeprefix("inductor: ") if is_switch else "pattern matcher"
+            ]
         return settings
 
     def check_options(self) -> None:
@@ -149,6 +155,7 @@ class Pt2(PyTorchBackend):
                 stack.enter_context(fast_build.fast_build(keeps_caches))
             stack.enter_context(torch._dynamo.config.patch(suppress_errors=False))
             stack.enter_context(torch._inductor.config.patch(settings))
+            stack.enter_context(patterns.recording(_APPLIED))
             yield
 
     def _builds_fast(self, settings: Mapping[str, Any]) -> bool:
@@ -168,6 +175,13 @@ class Pt2(PyTorchBackend):
 
     def passes(self, level: str) -> list[str]:
         return [f"inductor: {name}" for name in _SWITCHES] if level == "inductor" else []
+
+    def watched_passes(self) -> list[str]:
+        return patterns.registered() if self.level == "inductor" else []
+
+    def fired(self, model: Any) -> list[str]:
+        """Return the patterns of the last compile, which is that of a test that has just passed."""
+        return sorted(_APPLIED.intersection(self.watched_passes()))
 
     def transform_lines(self, example: str) -> list[str]:
         dynamic = "" if self.dynamic is None else f", dynamic={self.dynamic}"
@@ -213,6 +227,7 @@ class Pt2(PyTorchBackend):
 
     def compile(self, model: Any, level: str, enter: Callable[[str], None]) -> Compiled:
         caches.forget_graphs()
+        _APPLIED.clear()
         with self._configured(keeps_caches=model.calls > 1):
             if model.variant is not None:
                 run = self.compile_program(model, partial(self._as_users_do, level))

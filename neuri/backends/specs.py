@@ -71,4 +71,6 @@ def usable_dtypes(
     left_out = {name for kind in kinds for name in kind.lacks}
     if named is None:
         left_out.update(name for kind in kinds for name in kind.rare)
+    for spec in specs:
+        left_out.update(set(ALL) - set(get_format(spec.format).dtypes))
     return tuple(dtype for dtype in (ALL if named is None else named) if dtype not in left_out)

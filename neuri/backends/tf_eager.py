@@ -10,6 +10,7 @@ from neuri.backends._tensorflow import TensorFlowBackend
 class TensorFlowEager(TensorFlowBackend):
     name = "tf_eager"
     targets = ("cpu", "cuda")
+    has_gradients = True
     timeout = 20.0
 
     def native(self, model: Any) -> dict[str, bytes]:

@@ -19,6 +19,7 @@ class Xla(TensorFlowBackend):
     culprits: ClassVar = {"none": "the bridge or the HLO passes", "all": "LLVM's optimisation"}
     # XLA reads its flags once.
     one_level_per_process = True
+    has_gradients = True
     input_sets = 4
     nodes = 20
 

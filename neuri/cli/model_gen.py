@@ -55,7 +55,9 @@ def _written(case: Case, backend: Backend, executor: Executor | None) -> Written
         case, lambda wide, variant=None: run_checked(executor, eager.spec, Job.of(wide, eager))
     )
     if isinstance(gradients, Outcome):
-        raise UsageError(f"PyTorch cannot compute the gradients: {eager.gist(gradients.message)}")
+        raise UsageError(
+            f"{eager.name} cannot compute the gradients: {eager.gist(gradients.message)}"
+        )
     return written._replace(gradients=gradients)
 
 

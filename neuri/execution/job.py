@@ -7,7 +7,7 @@ import numpy as np
 
 from neuri.abstract.graph import Case
 from neuri.abstract.numerics import AS_DECLARED, Numerics
-from neuri.abstract.outputs import OutputKind, RunResult
+from neuri.abstract.outputs import BFLOAT16, OutputKind, RunResult
 from neuri.abstract.program_result import ProgramResult, Variant
 from neuri.abstract.tensor import Array, Arrays
 from neuri.abstract.writes import Write
@@ -38,6 +38,8 @@ class Job(NamedTuple):
     gradients: Sequence[str] = ()
     writes: Sequence[Write] = ()
     numerics: Numerics = AS_DECLARED
+    # The outputs that are bfloat16, though the model returns them as float32.
+    as_float32: Sequence[str] = ()
 
     @classmethod
     def of(cls, case: Case, backend: Backend, variant: Variant | None = None) -> "Job":
@@ -48,7 +50,7 @@ class Job(NamedTuple):
         is_varied = spec.other_example and form.is_traced and not graph.is_program
         traced = _with_other_inputs(renamed) if is_varied else renamed
         variant = (variant or Variant()) if backend.takes_programs else None
-        model, writes, gradients = form.write(
+        model, writes, gradients, as_float32 = form.write(
             traced, WriteOptions(spec.gradients, backend.writes_inputs, variant)
         )
         if before:
@@ -56,7 +58,8 @@ class Job(NamedTuple):
             writes = [Write(before.get(x, x), views, before.get(y, y)) for x, views, y in writes]
         inputs_after = graph.inputs if backend.writes_inputs else None
         numerics = numerics_of(backend)
-        return cls(model, renamed.inputs, graph.outputs, inputs_after, gradients, writes, numerics)
+        returned = graph.outputs, inputs_after, gradients
+        return cls(model, renamed.inputs, *returned, writes, numerics, as_float32)
 
     def returned(self) -> list[tuple[OutputKind, str]]:
         """List the arrays that a run returns, in order."""
@@ -71,6 +74,9 @@ class Job(NamedTuple):
             return RunResult(dict(zip(self.outputs, last, strict=False)), program=arrays)
         rest = iter(arrays)
         outputs = dict(zip(self.outputs, rest, strict=False))
+        for name in self.as_float32:
+            if name in outputs and outputs[name].dtype == np.float32:
+                outputs[name] = outputs[name].view(BFLOAT16)
         after = dict(zip(self.inputs_after or (), rest, strict=False))
         gradients = dict(zip(self.gradients, rest, strict=False))
         return RunResult(outputs, None if self.inputs_after is None else after, gradients)

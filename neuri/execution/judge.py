@@ -20,7 +20,8 @@ def judge(
     """Ask the case's oracle about the result of running the job.
 
     Values that are wrong for the graph as written are judged again, allowing for legal rewrites
-    and for the back end's numerics. An error is excused if those may make the run trap.
+    and for the back end's numerics. An error or a wrong shape is excused if those may make the run
+    trap, or change a size that values decide.
     """
     oracle = oracle_of(case.graph)
     if isinstance(result, Outcome):
@@ -29,6 +30,8 @@ def judge(
         is_run_error = result.verdict is Verdict.ERROR and result.stage == Stage.RUN
         return PASSED if is_run_error and oracle.may_trap(case, job.numerics) else result
     outcome = oracle.judge(case, values, result, job.writes, eager)
+    if outcome.aspect is Aspect.SHAPE and oracle.may_trap(case, job.numerics):
+        return PASSED
     if outcome.aspect is not Aspect.VALUES or outcome.output_kind is OutputKind.GRADIENT:
         return outcome
     wider = oracle.relaxed(case, values, job.numerics)

@@ -29,6 +29,8 @@ class Program(NamedTuple):
     writes: Sequence[Write] = ()
     # The tensors whose gradients a run returns, in order.
     gradients: Sequence[str] = ()
+    # The bfloat16 outputs that the model itself casts to float32.
+    as_float32: Sequence[str] = ()
 
 
 class ModelScript(NamedTuple):

@@ -159,7 +159,7 @@ def _probes_of(op: Op, dtypes: list[DType]) -> list[Probe]:
 @cache
 def all_probes(settings: Settings) -> list[Probe]:
     listed = []
-    for op in CATALOGUE.values():
+    for op in [op for op in CATALOGUE.values() if op.domain in ("", *settings.domains)]:
         dtypes = [
             d
             for d in dtypes_in(op, settings.formats, settings.opsets)

@@ -106,7 +106,7 @@ class Target:
         self.beside_the_aim = 0
         generator, aimed = self._generator, self.aim.names
         # Layers and mutants are for ONNX models that grow node by node.
-        can_start = generator.has_opsets and generator.method == "concolic"
+        can_start = generator.is_onnx_alone and generator.method == "concolic"
         chooser = StartChooser(generator, settings.may_resize, aimed, settings.blocks)
         self._chooser = chooser if can_start else None
         wants_corpus = settings.has_corpus and (settings.steer or aimed)
@@ -157,6 +157,7 @@ class Target:
             and spec.optmax
             and not ("level" in spec.options or self.aim.names),
             sampled_every=self._sampled_every(),
+            unreached=frozenset(self.counts.unreached),
             surveys=self._surveys and self.summary.tests < SURVEYS,
         )
 

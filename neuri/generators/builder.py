@@ -8,7 +8,7 @@ import numpy as np
 from neuri.abstract.binding import unbind
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import BF16
-from neuri.abstract.graph import Case, Graph, Node
+from neuri.abstract.graph import Case, Graph, InvalidGraph, Node
 from neuri.abstract.intervals import BoundedValue, Undefined, largest, smallest
 from neuri.abstract.op import Call, StaticOperand
 from neuri.abstract.tensor import Array, Arrays, TensorType
@@ -17,6 +17,7 @@ from neuri.generators.space import NO_SUPPORT, Space, extra_cost
 from neuri.generators.swarm import SwarmConfig, Values
 from neuri.generators.values.arrays import random_array, with_edges
 from neuri.generators.values.quality import CONSTANT, UNJUDGED, reject_reason
+from neuri.ops import get_op
 
 _OUT_OF_DOMAIN = "operands outside the operator's domain"
 _UNSETTLED = "infinities or NaN, on which the operator has no settled result"
@@ -116,8 +117,12 @@ class Builder:
         if has_nonfinite and not call.takes(values):
             return _UNSETTLED
         try:
+            if op.counted_axis:
+                call = call.measured(values)
+                if refusal := space.rejection_reason(call, self.swarm.has_empty):
+                    return refusal
             results = call.evaluate(values)
-        except Undefined:
+        except (InvalidGraph, Undefined):
             return _OUT_OF_DOMAIN
         # Motifs need their nodes, and type limits mostly give constant results, so allow those.
         constant_refused = 0.95 if given is _FREE and self.swarm.values is Values.PLAIN else 0.0
@@ -139,8 +144,11 @@ class Builder:
     def follows_from_shapes(self, name: str) -> bool:
         """Whether a tensor is exact, and independent of the values of unpinned inputs."""
         needed = {name}
+        # After a node whose size values decide, shapes depend on values too.
+        has_counts = any(get_op(node.op).counted_axis for node in self.nodes)
+        reads_shapes = () if has_counts else ("core.Shape", "core.Size")
         for node in reversed(self.nodes):
-            if node.op not in ("core.Shape", "core.Size") and not needed.isdisjoint(node.outputs):
+            if node.op not in reads_shapes and not needed.isdisjoint(node.outputs):
                 needed.update(filter(None, node.inputs))
         return self.values[name].exact and needed.isdisjoint(self._inputs.keys() - self._pinned)
 

@@ -52,7 +52,7 @@ def _resized(context: GenContext, graph: Graph) -> Iterator[ShapeGraph]:
         (n, a) for n, t in shapes.leaves.items() if n not in shapes.fixed for a in range(t.rank)
     ]
     # z3 costs as much as several tests on a quick compiler, so a campaign asks it for only some.
-    may_solve = draw.chance(4 * context.space.settings.dynamic_share)
+    may_solve = draw.chance(context.space.settings.dynamic_share)
     for _ in range(_TRIES if axes else 0):
         name, axis = draw.pick(axes)
         old = shapes.leaves[name].shape[axis]

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from neuri.abstract.graph import Case
+from neuri.abstract.graph import Case, Idiom
+from neuri.abstract.onnx_schema import LOCAL
 from neuri.generators import concolic, symbolic
 from neuri.generators.builder import Generated
 from neuri.generators.context import GaveUp, GenContext
@@ -33,6 +34,9 @@ def _for_formats(context: GenContext, case: Case) -> Case:
     graph, formats = case.graph, context.space.formats
     for each in formats:
         graph = each.add_idioms(graph, context.draw)
+    if graph.idioms and LOCAL not in context.space.settings.domains:
+        kept = {name: idiom for name, idiom in graph.idioms.items() if idiom is not Idiom.FUNCTION}
+        graph = replace(graph, idioms=kept)
     if graph.oracle != formats[0].oracle:
         graph = replace(graph, oracle=formats[0].oracle)
     return Case(graph, case.inputs)

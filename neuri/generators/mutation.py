@@ -14,7 +14,7 @@ from neuri.abstract.binding import bind, static_names, usage_of
 from neuri.abstract.dtypes import DType
 from neuri.abstract.graph import Case, InvalidGraph, Node
 from neuri.abstract.intervals import Undefined
-from neuri.abstract.op import Attrs
+from neuri.abstract.op import PARAM_DTYPE, Attrs
 from neuri.abstract.tensor import Array, TensorType
 from neuri.generators.builder import Builder, Generated
 from neuri.generators.context import GenContext
@@ -243,7 +243,8 @@ class _Mutant:
 
         self._leaf_change = cast
         self._attr_change = lambda node: {
-            name: new if value is old else value for name, value in node.attrs.items()
+            name: new if value is old and name != PARAM_DTYPE else value
+            for name, value in node.attrs.items()
         }
 
     def _new_opset(self) -> None:

@@ -35,9 +35,11 @@ class Settings:
     dynamic_share: float = 0.0
     # The model types that must all be able to express each graph.
     formats: tuple[str, ...] = ("onnx",)
+    # The ONNX domains that a model may use besides the standard one.
+    domains: tuple[str, ...] = ()
 
     @property
-    def has_opsets(self) -> bool:
+    def is_onnx_alone(self) -> bool:
         """Whether the models are written in ONNX alone."""
         return all(get_format(name).has_opsets for name in self.formats)
 

@@ -81,6 +81,10 @@ class Space:
     def _obstacle(self, op: Op) -> str | None:
         if op.since > max(self.settings.opsets):
             return f"it needs mgen.opset={op.since} or later"
+        if op.domain and op.domain not in self.settings.domains and self.settings.include is None:
+            return f"the back end lacks the domain {op.domain}"
+        if op.counted_axis and self.settings.method != "concolic":
+            return "values decide its size, so it needs mgen.method=concolic"
         dtypes, formats = self.dtypes_of[op], " and ".join(self.settings.formats)
         if not dtypes:
             return f"it cannot be written in {formats}"

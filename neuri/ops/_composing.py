@@ -1,6 +1,6 @@
 """Bounding an operator by the records of the simpler ones that ONNX defines it with."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,8 +22,8 @@ def steps_of(call: Call) -> Step:
     The call's record must have `is_composite`, so that a back end's numerics reach each step.
     """
 
-    def step(name: str, /, *values: BoundedValue, **attrs: Any) -> BoundedValue:
-        types = [TensorType(value.dtype, value.ref.shape) for value in values]
+    def step(name: str, /, *values: BoundedValue | None, **attrs: Any) -> BoundedValue:
+        types = [value and TensorType(value.dtype, value.ref.shape) for value in values]
         inner = Call(ops.get_op(f"core.{name}"), attrs, types, OPSETS[-1])
         return call.evaluate_statement(inner, values)[0]
 
@@ -45,6 +45,11 @@ def sliced(value: BoundedValue, index: Any) -> BoundedValue:
 
 def joined(axis: int, *values: BoundedValue) -> BoundedValue:
     return moved(lambda *parts: np.concatenate(parts, axis), *values)
+
+
+def padded(values: Sequence[Any], count: int) -> list[Any]:
+    """Return so many operands, with None for those that are omitted at the end."""
+    return [*values, *[None] * (count - len(values))]
 
 
 def filled(dtype: DType, shape: Shape, number: float = 0.0) -> BoundedValue:

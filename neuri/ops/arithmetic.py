@@ -94,7 +94,8 @@ def _draw_pow(draw: Draw, x: TensorType) -> Drawn:
     if draw.chance(0.15):
         return draw_operands(draw, x)
     is_mixed = x.dtype.is_float and draw.opset >= 12 and draw.chance(0.15)
-    dtype = draw.dtype(WIDE_NUMBERS) if is_mixed else x.dtype
+    others = [dtype for dtype in WIDE_NUMBERS if dtype in draw.dtypes]
+    dtype = draw.pick(others) if is_mixed and others else x.dtype
     return {}, [x, TensorType(dtype, partner_shape(draw, x.shape))]
 
 

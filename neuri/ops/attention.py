@@ -16,6 +16,7 @@ from neuri.ops._composing import (
     indices_within,
     joined,
     moved,
+    padded,
     sliced,
     steps_of,
 )
@@ -172,7 +173,7 @@ def _probabilities(call: Call, step: Step, scores: BoundedValue, visible: Array)
 def _attention(call: Call, *values: Any) -> list[BoundedValue]:
     step, dtype, heads = steps_of(call), call.x.dtype, _query_key_value(call)
     query, *caches = map(_split_heads, values, heads)
-    mask, past_key, past_value, lengths = (*values[3:], None, None, None, None)[:4]
+    mask, past_key, past_value, lengths = padded(values[3:], 4)
     if past_key and past_value:
         caches = [joined(2, past_key, caches[0]), joined(2, past_value, caches[1])]
     sources = np.arange(heads[0].count) // (heads[0].count // heads[1].count)

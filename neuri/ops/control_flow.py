@@ -53,7 +53,7 @@ def calls_in(body: Body, types: Sequence[TensorType], opset: int) -> TypedBody:
     return TypedBody(calls, _walk(body, types, step))
 
 
-def _run(call: Call, body: Body, values: Sequence[BoundedValue]) -> list[BoundedValue]:
+def run_body(call: Call, body: Body, values: Sequence[BoundedValue]) -> list[BoundedValue]:
     types = [TensorType(value.dtype, value.ref.shape) for value in values]
     calls = iter(calls_in(body, types, call.opset).calls)
     return _walk(body, values, lambda _, operands: call.evaluate_statement(next(calls), operands))
@@ -75,6 +75,8 @@ def bodies(call: Call) -> Iterator[tuple[str, Body]]:
 
 def body_types(call: Call) -> list[TensorType]:
     """Return the types of the bodies' inputs, and of what they capture."""
+    if call.op.onnx == "Scan":
+        return ops.scan.sliced_types(call)
     counters = [TensorType(I64, ()), TensorType(BOOL, ())] if call.op.onnx == "Loop" else []
     return [*counters, *call.inputs[1:]]
 
@@ -84,18 +86,17 @@ def _inner_calls(call: Call) -> list[Call]:
     return [inner for _, body in bodies(call) for inner in calls_in(body, types, call.opset).calls]
 
 
-def _outputs(call: Call, name: str) -> list[TensorType]:
+def body_outputs(call: Call, name: str) -> list[TensorType]:
     return calls_in(call[name], body_types(call), call.opset).outputs
 
 
-def _same_types(ones: Sequence[TensorType], others: Sequence[TensorType]) -> Conditions:
+def same_types(ones: Sequence[TensorType], others: Sequence[TensorType]) -> Conditions:
     for one, other in zip(ones, others, strict=True):
         yield one.dtype is other.dtype
         yield from same_shape(one.shape, other.shape)
 
 
-def _bodies_require(call: Call) -> Conditions:
-    yield call.inputs[0] is None or call.inputs[0] == TensorType(BOOL, ())
+def bodies_require(call: Call) -> Conditions:
     for inner in _inner_calls(call):
         yield inner.x.dtype in inner.op.dtypes and inner.x.rank in inner.op.ranks
         yield inner.conforms() or inner.x.dtype is BF16
@@ -111,7 +112,7 @@ def _lowerable(framework: str) -> Callable[[Call], Conditions]:
     return requires
 
 
-def _chain(draw: Draw, x: TensorType, start: str, others: Sequence[str]) -> list[Statement]:
+def draw_chain(draw: Draw, x: TensorType, start: str, others: Sequence[str]) -> list[Statement]:
     choices = _ON_FLOATS if x.dtype.is_float else _ON_BOOLS if x.dtype is BOOL else _ON_INTEGERS
     statements = []
     for index in range(draw.between(1, 3)):
@@ -127,15 +128,16 @@ def _partner(draw: Draw, x: TensorType) -> TensorType:
 
 def _draw_if(draw: Draw, x: TensorType) -> Drawn:
     def branch() -> Body:
-        statements = _chain(draw, x, "a", ("a", "b", "b"))
+        statements = draw_chain(draw, x, "a", ("a", "b", "b"))
         return Body((), ("a", "b"), tuple(statements), statements[-1].results)
 
     return {name: branch() for name in _BRANCHES}, [TensorType(BOOL, ()), x, _partner(draw, x)]
 
 
 def _if_requires(call: Call) -> Conditions:
-    yield from _bodies_require(call)
-    yield from _same_types(*[_outputs(call, name) for name in _BRANCHES])
+    yield call.inputs[0] == TensorType(BOOL, ())
+    yield from bodies_require(call)
+    yield from same_types(*[body_outputs(call, name) for name in _BRANCHES])
 
 
 def _holds(condition: BoundedValue) -> bool:
@@ -145,7 +147,7 @@ def _holds(condition: BoundedValue) -> bool:
 
 
 def _if(call: Call, condition: BoundedValue, *values: BoundedValue) -> list[BoundedValue]:
-    return _run(call, call[_BRANCHES[not _holds(condition)]], values)
+    return run_body(call, call[_BRANCHES[not _holds(condition)]], values)
 
 
 def _torch_if(call: Call, condition: str, *operands: str) -> str:
@@ -174,7 +176,7 @@ def _scanned(call: Call) -> int:
 
 def _draw_loop(draw: Draw, x: TensorType) -> Drawn:
     """Draw a loop with a fixed number of trips, or with a counter that steps up to a limit."""
-    statements, condition = _chain(draw, x, "a", ("b",)), TensorType(BOOL, ())
+    statements, condition = draw_chain(draw, x, "a", ("b",)), TensorType(BOOL, ())
     result, attrs = statements[-1].results[0], Attrs(trips=draw.pick((0, 1, 1, 2, 3, 5)))
     if draw.chance(0.6):
         scans = ("kept",) if attrs["trips"] > 0 and x.rank < MAX_RANK and draw.chance(0.3) else ()
@@ -197,21 +199,22 @@ def _draw_loop(draw: Draw, x: TensorType) -> Drawn:
 
 
 def _loop_requires(call: Call) -> Conditions:
-    yield from _bodies_require(call)
-    again, *results = _outputs(call, "body")
+    yield call.inputs[0] in (None, TensorType(BOOL, ()))
+    yield from bodies_require(call)
+    again, *results = body_outputs(call, "body")
     yield again == TensorType(BOOL, ())
     yield call["trips"] is not None or (call.inputs[0] is not None and not _scanned(call))
-    yield from _same_types(results[: _carried(call)], call.inputs[1 : 1 + _carried(call)])
+    yield from same_types(results[: _carried(call)], call.inputs[1 : 1 + _carried(call)])
 
 
 def _loop_types(call: Call) -> list[TensorType]:
-    _, *results = _outputs(call, "body")
+    _, *results = body_outputs(call, "body")
     count = _carried(call)
     scans = [tensor.with_shape((call["trips"], *tensor.shape)) for tensor in results[count:]]
     return [*results[:count], *scans]
 
 
-def _stacked(values: Sequence[BoundedValue]) -> BoundedValue:
+def stacked(values: Sequence[BoundedValue]) -> BoundedValue:
     parts = [np.stack([getattr(value, part) for value in values]) for part in ("ref", "lo", "hi")]
     return BoundedValue(values[0].dtype, *parts)
 
@@ -224,13 +227,13 @@ def _loop(call: Call, condition: BoundedValue | None, *values: BoundedValue) -> 
         if len(scans) == _MOST_TRIPS:
             raise Undefined("a loop that may not end")
         number = BoundedValue.exactly(I64, np.int64(len(scans)))
-        go, *results = _run(call, call["body"], [number, go, *carried, *captured])
+        go, *results = run_body(call, call["body"], [number, go, *carried, *captured])
         carried = results[:count]
         scans.append(results[count:])
     # With no first condition, ONNX's text ignores the body's, and implementations do not.
     if (_scanned(call) or condition is None) and len(scans) != trips:
         raise Undefined("a loop that ends early")
-    return [*carried, *map(_stacked, zip(*scans, strict=True))]
+    return [*carried, *map(stacked, zip(*scans, strict=True))]
 
 
 def _loop_parts(
@@ -282,7 +285,7 @@ OPS = (
         attrs=dict.fromkeys(_BRANCHES),
         draw=_draw_if,
         requires=_if_requires,
-        infer=lambda call: _outputs(call, "then_branch"),
+        infer=lambda call: body_outputs(call, "then_branch"),
         bounds=_if,
         torch=Lowering(_torch_if, _lowerable("torch")),
         tf=Lowering(_tf_if, _lowerable("tensorflow")),

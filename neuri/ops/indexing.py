@@ -60,7 +60,9 @@ def _draw_slice(draw: Draw, x: TensorType) -> Drawn:
         high = size - 1 if draw.chance(0.4) else draw.between(low, size - 1)
         step = draw.pick((1, 1, 2, 3, -1, -2)) if stepped else 1
         if 0 in draw.dims and draw.chance(0.3):
-            high = low - 1
+            # The bounds meet, or cross.
+            low = draw.pick((low, size - 1))
+            high = draw.between(-1, low - 1)
         start, end = (low, high + 1) if step > 0 else (high, low - 1)
         if end == size:
             end = draw.pick((size, size + 2, widest.highest))

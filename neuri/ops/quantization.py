@@ -1,13 +1,14 @@
 """Quantising, dequantising, and products of quantised integers."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from neuri.abstract.algebra import fixed
 from neuri.abstract.draw import Draw
-from neuri.abstract.dtypes import F16, F32, F64, I8, I16, I32, U8, DType
+from neuri.abstract.dtypes import BF16, F16, F32, F64, FLOATS, I8, I16, I32, U8, U16, DType
 from neuri.abstract.intervals import BoundedValue, rounded
 from neuri.abstract.op import Attrs, Call, Conditions, Domain, Drawn, Lowering, Op, Operand
 from neuri.abstract.tensor import Shape, TensorType
@@ -78,7 +79,7 @@ def _traits(call: Call) -> list[str]:
 
 
 def _draw_quantize(draw: Draw, x: TensorType) -> Drawn:
-    (attrs, shape), dtype = _draw_granularity(draw, x), draw.pick((*_NARROW * 3, I16))
+    (attrs, shape), dtype = _draw_granularity(draw, x), draw.pick((*_NARROW * 4, I16, U16))
     attrs |= some_of(draw, {"saturate": (1,), "precision": (x.dtype,)}, 0.05)
     attrs |= some_of(draw, {"output_dtype": (dtype,)}, 0.15)
     zero = [TensorType(dtype, shape)] if draw.chance(0.85) else []
@@ -109,7 +110,7 @@ def _quantize(
 
 
 def _draw_dequantize(draw: Draw, x: TensorType) -> Drawn:
-    (attrs, shape), dtype = _draw_granularity(draw, x), draw.dtype((F16, F32))
+    (attrs, shape), dtype = _draw_granularity(draw, x), draw.dtype((F16, BF16, F32))
     attrs |= some_of(draw, {"output_dtype": (dtype,)}, 0.15)
     zero = [x.with_shape(shape)] if draw.chance(0.8) else []
     return attrs, [x, TensorType(dtype, shape), *zero]
@@ -180,16 +181,33 @@ def _integer_product(onnx: str, like: Op, **fields: Any) -> Op:
         zeros = [
             t.with_shape(draw.pick(((), (), (1,)))) if draw.chance(0.6) else None for t in pair
         ]
+        for at, tensor in enumerate(pair):
+            if zeros[at] and (size := lines(pair, at)) > 1 and draw.chance(0.3):
+                zeros[at] = tensor.with_shape((size,))
         return attrs, [*pair, *zeros]
 
+    def lines(pair: Sequence[TensorType], at: int) -> Any:
+        """Count what may each have a zero point: a first matrix's rows, or a second's columns."""
+        is_matrix = like is matmul.MAT_MUL and pair[at].rank == 2 <= pair[1 - at].rank
+        return pair[at].shape[at] if is_matrix else 1
+
+    def traits(call: Call) -> list[str]:
+        zeros = zip(("row", "column"), call.inputs[2:], strict=False)
+        several = [f"zero point per {line}" for line, zero in zeros if zero and zero.size > 1]
+        return [*like.traits(plain(call)), f"{call.inputs[1].dtype} weights", *several]
+
     def requires(call: Call) -> Conditions:
-        yield all(zero is None or zero.shape in ((), (1,)) for zero in call.inputs[2:])
+        for at, zero in enumerate(call.inputs[2:]):
+            if zero:
+                yield zero.rank < 2
+                yield (zero.size == 1) | (zero.size == lines(call.inputs, at))
         yield from like.requires(plain(call))
 
     def bounds(
         call: Call, a: BoundedValue, b: BoundedValue, *zeros: BoundedValue | None
     ) -> BoundedValue:
-        shifts = [0 if zero is None else zero.ref.item() for zero in (*zeros, None, None)]
+        shifts = [0 if zero is None else zero.ref.squeeze() for zero in (*zeros, None, None)]
+        shifts[0] = np.reshape(shifts[0], (-1, 1)) if np.ndim(shifts[0]) else shifts[0]
         centred = [x.ref.astype(np.int32) - shift for x, shift in zip((a, b), shifts, strict=False)]
         ref = np.asarray(plain(call).apply(*centred)).astype(np.int32)
         known = all(value is None or (value.lo == value.hi).all() for value in (a, b, *zeros))
@@ -208,7 +226,7 @@ def _integer_product(onnx: str, like: Op, **fields: Any) -> Op:
         infer=lambda call: plain(call).outputs[0],
         work=like.work,
         bounds=bounds,
-        traits=lambda call: [*like.traits(plain(call)), f"{call.inputs[1].dtype} weights"],
+        traits=traits,
         **fields,
     )
 
@@ -221,7 +239,11 @@ def _widened(template: str, product: str) -> Lowering:
         ]
         return product.format(*operands)
 
-    return Lowering(text, lambda call: [min(tensor.rank for tensor in call.inputs[:2]) > 1])
+    def requires(call: Call) -> Conditions:
+        yield min(tensor.rank for tensor in call.inputs[:2]) > 1
+        yield from (zero.size == 1 for zero in call.inputs[2:3] if zero)
+
+    return Lowering(text, requires)
 
 
 OPS = (
@@ -229,7 +251,7 @@ OPS = (
         "QuantizeLinear",
         since=10,
         # ONNX has no float64 here, but gradients are judged in it.
-        dtypes=(F16, F32, F64),
+        dtypes=FLOATS,
         operands=(Operand("x"), _SCALE, _zero_point()),
         attrs={"axis": 1, "block_size": 0, "output_dtype": None, "saturate": 1, "precision": None},
         draw=_draw_quantize,
@@ -251,7 +273,7 @@ OPS = (
     define(
         "DequantizeLinear",
         since=10,
-        dtypes=(*_NARROW, I16, I32),
+        dtypes=(*_NARROW, I16, U16, I32),
         operands=(Operand("x"), _SCALE, _zero_point()),
         attrs={"axis": 1, "block_size": 0, "output_dtype": None},
         draw=_draw_dequantize,

@@ -3,7 +3,7 @@
 from typing import Any
 
 from neuri.abstract.draw import Draw
-from neuri.abstract.dtypes import F16, F32, I8, I32, U8, DType
+from neuri.abstract.dtypes import BF16, F16, F32, I8, I32, U8, DType
 from neuri.abstract.intervals import BoundedValue, Undefined
 from neuri.abstract.op import Call, Conditions, Drawn, Op, Operand
 from neuri.abstract.tensor import Shape, TensorType
@@ -38,7 +38,7 @@ def _parameters(scale: DType, zero: DType, shape: Shape) -> list[TensorType]:
 
 def _draw(like: Op, draw: Draw, x: TensorType) -> Drawn | None:
     attrs, operands = like.draw(draw, x) or ({}, [])
-    scale = F16 if like is MAT_MUL and draw.opset >= 21 and draw.chance(0.15) else F32
+    scale = draw.dtype((F16, BF16, F32)) if like is MAT_MUL and draw.opset >= 21 else F32
     pair = [t if t is x else t._replace(dtype=draw.pick(_NARROW)) for t in operands[:2]]
     drawn = []
     for tensor, axis, share in zip(pair, _scaled_axes(like, *pair), (0.15, 0.4), strict=True):

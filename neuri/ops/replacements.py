@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from neuri.abstract.dtypes import BOOL, U8, DType
+from neuri.abstract.dtypes import BOOL, UNSIGNED, DType
 from neuri.abstract.op import Attrs, Op
 from neuri.abstract.tensor import Shape
 from neuri.ops import get_op
@@ -16,7 +16,9 @@ class Replacement(NamedTuple):
 
 def self_inverse(dtype: DType) -> Op:
     """Return an elementwise operator that is its own inverse, and so loses no information."""
-    return get_op("core.Not" if dtype is BOOL else "core.BitwiseNot" if dtype is U8 else "core.Neg")
+    if dtype in UNSIGNED:
+        return get_op("core.BitwiseNot")
+    return get_op("core.Not" if dtype is BOOL else "core.Neg")
 
 
 def idempotent(dtype: DType) -> Op:

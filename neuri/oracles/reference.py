@@ -44,6 +44,9 @@ class Evaluation:
         known = {name: self._exactly(name) for name in params}
         call, names = bind(op, node, graph, known)
         call.validate()
+        values = [None if name is None else self.value(name) for name in names]
+        if op.counted_axis:
+            (call := call.measured(values)).validate()
         if len(call.outputs) != len(node.outputs):
             raise InvalidGraph(f"{op.name} has {len(call.outputs)} results here")
         for name, tensor in zip(node.outputs, call.outputs, strict=True):
@@ -53,7 +56,7 @@ class Evaluation:
             self._elements += tensor.size
         limits.check("the model", self._elements, "elements in all", limits.ALL_ELEMENTS)
         try:
-            results = call.evaluate([None if name is None else self.value(name) for name in names])
+            results = call.evaluate(values)
         except MISUSE as error:
             raise InvalidGraph(f"{op.name} cannot be computed as it is given: {error}") from error
         except Undefined:

@@ -59,7 +59,7 @@ class _AsWritten:
 
     def __init__(self, numerics: Numerics) -> None:
         self._stated = StatedNumerics(numerics)
-        # Whether an index or a divisor may have left its range.
+        # Whether an index or a divisor may have left its range, or a size may have changed.
         self.may_trap = False
 
     def values(self, case: Case) -> Values:
@@ -83,6 +83,7 @@ class _AsWritten:
         except (Undefined, InvalidGraph):
             # The wider intervals no longer settle an index, a divisor or a branch.
             self.may_trap |= any(call.op.operand(at).traps for at in range(len(values)))
+            self.may_trap |= bool(call.op.counted_axis)
             zeros = [BoundedValue.finite(t, np.zeros(shape, t.numpy)) for t, shape in call.outputs]
             return [value.only_where(np.zeros(value.ref.shape, bool)) for value in zeros]
 
@@ -172,7 +173,7 @@ def relaxed(case: Case, values: Values, numerics: Numerics) -> Values:
 
 
 def rewrite_may_trap(case: Case, numerics: Numerics) -> bool:
-    """Whether a legal rewrite may turn an index or a divisor that is valid into one that is not."""
+    """Whether a legal rewrite may make an index or a divisor invalid, or change a size."""
     rewritten, written = _Rewritten(numerics), _AsWritten(AS_DECLARED)
     with np.errstate(all="ignore"):
         rewritten.values(case)

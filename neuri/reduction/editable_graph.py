@@ -13,6 +13,7 @@ from neuri.abstract.op import Call, StaticOperand
 from neuri.abstract.tensor import Array, TensorType
 from neuri.generators.shape_graph import ShapeNode
 from neuri.ops import get_op
+from neuri.oracles.reference import at_sizes_of
 
 
 class Leaf(NamedTuple):
@@ -111,7 +112,9 @@ class EditableGraph:
 
     def built(self) -> Case:
         """Return the case, with its tensors renumbered. Raises InvalidGraph."""
-        return _Assembly(self.pruned()).case()
+        case = _Assembly(self.pruned()).case()
+        has_counts = any(step.op.counted_axis for step in self.steps)
+        return at_sizes_of(*case)[0] if has_counts else case
 
 
 class _Assembly:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from neuri.abstract.dtypes import BOOL, F32, I8, I32, U8, DType
-from neuri.abstract.graph import DEFAULT_OPSET
-from neuri.abstract.op import PARAM_DTYPE, RESULTS, Call
+from neuri.abstract.graph import DEFAULT_OPSET, ONNX_IDIOMS
+from neuri.abstract.op import OF_A_CALL, RESULTS, Call
 from neuri.abstract.roles import Role
 from neuri.abstract.usage import RUN_TIME
 from neuri.generators.shape_graph import ShapeNode
@@ -88,7 +88,7 @@ def _with_lower_ranks(graph: EditableGraph, index: int) -> EditableGraph:
 
 def _attributes(graph: EditableGraph, index: int, call: Call) -> Proposals:
     op = call.op
-    for name in [name for name in call.attrs if name not in (RESULTS, PARAM_DTYPE)]:
+    for name in [name for name in call.attrs if name not in OF_A_CALL]:
         need, attrs = argument(name, op.kind), {k: v for k, v in call.attrs.items() if k != name}
         yield need, (without := graph.with_step(index, attrs=attrs))
         if len(call.outputs) > 1:
@@ -205,6 +205,10 @@ def proposals(graph: EditableGraph, by_value: bool) -> Proposals:
         yield _run_time(key[1]), None
     yield from _dtypes(graph)
     yield from _wiring(graph)
+    for idiom in [each for each in ONNX_IDIOMS if each in graph.idioms.values()]:
+        others = {name: each for name, each in graph.idioms.items() if each is not idiom}
+        need = Need(NeedKind.FORM, idiom.value, idiom.value, f"without {idiom}")
+        yield need, replace(graph, idioms=others)
     for need, is_odd in ((NAN, np.isnan), (INFINITY, np.isinf)):
         if ordinary := without_values(graph, is_odd):
             yield need, graph.with_leaves(ordinary)

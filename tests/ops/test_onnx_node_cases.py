@@ -15,7 +15,8 @@ from neuri.errors import UsageError
 from neuri.ops import CATALOGUE
 
 # The official loops all slice by their counter, which no body here does.
-TYPES = sorted({op.onnx for op in CATALOGUE.values()} - {"", "Loop"})
+STANDARD = [op for op in CATALOGUE.values() if not (op.domain or op.expansion)]
+TYPES = sorted({op.onnx for op in STANDARD} - {"", "Loop"})
 # The specification allows two answers here, and the interval must hold the official one.
 TWO_ANSWERS = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
 

@@ -11,7 +11,7 @@ from onnx.inliner import inline_selected_functions
 from onnx.reference import ReferenceEvaluator
 
 from neuri.abstract.binding import bind
-from neuri.abstract.dtypes import ALL, F32, F64
+from neuri.abstract.dtypes import ALL, BF16, F32, F64
 from neuri.abstract.graph import InvalidGraph
 from neuri.abstract.intervals import BoundedValue, Undefined
 from neuri.abstract.usage import Usage
@@ -34,13 +34,14 @@ WITH_A_FUNCTION = [
     for op in ONNX_OPS
     if op.is_composite
     and op.since <= 27
+    and not op.domain
     and onnx.defs.get_schema(op.onnx).has_context_dependent_function
 ]
 every_op = pytest.mark.parametrize("op", ONNX_OPS, ids=lambda op: op.name)
 
 
 def samples(op, dtypes=None, each=3, format_name="onnx"):
-    for dtype in dtypes or op.dtypes:
+    for dtype in dtypes or [dtype for dtype in op.dtypes if dtype is not BF16]:
         for rank in op.ranks:
             stream = probes(Usage(op.name, dtype, rank), 0.2, rank, format_name=format_name)
             for case, values, *_ in islice(stream, each):
@@ -73,11 +74,13 @@ def _meets_a_bug_of_onnxruntime(call):
         return min(call["axes"] or [0]) < 0
     if call.op.onnx == "Attention" and call.inputs[3:4] and call.inputs[3]:
         return call.inputs[3].shape[-2] != call.x.shape[-2]
+    if call.op.onnx == "SplitToSequence":
+        return isinstance(call["split"], int) and not call["keepdims"]
     return call.op.onnx == "Shrink" and call.x.dtype is F64
 
 
 def test_catalogue_is_broad():
-    assert len({op.onnx for op in ONNX_OPS}) >= 170
+    assert len({op.onnx for op in ONNX_OPS if not op.domain}) >= 180
     assert {dtype for op in CATALOGUE.values() for dtype in op.dtypes} == set(ALL)
 
 
@@ -102,7 +105,7 @@ def test_models_are_valid_and_onnxruntime_stays_inside_the_intervals(op):
 @pytest.mark.parametrize("op", BEYOND_ONNXRUNTIME + WITH_A_FUNCTION, ids=lambda op: op.name)
 def test_onnx_reference_stays_inside_the_intervals(op):
     """It runs the operator's function body, if it has one."""
-    found = list(samples(op, [F32], each=12))
+    found = list(samples(op, [F32] if F32 in op.dtypes else None, each=12))
     for case, values, call, _ in found:
         model = to_onnx(case.graph)
         with warnings.catch_warnings(action="ignore"):
@@ -141,7 +144,8 @@ def test_interval_holds_the_result_for_any_operands_within_theirs(op, unknown_sh
             known = bound.determined()
             assert ((bound.lo <= result.ref) & (result.ref <= bound.hi))[known].all(), call.attrs
             checked += np.count_nonzero(known)
-    assert checked or unknown_share
+    # Where values decide a size or bits, nothing is known of a result unless they are exact.
+    assert checked or unknown_share or op.counted_axis or op.onnx == "BitCast"
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from neuri.generators.settings import Settings
 
 def _blocks(config: Config, generator: Settings) -> list[Block]:
     """Take the blocks of `mgen.from_model`, if both it and the tests are ONNX models."""
-    if not generator.model_motifs or not generator.has_opsets:
+    if not generator.model_motifs or not generator.is_onnx_alone:
         return []
     path = settings.path(config.mgen.from_model)
     if format_of(path) != "ONNX":

@@ -2,12 +2,14 @@
 
 import onnx
 
-from neuri.abstract.dtypes import NUMPY_DTYPES, DType
-from neuri.abstract.graph import Graph, InvalidGraph
+from neuri.abstract.dtypes import ALL, DType
+from neuri.abstract.graph import Case, Graph, InvalidGraph
 from neuri.abstract.op import Op
-from neuri.formats.base import Format, ModelScript, Program
+from neuri.formats.base import Format, ModelScript, Program, WriteOptions
 from neuri.formats.onnx import to_python
+from neuri.formats.onnx.bfloat16 import widened
 from neuri.formats.onnx.default_unsupported import unportable
+from neuri.formats.onnx.idioms import with_idioms
 from neuri.formats.onnx.writer import to_onnx
 
 MODEL = "model.onnx"
@@ -17,6 +19,11 @@ def _op_dtypes(op: Op, opsets: tuple[int, ...]) -> tuple[DType, ...]:
     schemas = filter(None, map(op.schema, opsets))
     allowed = [s.outputs[0] if op.is_source else s.inputs[op.primary_input] for s in schemas]
     return tuple(dtype for dtype in op.dtypes if any(dtype in each for each in allowed))
+
+
+def _write(case: Case, options: WriteOptions) -> Program:
+    graph = case.graph
+    return Program(to_onnx(graph).SerializeToString(), as_float32=widened(graph, graph.outputs))
 
 
 def _check(model: bytes) -> None:
@@ -32,7 +39,7 @@ def _script(model: bytes, graph: Graph) -> ModelScript:
 
 ONNX = Format(
     name="onnx",
-    dtypes=NUMPY_DTYPES,
+    dtypes=ALL,
     op_dtypes=_op_dtypes,
     requires=lambda call: (call.conforms(),),
     has_opsets=True,
@@ -40,10 +47,11 @@ ONNX = Format(
     has_run_time_shapes=True,
     has_edge_values=True,
     wraps=False,
-    write=lambda case, options: Program(to_onnx(case.graph).SerializeToString()),
+    write=_write,
     check=_check,
     files={MODEL: bytes},
     script=_script,
     compiler="onnxruntime",
+    add_idioms=with_idioms,
     usually_unsupported=unportable,
 )

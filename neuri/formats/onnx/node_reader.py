@@ -9,21 +9,25 @@ from onnx import AttributeProto, GraphProto, NodeProto, helper, numpy_helper
 
 from neuri.abstract.binding import bind
 from neuri.abstract.body import Body, Statement
-from neuri.abstract.dtypes import BOOL, I64, DType
+from neuri.abstract.dtypes import BOOL, I64, NUMPY_DTYPES, DType
 from neuri.abstract.graph import Graph, InvalidGraph, Node, Scalar
 from neuri.abstract.onnx_schema import ELEMENT_TYPES
-from neuri.abstract.op import Op
+from neuri.abstract.op import Call, Op
 from neuri.abstract.tensor import Array, Arrays, TensorType
 from neuri.ops import CATALOGUE
+from neuri.ops.scan import sliced_types
 
-_DTYPES: dict[int, DType] = {number: dtype for dtype, number in ELEMENT_TYPES.items()}
-_NAME_A_DTYPE = ("to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision")
+_DTYPES: dict[int, DType] = {ELEMENT_TYPES[dtype]: dtype for dtype in NUMPY_DTYPES}
+_NAME_A_DTYPE = (
+    *("to", "dtype", "output_dtype", "output_datatype", "output_type"),
+    *("precision", "softmax_precision"),
+)
 _CONSTANTS = {"value_float": np.float32, "value_int": np.int64}
 STANDARD = ("", "ai.onnx")
 
 
 def tensor_type(data: Array) -> TensorType:
-    if data.dtype.name not in ELEMENT_TYPES:
+    if data.dtype.name not in NUMPY_DTYPES:
         raise InvalidGraph(f"it has {data.dtype.name} tensors")
     return TensorType(DType(data.dtype.name), data.shape)
 
@@ -78,8 +82,13 @@ def plain_attributes(proto: NodeProto) -> dict[str, Any]:
 
 
 def _find_op(proto: NodeProto, types: Mapping[str, TensorType], opset: int) -> Op:
+    domain = "" if proto.domain in STANDARD else proto.domain
     for op in CATALOGUE.values():
-        if op.onnx == proto.op_type and proto.domain in STANDARD and op.since <= opset:
+        if (
+            (op.onnx, op.domain) == (proto.op_type, domain)
+            and op.since <= opset
+            and not op.expansion
+        ):
             is_any = op.is_source or any(subgraphs(proto))
             if is_any or types[proto.input[op.primary_input]].rank in op.ranks:
                 return op
@@ -103,21 +112,31 @@ class NodeReader:
         """Convert a node, or raise InvalidGraph if no op def has it. Operands are not checked."""
         op, outputs = _find_op(proto, types or self._types, self._opset), trimmed(proto.output)
         inputs = [name or None for name in trimmed(proto.input)]
-        if not all(outputs) or (types and any(subgraphs(proto))):
+        skipped = outputs[1 : 1 + op.skipped_results]
+        del outputs[1 : 1 + op.skipped_results]
+        # A body holds only standard operators, and no other body.
+        if any(skipped) or not all(outputs) or (types and (op.domain or any(subgraphs(proto)))):
             raise InvalidGraph(f"this form of {op.onnx} is not in the catalogue")
         attrs = {attribute.name: _attribute(attribute) for attribute in proto.attribute}
         if self._opset < 13 and op.onnx in ("Softmax", "LogSoftmax"):
             attrs.setdefault("axis", 1)
         bodies = {name: body for name, body in attrs.items() if isinstance(body, GraphProto)}
         if bodies:
-            formal = [TensorType(I64, ()), TensorType(BOOL, ())] if op.onnx == "Loop" else []
-            inputs += [None] * (len(formal) - len(inputs))
-            formal += [self._types[str(name)] for name in inputs[2:]]
+            inputs += [None] * (2 - len(inputs)) * (op.onnx == "Loop")
+            formal = self._formal(op, attrs, inputs)
             read = {name: self._body(body, formal) for name, body in bodies.items()}
             outer = tuple(dict.fromkeys(name for body in read.values() for name in body.captured))
             attrs |= {name: body._replace(captured=outer) for name, body in read.items()}
             inputs += outer
         return Node(op.name, tuple(inputs), tuple(outputs), attrs)
+
+    def _formal(self, op: Op, attrs: dict[str, Any], inputs: list[str | None]) -> list[TensorType]:
+        """Return the types of a body's inputs."""
+        types: list[Any] = [name and self._types[name] for name in inputs]
+        if op.onnx == "Scan":
+            body = Body(tuple(map(str, inputs)), (), (), ())
+            return sliced_types(Call(op, attrs | {"body": body}, types, self._opset))
+        return [TensorType(I64, ()), TensorType(BOOL, ()), *types[2:]] * (op.onnx == "Loop")
 
     def _body(self, body: GraphProto, formal: list[TensorType]) -> Body:
         constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in body.initializer}
@@ -138,6 +157,8 @@ class NodeReader:
             scope = Graph((), self._constants, (), (), types, self._opset)
             call, operands = bind(CATALOGUE[node.op], node, scope, self._constants)
             call.validate()
+            if call.op.counted_axis:
+                raise InvalidGraph("values decide a size in a body")
             own.update(zip(node.outputs, call.outputs, strict=True))
             statements.append(Statement(node.op, tuple(operands), node.outputs, call.attrs))
         outputs = tuple(info.name for info in body.output)

@@ -12,7 +12,7 @@ from neuri.abstract.tensor import Arrays, TensorType
 from neuri.ops import get_op
 from neuri.ops.control_flow import bodies, body_types, calls_in
 
-_NESTING = ("core.If", "core.Loop")
+_NESTING = ("core.If", "core.Loop", "core.Scan")
 
 
 def _subgraph(call: Call, body: Body, outer: list[str], prefix: str, is_dynamic: bool) -> Graph:

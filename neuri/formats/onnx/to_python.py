@@ -4,46 +4,83 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, numpy_helper, printer
+from onnx import (
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    helper,
+    numpy_helper,
+    printer,
+)
 
-from neuri.abstract.dtypes import DType
-from neuri.abstract.graph import Graph, Node, Scalar
-from neuri.abstract.onnx_schema import ELEMENT_TYPES, ir_version
-from neuri.formats.onnx.subgraphs import with_subgraphs
+from neuri.abstract.graph import Graph
 from neuri.formats.onnx.to_text import is_readable, to_text
-from neuri.formats.onnx.writer import declared_shape, to_onnx
+from neuri.formats.onnx.writer import to_onnx
 from neuri.formats.python.literals import literal, quoted
-from neuri.ops import get_op
+from neuri.ops import CATALOGUE
 from neuri.ops.opaque import opaque_types
 
 _CHECK = "onnx.checker.check_model(model, full_check=True)\n"
+# Only these names of attributes become code, since a graph may be anyone's.
+_ATTRIBUTES = {"value", "value_int", *[name for op in CATALOGUE.values() for name in op.attrs]}
 
 
-def _listed(names: Iterable[str | None]) -> str:
-    return f"[{', '.join(quoted(name or '') for name in names)}]"
+def _listed(items: Iterable[str]) -> str:
+    return f"[{', '.join(items)}]"
+
+
+def _element_type(number: int, module: str = "") -> str:
+    return f"{module}TensorProto.{TensorProto.DataType.Name(number)}"
+
+
+def _tensor(tensor: TensorProto, module: str = "") -> tuple[str, str]:
+    """Return an expression for the data, and one for the tensor that has `{}` for the data."""
+    data, name = numpy_helper.to_array(tensor), quoted(tensor.name)
+    name = name.replace("{", "{{").replace("}", "}}")
+    if data.dtype.isbuiltin == 1:
+        return literal(data), f"{module}numpy_helper.from_array({{}}, {name})"
+    # NumPy has no bfloat16 and no 4-bit integers.
+    dtype = _element_type(tensor.data_type, module)
+    made = f"{module}helper.make_tensor({name}, {dtype}, {list(tensor.dims)}, {{}})"
+    return literal(data.astype(np.float32).ravel()), made
 
 
 def _value(value: Any) -> str:
-    if isinstance(value, DType):
-        return f"TensorProto.{TensorProto.DataType.Name(ELEMENT_TYPES[value])}"
-    if isinstance(value, Scalar):
-        return f"numpy_helper.from_array({literal(np.array([value.value], value.dtype.numpy))})"
-    if isinstance(value, Graph):
-        nodes, *rest = (f"[{', '.join(items)}]" for items in _parts(value).values())
+    if isinstance(value, TensorProto):
+        data, made = _tensor(value)
+        return made.format(data)
+    if isinstance(value, GraphProto):
+        nodes, *rest = map(_listed, _parts(value).values())
         return f'helper.make_graph(\n        {nodes},\n        "body",\n        {", ".join(rest)})'
-    if isinstance(value, str):
-        return quoted(value)
+    if isinstance(value, bytes):
+        return quoted(value.decode())
     if isinstance(value, float):
         return str(np.float32(value)) if np.isfinite(value) else f'float("{value}")'
-    return ascii(list(value) if isinstance(value, tuple) else value)
+    return _listed(map(_value, value)) if isinstance(value, list) else ascii(value)
 
 
-def _node(node: Node) -> str:
-    op = get_op(node.op)
-    # Only the op def's own attribute names become code.
-    attributes = [f", {name}={_value(node.attrs[name])}" for name in op.attrs if name in node.attrs]
-    operands = f"{_listed(node.inputs)}, {_listed(node.outputs)}"
-    return f"helper.make_node({quoted(op.onnx)}, {operands}{''.join(attributes)})"
+def _node(node: NodeProto) -> str:
+    given = [each for each in node.attribute if each.name in _ATTRIBUTES]
+    words = [quoted(node.op_type), *[_listed(map(quoted, x)) for x in (node.input, node.output)]]
+    words += [f"domain={quoted(node.domain)}"] if node.domain else []
+    words += [f"{each.name}={_value(helper.get_attribute_value(each))}" for each in given]
+    return f"helper.make_node({', '.join(words)})"
+
+
+def _declared(info: Any) -> str:
+    tensor = info.type.tensor_type
+    dims = tensor.shape.dim
+    shape = [d.dim_value if d.HasField("dim_value") else d.dim_param or None for d in dims]
+    dtype = _element_type(tensor.elem_type)
+    return f"helper.make_tensor_value_info({quoted(info.name)}, {dtype}, {shape!a})"
+
+
+def _function(function: FunctionProto) -> str:
+    names = [_listed(map(quoted, side)) for side in (function.input, function.output)]
+    words = [quoted(function.domain), quoted(function.name), *names]
+    return f"helper.make_function({', '.join(words)}, {_listed(map(_node, function.node))}, opsets)"
 
 
 def _assigned(name: str, items: Iterable[str]) -> str:
@@ -51,19 +88,12 @@ def _assigned(name: str, items: Iterable[str]) -> str:
     return f"{name} = [\n{lines}]\n" if lines else f"{name} = []\n"
 
 
-def _parts(graph: Graph) -> dict[str, Iterable[str]]:
-    def declared(name: str) -> str:
-        dtype, shape = graph.types[name].dtype, list(declared_shape(graph, name))
-        return f"helper.make_tensor_value_info({quoted(name)}, {_value(dtype)}, {shape!a})"
-
+def _parts(graph: GraphProto) -> dict[str, Iterable[str]]:
     return {
-        "nodes": (_node(with_subgraphs(node, graph)) for node in graph.nodes),
-        "graph_inputs": map(declared, graph.inputs),
-        "graph_outputs": map(declared, graph.outputs),
-        "constants": (
-            f"numpy_helper.from_array({literal(data)}, {quoted(name)})"
-            for name, data in graph.constants.items()
-        ),
+        "nodes": map(_node, graph.node),
+        "graph_inputs": map(_declared, graph.input),
+        "graph_outputs": map(_declared, graph.output),
+        "constants": map(_value, graph.initializer),
     }
 
 
@@ -72,28 +102,30 @@ def _parsed(graph: Graph) -> str | None:
     model, added = to_onnx(graph), ""
     constants = model.graph.initializer
     for tensor in [tensor for tensor in constants if not is_readable(tensor)]:
-        added += f"data = {literal(numpy_helper.to_array(tensor))}\n"
-        made = f"onnx.numpy_helper.from_array(data, {quoted(tensor.name)})"
-        added += f"model.graph.initializer.append({made})\n"
+        data, made = _tensor(tensor, "onnx.")
+        added += f"data = {data}\nmodel.graph.initializer.append({made.format('data')})\n"
         constants.remove(tensor)
     text = to_text(model)
     return text and f'model = onnx.parser.parse_model("""\n{text}\n""")\n{added}'
 
 
-def _printed(graph: Graph) -> str:
-    (model := to_onnx(graph)).ClearField("producer_name")
+def _printed(model: ModelProto) -> str:
+    model.ClearField("producer_name")
     lines = printer.to_text(model).splitlines(keepends=True)
     text = "".join(f"    {quoted(line)}\n" for line in lines)
     return f"model = onnx.parser.parse_model(\n{text})\n"
 
 
-def _built(graph: Graph) -> str:
-    version = ir_version(graph.opset)
+def _built(model: ModelProto) -> str:
+    opsets = [f"helper.make_opsetid({quoted(x.domain)}, {x.version})" for x in model.opset_import]
+    added = [f"model.graph.value_info.append({_declared(x)})\n" for x in model.graph.value_info]
+    added += [f"model.functions.append({_function(each)})\n" for each in model.functions]
     return (
-        "".join(_assigned(name, items) for name, items in _parts(graph).items())
+        "".join(_assigned(name, items) for name, items in _parts(model.graph).items())
         + 'graph = helper.make_graph(nodes, "repro", graph_inputs, graph_outputs, constants)\n'
-        + f'opsets = [helper.make_opsetid("", {graph.opset})]\n'
-        + f"model = helper.make_model(graph, opset_imports=opsets, ir_version={version})\n"
+        + f"opsets = {_listed(opsets)}\n"
+        + f"model = helper.make_model(graph, opset_imports=opsets, ir_version={model.ir_version})\n"
+        + "".join(added)
     )
 
 
@@ -102,5 +134,6 @@ def onnx_source(graph: Graph) -> tuple[str, str]:
     if parsed := _parsed(graph):
         return "import onnx", parsed + _CHECK
     if opaque_types(graph):
-        return "import onnx", _printed(graph) + _CHECK
-    return "import onnx\nfrom onnx import TensorProto, helper, numpy_helper", _built(graph) + _CHECK
+        return "import onnx", _printed(to_onnx(graph)) + _CHECK
+    imports = "import onnx\nfrom onnx import TensorProto, helper, numpy_helper"
+    return imports, _built(to_onnx(graph)) + _CHECK

@@ -6,7 +6,16 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper, parser
+from onnx import (
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    helper,
+    numpy_helper,
+    parser,
+)
 
 _WIDTH = 100
 _INDENT = "    "
@@ -33,13 +42,13 @@ def _type(element: int, sizes: Iterable[object]) -> str:
     return TensorProto.DataType.Name(element).lower() + (f"[{shape}]" if shape else "")
 
 
-def _declared(infos: Iterable[Any]) -> str:
+def _declared(infos: Iterable[Any]) -> list[str]:
     def one(name: str, tensor: Any) -> str:
         dims = tensor.shape.dim
         sizes = [d.dim_value if d.HasField("dim_value") else d.dim_param or "?" for d in dims]
         return f"{_type(tensor.elem_type, sizes)} {name}"
 
-    return f"({', '.join(one(info.name, info.type.tensor_type) for info in infos)})"
+    return [one(info.name, info.type.tensor_type) for info in infos]
 
 
 def _tensor(tensor: TensorProto) -> str:
@@ -65,7 +74,8 @@ def _value(value: Any) -> str:
 def _node(node: NodeProto) -> str:
     pairs = [f"{each.name}={_value(helper.get_attribute_value(each))}" for each in node.attribute]
     attributes = f"<{', '.join(pairs)}>" if pairs else ""
-    return f"{', '.join(node.output)} = {node.op_type}{attributes}({', '.join(node.input)})"
+    kind = ".".join(filter(None, (node.domain, node.op_type)))
+    return f"{', '.join(node.output)} = {kind}{attributes}({', '.join(node.input)})"
 
 
 def _wrapped(text: str) -> str:
@@ -79,13 +89,31 @@ def _wrapped(text: str) -> str:
     return "\n".join(lines).replace(_NO_BREAK, " ")
 
 
+def _signature(name: str, inputs: Iterable[str], outputs: Iterable[str]) -> str:
+    return f"{name} ({', '.join(inputs)}) => ({', '.join(outputs)})"
+
+
+def _block(nodes: Iterable[NodeProto]) -> str:
+    lines = "".join(f"{_node(node)}\n" for node in nodes)
+    return f"{{\n{textwrap.indent(lines, _INDENT)}}}"
+
+
 def _graph(graph: GraphProto, name: str) -> str:
-    head = f"{name} {_declared(graph.input)} => {_declared(graph.output)}"
-    if graph.initializer:
-        constants = f"<{', '.join(map(_tensor, graph.initializer))}>"
-        head += (" " if len(f"{head} {constants} {{") <= _WIDTH else "\n") + constants
-    nodes = "".join(f"{_node(node)}\n" for node in graph.node)
-    return f"{head} {{\n{textwrap.indent(nodes, _INDENT)}}}"
+    head = _signature(name, _declared(graph.input), _declared(graph.output))
+    if inner := [*map(_tensor, graph.initializer), *_declared(graph.value_info)]:
+        listed = f"<{', '.join(inner)}>"
+        head += (" " if len(f"{head} {listed} {{") <= _WIDTH else "\n") + listed
+    return f"{head} {_block(graph.node)}"
+
+
+def _opsets(holder: ModelProto | FunctionProto) -> str:
+    pairs = [f'"{each.domain}": {each.version}' for each in holder.opset_import]
+    return f"opset_import: [{', '.join(pairs)}]"
+
+
+def _function(function: FunctionProto) -> str:
+    head = _signature(function.name, function.input, function.output)
+    return f'<domain: "{function.domain}", {_opsets(function)}>\n{head} {_block(function.node)}'
 
 
 def _normalise(graph: GraphProto) -> None:
@@ -104,18 +132,22 @@ def _normalise(graph: GraphProto) -> None:
 
 
 def _content(model: ModelProto) -> tuple[object, ...]:
-    graph = GraphProto()
-    graph.CopyFrom(model.graph)
-    _normalise(graph)
-    return graph.SerializeToString(), len(model.functions), len(model.opset_import)
+    graphs = [GraphProto(), *[GraphProto(node=function.node) for function in model.functions]]
+    graphs[0].CopyFrom(model.graph)
+    for graph in graphs:
+        _normalise(graph)
+    return [graph.SerializeToString() for graph in graphs], _opsets(model)
 
 
 def to_text(model: ModelProto) -> str | None:
     """Return the model's text, or None unless that reads back exactly and needs no escapes."""
-    opset = model.opset_import[0].version
-    head = f'<ir_version: {model.ir_version}, opset_import: ["": {opset}]>'
+    # A function of a user's model may have attributes, which are not written here.
+    if any(function.attribute or function.attribute_proto for function in model.functions):
+        return None
+    head = f"<ir_version: {model.ir_version}, {_opsets(model)}>"
     try:
-        text = f"{head}\n{_wrapped(_graph(model.graph, 'repro'))}"
+        parts = [head, _graph(model.graph, "repro"), *map(_function, model.functions)]
+        text = _wrapped("\n".join(parts))
         is_exact = _HARMLESS.fullmatch(text) and _content(parser.parse_model(text)) == _content(
             model
         )

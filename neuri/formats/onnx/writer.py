@@ -1,16 +1,20 @@
 """Writing a Graph as an ONNX model, with no exporter in between."""
 
 import json
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, GraphProto, ModelProto, TensorShapeProto, numpy_helper
+from onnx import AttributeProto, GraphProto, ModelProto, TensorShapeProto
 
+from neuri.abstract.binding import bind
 from neuri.abstract.dtypes import BF16, DType
 from neuri.abstract.graph import Graph, InvalidGraph, Node, Scalar
-from neuri.abstract.onnx_schema import ELEMENT_TYPES, ir_version
-from neuri.abstract.tensor import Shape
+from neuri.abstract.onnx_schema import DOMAIN_VERSIONS, ELEMENT_TYPES, ir_version
+from neuri.abstract.tensor import Array, Shape
+from neuri.formats.onnx.bfloat16 import with_float32_ends
+from neuri.formats.onnx.idioms import declared_results, follow_idioms
 from neuri.formats.onnx.node_reader import STANDARD, restored
 from neuri.formats.onnx.subgraphs import with_subgraphs
 from neuri.ops import get_op
@@ -21,13 +25,23 @@ PRODUCER = "neuri"
 PINNED_KEY = "neuri.pinned"
 
 
+def _raw(dtype: DType, data: Array) -> bytes:
+    """Return a tensor's bytes. Those of bfloat16 are the upper halves of float32's."""
+    return (
+        (data.view(np.uint32) >> 16).astype(np.uint16).tobytes()
+        if dtype is BF16
+        else data.tobytes()
+    )
+
+
 def _add_attribute(node: Any, name: str, value: Any) -> None:
     add = node.attribute.add
     if isinstance(value, DType):
         add(name=name, type=AttributeProto.INT, i=ELEMENT_TYPES[value])
     elif isinstance(value, Scalar):
-        data = numpy_helper.from_array(np.array([value.value], value.dtype.numpy))
-        add(name=name, type=AttributeProto.TENSOR, t=data)
+        dtype, data = value.dtype, value.dtype.cast(np.array([value.value]))
+        tensor = {"dims": [1], "data_type": ELEMENT_TYPES[dtype], "raw_data": _raw(dtype, data)}
+        add(name=name, type=AttributeProto.TENSOR, t=tensor)
     elif isinstance(value, Graph):
         _fill(add(name=name, type=AttributeProto.GRAPH).g, value, f"{node.name}_{name}_")
     elif isinstance(value, str):
@@ -71,44 +85,63 @@ def as_observed(node: Node) -> ModelProto:
     return restored(node.attrs["observed"].model, node, node.attrs["observed"].captured)
 
 
+def _add_node(body: GraphProto, name: str, onnx_type: str, node: Node) -> Any:
+    inputs = [operand or "" for operand in node.inputs]
+    added = body.node.add(name=name, op_type=onnx_type, input=inputs, output=node.outputs)
+    for key, value in node.attrs.items():
+        _add_attribute(added, key, value)
+    return added
+
+
 def _fill(body: GraphProto, graph: Graph, prefix: str = "") -> None:
     body.name = prefix.rstrip("_") or "test"
-    for infos, names in ((body.input, graph.inputs), (body.output, graph.outputs)):
+    declared = graph.inputs, graph.outputs, declared_results(graph)
+    for infos, names in zip((body.input, body.output, body.value_info), declared, strict=True):
         for name in names:
             tensor = infos.add(name=name).type.tensor_type
             tensor.elem_type = ELEMENT_TYPES[graph.types[name].dtype]
             tensor.shape.MergeFromString(b"".join(map(_dimension, declared_shape(graph, name))))
     for name, data in graph.constants.items():
-        dtype = ELEMENT_TYPES[graph.types[name].dtype]
-        body.initializer.add(name=name, dims=data.shape, data_type=dtype, raw_data=data.tobytes())
+        number, raw = ELEMENT_TYPES[dtype := graph.types[name].dtype], _raw(dtype, data)
+        body.initializer.add(name=name, dims=data.shape, data_type=number, raw_data=raw)
     for index, node in enumerate(graph.nodes):
-        if node.op.startswith(PREFIX):
+        op, name = get_op(node.op), f"{prefix}n{index}"
+        if op.is_opaque:
             body.node.extend(as_observed(node).graph.node)
-            continue
-        node = with_subgraphs(node, graph)
-        added = body.node.add(
-            name=f"{prefix}n{index}",
-            op_type=get_op(node.op).onnx,
-            input=[name or "" for name in node.inputs],
-            output=node.outputs,
-        )
-        for key, value in node.attrs.items():
-            _add_attribute(added, key, value)
+        elif op.expansion:
+            call, _ = bind(op, node, graph, graph.constants | graph.pinned)
+            for at, part in enumerate(op.expansion(call, node)):
+                _add_node(body, f"{name}_{at}", part.op, part)
+        elif op.domain:
+            first, *others = node.outputs
+            outputs = (first, *[""] * op.skipped_results * bool(others), *others)
+            _add_node(body, name, op.onnx, node._replace(outputs=outputs)).domain = op.domain
+        else:
+            _add_node(body, name, op.onnx, with_subgraphs(node, graph))
+
+
+def _domains(nodes: Iterable[Node]) -> set[str]:
+    return {get_op(node.op).domain for node in nodes} - {""}
 
 
 def to_onnx(graph: Graph) -> ModelProto:
     if graph.is_program:
         raise InvalidGraph("only PyTorch models have recorded calls")
-    if any(dtype is BF16 for dtype, _ in graph.types.values()):
-        raise InvalidGraph("only PyTorch models have bfloat16")
+    graph = with_float32_ends(graph)
     # The messages are filled in place: onnx.helper copies each one, which triples the time.
     model = ModelProto(ir_version=ir_version(graph.opset), producer_name=PRODUCER)
     model.opset_import.add(domain="", version=graph.opset)
     _fill(model.graph, graph)
-    for shell in [as_observed(node) for node in graph.nodes if node.op.startswith(PREFIX)][:1]:
+    if opaque := next((node for node in graph.nodes if node.op.startswith(PREFIX)), None):
+        shell = as_observed(opaque)
         others = [item for item in shell.opset_import if item.domain not in STANDARD]
         model.opset_import.extend(others)
         model.functions.extend(shell.functions)
+    else:
+        for domain in sorted(_domains(graph.nodes)):
+            model.opset_import.add(domain=domain, version=DOMAIN_VERSIONS[domain])
+        if graph.idioms:
+            follow_idioms(model, graph)
     if pinned := {n: data.tolist() for n, data in graph.pinned.items() if n in graph.inputs}:
         model.metadata_props.add(key=PINNED_KEY, value=json.dumps(pinned))
     return model

@@ -27,6 +27,9 @@ _TAKEN = {
     "training",
     "i",
     "go",
+    "tape",
+    "leaves",
+    "gradients",
 }
 # A word, or an equation of Einsum.
 _WORDS = re.compile(r"\w+|([A-Za-z, ]|\.\.\.|->)*")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from neuri.abstract.dtypes import ALL, NUMPY_DTYPES, DType
+from neuri.abstract.dtypes import BF16, FRAMEWORK_DTYPES, DType
 from neuri.abstract.graph import Graph, InvalidGraph, Node
 from neuri.abstract.op import Call, Conditions, Op
 from neuri.abstract.source import Source
@@ -81,7 +81,7 @@ def _source_format(name: str, dtypes: tuple[DType, ...], **fields: Any) -> Forma
 
 TORCH = _source_format(
     "torch",
-    ALL,
+    FRAMEWORK_DTYPES,
     has_gradients=True,
     has_recorded_calls=True,
     call_name=_torch_name,
@@ -95,7 +95,8 @@ TORCH = _source_format(
 )
 TENSORFLOW = _source_format(
     "tensorflow",
-    NUMPY_DTYPES,
+    tuple(dtype for dtype in FRAMEWORK_DTYPES if dtype is not BF16),
+    has_gradients=True,
     write=to_tensorflow,
     script=_script,
     compiler="xla",

@@ -64,6 +64,6 @@ LAYERS = (
     _layer("AttentionFusion", f"{_HIDDEN}n = Norm(x)\n{_ENCODER}", _OF_BERT),
     _layer("EmbedLayerNormFusion", _EMBEDDINGS + _ENCODER, _OF_BERT),
     _layer("Decoder", _HIDDEN + _DECODER),
-    _layer("BiasSkipLayerNormFusion", _HIDDEN + _FEED_FORWARD),
+    _layer("FeedForward", _HIDDEN + _FEED_FORWARD),
     _layer("QuantisedResidual", _RESIDUAL),
 )

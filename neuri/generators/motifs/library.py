@@ -16,7 +16,7 @@ values such as `one_of` and `swapped`. `t.rank` and `t.shape` work for any tenso
 
 from typing import NamedTuple
 
-from neuri.abstract.dtypes import ALL, F16, F32, F64, I8, NUMBERS, U8, DType
+from neuri.abstract.dtypes import ALL, F16, F32, F64, I8, I64, NUMBERS, U8, DType
 
 
 class Motif(NamedTuple):
@@ -84,8 +84,10 @@ MOTIFS = (
     ),
     Motif("GemmTransposeFusion", "Transpose|Identity(Gemm(Transpose(x), ...))", (2,)),
     Motif("GemmActivationFusion", "Act(Gemm(x, ...))", (2,)),
-    Motif("GemmSumFusion", "g = Gemm(x, weights(x)); Sum|Add(g, input(g.shape))", (2,)),
-    Motif("MatMul_BatchNormalization", "BatchNormalization(MatMul(x, weights(x)), ...)", (2,)),
+    Motif("GemmSumFusion", "g = Gemm(x, weights(x)); Sum|Sum|Add(g, input(g.shape))", (2,)),
+    Motif(
+        "MatMul_BatchNormalization_Fusion", "BatchNormalization(MatMul(x, weights(x)), ...)", (2,)
+    ),
     Motif("AdjustMatmulOrder", "m = MatMul(x, ...); MatMul(m, ...)", _SOME),
     Motif("ExpandMatmulOfSum", "w = weights(x); MatMul(x, Add(w, input(w.shape)))", _SOME),
     Motif(
@@ -125,6 +127,19 @@ MOTIFS = (
         _SOME,
         (F16, F32),
         2,
+    ),
+    Motif(
+        "BiasSkipLayerNormFusion",
+        "row = x.shape[-1:]; h = Add(MatMul(x, const((row[0], row[0]))), const(row))\n"
+        "SkipLayerNormalization(h, input(h.shape), const(row), const(row))",
+        (2, 3, 3),
+        (F16, F32),
+    ),
+    Motif(
+        "GroupQueryAttention",
+        "GroupQueryAttention(MatMul(x, const((x.shape[2], one_of(16, 32, 64)), -1, 1)), ...)",
+        (3,),
+        (F16, F32),
     ),
     Motif("BiasGeluFusion", "Gelu(Add(x, const(x.shape[-1:])), ...)", _SOME, (F16, F32)),
     Motif(
@@ -172,6 +187,23 @@ MOTIFS = (
         ALL,
         8,
     ),
+    Motif("EliminateIdentity", "Any(Identity(Any(x)))", dtypes=ALL),
+    Motif("EliminateDropout", "Any(Dropout(Any(x), ...))"),
+    Motif("CastElimination", "Any(Cast(x, to=x.dtype))", dtypes=ALL),
+    Motif("ExpandElimination", "Any(Expand(x, shape=one_of(x.shape, (1,))))", _SOME, ALL),
+    Motif(
+        "EliminateSlice",
+        "Any(Slice(x, starts=(0,), ends=(2 ** 63 - 1,), axes=(any_axis(x),)))",
+        _SOME,
+        ALL,
+    ),
+    Motif(
+        "UnsqueezeElimination",
+        "Add|Mul|Max(x, Unsqueeze(const(x.shape[1:]), axes=(one_of(0, 0 - x.rank),)))",
+        _SOME,
+        NUMBERS,
+    ),
+    Motif("LabelEncoderFusion", "LabelEncoder(LabelEncoder(x, ...), ...)", dtypes=(I64,)),
     Motif("ReshapeChain", "Layout(Layout(Layout(x)))", dtypes=ALL),
     Motif(
         "ReorderPermuteDimsAfterConcat",
@@ -226,7 +258,7 @@ MOTIFS = (
         ALL,
     ),
     Motif(
-        "SwiGluFusion",
+        "SwiGlu",
         "c = Concat(x, input(x.shape), axis=-1)\n"
         "a, b = Split(c, axis=-1, split=(x.shape[-1], x.shape[-1]))\n"
         "Mul(Mul(a, Sigmoid(a)), b)",
@@ -236,6 +268,27 @@ MOTIFS = (
     Motif("QDQ", _QUANTISED + "Dq(Q(Any(Dq(Q(x)))))", dtypes=(F32,), weight=3),
     Motif("QDQChain", _QUANTISED + "Dq(Q(Dq(Q(x))))", dtypes=(F32,)),
     Motif("ClipQuantRewrite", _QUANTISED + "Q(Relu|Clip(x, ...))", dtypes=(F32,)),
+    Motif("WhereDummyDq", _QUANTISED + "Q(Where(Less(x, 0), Dq(Q(x)), 2))", dtypes=(F32,)),
+    Motif(
+        "QDQFinalCleanupTransformer",
+        _QUANTISED + "Any(Q(Dq(input(x.shape, 0, 99, zero.dtype))))",
+        dtypes=(F32,),
+    ),
+    Motif(
+        "FourBitWeights",
+        "rows = one_of(16, 32, 40); x = MatMul(x, const((x.shape[-1], rows), -1, 1))\n"
+        "w = const((rows, 3), 0, 7, one_of(i8, u8)); blocks = ((rows + 15) // 16, 3)\n"
+        "scale = const(blocks, 0.03, 0.2); zero = const(blocks, 0, 7, w.dtype)\n"
+        "w = DequantizeLinear(w, scale, zero, axis=0, block_size=16); MatMul|Gemm(x, w)",
+        _MATRICES,
+        (F16, F32),
+    ),
+    Motif(
+        "MatMulNBitsFusion",
+        "m = MatMulNBits(x, ...); Add(m, const(m.shape[-1:]))",
+        _MATRICES,
+        (F16, F32),
+    ),
     Motif(
         "QLinearMatMul",
         _QUANTISED
@@ -320,5 +373,11 @@ MOTIFS = (
         ALL,
     ),
     Motif("ShapeToResize", "Resize(x, sizes=Mul(Shape(x), ints(1, 1, 1, 2, 2)))", (4,)),
+    Motif(
+        "MaskedSelect",
+        "f = Reshape(x, shape=(-1,)); Any(Compress(f, Greater|Less(f, input(f.shape)), axis=0))",
+        dtypes=NUMBERS,
+    ),
+    Motif("NonZeroGather", "GatherND(x, Transpose(NonZero(Greater(x, 0))))", _SOME, NUMBERS),
     Motif("MeanBySize", "Div(ReduceSum(x), Cast(Size(x), to=x.dtype))", _SOME),
 )

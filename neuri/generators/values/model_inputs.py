@@ -9,7 +9,7 @@ import numpy as np
 from neuri.abstract.binding import bind
 from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import BOOL
-from neuri.abstract.graph import Case, Graph
+from neuri.abstract.graph import Case, Graph, InvalidGraph
 from neuri.abstract.intervals import Undefined
 from neuri.abstract.op import Domain
 from neuri.abstract.tensor import Arrays
@@ -47,6 +47,10 @@ def _draws(graph: Graph, seed: int, count: int) -> Iterator[Generated]:
             yield Generated(case, evaluate(case))
         except Undefined:
             continue
+        except InvalidGraph:
+            # Other values give such a node a result of another size.
+            if not any(get_op(node.op).counted_axis for node in graph.nodes):
+                raise
 
 
 def inputs_for_graph(graph: Graph, seed: int) -> Arrays:
