@@ -15,7 +15,7 @@ ELEMENT_TYPES = {
 }
 # The domains of ONNX Runtime's own operators, of ONNX-ML, and of a model's own functions.
 MICROSOFT, MACHINE_LEARNING, LOCAL = "com.microsoft", "ai.onnx.ml", "local"
-DOMAIN_VERSIONS = {MICROSOFT: 1, MACHINE_LEARNING: 2, LOCAL: 1}
+DOMAIN_VERSIONS = {MICROSOFT: 1, MACHINE_LEARNING: 4, LOCAL: 1}
 _NAMED = {
     f"tensor({TensorProto.DataType.Name(number).lower()})": dtype
     for dtype, number in ELEMENT_TYPES.items()

@@ -294,7 +294,7 @@ class Call:
         try:
             if self.x.dtype not in op.dtypes or self.x.rank not in op.ranks:
                 return False
-            if not (all(op.requires(self)) and self._operands_agree()):
+            if not (all(op.requires(self)) and self.operands_agree()):
                 return False
             tensors = filter(None, (*self.inputs, *self.outputs))
             least = min([dim for tensor in tensors for dim in tensor.shape], default=1)
@@ -302,7 +302,7 @@ class Call:
         except MISUSE:
             return False
 
-    def _operands_agree(self) -> bool:
+    def operands_agree(self) -> bool:
         """Check the number of operands, and that those of one type variable share a dtype."""
         if (found := self.op.schema(self.opset)) is None:
             return True

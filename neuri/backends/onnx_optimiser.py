@@ -97,6 +97,7 @@ class OnnxOptimiser(Backend):
     reruns_passes = False
     # A valid result may meet a limit of the runtime.
     refuses_when_optimised = True
+    domains = ("com.microsoft", "local")
     takes_dynamic = True
     timeout = 20.0
 

@@ -82,7 +82,9 @@ _STATED_LIMITS = re.compile(
     r"|data type is not supported with"
     r"|Only support GridSample Cubic mode in 4-D|Only 4-D or 5-D tensor is supported"
     r"|does not support double yet|QLinearMatmul : input zero point must be a scalar"
-    r"|MatmulInteger : input1 zero point must be a scalar"
+    r"|MatmulInteger : input1 zero point must be a scalar|input a zero point must be a scalar"
+    r"|Updating cos_cache and sin_cache in RotaryEmbedding is not currently supported"
+    r"|EmbedLayerNormalization.*(non null shape|dimension size is known|has unsupported type)"
     r"|lrn\.(cc|h):.* was false"
 )
 _BOILERPLATE = re.compile(

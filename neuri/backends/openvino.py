@@ -71,6 +71,7 @@ class OpenVino(Backend):
     # Its logarithm is a short polynomial, which shows where the result is near 0.
     accuracy: ClassVar = {"Softplus": (0, 2e-6)}
     rare = ("float64",)
+    domains = ("com.microsoft", "local")
     takes_dynamic = True
     timeout = 20.0
     missing_features = f"{Backend.missing_features}|{_MISSING_FEATURES}"

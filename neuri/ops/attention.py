@@ -163,11 +163,15 @@ def _where(visible: Array, value: BoundedValue, number: float) -> BoundedValue:
 
 def _probabilities(call: Call, step: Step, scores: BoundedValue, visible: Array) -> BoundedValue:
     """Take the softmax over the visible keys. A query that sees none gets zeros."""
+    # A key is hidden by adding to its score, so one that has overflowed spoils its whole row.
+    known = scores.determined().all(-1, keepdims=True)
     scores = _where(visible, scores, scores.ref.min() - _VANISHING)
     if call["softmax_precision"] in (None, scores.dtype):
-        return _where(visible, step("Softmax", scores), 0.0)
-    found = step("Softmax", step("Cast", scores, to=call["softmax_precision"]))
-    return _where(visible, step("Cast", found, to=scores.dtype), 0.0)
+        found = step("Softmax", scores)
+    else:
+        found = step("Softmax", step("Cast", scores, to=call["softmax_precision"]))
+        found = step("Cast", found, to=scores.dtype)
+    return _where(visible, found, 0.0).only_where(known)
 
 
 def _attention(call: Call, *values: Any) -> list[BoundedValue]:

@@ -99,7 +99,7 @@ def same_types(ones: Sequence[TensorType], others: Sequence[TensorType]) -> Cond
 def bodies_require(call: Call) -> Conditions:
     for inner in _inner_calls(call):
         yield inner.x.dtype in inner.op.dtypes and inner.x.rank in inner.op.ranks
-        yield inner.conforms() or inner.x.dtype is BF16
+        yield inner.operands_agree() and (inner.conforms() or inner.x.dtype is BF16)
         yield from inner.op.requires(inner)
 
 

@@ -53,7 +53,9 @@ def _draw_multi_head(draw: Draw, x: TensorType) -> Drawn:
     past = draw.dim() if draw.chance(0.3) else 0
     keys = length if past or "unidirectional" in attrs or draw.chance(0.5) else draw.dim()
     key = x.with_shape((batch, keys, width))
-    value = x.with_shape((batch, keys, width if draw.chance(0.7) else heads * draw.dim()))
+    attrs |= {RESULTS: 3} if past or draw.chance(0.2) else {}
+    is_as_wide = RESULTS in attrs or draw.chance(0.6)
+    value = x.with_shape((batch, keys, width if is_as_wide else heads * draw.dim()))
     scores = (draw.pick((1, batch)), draw.pick((1, heads)), length, past + keys)
     optionals = [
         x.with_shape((2 * width + value.shape[2],)),
@@ -61,7 +63,6 @@ def _draw_multi_head(draw: Draw, x: TensorType) -> Drawn:
         x.with_shape(scores),
     ]
     pasts = [x.with_shape(_cache_shape(each, heads, past)) for each in (key, value) if past]
-    attrs |= {RESULTS: 3} if past or draw.chance(0.2) else {}
     return attrs, [x, key, value, *[t if draw.chance(0.35) else None for t in optionals], *pasts]
 
 
@@ -73,6 +74,9 @@ def _multi_head_requires(call: Call) -> Conditions:
     yield call["scale"] >= 0 and call["mask_filter_value"] == _MASKED
     yield (width % heads == 0) & (value.shape[2] % heads == 0)
     keys = key.shape[1]
+    if call[RESULTS] == 3:
+        # The two caches are documented with one size of head.
+        yield value.shape[2] == width
     if call["unidirectional"] or optional(call, 6):
         yield keys == length
     wanted = {1: (batch, keys, width), 2: (batch, keys, value.shape[2])}

@@ -9,7 +9,16 @@ from neuri.abstract.draw import Draw
 from neuri.abstract.dtypes import ALL, F16, F32, FLOATS, I16, I32, I64
 from neuri.abstract.graph import Scalar
 from neuri.abstract.intervals import BoundedValue, widened
-from neuri.abstract.op import PARAM_DTYPE, Attrs, Call, Drawn, Lowering, Op, StaticOperand
+from neuri.abstract.op import (
+    PARAM_DTYPE,
+    Attrs,
+    Call,
+    Conditions,
+    Drawn,
+    Lowering,
+    Op,
+    StaticOperand,
+)
 from neuri.abstract.tensor import TensorType
 from neuri.ops._family import always, define, some_of
 from neuri.ops._interval_rules import growth
@@ -65,6 +74,15 @@ def _draw_range(draw: Draw, x: TensorType) -> Drawn:
     attrs: Attrs = {"start": start, "limit": start + count * delta - short, "delta": delta}
     attrs |= {} if x.dtype is I64 else {PARAM_DTYPE: x.dtype}
     return attrs | some_of(draw, {"stash_type": (1,)}, 0.2 * (draw.opset >= 27)), []
+
+
+def _range_requires(call: Call) -> Conditions:
+    yield call["delta"] != 0
+    dtype, ends = (
+        call.attrs.get(PARAM_DTYPE, I64),
+        [call[end] for end in ("start", "limit", "delta")],
+    )
+    yield dtype.is_float or all(end == int(end) for end in ends)
 
 
 def _range_type(call: Call) -> TensorType:
@@ -144,7 +162,7 @@ OPS = (
         operands=tuple(StaticOperand(name, flexible=True) for name in ("start", "limit", "delta")),
         attrs={"start": None, "limit": None, "delta": None, "stash_type": 1},
         draw=_draw_range,
-        requires=lambda call: [call["delta"] != 0],
+        requires=_range_requires,
         infer=_range_type,
         reference=_range,
         bounds=_range_bounds,

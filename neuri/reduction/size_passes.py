@@ -14,6 +14,8 @@ from neuri.generators.space import Space
 from neuri.reduction.editable_graph import EditableGraph, Leaf
 
 _ANY_SIZE = 1 << 31
+# A failure that needs more nodes is one of a whole layer, where z3 is slow and seldom helps.
+_MOST_NODES = 24
 
 
 def _resized(leaf: Leaf, shape: tuple[int, ...]) -> Leaf:
@@ -48,6 +50,8 @@ class Sizes:
     def refitted(self, graph: EditableGraph) -> EditableGraph | None:
         """Resize the leaves so that the graph is valid again after an edit changed a shape."""
         graph = graph.pruned()
+        if len(graph.steps) > _MOST_NODES:
+            return None
         shapes = self._solver(graph).repair(_shape_graph(graph))
         return shapes and _with_shapes(graph, shapes)
 
@@ -58,7 +62,8 @@ class Sizes:
         targets: list[tuple[list[int], int | None]] = [
             ([min(size, most) for size in sizes], None) for most in (2, 3, 8)
         ]
-        for at in sorted(range(len(sizes)), key=lambda at: -sizes[at]):
+        singly = range(len(sizes) if len(graph.steps) <= _MOST_NODES else 0)
+        for at in sorted(singly, key=lambda at: -sizes[at]):
             size = sizes[at]
             # A fault in vector code needs a whole vector, and perhaps a tail.
             lower = {1, 2, 17, 33, 65, size // 2} if size > 2 else {size - 1}

@@ -32,6 +32,8 @@ _MOST_CHECKS = 4
 # After so many diagnoses that gave a finding no new variant, a failure is taken for its repeat if
 # it is merely like its patterns; and after so many, even if it has nothing but the message.
 _TRUSTED_AFTER, _MESSAGE_TRUSTED_AFTER = 2, 6
+# Diagnosing a graph of more nodes takes so long that its message and its culprit must do.
+_COSTLY_NODES = 24
 
 # Any other wrong output may be the same bug under another symptom.
 _APART = (KnownBy.WRONG_GRADIENT, KnownBy.WRONG_ALIASING)
@@ -173,6 +175,7 @@ class _Recogniser:
             found = Duplicate(failure, identifier, match)
             is_general = cause.is_message_enough or not key.causes
             enough = _TRUSTED_AFTER if match or is_general else _MESSAGE_TRUSTED_AFTER
+            enough = 0 if len(failure.case.graph.nodes) > _COSTLY_NODES and cause.passes else enough
             if (match and match.is_exact) or key.fruitless >= enough or not key.variants:
                 if not cause.passes or not self._is_same(self._without(cause.passes)):
                     return found

@@ -103,6 +103,7 @@ class Tvm(Backend):
         "mcpu": "code for the host's CPU",
         "schedule_seed": "a sampled schedule",
     }
+    lacks = ()
     takes_dynamic = True
     recorded_share = 0.5
     pass_switch = "disabled_passes"

@@ -54,11 +54,14 @@ def with_idioms(graph: Graph, draw: Draw) -> Graph:
 
 
 def declared_results(graph: Graph) -> list[str]:
-    """List the results for `value_info`. A size that values decide is never declared."""
-    names = [name for name, idiom in graph.idioms.items() if idiom is Idiom.DECLARED]
-    if names and any(get_op(node.op).counted_axis for node in graph.nodes):
-        return []
-    return [name for name in names if graph.producer(name) and name not in graph.outputs]
+    """List the results for `value_info`. ONNX cannot infer those of another domain's operators."""
+    return [
+        name
+        for node in graph.nodes
+        for name in node.outputs
+        if (graph.idioms.get(name) is Idiom.DECLARED or get_op(node.op).domain)
+        and name not in graph.outputs
+    ]
 
 
 def _store_in_four_bits(model: ModelProto, graph: Graph) -> None:
@@ -84,7 +87,8 @@ def _with_functions(model: ModelProto, graph: Graph) -> list[NodeProto]:
     """Move each run of marked nodes to a function of the model, and return the nodes left."""
 
     def is_marked(node: NodeProto) -> bool:
-        return graph.idioms.get(node.output[0]) is Idiom.FUNCTION and not any(subgraphs(node))
+        is_plain = not (node.domain or any(subgraphs(node)))
+        return is_plain and graph.idioms.get(node.output[0]) is Idiom.FUNCTION
 
     nodes: list[NodeProto] = []
     for is_inside, run in groupby(model.graph.node, is_marked):

@@ -67,13 +67,11 @@ def _dimension(size: int | str | None) -> bytes:
 
 
 def declared_shape(graph: Graph, name: str) -> Shape:
-    """Return the shape to declare for an input or an output.
+    """Return the shape to declare in a graph that leaves sizes open.
 
-    In a dynamic graph, an input's open dimensions are names, and all of an output's are None.
+    An input's open dimensions are names, and all of a result's are None.
     """
     shape = graph.types[name].shape
-    if not graph.is_dynamic:
-        return shape
     if name not in graph.inputs:
         return (None,) * len(shape)
     labels = graph.dynamic.get(name, (None,) * len(shape))
@@ -95,12 +93,14 @@ def _add_node(body: GraphProto, name: str, onnx_type: str, node: Node) -> Any:
 
 def _fill(body: GraphProto, graph: Graph, prefix: str = "") -> None:
     body.name = prefix.rstrip("_") or "test"
+    is_open = graph.is_dynamic or any(get_op(node.op).counted_axis for node in graph.nodes)
     declared = graph.inputs, graph.outputs, declared_results(graph)
     for infos, names in zip((body.input, body.output, body.value_info), declared, strict=True):
         for name in names:
             tensor = infos.add(name=name).type.tensor_type
             tensor.elem_type = ELEMENT_TYPES[graph.types[name].dtype]
-            tensor.shape.MergeFromString(b"".join(map(_dimension, declared_shape(graph, name))))
+            shape = declared_shape(graph, name) if is_open else graph.types[name].shape
+            tensor.shape.MergeFromString(b"".join(map(_dimension, shape)))
     for name, data in graph.constants.items():
         number, raw = ELEMENT_TYPES[dtype := graph.types[name].dtype], _raw(dtype, data)
         body.initializer.add(name=name, dims=data.shape, data_type=number, raw_data=raw)

@@ -113,8 +113,11 @@ def _other_dtype(node: Planned, draw: Draw) -> Planned | None:
 def _other_attribute(node: Planned, draw: Draw) -> Planned | None:
     """Change one attribute to what the operator itself would draw."""
     primary = node.operands[node.op.primary_input] if node.operands else None
+    # An earlier change may have given it a tensor that the operator cannot take.
+    if not (primary and primary.rank in node.op.ranks and (primary.type.size or node.op.empty)):
+        return None
     for _ in range(4):
-        drawn = primary and node.op.draw(draw, primary.type)
+        drawn = node.op.draw(draw, primary.type)
         attrs = drawn[0] if drawn else {}
         differing = [name for name in node.attrs | attrs if attrs.get(name) != node.attrs.get(name)]
         if differing:

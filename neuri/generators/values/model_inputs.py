@@ -28,7 +28,7 @@ def domains_of(graph: Graph) -> dict[str, Domain | None]:
         call, names = bind(get_op(node.op), node, graph, graph.constants | graph.pinned)
         call.validate()
         for index, name in enumerate(names):
-            if domain := call.op.operand(index).domain:
+            if name and (domain := call.op.operand(index).domain):
                 domains.setdefault(name, domain(call))
     return domains
 
