@@ -149,7 +149,12 @@ class Backend(ABC):
 
     # A first stage that is far quicker than the rest, and in which it refuses most of what it
     # lacks. From a cold cache, extra graphs go through that stage alone, to learn the gaps sooner.
+    # A slow back end's tests are also chosen by what that stage does with several graphs.
     quick_stage: ClassVar[str] = ""
+
+    def inferred_types(self, model: Any) -> list[tuple[str | None, list[int | None] | None]]:
+        """Each output's dtype and sizes as the quick stage infers them. None is for unknown."""
+        return []
 
     # --- Its arithmetic ---
 

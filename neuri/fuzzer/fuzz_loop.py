@@ -5,7 +5,7 @@ import resource
 import signal
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
@@ -31,6 +31,7 @@ from neuri.execution.smoke_test import one_node_cases
 from neuri.formats.storage.case_dir import Written, files_of_test
 from neuri.fuzzer.case_sources import CaseSource, one_node_tests
 from neuri.fuzzer.events import Coverage, CpuTime, History, Sampled, SavedTest, TestResult
+from neuri.fuzzer.screening import CANDIDATES, Screen
 from neuri.generators.builder import Generated
 from neuri.generators.context import GaveUp
 from neuri.generators.features import features
@@ -74,6 +75,8 @@ class Batch:
     varies: bool = False
     # Whether extra graphs go through the back end's quick stage, to learn its gaps.
     surveys: bool = False
+    # With these counts of what was tested, that stage screens several graphs for each test.
+    screens_by: Mapping[str, int] | None = None
     # One test in so many reports the passes that changed it, or none if this is 0.
     sampled_every: int = 0
     # The passes that have not fired yet. A test with a motif of such a name is always sampled.
@@ -107,6 +110,9 @@ class _FuzzLoop:
         self._random = random.Random(0)
         # How many of the child's models have been sent with failures.
         self._history_sent = 0
+        self._screen = None
+        if batch.screens_by is not None:
+            self._screen = Screen(self._runners[0].backend, batch.screens_by, self._quick_outcome)
 
     def _charge(self, phase: str) -> None:
         """Count the CPU time since the last call under this phase."""
@@ -156,6 +162,16 @@ class _FuzzLoop:
         eager = eager_of(self._runners[0].backend)
         return Runner(eager, self._state).run(Job.of(case, eager, variant))
 
+    def _screened(self, screen: Screen, index: int, first: Generated) -> Generated:
+        # These numbers are beyond those of the surveys.
+        start = -(SURVEYS + 1) * _SURVEYED - index * CANDIDATES
+        numbers = range(start, start - CANDIDATES + 1, -1)
+        others = (self._batch.source.make(n, self._space, self._trial) for n in numbers)
+        self._index = index
+        test, signs = screen.choose(chain([first], filter(None, others)))
+        self._state.emit(Coverage(signs))
+        return test
+
     def prepare(self, index: int) -> PreparedTest | str | None:
         """Return the test, or why it cannot be made, or None if the source has no such test."""
         self._state.begin(Stage.GENERATE)
@@ -163,6 +179,8 @@ class _FuzzLoop:
         try:
             with _cpu_limit(self._runners[0].backend.is_slow):
                 generated = self._batch.source.make(index, self._space, self._trial)
+            if generated and self._screen:
+                generated = self._screened(self._screen, index, generated)
             if generated:
                 runners = [self._varied(index), *self._runners[1:]]
                 jobs = [Job.of(generated.case, runner.backend) for runner in runners]
@@ -317,16 +335,19 @@ class _FuzzLoop:
         self._state.emit(CpuTime(self._spent()))
 
     def _is_accepted(self, test: Generated) -> bool:
-        """Whether the quick stage takes the test. If it does not, learn the gap."""
+        outcome = self._quick_outcome(test)
+        return outcome is None or outcome.verdict is not Verdict.UNSUPPORTED
+
+    def _quick_outcome(self, test: Generated) -> Outcome | None:
+        """Return how the quick stage fails on the test, if it does. Learn any gap."""
         runner, backend = self._runners[0], self._runners[0].backend
         self._begin(backend, test.case)
         job = Job.of(test.case, backend)
         outcome = runner.run_until(job, backend.quick_stage, backend.levels[0])
-        is_refused = outcome is not None and outcome.verdict is Verdict.UNSUPPORTED
-        if outcome and is_refused:
+        if outcome and outcome.verdict is Verdict.UNSUPPORTED:
             self._learn_gap(backend, outcome, test.case, self._evaluate(backend, test))
         self._state.begin(Stage.GENERATE)
-        return not is_refused
+        return outcome
 
     def _learn_gap(self, backend: Backend, outcome: Outcome, case: Case, values: Values) -> None:
         # The first level is the quickest.

@@ -87,9 +87,12 @@ class Target:
         self.versions = list(map(workers.version, self.specs))
         self.support = SupportCache(self.backends[0], self.versions[0])
         self._size = GraphSize(self._generator.max_nodes, is_cold=not self.support.gaps)
-        self._surveys = bool(self.backends[0].quick_stage) and not (
-            self.support.gaps or self._programs
-        )
+        first = self.backends[0]
+        # After an exporter, no stage is quick.
+        is_quick = bool(first.quick_stage) and first.spec.format == first.formats[0]
+        self._screens = is_quick and first.is_slow and settings.steer and not self._programs
+        # Screening learns the gaps as it goes.
+        self._surveys = is_quick and not (self.support.gaps or self._programs or self._screens)
         self.support.add(declared)
         self.summary = Summary(offered=offered)
         self.name = self.backends[0].name
@@ -131,7 +134,7 @@ class Target:
         settings, spent, spec = self._settings, self.summary.cpu_seconds, self.specs[0]
         can_choose = (
             settings.steer
-            and not self._programs
+            and not (self._programs or self._screens)
             and spent["generate"] < _CHOOSING_SHARE * spent["backend"]
         )
         shrinks = settings.may_resize and self.backends[0].is_slow and not self._programs
@@ -157,6 +160,7 @@ class Target:
             and spec.optmax
             and not ("level" in spec.options or self.aim.names),
             sampled_every=self._sampled_every(),
+            screens_by=dict(self._features_seen) if self._screens else None,
             unreached=frozenset(self.counts.unreached),
             surveys=self._surveys and self.summary.tests < SURVEYS,
         )

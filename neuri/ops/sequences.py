@@ -33,7 +33,7 @@ def _own(call: Call, *names: str) -> Attrs:
 
 
 def _position(name: str, number: int) -> Node:
-    return Node("Constant", (), (name,), {"value_int": number})
+    return Node("Constant", (), (name,), {"value": np.array(number, np.int64)})
 
 
 def _part_count(call: Call) -> Dim:
@@ -161,7 +161,7 @@ def _concat_nodes(call: Call, node: Node) -> list[Node]:
 
 
 _SEQUENCE: dict[str, Any] = {
-    "since": 12,
+    "since": 11,
     "dtypes": NUMPY_DTYPES,
     "ranks": ranks_from(1),
     "has_open_size": True,

@@ -104,6 +104,7 @@ class Tvm(Backend):
         "schedule_seed": "a sampled schedule",
     }
     lacks = ()
+    quick_stage = "import"
     takes_dynamic = True
     recorded_share = 0.5
     pass_switch = "disabled_passes"
@@ -185,6 +186,16 @@ class Tvm(Backend):
     def fired(self, model: Any) -> list[str]:
         module, *_, may_train = FRONT_ENDS[self.spec.format].import_model(model, lambda stage: None)
         return [name for name, changed in self._changes(module, may_train).items() if changed]
+
+    def inferred_types(self, model: Any) -> list[tuple[str | None, list[int | None] | None]]:
+        module, *_ = FRONT_ENDS[self.spec.format].import_model(model, lambda stage: None)
+        declared, found = module["main"].ret_ty, list[Any]()
+        for each in getattr(declared, "fields", [declared]):
+            # A shape or a number is no tensor, and a size may be a variable.
+            sizes = getattr(getattr(each, "shape", None), "values", None)
+            known = None if sizes is None else [getattr(size, "value", None) for size in sizes]
+            found.append((None if sizes is None else str(each.dtype), known))
+        return found
 
     def _execute(
         self, build: BuildScript, names: dict[str, Any], trace: Any, may_train: bool = False

@@ -127,6 +127,9 @@ class Remote(Backend):
     def fired(self, model: Any) -> list[str]:
         return list(self._process().ask("fired", model))
 
+    def inferred_types(self, model: Any) -> list[Any]:
+        return list(self._process().ask("inferred_types", model))
+
     def watched_passes(self) -> list[str]:
         return list(self._process().ask("watched_passes"))
 

@@ -24,7 +24,7 @@ from neuri.ops.opaque import opaque_types
 
 _CHECK = "onnx.checker.check_model(model, full_check=True)\n"
 # Only these names of attributes become code, since a graph may be anyone's.
-_ATTRIBUTES = {"value", "value_int", *[name for op in CATALOGUE.values() for name in op.attrs]}
+_ATTRIBUTES = {"value", *[name for op in CATALOGUE.values() for name in op.attrs]}
 
 
 def _listed(items: Iterable[str]) -> str:

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, GraphProto, ModelProto, TensorShapeProto
+from onnx import AttributeProto, GraphProto, ModelProto, TensorShapeProto, numpy_helper
 
 from neuri.abstract.binding import bind
 from neuri.abstract.dtypes import BF16, DType
@@ -42,6 +42,8 @@ def _add_attribute(node: Any, name: str, value: Any) -> None:
         dtype, data = value.dtype, value.dtype.cast(np.array([value.value]))
         tensor = {"dims": [1], "data_type": ELEMENT_TYPES[dtype], "raw_data": _raw(dtype, data)}
         add(name=name, type=AttributeProto.TENSOR, t=tensor)
+    elif isinstance(value, np.ndarray):
+        add(name=name, type=AttributeProto.TENSOR, t=numpy_helper.from_array(value))
     elif isinstance(value, Graph):
         _fill(add(name=name, type=AttributeProto.GRAPH).g, value, f"{node.name}_{name}_")
     elif isinstance(value, str):
