@@ -266,8 +266,7 @@ OPS = (
         traits=_traits,
         torch=_clamping("(({0} / {1}).round() + {2}).clamp({low}, {high}).to(torch.{dtype})"),
         tf=_clamping(
-            "tf.saturate_cast(tf.round({0} / {1}) + tf.cast({2}, tf.float32), tf.{dtype})",
-            lacks=(F64,),
+            "tf.saturate_cast(tf.round({0} / {1}) + tf.cast({2}, {1}.dtype), tf.{dtype})"
         ),
     ),
     define(
@@ -289,7 +288,7 @@ OPS = (
         traits=_traits,
         weight=6,
         torch=Lowering("({0}.int() - {2}.int()) * {1}", _per_tensor),
-        tf=Lowering("(tf.cast({0}, tf.float32) - tf.cast({2}, tf.float32)) * {1}", _per_tensor),
+        tf=Lowering("(tf.cast({0}, {1}.dtype) - tf.cast({2}, {1}.dtype)) * {1}", _per_tensor),
     ),
     define(
         "DynamicQuantizeLinear",

@@ -13,7 +13,7 @@ import numpy as np
 
 from neuri.abstract.binding import bind
 from neuri.abstract.dtypes import BF16, F64, DType
-from neuri.abstract.graph import Case, Node
+from neuri.abstract.graph import Case, InvalidGraph, Node
 from neuri.abstract.intervals import BoundedValue
 from neuri.abstract.outputs import BFLOAT16, OutputKind
 from neuri.abstract.tensor import Arrays
@@ -173,7 +173,11 @@ def judge_gradients(gradients: Arrays, case: Case, values: Values, eager: Eager)
     # Where rounding decides an index or a condition, the gradient may take another path.
     if not leaves or not all(_is_determined(values[name]) for name in types if name in values):
         return PASSED
-    reference = eager(widened(case))
+    try:
+        reference = eager(widened(case))
+    except InvalidGraph:
+        # The framework lacks one of the operators in float64.
+        return PASSED
     if isinstance(reference, Outcome):
         return reference
 

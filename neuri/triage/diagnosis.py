@@ -184,6 +184,9 @@ class Diagnosis:
         earlier = self.case.graph.nodes[:-1] if self.is_cut else ()
         is_dynamic = Condition.DYNAMIC in kinds or any(get_op(n.op).has_open_size for n in earlier)
         lacks_constants = is_early and (is_dynamic or kinds == {NeedKind.RUN_TIME})
+        # A compiler for fixed shapes knows only an upper bound of a size that values decide.
+        has_counts = any(get_op(node.op).counted_axis for node in earlier)
+        lacks_constants |= has_counts and not self.backend.takes_dynamic
         gist = self.backend.gist(self.outcome.message)
         is_refusal = re.search(self.backend.missing_features, gist, re.IGNORECASE)
         return not self.later and bool(lacks_constants or is_refusal)

@@ -15,6 +15,8 @@ _VARIANT = re.compile(r"^_+|_(half|mask_fp32|bs1|training|inference)")
 def _name(entry: Any) -> str:
     handler = getattr(entry, "handler", None)
     name = getattr(entry, "pattern_name", None) or getattr(handler, "__name__", "")
+    # Some handlers are all called `fn`, and the function that makes each tells them apart.
+    name = handler.__qualname__.partition(".")[0] if handler and name == "fn" else name
     return _VARIANT.sub("", name)
 
 
