@@ -79,8 +79,8 @@ class Batch:
     screens_by: Mapping[str, int] | None = None
     # One test in so many reports the passes that changed it, or none if this is 0.
     sampled_every: int = 0
-    # The passes that have not fired yet. A test with a motif of such a name is always sampled.
-    unreached: frozenset[str] = frozenset()
+    # A test with one of these motifs is always sampled, since its pass has not fired yet.
+    wanted_motifs: frozenset[str] = frozenset()
 
 
 class PreparedTest(NamedTuple):
@@ -248,8 +248,8 @@ class _FuzzLoop:
         if self._batch.steers and self._runners[0].backend.is_slow:
             self._state.emit(Coverage(features(test.generated)))
         self._report(Verdict.PASS, op_types(test.generated.case))
-        every, unreached = self._batch.sampled_every, self._batch.unreached
-        is_wanted = any(name in unreached for name, _ in test.generated.motifs)
+        every, wanted = self._batch.sampled_every, self._batch.wanted_motifs
+        is_wanted = any(name in wanted for name, _ in test.generated.motifs)
         if every and (is_wanted or self._index % every == 0):
             self._sample(test)
         return None

@@ -26,6 +26,10 @@ _WANTED_SHARE = 0.4
 _LAYERS_AFTER = 60.0
 
 
+def motifs_for(passes: Collection[str]) -> frozenset[str]:
+    return frozenset(motif.name for motif in (*LAYERS, *MOTIFS) if motif.is_for(passes))
+
+
 class StartChooser:
     def __init__(
         self, generator: Settings, may_resize: bool, aimed: Collection[str], blocks: Sequence[Block]
@@ -34,7 +38,7 @@ class StartChooser:
         offered = (*LAYERS, *MOTIFS) if generator.motifs else ()
         fitting = [motif for motif in offered if size_of(motif.text) <= self._most_nodes]
         self._aimed = aimed
-        self._named = tuple(motif for motif in fitting if motif.name in aimed)
+        self._named = tuple(motif for motif in fitting if motif.is_for(aimed))
         self._layers = tuple(motif for motif in fitting if motif.is_large)
         self._blocks = [pickle.dumps(block.case) for block in blocks]
 

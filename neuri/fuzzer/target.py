@@ -18,7 +18,7 @@ from neuri.fuzzer.graph_size import GraphSize
 from neuri.fuzzer.preflight import prepare, prepare_programs
 from neuri.fuzzer.reach import Sampling, aim_at
 from neuri.fuzzer.scheduler import BatchSource
-from neuri.fuzzer.starts import PARENTS, StartChooser
+from neuri.fuzzer.starts import PARENTS, StartChooser, motifs_for
 from neuri.fuzzer.workers.pool import Call, WorkerPool
 from neuri.generators.features import PassCounts
 from neuri.generators.model_blocks import Block
@@ -161,7 +161,7 @@ class Target:
             and not ("level" in spec.options or self.aim.names),
             sampled_every=self._sampled_every(),
             screens_by=dict(self._features_seen) if self._screens else None,
-            unreached=frozenset(self.counts.unreached),
+            wanted_motifs=motifs_for(self.counts.unreached),
             surveys=self._surveys and self.summary.tests < SURVEYS,
         )
 

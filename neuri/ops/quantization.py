@@ -265,9 +265,7 @@ OPS = (
         step_size=_step_size,
         traits=_traits,
         torch=_clamping("(({0} / {1}).round() + {2}).clamp({low}, {high}).to(torch.{dtype})"),
-        tf=_clamping(
-            "tf.saturate_cast(tf.round({0} / {1}) + tf.cast({2}, {1}.dtype), tf.{dtype})"
-        ),
+        tf=_clamping("tf.saturate_cast(tf.round({0} / {1}) + tf.cast({2}, {1}.dtype), tf.{dtype})"),
     ),
     define(
         "DequantizeLinear",

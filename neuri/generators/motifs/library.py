@@ -14,6 +14,7 @@ Lower-case functions are in `interpreter.py`: new operands such as `const` and `
 values such as `one_of` and `swapped`. `t.rank` and `t.shape` work for any tensor.
 """
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from neuri.abstract.dtypes import ALL, F16, F32, F64, I8, I64, NUMBERS, U8, DType
@@ -29,6 +30,11 @@ class Motif(NamedTuple):
     is_large: bool = False
     # Those that a test mostly has if it is made to begin with this motif.
     opsets: tuple[int, ...] = ()
+    # The passes that it is meant for, besides the one that it is named after.
+    also_for: tuple[str, ...] = ()
+
+    def is_for(self, passes: Collection[str]) -> bool:
+        return any(name in passes for name in (self.name, *self.also_for))
 
 
 MACROS = {
@@ -59,7 +65,8 @@ _QUANTISED = "scale = const((), 0.03, 0.2); zero = const((), 0, 9, one_of(i8, u8
 MOTIFS = (
     # Convolution
     Motif("ConvBNFusion", "BatchNormalization(Conv|Conv|ConvTranspose(x, ...), ...)", _IMAGES),
-    Motif("ConvAddFusion", "c = Conv(x, ...); Add|Mul|Sub|Div(c, channels(c))", _IMAGES, weight=2),
+    Motif("ConvAddFusion", "c = Conv(x, ...); Add|Add|Sub(c, channels(c))", _IMAGES),
+    Motif("ConvMulFusion", "c = Conv(x, ...); Mul|Mul|Div(c, channels(c))", _IMAGES),
     Motif("ConvActivationFusion", "Act(Conv|Conv|ConvTranspose(x, ...))", _IMAGES),
     Motif("ConvAddActivationFusion", "c = Conv(x, ...); Act(Add(c, input(c.shape)))", _IMAGES),
     Motif(
@@ -193,7 +200,7 @@ MOTIFS = (
     Motif("ExpandElimination", "Any(Expand(x, shape=one_of(x.shape, (1,))))", _SOME, ALL),
     Motif(
         "EliminateSlice",
-        "Any(Slice(x, starts=(0,), ends=(2 ** 63 - 1,), axes=(any_axis(x),)))",
+        "Any(Slice(Any(x), starts=(0,), ends=(2 ** 63 - 1,)))",
         _SOME,
         ALL,
     ),
@@ -265,13 +272,30 @@ MOTIFS = (
         _SOME,
     ),
     # Quantisation
-    Motif("QDQ", _QUANTISED + "Dq(Q(Any(Dq(Q(x)))))", dtypes=(F32,), weight=3),
+    Motif(
+        "QDQ",
+        _QUANTISED + "Dq(Q(Any(Dq(Q(x)))))",
+        dtypes=(F32,),
+        weight=3,
+        also_for=("QDQSelectorActionTransformer", "QDQS8ToU8Transformer"),
+    ),
+    Motif("QDQPropagationTransformer", _QUANTISED + "Any(Layout(Dq(Q(x))))", dtypes=(F32,)),
     Motif("QDQChain", _QUANTISED + "Dq(Q(Dq(Q(x))))", dtypes=(F32,)),
-    Motif("ClipQuantRewrite", _QUANTISED + "Q(Relu|Clip(x, ...))", dtypes=(F32,)),
+    Motif(
+        "ClipQuantRewrite",
+        _QUANTISED + "Q(one_of(Clip(x, ...), Clip(x, -30, 60)))",
+        dtypes=(F32,),
+        also_for=("Level2_RuleBasedTransformer",),
+    ),
+    Motif(
+        "ReluQuantRewrite",
+        _QUANTISED + "zero = one_of(zero, const((), 0, 0, u8), const((), 0, 0, u8)); Q(Relu(x))",
+        dtypes=(F32,),
+    ),
     Motif("WhereDummyDq", _QUANTISED + "Q(Where(Less(x, 0), Dq(Q(x)), 2))", dtypes=(F32,)),
     Motif(
         "QDQFinalCleanupTransformer",
-        _QUANTISED + "Any(Q(Dq(input(x.shape, 0, 99, zero.dtype))))",
+        _QUANTISED + "d = Dq(input(x.shape, 0, 99, zero.dtype)); Add|Sub|Max(d, x); Any(Q(d))",
         dtypes=(F32,),
     ),
     Motif(
