@@ -189,10 +189,12 @@ def compare(arguments: argparse.Namespace) -> None:
     if arguments.warm:
         shutil.copytree(arguments.warm, _WARM)
     neuri("fuzz", fuzz__root=_WARM, fuzz__max_tests=arguments.tests, fuzz__seed=0)
-    runs = {nodes: at_size(nodes, arguments, table) for nodes in (5, 10, 100)}
+    runs = {nodes: at_size(nodes, arguments, table) for nodes in arguments.nodes}
     Console(width=110).print(table)
     print("Ratios are the median of the rounds, with their range.")
     print("\n".join(line for _, lines in runs.values() for line in lines))
+    if not runs.keys() >= {10, 100}:
+        return
     per_node = [run._replace(tests=run.tests * 10) for run in runs[100][0]]
     print(f"Cost of a node at 100 nodes over that at 10: {_spread(per_node, runs[10][0])}")
 
@@ -206,6 +208,7 @@ def on_tvm(tests: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nnsmith", type=lambda text: Path(text).absolute())
+    parser.add_argument("--nodes", type=int, nargs="+", default=[5, 10, 100])
     parser.add_argument("--rounds", type=int, default=5, help="0 leaves out ONNX Runtime")
     parser.add_argument("--seconds", type=int, default=15, help="of NNSmith in a round")
     parser.add_argument("--tests", type=int, default=10_000, help="of ours in a round")

@@ -283,7 +283,7 @@ MOTIFS = (
     Motif("QDQChain", _QUANTISED + "Dq(Q(Dq(Q(x))))", dtypes=(F32,)),
     Motif(
         "ClipQuantRewrite",
-        _QUANTISED + "Q(one_of(Clip(x, ...), Clip(x, -30, 60)))",
+        _QUANTISED + "y = Abs|Neg|Floor(x); Q(one_of(Clip(y, ...), Clip(y, -30, 60)))",
         dtypes=(F32,),
         also_for=("Level2_RuleBasedTransformer",),
     ),
@@ -295,7 +295,7 @@ MOTIFS = (
     Motif("WhereDummyDq", _QUANTISED + "Q(Where(Less(x, 0), Dq(Q(x)), 2))", dtypes=(F32,)),
     Motif(
         "QDQFinalCleanupTransformer",
-        _QUANTISED + "d = Dq(input(x.shape, 0, 99, zero.dtype)); Add|Sub|Max(d, x); Any(Q(d))",
+        _QUANTISED + "d = Dq(input(x.shape, 0, 99, zero.dtype)); Q(d); Add|Sub|Max(d, x)",
         dtypes=(F32,),
     ),
     Motif(
