@@ -84,7 +84,7 @@ _STATED_LIMITS = re.compile(
     r"|does not support double yet|QLinearMatmul : input zero point must be a scalar"
     r"|MatmulInteger : input1 zero point must be a scalar|input a zero point must be a scalar"
     r"|Updating cos_cache and sin_cache in RotaryEmbedding is not currently supported"
-    r"|EmbedLayerNormalization.*(non null shape|dimension size is known|has unsupported type)"
+    r"|EmbedLayerNormalization.*(non null shape|dimension size (is )?known|has unsupported type)"
     r"|lrn\.(cc|h):.* was false"
 )
 _BOILERPLATE = re.compile(

@@ -17,7 +17,7 @@ LARGEST_BLOCK = 64
 # So many graphs to mutate go with each batch.
 PARENTS = 8
 # The share of the tests that are mutants: as usual, with a user's model, and with an aim.
-_MUTANT_SHARE, _MODEL_MUTANT_SHARE, _AIMED_MUTANT_SHARE = 0.3, 0.5, 0.9
+_MUTANT_SHARE, _MODEL_MUTANT_SHARE, _AIMED_MUTANT_SHARE = 0.5, 0.6, 0.9
 # The share of the rest that begin with a layer, or with a motif that is named after an aimed pass.
 _LAYER_SHARE, _AIMED_MOTIF_SHARE = 0.02, 0.7
 # While an aimed pass fires in under this share of the tests, mutants stay closer to their parents.

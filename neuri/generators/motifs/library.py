@@ -181,7 +181,7 @@ MOTIFS = (
     Motif("LogSoftmax", "Log(Softmax(x, ...))", _SOME),
     # Chains
     Motif(
-        "CastChainElimination",
+        "CastChain",
         "Cast(Cast(x, ...), to=one_of(x.dtype, any_dtype()))",
         dtypes=ALL,
         weight=2,
