@@ -87,7 +87,7 @@ def test_every_key_is_documented():
 
 
 def test_operator_counts_are_current():
-    types = len({op.onnx for op in CATALOGUE.values() if op.onnx})
+    types = len({op.onnx for op in CATALOGUE.values() if op.onnx and not op.domain})
     assert f"{len(CATALOGUE)} records: {types} ONNX" in (ROOT / "docs/operators.md").read_text()
     assert f"{types} operator types" in PAGES[0].read_text()
 

@@ -83,6 +83,8 @@ def create(spec: BackendSpec) -> Backend:
             f"{kind.name} takes {' and '.join(kind.formats)} models, not {spec.format}"
         )
     if spec.gradients and not kind.has_gradients:
-        raise UsageError(f"{kind.name} has no gradients; mgen.grad_check is for pt2 and torchjit")
+        raise UsageError(
+            f"{kind.name} has no gradients; mgen.grad_check is for pt2, torchjit and xla"
+        )
     _check_options(kind, spec.options)
     return kind(spec)

@@ -2,10 +2,12 @@ import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from neuri.backends.base import SCRATCH_VARIABLE
+from neuri.backends.base import SCRATCH_VARIABLE, BackendSpec
 from neuri.backends.inductor import caches, fast_build, headers, toolchain
+from neuri.backends.registry import create
 from tests.helpers import case_of, run_on
 
 pytestmark = pytest.mark.usefixtures("warm_cache")
@@ -56,3 +58,12 @@ def test_fast_build_runs_threaded_kernels_with_gcc():
 def test_inductor_builds_what_the_fast_build_cannot(monkeypatch, name, replacement):
     monkeypatch.setattr(fast_build, name, replacement)
     assert len(kernels(fast_build=True)) == 1
+
+
+def test_patterns_that_a_compile_applies_are_named():
+    text = "(float[4,4] a, float[4,4] b, float[4] c) => (float[4,4] y) { m = MatMul(a, b) y = Add(m, c) }"
+    case = case_of(text, a=np.eye(4), b=np.eye(4), c=range(4))
+    backend = create(BackendSpec("pt2", format="torch"))
+    run_on(case, "pt2", "inductor", options={"fast_build": True})
+    assert backend.fired(None) == ["addmm"]
+    assert {"addmm", "sfdp_pattern_1"} < set(backend.watched_passes())

@@ -119,3 +119,14 @@ def test_quick_stage_finds_a_gap_before_a_test_meets_it(cli, plug_in):
     assert read("fuzz_report/summary.json")["verdicts"]["pass"] == 1
     (cache,) = Path(os.environ["XDG_CACHE_HOME"]).glob("neuri/mine-*.json")
     assert [gap["op"] for gap in read(cache)["gaps"]] == ["core.Tanh"]
+
+
+def test_slow_back_end_spends_its_tests_on_what_its_quick_stage_shows(cli, plug_in):
+    """A fifth of the graphs have a Tanh. Two tests find its fault, and no more meet it."""
+    members = "quick_stage, input_sets = 'parse', 2"
+    backend = plug_in("enter('parse'); raise RuntimeError('bad Tanh')", members)
+    keys = "mgen.max_nodes=1", "mgen.motifs=false", "fuzz.seed=1"
+    for tests, errors in ((2, 2), (20, 4)):
+        assert cli("fuzz", backend, *SAFE, *keys, f"fuzz.max_tests={tests}").code == 0
+        assert read("fuzz_report/summary.json")["verdicts"]["error"] <= errors
+        assert [finding["ops"] for finding in findings()] == [["Tanh"]]

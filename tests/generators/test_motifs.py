@@ -65,6 +65,14 @@ def test_motif_and_its_near_misses_are_valid(motif):
         "MatMulIntegerToFloatFusion",
         "SliceConcatToSpaceToDepthFusion",
         "NchwcTransformer",
+        "BiasSkipLayerNormFusion",
+        "MatMulNBitsFusion",
+        "LabelEncoderFusion",
+        "WhereDummyDq",
+        "QDQFinalCleanupTransformer",
+        "ClipQuantRewrite",
+        "ReluQuantRewrite",
+        "UnsqueezeElimination",
     ],
 )
 def test_motif_fires_the_pass_that_it_is_named_after(name):

@@ -17,7 +17,8 @@ from neuri.ops import op_types
 from neuri.oracles.reference import evaluate
 from tests.helpers import case_of
 
-SETTINGS = Settings(max_nodes=10, opsets=OPSETS, dynamic_share=0.04)
+DOMAINS = ("com.microsoft", "ai.onnx.ml", "local")
+SETTINGS = Settings(max_nodes=10, opsets=OPSETS, dynamic_share=0.04, domains=DOMAINS)
 SPACE = Space(SETTINGS)
 CHAIN = """(float[2,3] x) => (float[2,3] y) <float[3] c = {1, 2, 3}, int64[1] at = {1}>
     { a = Tanh(x) b = Add(a, c) g = Gather(b, at) y = Mul(g, b) }"""

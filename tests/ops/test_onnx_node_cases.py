@@ -8,8 +8,11 @@ import onnx
 import pytest
 from onnx.backend.test.case.node import collect_testcases
 
+from neuri.abstract.dtypes import F32
 from neuri.abstract.graph import InvalidGraph
 from neuri.abstract.intervals import Undefined
+from neuri.abstract.op import Call
+from neuri.abstract.tensor import TensorType
 from neuri.analysis.onnx_import import imported
 from neuri.errors import UsageError
 from neuri.ops import CATALOGUE
@@ -74,3 +77,15 @@ def test_reference_gives_the_official_answers(by_type, onnx_type):
                 )
                 compared += np.count_nonzero(known)
     assert compared
+
+
+def test_parts_of_a_sequence_are_the_official_ones(by_type):
+    tests = by_type["SplitToSequence"]
+    for test in tests:
+        (x, *split), (parts,) = test.data_sets[0]
+        attrs = {each.name: each.i for each in test.model.graph.node[0].attribute}
+        attrs |= {"split": tuple(s.tolist()) if s.ndim else int(s) for s in map(np.asarray, split)}
+        attrs["positions"] = tuple(range(len(parts)))
+        call = Call(CATALOGUE["core.SplitToSequence"], attrs, [TensorType(F32, x.shape)], 21)
+        assert [each.tolist() for each in call.apply(x)] == [each.tolist() for each in parts]
+    assert tests
