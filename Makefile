@@ -5,7 +5,7 @@ QUICK := abstract oracles generators ops/test_records.py execution/test_sandbox.
 	reduction/test_reducer.py test_fixtures.py
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: fuzz fuzz-all install test quick lint
+.PHONY: fuzz fuzz-all install test quick docs lint
 
 fuzz: .venv/.core
 	$(BIN)/neuri fuzz backend.type=onnxruntime fuzz.time=30s fuzz.root=fuzz_report
@@ -21,6 +21,9 @@ test: .venv/.all
 
 quick: .venv/.all
 	$(BIN)/pytest -n 2 --dist worksteal $(addprefix tests/,$(QUICK))
+
+docs: .venv/.all
+	$(BIN)/python -m neuri.cli.keys docs/commands.md
 
 lint: .venv/.all
 	$(BIN)/ruff check .

@@ -26,8 +26,8 @@ from neuri.abstract.subgraph import part
 from neuri.abstract.tensor import Array
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
-from neuri.cli.config.schema import Config, GeneratorKeys
-from neuri.cli.config.settings import generator_settings
+from neuri.config.schema import Config, GeneratorKeys
+from neuri.config.settings import generator_settings
 from neuri.execution.executor import Executor
 from neuri.execution.sandbox.client import Sandbox
 from neuri.formats.onnx.writer import to_onnx

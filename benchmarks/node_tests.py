@@ -20,8 +20,9 @@ import numpy as np
 import onnx
 from onnx.backend.test.case.node import collect_testcases
 
-from neuri.cli.config.schema import BackendKeys, CompareKeys, Config
-from neuri.cli.model_session import Replayed, Sandboxes, judged
+from neuri.api.replay import Replayed, judged
+from neuri.api.sandboxes import Sandboxes
+from neuri.config.schema import BackendKeys, CompareKeys, Config
 from neuri.errors import UsageError
 from neuri.execution.job import Job
 from neuri.ops import CATALOGUE

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 from neuri.cli import fuzz
-from neuri.cli.config.hydra_app import launch
+from neuri.cli.hydra_app import launch
 from neuri.fuzzer.batch import BatchResult
 from neuri.fuzzer.campaign import Campaign
 

@@ -22,7 +22,7 @@ import psutil
 
 from benchmarks._running import command
 from neuri.cli import fuzz
-from neuri.cli.config.hydra_app import launch
+from neuri.cli.hydra_app import launch
 from neuri.fuzzer.time_sharing import Record
 from neuri.report.atomic_dir import finding_folders
 from neuri.report.finding import FINDING, read_finding

@@ -17,7 +17,7 @@ from unittest.mock import patch
 
 from neuri.backends.registry import create
 from neuri.cli import fuzz
-from neuri.cli.config.hydra_app import launch
+from neuri.cli.hydra_app import launch
 from neuri.cli.output.findings import tally
 from neuri.execution.executor import Executor
 from neuri.execution.sandbox.client import Sandbox

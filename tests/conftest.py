@@ -34,9 +34,9 @@ def warm_cache(_private_folders, tmp_path_factory, monkeypatch):
 def cli(capsys, monkeypatch, request):
     """Run a command in this process, with seeds that repeat. Compilers still run in workers."""
     seeds = random.Random(request.node.nodeid)
-    monkeypatch.setattr("neuri.cli.config.settings.SystemRandom", lambda: seeds)
+    monkeypatch.setattr("neuri.config.settings.SystemRandom", lambda: seeds)
     # Tests run side by side, so a second worker is only another start-up.
-    monkeypatch.setattr("neuri.cli.config.workers.cores", lambda: 1)
+    monkeypatch.setattr("neuri.config.workers.cores", lambda: 1)
 
     def run(name, *arguments):
         module = importlib.import_module(f"neuri.cli.{name}")

@@ -8,7 +8,8 @@ from pathlib import Path
 import onnx
 import pytest
 
-from neuri.cli.config.schema import Config
+from neuri.cli.keys import with_tables
+from neuri.config.schema import Config
 from neuri.ops import CATALOGUE
 from tests.helpers import FIXTURES, FUSION, ROOT, SAFE, parse, read
 
@@ -79,8 +80,25 @@ def test_commands_work_as_shown(cli, page, request):
         assert done.code == 0, (name, keys, done)
 
 
+def test_readme_example_reduces_a_bug(capsys):
+    source = example("../README.md")
+    assert len(source.splitlines()) < 15
+    exec(source, {})
+    assert capsys.readouterr().out == "['Transpose', 'MatMul']\n"
+    assert read("bug/finding.json")["symptom"] == "mismatch"
+
+
+def test_pytest_example_passes_until_the_optimiser_is_wrong():
+    exec(example("api.md"), right := {})
+    right["test_optimiser_keeps_the_results"]()
+    exec(example("api.md").replace('== "Relu"', '== "Neg"'), wrong := {})
+    with pytest.raises(AssertionError, match=r"(?s)mismatch.*Neg.*Abs.*seed=0"):
+        wrong["test_optimiser_keeps_the_results"]()
+
+
 def test_every_key_is_documented():
     text = (ROOT / "docs/commands.md").read_text()
+    assert text == with_tables(text), "run make docs"
     for section, keys in dataclasses.asdict(Config()).items():
         for key in keys:
             assert f"`{section}.{key.rstrip('_')}" in text

@@ -156,7 +156,7 @@ def _index_ranges(model: Any) -> dict[str, int]:
 def _guessed(file: ModelFile, keys: InputKeys) -> LoadedModel:
     """Draw inputs by their types, and by what their readers need if all nodes are known."""
     shapes, notes = chosen_shapes(list(file.inputs.values()), keys.sizes)
-    notes.insert(0, f"the inputs are random, from mgen.seed={keys.seed}")
+    notes.insert(0, f"the inputs are random, from `seed={keys.seed}`")
     if file.graph and not keys.sizes:
         return LoadedModel(
             file, inputs_for_graph(file.graph, keys.seed), random_inputs=True, notes=notes[:1]
@@ -164,7 +164,7 @@ def _guessed(file: ModelFile, keys: InputKeys) -> LoadedModel:
     for name in file.inputs.keys() - shapes.keys():
         raise UsageError(
             f"{file.path} does not state the shape of {name}; give it as in "
-            f"model.sizes='{{{name}:[1,3,224,224]}}', or give inputs with cmp.raw_input"
+            f"`sizes='{{{name}:[1,3,224,224]}}'`, or give inputs with `inputs=`"
         )
     for name, shape in shapes.items():
         limits.check_tensor(f"the input {name} of {file.path}", shape)
@@ -183,9 +183,9 @@ def _guessed(file: ModelFile, keys: InputKeys) -> LoadedModel:
 def _with_inputs(file: ModelFile, keys: InputKeys) -> LoadedModel:
     oracle, raw_input = keys.oracle, keys.raw_input
     if raw_input and oracle not in (None, "auto"):
-        raise UsageError("cmp.oracle and cmp.raw_input both give the inputs; use one of them")
+        raise UsageError("`oracle=` and `inputs=` both give the inputs; use one of them")
     if keys.sizes and (raw_input or oracle not in (None, "auto")):
-        raise UsageError("model.sizes is for random inputs, and these are given")
+        raise UsageError("`sizes=` is for random inputs, and these are given")
     if raw_input:
         _check_inputs(file, inputs := load_inputs(raw_input), raw_input)
         return LoadedModel(file, inputs)

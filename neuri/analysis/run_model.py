@@ -56,7 +56,7 @@ class Execution:
             return Job(model, self._loaded.inputs, file.outputs, numerics=numerics_of(backend))
         if file.foreign and spec.format == file.model_type:
             if spec.gradients:
-                raise UsageError(f"mgen.grad_check needs a Graph, and {self._loaded.obstacle}")
+                raise UsageError(f"`grad_check=` needs a Graph, and {self._loaded.obstacle}")
             inputs = {name: self._loaded.inputs[name] for name in file.inputs}
             types = [(data.dtype.name, data.shape) for data in inputs.values()]
             source = Source(wrapper(file.path, file.foreign, types), {}, inputs)
@@ -98,7 +98,7 @@ class Execution:
         if guessed and answer.verdict is Verdict.ERROR and answer.stage == Stage.RUN:
             raise UsageError(
                 f"the model failed on random inputs, which may not suit it; give real ones with "
-                f"cmp.raw_input. {answer.message}"
+                f"`inputs=`. {answer.message}"
             )
         return answer
 

@@ -51,8 +51,11 @@ def is_failure(error: BaseException) -> bool:
 def text_of(error: BaseException) -> str:
     """Return an error's message. That of a subprocess which was killed is what it printed."""
     if isinstance(error, subprocess.CalledProcessError) and error.returncode < 0 and error.stderr:
-        return os.fsdecode(error.stderr)
-    return str(error)
+        text = os.fsdecode(error.stderr)
+    else:
+        text = str(error)
+    # A byte that is not UTF-8 has become a surrogate, which no file can hold.
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _class_files(backend: Backend) -> set[str]:

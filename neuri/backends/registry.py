@@ -84,7 +84,7 @@ def create(spec: BackendSpec) -> Backend:
         )
     if spec.gradients and not kind.has_gradients:
         raise UsageError(
-            f"{kind.name} has no gradients; mgen.grad_check is for pt2, torchjit and xla"
+            f"{kind.name} has no gradients; `grad_check=` is for pt2, torchjit and xla"
         )
     _check_options(kind, spec.options)
     return kind(spec)

@@ -16,12 +16,12 @@ from typing import NamedTuple
 
 from neuri import __version__
 from neuri.backends.registry import BUILT_IN, compilers, find
-from neuri.cli.config import settings
-from neuri.cli.config.backends import backend_specs
-from neuri.cli.config.hydra_app import OK, USAGE, Command, launch
-from neuri.cli.config.schema import Config
-from neuri.cli.config.workers import cores, sandbox_for
+from neuri.cli.hydra_app import OK, USAGE, Command, launch
 from neuri.cli.output.console import print_table, say, warn
+from neuri.config import settings
+from neuri.config.backends import backend_specs
+from neuri.config.schema import Config
+from neuri.config.workers import cores, sandbox_for
 from neuri.errors import UsageError
 from neuri.support import self_test
 from neuri.support.cache import cache_folder

@@ -9,13 +9,13 @@ if __name__ == "__main__":
 import time
 
 from neuri.backends.registry import create
-from neuri.cli.config import settings
-from neuri.cli.config.backends import backend_specs
-from neuri.cli.config.hydra_app import OK, Command, launch
-from neuri.cli.config.schema import Config
-from neuri.cli.config.workers import pool_config, timeout_of
+from neuri.cli.hydra_app import OK, Command, launch
 from neuri.cli.output.console import say, warn
 from neuri.cli.output.support_table import print_survey
+from neuri.config import settings
+from neuri.config.backends import backend_specs
+from neuri.config.schema import Config
+from neuri.config.workers import pool_config, timeout_of
 from neuri.fuzzer.dtype_survey import survey
 from neuri.fuzzer.workers.protocol import SandboxConfig
 

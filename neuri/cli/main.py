@@ -16,7 +16,8 @@ _COMMANDS = {
     "model_convert": "write a model in another format",
     "report": "write a report folder's page afresh",
     "recheck": "say which of a report folder's findings are fixed",
-    "mark_known": "mark a finding as a known bug",
+    "bisect_builds": "find the first build of a compiler that has a finding",
+    "mark_known": "mark findings as known bugs",
     "dtype_test": "show which operators and dtypes a back end supports",
     "doctor": "check the installation, and say what to fix",
 }
@@ -24,7 +25,7 @@ _USAGE = "\n".join(
     [
         "usage: neuri COMMAND [key=value ...]\n",
         *[f"  {name:<15}{summary}" for name, summary in _COMMANDS.items()],
-        "\n`neuri COMMAND --help` lists the keys.",
+        "\n`neuri COMMAND --help` describes its keys.",
     ]
 )
 

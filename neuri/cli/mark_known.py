@@ -1,4 +1,4 @@
-"""Mark findings as known bugs, with a file for each in patches/."""
+"""Mark findings, or all of a report, as known bugs, with a file for each in patches/."""
 
 import sys
 from pathlib import Path
@@ -10,26 +10,39 @@ import re
 
 from msgspec.structs import asdict, replace
 
-from neuri.cli.config import settings
-from neuri.cli.config.hydra_app import OK, Command, launch
-from neuri.cli.config.schema import REPORT_ROOT, Config, FuzzKeys
-from neuri.cli.output.console import say
-from neuri.errors import UsageError, unknown
-from neuri.report.atomic_dir import finding_folders
+from neuri.cli.hydra_app import OK, Command, launch
+from neuri.cli.output.console import say, warn
+from neuri.config import settings
+from neuri.config.schema import Config
+from neuri.errors import UsageError
+from neuri.report.atomic_dir import finding_folders, finding_named
 from neuri.report.finding import FINDING, read_finding
 from neuri.report.known_bugs import KnownBug, onwards_from, read_known
-from neuri.report.publish import is_report, refresh
+from neuri.report.publish import is_report, refresh_around
 
 
-def _folder(text: str, root: Path) -> Path:
-    """Find a finding's folder from its path, a file in it, or its ID."""
-    given = settings.path(text)
-    for folder in (given, given.parent if given.is_file() else given, root / "findings" / text):
-        if (folder / FINDING).is_file():
-            return folder.resolve()
-    if names := [folder.name for folder in finding_folders(root)]:
-        raise unknown("finding", given.name, names)
-    raise UsageError(f"there is no finding at {given}")
+def _of_a_report(root: Path) -> list[Path]:
+    """List a report's findings, without those that have no signature yet."""
+    if not is_report(root):
+        raise UsageError(f"{root} is not a report folder")
+    folders = [folder.resolve() for folder in finding_folders(root)]
+    unfinished = [folder for folder in folders if not read_finding(folder / FINDING).finished]
+    for folder in unfinished:
+        warn(f"warning: {folder.name} is not fully examined yet, and is left out")
+    return [folder for folder in folders if folder not in unfinished]
+
+
+def _folders(config: Config) -> list[Path]:
+    root, given = settings.root(config), map(settings.path, settings.listed(config.model.path))
+    if config.model.path is None and config.fuzz.root is not None:
+        return _of_a_report(root)
+    if not config.model.path:
+        raise UsageError(
+            "name a finding, as in model.path=fuzz_report/findings/ID, "
+            "or a whole report, as in fuzz.root=fuzz_report"
+        )
+    groups = [_of_a_report(at) if is_report(at) else [finding_named(at, root)] for at in given]
+    return [folder for group in groups for folder in group]
 
 
 def _marked(config: Config, folder: Path) -> tuple[Path, KnownBug]:
@@ -54,21 +67,16 @@ def _marked(config: Config, folder: Path) -> tuple[Path, KnownBug]:
 
 
 def run(config: Config) -> int:
-    root = settings.root(config)
-    folders = [_folder(str(text), root) for text in settings.listed(config.model.path)]
-    if not folders:
-        raise UsageError("name a finding, as in model.path=fuzz_report/findings/ID")
+    if not (folders := _folders(config)):
+        say("The report has no finding to mark.")
     for path, bug in [_marked(config, folder) for folder in folders]:
         bug.save(path)
         say(f"Wrote {path}: known in {bug.backend} {bug.versions or 'at any version'}.")
-    known = settings.known_bugs(config)
-    for report in {folder.parents[1] for folder in folders if folder.parent.name == "findings"}:
-        if is_report(report):
-            refresh(report, known)
+    refresh_around(folders, settings.known_bugs(config))
     return OK
 
 
-COMMAND = Command("mark_known", run, Config(fuzz=FuzzKeys(root=REPORT_ROOT)), __doc__)
+COMMAND = Command("mark_known", run, Config(), __doc__)
 
 if __name__ == "__main__":
     sys.exit(launch(COMMAND))

@@ -9,13 +9,13 @@ if __name__ == "__main__":
 from collections import defaultdict
 from typing import Any
 
+from neuri.api.sandboxes import Sandboxes
 from neuri.backends.registry import create
-from neuri.cli.config import settings
-from neuri.cli.config.backends import check_backend_keys, specs_for_file
-from neuri.cli.config.hydra_app import OK, Command, launch
-from neuri.cli.config.schema import Config
-from neuri.cli.model_session import Sandboxes
+from neuri.cli.hydra_app import OK, Command, launch
 from neuri.cli.output.console import plural, print_table, printable, say, shorten
+from neuri.config import settings
+from neuri.config.backends import check_backend_keys, specs_for_file
+from neuri.config.schema import Config
 from neuri.errors import UsageError
 from neuri.formats.inventory import MODEL_TYPES, read_inventory
 from neuri.formats.inventory.entries import Entry, Inventory, Port

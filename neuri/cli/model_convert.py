@@ -13,14 +13,15 @@ from neuri.abstract.graph import Case, InvalidGraph
 from neuri.abstract.tensor import Arrays
 from neuri.analysis.loaded_model import LoadedModel, with_graph
 from neuri.analysis.run_model import Execution
+from neuri.api.replay import case_for, opened
+from neuri.api.sandboxes import Sandboxes
 from neuri.backends.base import Backend
 from neuri.backends.registry import create
-from neuri.cli.config import settings
-from neuri.cli.config.backends import backend_specs
-from neuri.cli.config.hydra_app import BUG, OK, UNSUPPORTED, Command, launch
-from neuri.cli.config.schema import BackendKeys, Config, ModelKeys
-from neuri.cli.model_session import Sandboxes, case_for, opened
+from neuri.cli.hydra_app import BUG, OK, UNSUPPORTED, Command, launch
 from neuri.cli.output.console import plural, printable, say, warn
+from neuri.config import settings
+from neuri.config.backends import backend_specs
+from neuri.config.schema import BackendKeys, Config, ModelKeys
 from neuri.errors import UsageError, unknown
 from neuri.execution.executor import Executor
 from neuri.execution.job import Job

@@ -19,13 +19,14 @@ from neuri.analysis.first_divergence import Divergence, Locator
 from neuri.analysis.loaded_model import LoadedModel
 from neuri.analysis.run_model import Execution
 from neuri.analysis.user_function import ProgramLocator, traced
+from neuri.api.replay import case_for, opened
+from neuri.api.sandboxes import Sandboxes
 from neuri.backends.base import Backend
-from neuri.cli.config import settings
-from neuri.cli.config.backends import check_backend_keys
-from neuri.cli.config.hydra_app import BUG, OK, UNSUPPORTED, Command, launch
-from neuri.cli.config.schema import Config, DebugKeys
-from neuri.cli.model_session import Sandboxes, case_for, opened
+from neuri.cli.hydra_app import BUG, OK, UNSUPPORTED, Command, launch
 from neuri.cli.output.console import plural, print_table, printable, say, warn
+from neuri.config import settings
+from neuri.config.backends import check_backend_keys
+from neuri.config.schema import Config, DebugKeys
 from neuri.errors import UsageError, closest, unknown
 from neuri.execution.executor import Executor
 from neuri.formats import dot

@@ -7,12 +7,14 @@ if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).resolve().parents[2])
 
 from neuri.analysis.run_model import Judgement
-from neuri.cli.config import settings
-from neuri.cli.config.backends import check_backend_keys
-from neuri.cli.config.hydra_app import BUG, OK, UNSUPPORTED, USAGE, Command, launch, worst_exit_code
-from neuri.cli.config.schema import Config
-from neuri.cli.model_session import Replayed, Sandboxes, judged, save_finding
+from neuri.api.replay import Replayed, judged
+from neuri.api.sandboxes import Sandboxes
+from neuri.cli.hydra_app import BUG, OK, UNSUPPORTED, USAGE, Command, launch, worst_exit_code
 from neuri.cli.output.console import printable, say, warn
+from neuri.cli.output.reduction import save_finding
+from neuri.config import settings
+from neuri.config.backends import check_backend_keys
+from neuri.config.schema import Config
 from neuri.errors import UsageError
 from neuri.execution.executor import Executor
 from neuri.ops.opaque import listed
@@ -64,7 +66,7 @@ def run(config: Config) -> int:
     paths = [settings.path(text) for text in settings.listed(config.model.path)]
     if not paths:
         raise UsageError("name a model, as in model.path=neuri_output/model.onnx")
-    settings.seed("mgen.seed", config.mgen.seed)
+    settings.seed(config.mgen.seed)
     save, codes = None if config.cmp.save is None else settings.path(config.cmp.save), []
     with Sandboxes(config) as sandboxes:
         for number, path in enumerate(paths, 1):

@@ -6,12 +6,16 @@ from pathlib import Path
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).resolve().parents[2])
 
-from neuri.cli.config import settings
-from neuri.cli.config.backends import check_backend_keys
-from neuri.cli.config.hydra_app import OK, UNSUPPORTED, Command, launch
-from neuri.cli.config.schema import CompareKeys, Config
-from neuri.cli.model_session import Sandboxes, judged, save_finding
+from dataclasses import replace
+
+from neuri.api.replay import judged
+from neuri.api.sandboxes import Sandboxes
+from neuri.cli.hydra_app import OK, UNSUPPORTED, Command, launch
 from neuri.cli.output.console import say
+from neuri.cli.output.reduction import save_finding
+from neuri.config import settings
+from neuri.config.backends import check_backend_keys
+from neuri.config.schema import CompareKeys, Config
 from neuri.errors import UsageError
 from neuri.oracles.verdict import Verdict
 
@@ -24,7 +28,8 @@ def run(config: Config) -> int:
     with Sandboxes(config) as sandboxes:
         replayed = judged(config, path, sandboxes)
         if failed := replayed.failed:
-            save_finding(config, replayed, failed, folder, must_reduce=True)
+            reducing = replace(config, fuzz=replace(config.fuzz, reduce=True))
+            save_finding(reducing, replayed, failed, folder)
             return OK
     backend, outcome, *_ = replayed.judgements[0]
     if outcome.verdict is Verdict.UNSUPPORTED:

@@ -9,19 +9,20 @@ if __name__ == "__main__":
 import contextlib
 from collections import Counter
 
-from neuri.cli.config import settings
-from neuri.cli.config.hydra_app import BUG, OK, USAGE, Command, launch
-from neuri.cli.config.schema import REPORT_ROOT, Config, FuzzKeys
-from neuri.cli.model_session import Sandboxes, spec_for_recheck
+from neuri.api.replay import spec_for_recheck
+from neuri.api.sandboxes import Sandboxes
+from neuri.cli.hydra_app import BUG, OK, USAGE, Command, launch
 from neuri.cli.output.console import plural, say, shorten, warn
+from neuri.config import settings
+from neuri.config.schema import REPORT_ROOT, Config, FuzzKeys
 from neuri.errors import UsageError
 from neuri.report.atomic_dir import finding_folders
 from neuri.report.finding import FINDING, read_finding
-from neuri.report.junit import to_junit
+from neuri.report.junit import of_a_recheck, write_junit
 from neuri.report.known_bugs import KnownBugs
 from neuri.report.publish import is_report, refresh
 from neuri.report.recheck import RECHECK, Rechecked, RecheckFile, Status, recheck
-from neuri.util.atomic_write import write_atomic, write_json
+from neuri.util.atomic_write import write_json
 
 
 def _one(config: Config, folder: Path, sandboxes: Sandboxes, known: KnownBugs) -> Rechecked | None:
@@ -42,9 +43,8 @@ def _one(config: Config, folder: Path, sandboxes: Sandboxes, known: KnownBugs) -
 def _record(config: Config, root: Path, results: list[Rechecked], known: KnownBugs) -> None:
     settings.write_json_if_asked(config, {"findings": results})
     if config.out.junit is not None:
-        target = settings.path(config.out.junit)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        write_atomic(target, to_junit(results))
+        cases = list(map(of_a_recheck, results))
+        write_junit(settings.path(config.out.junit), "neuri recheck", cases)
     if is_report(root):
         try:
             write_json(root / RECHECK, RecheckFile(findings=results))

@@ -6,11 +6,11 @@ from pathlib import Path
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).resolve().parents[2])
 
-from neuri.cli.config import settings
-from neuri.cli.config.hydra_app import OK, USAGE, Command, launch
-from neuri.cli.config.schema import REPORT_ROOT, Config, FuzzKeys
+from neuri.cli.hydra_app import OK, USAGE, Command, launch
 from neuri.cli.output.console import say, warn
 from neuri.cli.output.findings import print_findings, tally
+from neuri.config import settings
+from neuri.config.schema import REPORT_ROOT, Config, FuzzKeys
 from neuri.report.finding import ranked
 from neuri.report.html import Page
 from neuri.report.publish import refresh

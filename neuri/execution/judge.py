@@ -60,6 +60,15 @@ def excuse_runtime(
     return Outcome(Verdict.UNSUPPORTED, outcome.stage, reason)
 
 
+def if_invalid(backend: Backend, job: Job) -> Outcome | None:
+    """Return the outcome of a model that is not valid, or None for one that is."""
+    try:
+        check_valid(backend, job)
+    except InvalidGraph as error:
+        return Outcome(Verdict.INVALID, Stage.WRITE, f"the model is not valid: {error}")
+    return None
+
+
 def attribute(
     backend: Backend, job: Job, outcome: Outcome, try_on: Callable[[Backend], Outcome]
 ) -> tuple[Backend, Outcome]:
@@ -74,10 +83,8 @@ def attribute(
         outcome = try_on(backend := create(usual))
     if not outcome.verdict.is_bug:
         return backend, outcome
-    try:
-        check_valid(backend, job)
-    except InvalidGraph as error:
-        return backend, Outcome(Verdict.INVALID, Stage.WRITE, f"the model is not valid: {error}")
+    if invalid := if_invalid(backend, job):
+        return backend, invalid
     if (eager := eager_of(backend)) is backend:
         return backend, excuse_runtime(backend, outcome, try_on)
     uncompiled = try_on(eager)

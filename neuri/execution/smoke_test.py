@@ -44,7 +44,7 @@ def opsets_taken(executor: Executor, spec: BackendSpec, opsets: Sequence[int]) -
     for count in range(len(opsets), 0, -1):
         if any(map(succeeded, _one_node_runs(executor, spec, opsets[count - 1]))):
             return tuple(opsets[:count])
-    raise UsageError(f"{spec.type} runs no model at opset {opsets[0]}; choose another mgen.opset")
+    raise UsageError(f"{spec.type} runs no model at opset {opsets[0]}; choose another `opset=`")
 
 
 def smoke_test(executor: Executor, spec: BackendSpec) -> None:

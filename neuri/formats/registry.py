@@ -22,7 +22,7 @@ def register_format(added: Format) -> None:
 
 def get_format(name: str) -> Format:
     if name not in FORMATS:
-        raise unknown("model.type", name, FORMATS)
+        raise unknown("`model_type=`", name, FORMATS)
     return FORMATS[name]
 
 

@@ -20,6 +20,7 @@ from neuri.fuzzer.workers.pool import PoolConfig, WorkerPool
 from neuri.fuzzer.workers.protocol import SandboxConfig
 from neuri.oracles.verdict import Verdict
 from neuri.report.corpus_file import load_corpus
+from neuri.report.finding import Finding
 from neuri.report.known_bugs import KnownBugs
 from neuri.report.lock import holding
 from neuri.report.report_dir import ReportDir
@@ -51,6 +52,8 @@ class CampaignSettings:
     reduce_seconds: float | None = None
     # The back ends that were asked for and do not suit the other settings, and why.
     skipped: Mapping[str, str] = field(default_factory=dict)
+    # Whether only a regression fails a job.
+    has_baseline: bool = False
 
 
 class Campaign:
@@ -112,7 +115,12 @@ class Campaign:
             if not any(t.backends[0].plain_pass(name) in t.aim.names for t in self.targets):
                 raise unknown("pass", name, known)
 
-    def run(self, watch: Callable[["Campaign"], None] = lambda campaign: None) -> None:
+    def run(
+        self,
+        watch: Callable[["Campaign"], None] = lambda campaign: None,
+        review: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Run to the end. Before the last save, `review` may change the findings that were hit."""
         settings, pool = self.settings, self.settings.pool
         if pool.jobs and settings.max_tests:
             pool = pool._replace(jobs=min(pool.jobs, settings.max_tests))
@@ -135,6 +143,10 @@ class Campaign:
                     corpus.restore(load_corpus(settings.root, name))
                 try:
                     self._fuzz(scheduler, watch)
+                    if settings.has_baseline and not scheduler.interrupted:
+                        self._report.save(scheduler.waiting)
+                        review()
+                        self.findings.mark_changed(self.hit)
                 finally:
                     self.interrupted = scheduler.interrupted
                     for at, problem in scheduler.dropped.items():
@@ -236,16 +248,23 @@ class Campaign:
             self.last_find = self.summary.seconds
 
     @property
-    def found_new_bug(self) -> bool:
-        """Whether a test failed by a finding that is graded `bug`, and is not a known one.
+    def hit(self) -> dict[str, Finding]:
+        """The findings by which a test of this run has failed."""
+        return {name: self.findings.all[name] for name in self.findings.hit}
+
+    def fails_a_job(self, finding: Finding) -> bool:
+        """Whether it is graded `bug`, is not a known one, and with a baseline is a regression.
 
         An unfinished finding has no final signature, so it may be any of its back end's known bugs.
         """
-        return any(
-            finding.is_new_bug
-            and (finding.finished or not self.settings.known.has_bugs_of(finding.backend))
-            for finding in map(self.findings.all.__getitem__, self.findings.hit)
-        )
+        if self.settings.has_baseline:
+            return finding.is_new_bug and bool(finding.regression)
+        may_be_known = not finding.finished and self.settings.known.has_bugs_of(finding.backend)
+        return finding.is_new_bug and not may_be_known
+
+    @property
+    def found_new_bug(self) -> bool:
+        return any(map(self.fails_a_job, self.hit.values()))
 
     def _why_no_test(self) -> str:
         if self.invalid_reasons:
@@ -253,4 +272,4 @@ class Campaign:
         if self.summary.tests:
             names = " and ".join(target.name for target in self.targets)
             return f"{names} supported none of the {self.summary.tests} models"
-        return "none ended within fuzz.time"
+        return "none ended within `time=`"

@@ -21,7 +21,7 @@ from neuri.backends.registry import create
 from neuri.backends.specs import eager_of, without_shortcut
 from neuri.errors import UsageError
 from neuri.execution.attempt import Attempt
-from neuri.execution.external.client import resolve
+from neuri.execution.external.client import remote_cpu_seconds, resolve
 from neuri.execution.job import Job
 from neuri.execution.judge import attribute, judge
 from neuri.execution.runner import Runner
@@ -378,9 +378,9 @@ def _cpu_limit(applies: bool) -> Iterator[None]:
 
 
 def _cpu_time() -> float:
-    """Return this process's CPU time, with that of finished children such as a C++ compiler."""
+    """Return this process's CPU time, with that of a C++ compiler, or of another environment."""
     children = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return time.process_time() + children.ru_utime + children.ru_stime
+    return time.process_time() + children.ru_utime + children.ru_stime + remote_cpu_seconds()
 
 
 def run_tests(state: SharedState, batch: Batch) -> None:

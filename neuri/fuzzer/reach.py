@@ -26,7 +26,7 @@ def aim_at(backend: Backend, watched: Sequence[str], wanted: Collection[str]) ->
     plain = set(map(backend.plain_pass, wanted))
     switches = tuple(name for name in watched if backend.plain_pass(name) in plain)
     if wanted and not watched:
-        raise UsageError(f"fuzz.passes: {backend.name} cannot tell which passes change a model")
+        raise UsageError(f"`passes=`: {backend.name} cannot tell which passes change a model")
     if wanted and not switches:
         known = dict.fromkeys(map(backend.plain_pass, watched))
         raise unknown(f"pass of {backend.name}", next(iter(wanted)), known)

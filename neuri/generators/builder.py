@@ -94,7 +94,7 @@ class Builder:
         op, draw, space = call.op, self.draw, self.space
         cost = extra_cost(call)
         if self._spent + cost > space.budget:
-            return "the graph's cost budget, which grows with mgen.max_elem_per_tensor"
+            return "the graph's cost budget, which grows with `max_elem_per_tensor=`"
         primary = operands[op.primary_input] if strict and operands else None
         if primary and not self._in_domain(call, primary):
             return _OUT_OF_DOMAIN

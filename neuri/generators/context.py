@@ -63,7 +63,7 @@ class GenContext:
     def check_time(self) -> None:
         if self._deadline is not None and time.monotonic() > self._deadline:
             limit = self.space.settings.timeout_ms
-            raise GaveUp(f"no graph was finished within mgen.timeout_ms={limit}")
+            raise GaveUp(f"no graph was finished within `timeout_ms={limit}`")
 
     def main_obstacle(self) -> str:
         causes = [cause for cause, _ in self.refusals.most_common() if cause != OWN_RULES]

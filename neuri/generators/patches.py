@@ -66,7 +66,7 @@ def locate(name: str) -> str:
     for path in (Path(local_path(name)).expanduser(), shipped("patches") / name):
         if path.is_file():
             return str(path)
-    raise UsageError(f"mgen.patch_requires: there is no file {name}")
+    raise UsageError(f"`patch_requires=`: there is no file {name}")
 
 
 def load_patches(names: Iterable[str], backend: str | None) -> dict[str, list[Patch]]:

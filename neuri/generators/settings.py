@@ -45,18 +45,18 @@ class Settings:
 
     def __post_init__(self) -> None:
         if self.method not in METHODS:
-            raise unknown("mgen.method", self.method, METHODS)
+            raise unknown("`method=`", self.method, METHODS)
         for key in ("max_nodes", "max_elem_per_tensor", "timeout_ms"):
             if (value := getattr(self, key)) is not None and value < 1:
-                raise UsageError(f"mgen.{key} must be at least 1, not {value}")
+                raise UsageError(f"`{key}=` must be at least 1, not {value}")
         for key in ("include", "rank_choices", "dtype_choices"):
             if getattr(self, key) == ():
-                raise UsageError(f"mgen.{key} is empty; leave it out to allow everything")
+                raise UsageError(f"`{key}=` is empty; leave it out to allow everything")
         if not self.opsets:
-            raise UsageError("mgen.opset is empty; leave it out for the usual ones")
+            raise UsageError("`opset=` is empty; leave it out for the usual ones")
         for opset in self.opsets:
             if type(opset) is not int or opset not in OPSETS:
-                raise UsageError(f"mgen.opset takes {OPSETS[0]} to {OPSETS[-1]}, not {opset!r}")
+                raise UsageError(f"`opset=` takes {OPSETS[0]} to {OPSETS[-1]}, not {opset!r}")
         for rank in self.rank_choices:
             if type(rank) is not int or not 0 <= rank <= MAX_RANK:
-                raise UsageError(f"mgen.rank_choices takes ranks 0 to {MAX_RANK}, not {rank!r}")
+                raise UsageError(f"`rank_choices=` takes ranks 0 to {MAX_RANK}, not {rank!r}")

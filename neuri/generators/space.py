@@ -80,19 +80,19 @@ class Space:
 
     def _obstacle(self, op: Op) -> str | None:
         if op.since > max(self.settings.opsets):
-            return f"it needs mgen.opset={op.since} or later"
+            return f"it needs `opset={op.since}` or later"
         if op.domain and op.domain not in self.settings.domains and self.settings.include is None:
             return f"the back end lacks the domain {op.domain}"
         if op.counted_axis and self.settings.method != "concolic":
-            return "values decide its size, so it needs mgen.method=concolic"
+            return "values decide its size, so it needs `method=concolic`"
         dtypes, formats = self.dtypes_of[op], " and ".join(self.settings.formats)
         if not dtypes:
             return f"it cannot be written in {formats}"
         if not any(dtype in dtypes for dtype in self.dtypes):
             shorts = ", ".join(dtype.short for dtype in dtypes)
-            return f"in {formats} it takes {shorts}, outside mgen.dtype_choices"
+            return f"in {formats} it takes {shorts}, outside `dtype_choices=`"
         if not any(rank in op.ranks for rank in self.ranks):
-            return f"it takes rank {', '.join(map(str, op.ranks))}, outside mgen.rank_choices"
+            return f"it takes rank {', '.join(map(str, op.ranks))}, outside `rank_choices=`"
         return None
 
     def _offer(self, ops: Sequence[Op]) -> None:
@@ -100,7 +100,7 @@ class Space:
             reasons = [f"{name}: {reason}" for name, reason in self.unusable.items()]
             raise UsageError(
                 "no operator is left to use; "
-                + ("; ".join(reasons[:6]) or "mgen.exclude removes all")
+                + ("; ".join(reasons[:6]) or "`exclude=` removes all")
             )
         self.choices = ChoiceTable(ops)
         self._tables: dict[tuple[DType, int, int, bool], ChoiceTable] = {}
@@ -169,16 +169,16 @@ class Space:
         for tensor in call.outputs:
             shape = tensor.shape
             if len(shape) not in self.ranks:
-                return OWN_RULES if len(shape) > MAX_RANK else "mgen.rank_choices"
+                return OWN_RULES if len(shape) > MAX_RANK else "`rank_choices=`"
             # Whoever asks for ArgMax by name wants its int64 result too.
             if tensor.dtype not in self.dtypes and self.settings.include is None:
-                return "mgen.dtype_choices"
+                return "`dtype_choices=`"
             if shape and min(shape) < 0:
                 return OWN_RULES
         for tensor in (*call.inputs, *call.outputs):
             if tensor is not None and not 0 < prod(tensor.shape) <= self.max_size:
                 if tensor.size:
-                    return "mgen.max_elem_per_tensor"
+                    return "`max_elem_per_tensor=`"
                 if not (empty_too and op.empty and op.empty(call)):
                     return OWN_RULES
         for patch in self.patches.get(op.name, ()):

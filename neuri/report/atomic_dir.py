@@ -1,4 +1,4 @@
-"""Changing a report's subfolders so that a kill at any moment leaves each one whole."""
+"""Changing a report's subfolders so that a kill or a power cut leaves each one whole."""
 
 import logging
 import shutil
@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from neuri.errors import UsageError
+from neuri.errors import UsageError, unknown
 from neuri.report.finding import FINDING
+from neuri.util.atomic_write import sync
 from neuri.util.safe_read import safe_join
 
 _STAGED, _REPLACED = ".draft-", ".replaced-"
@@ -30,6 +31,16 @@ def finding_folders(root: Path) -> list[Path]:
     return [root] if (root / FINDING).is_file() else folders_in(root, "findings")
 
 
+def finding_named(given: Path, root: Path) -> Path:
+    """Find a finding's folder from its path, a file in it, or its ID in the report `root`."""
+    for folder in (given, given.parent if given.is_file() else given, root / "findings" / given):
+        if (folder / FINDING).is_file():
+            return folder.resolve()
+    if names := [folder.name for folder in finding_folders(root)]:
+        raise unknown("finding", given.name, names)
+    raise UsageError(f"there is no finding at {given}")
+
+
 @contextmanager
 def staging(folder: Path) -> Iterator[Path]:
     """Yield a copy of the folder, or an empty one, which then takes its place."""
@@ -39,9 +50,13 @@ def staging(folder: Path) -> Iterator[Path]:
         if replaces := safe_join(folder.parent, folder.name).exists():
             shutil.copytree(folder, staged, symlinks=True)
         yield staged
+        for path in [*staged.rglob("*"), staged]:
+            if not path.is_symlink():
+                sync(path)
         if replaces:
             folder.rename(aside)
         staged.rename(folder)
+        sync(folder.parent)
         if replaces:
             aside.rename(Path(scratch, "old"))
 

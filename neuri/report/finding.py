@@ -94,6 +94,9 @@ class Finding(Struct, kw_only=True):
     flaky: bool = False
     script: ScriptState = ScriptState.NONE
     finished: bool = True
+    # After a campaign with a baseline: that build's version, and whether it passes there alone.
+    baseline: str | UnsetType = UNSET
+    regression: bool | UnsetType = UNSET
     known: bool = False
     link: str = ""
     # The grade that triage gave it, while a file in `patches/` gives it another.
@@ -156,7 +159,7 @@ def read_finding(path: Path) -> Finding:
 
 
 def ranked(findings: Mapping[str, Finding]) -> list[tuple[str, Finding]]:
-    """Sort findings by grade: wrong results and crashes first, and of those a pass's.
+    """Sort findings by grade: regressions first, then wrong results and crashes, a pass's first.
 
     What needs infinities, NaN or an empty tensor comes last.
     """
@@ -166,6 +169,7 @@ def ranked(findings: Mapping[str, Finding]) -> list[tuple[str, Finding]]:
         return (
             list(Grade).index(finding.graded),
             finding.known,
+            not finding.regression,
             not {Condition.NONFINITE, Condition.EMPTY}.isdisjoint(finding.conditions),
             min(map((*_SEVERITY, finding.symptom).index, finding.symptoms)),
             finding.flaky or not finding.finished,

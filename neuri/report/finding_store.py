@@ -1,9 +1,10 @@
 """The findings in a report folder, and merging each failure into them."""
 
 import contextlib
+import logging
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from msgspec import UNSET
@@ -33,6 +34,17 @@ _OF_ALL_HITS = (
 )
 
 
+def _stored(folder: Path) -> Finding | None:
+    """Read a finding. An empty file, as a power cut leaves, only loses that one."""
+    if not (folder / FINDING).stat().st_size:
+        logging.getLogger("neuri").warning("%s is empty, and is left out", folder / FINDING)
+        return None
+    try:
+        return read_finding(folder / FINDING)
+    except UsageError as error:
+        raise UsageError(str(error), f"move {folder} away to go on without it") from error
+
+
 class FindingStore:
     """Holds the findings by ID. `version` gives a back end's, and `picture` is a file type."""
 
@@ -49,7 +61,7 @@ class FindingStore:
         self._picture = picture
         atomic_dir.tidy(self.folder)
         stored = atomic_dir.folders_in(root, "findings")
-        self.all = {folder.name: read_finding(folder / FINDING) for folder in stored}
+        self.all = {folder.name: found for folder in stored if (found := _stored(folder))}
         self._changed = {name for name, finding in self.all.items() if known.label(finding)}
         self._earlier = set(self.all)
         # Hits in this run, by ID.
@@ -229,8 +241,15 @@ class FindingStore:
             written = write_finding(staged, diagnosis, stored, self._picture)
         self.drawn_as_source |= "graph.dot" in written
 
+    def mark_changed(self, identifiers: Iterable[str]) -> None:
+        self._changed.update(identifiers)
+
     def flush(self) -> None:
         for identifier in sorted(self._changed):
             if (self.folder / identifier).is_dir():
-                write_json(self.folder / identifier / FINDING, self.all[identifier].to_json())
+                write_json(
+                    self.folder / identifier / FINDING,
+                    self.all[identifier].to_json(),
+                    is_synced=True,
+                )
             self._changed.remove(identifier)

@@ -2,15 +2,19 @@
 
 import os
 import re
+from collections.abc import Sequence
+from pathlib import Path
 
 from neuri.backends.base import BackendSpec
 from neuri.backends.specs import eager_of
 from neuri.oracles.verdict import Verdict
-from neuri.report.finding import Finding
+from neuri.report.finding import ISSUE, Finding
 from neuri.triage.culprit import Culprit, CulpritKind
 from neuri.triage.diagnosis import Diagnosis
 from neuri.triage.grade import HEADINGS
+from neuri.util.atomic_write import write_atomic
 from neuri.util.local_paths import without_local_paths
+from neuri.util.safe_read import read_bytes, safe_join
 
 # Trackers cut a report off at about 65,000 characters.
 _LONGEST_SCRIPT, _LONGEST_OUTPUT = 45_000, 6_000
@@ -96,6 +100,21 @@ def _heading(title: str) -> str:
 def _without_paths(text: str, spec: BackendSpec) -> str:
     """Name a plug-in's file without its folder, and shorten the user's other paths."""
     return without_local_paths(text.replace(spec.type, os.path.basename(spec.type)))
+
+
+def with_builds(folder: Path, heading: str, lines: Sequence[str]) -> None:
+    """Give a finding's report a section on other builds, in place of any with that heading."""
+    if not (path := safe_join(folder, ISSUE)).is_file():
+        return
+    start, end = f"<!-- {heading} -->\n", f"<!-- End of {heading} -->\n\n"
+    before = read_bytes(path).decode(errors="replace")
+    text = re.sub(f"(?s){start}.*?{end}", "", before, count=1)
+    if lines:
+        listed = "".join(f"- {_printable(line)}\n" for line in lines)
+        head, marker, tail = text.partition("## To reproduce")
+        text = f"{head}{start}## {heading}\n\n{listed}{end}{marker}{tail}"
+    if text != before:
+        write_atomic(path, text.encode())
 
 
 def issue_text(finding: Finding, diagnosis: Diagnosis) -> str:

@@ -21,7 +21,7 @@ def holding(root: Path) -> Iterator[None]:
         root.mkdir(parents=True, exist_ok=True)
         lock.acquire(blocking=False)
     except Timeout:
-        raise Busy(f"another run is writing to {root}; choose another fuzz.root") from None
+        raise Busy(f"another run is writing to {root}; choose another `root=`") from None
     except OSError as error:
         raise UsageError(f"cannot use {root} as a report folder: {error.strerror}") from error
     try:

@@ -1,5 +1,6 @@
 """Bringing a report folder's labels and page up to date, outside a campaign."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from neuri.errors import UsageError
@@ -20,7 +21,7 @@ def is_report(root: Path) -> bool:
 def refresh(root: Path, known: KnownBugs) -> tuple[dict[str, Finding], list[str]]:
     """Rewrite the page. Return the findings, and what is wrong with any that are left out."""
     if not is_report(root):
-        raise UsageError(f"{root} is not a report folder; name one with fuzz.root")
+        raise UsageError(f"{root} is not a report folder; name one with `root=`")
     try:
         with holding(root):
             tidy(safe_join(root, "findings"))
@@ -28,6 +29,13 @@ def refresh(root: Path, known: KnownBugs) -> tuple[dict[str, Finding], list[str]
     except Busy:
         # The findings' files belong to the campaign that is running.
         return _refreshed(root, known, may_relabel=False)
+
+
+def refresh_around(folders: Iterable[Path], known: KnownBugs) -> None:
+    """Rewrite the page of each report that holds one of these findings."""
+    for root in {folder.parents[1] for folder in folders if folder.parent.name == "findings"}:
+        if is_report(root):
+            refresh(root, known)
 
 
 def _refreshed(

@@ -5,6 +5,7 @@ from enum import StrEnum
 from pathlib import Path
 
 from msgspec import UNSET, Struct, UnsetType
+from packaging.version import InvalidVersion, Version
 
 from neuri.abstract.graph import InvalidGraph
 from neuri.abstract.intervals import Undefined
@@ -30,6 +31,8 @@ _FLAKY_TRIES = 20
 class Status(StrEnum):
     LIVE = "live"
     FIXED = "fixed"
+    # It passes on a build that is older than the one that it was found in.
+    NOT_YET = "not yet"
     UNSUPPORTED = "unsupported"
     UNSURE = "unsure"
     UNCHECKED = "unchecked"
@@ -56,6 +59,13 @@ class RecheckFile(Struct, kw_only=True):
     findings: list[Rechecked]
 
 
+def _is_older(version: str, other: str) -> bool:
+    try:
+        return Version(version) < Version(other)
+    except InvalidVersion:
+        return False
+
+
 def recheck(executor: Executor, spec: BackendSpec, folder: Path, finding: Finding) -> Rechecked:
     """Replay a finding. Raises UsageError if its folder is damaged or the compiler is broken."""
     backend, cases = create(spec), stored_sequence(folder)
@@ -66,6 +76,7 @@ def recheck(executor: Executor, spec: BackendSpec, folder: Path, finding: Findin
     except (InvalidGraph, Undefined, ValueError) as error:
         raise UsageError(f"{folder} does not hold a valid case: {error}") from error
     smoke_test(executor, spec)
+    version = executor.version(spec)
     for _ in range(_FLAKY_TRIES if finding.flaky else 1):
         if (outcome := executor.run_in_turn(spec, cases)).verdict is not Verdict.PASS:
             break
@@ -78,12 +89,12 @@ def recheck(executor: Executor, spec: BackendSpec, folder: Path, finding: Findin
         status, detail = Status.LIVE, changed + headline(backend, outcome)
     elif finding.flaky:
         status, detail = Status.UNSURE, f"flaky, and passed {_FLAKY_TRIES} times"
+    elif _is_older(version, finding.version):
+        status = Status.NOT_YET
+        detail = f"a regression: it passes on {version}, and fails on the newer {finding.version}"
     else:
         status, detail = Status.FIXED, ""
-    version, grade = (
-        executor.version(spec),
-        UNSET if finding.graded is Grade.BUG else finding.graded,
-    )
+    grade = UNSET if finding.graded is Grade.BUG else finding.graded
     return Rechecked(folder.name, backend.name, status, finding.known, version, detail, grade)
 
 

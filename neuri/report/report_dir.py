@@ -123,6 +123,9 @@ class ReportDir:
     def save(self, waiting: Sequence[Failure], is_last: bool = False) -> None:
         """Save the counts, the findings, the failures `waiting` for triage, and the page."""
         self._saved = time.monotonic()
+        with self._guarded(f"save to {self._root}"):
+            # Someone may have deleted it.
+            self._root.mkdir(parents=True, exist_ok=True)
         for triaged in list(self._unsaved.values()):
             self.add(triaged)
         self.last_error = ""

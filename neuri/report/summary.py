@@ -1,5 +1,6 @@
 """Counts of what a campaign has done, and `summary.json`."""
 
+import logging
 import operator
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -199,16 +200,18 @@ class Summary:
                 for name, counts in self.backends.items()
             },
         )
-        write_json(root / SUMMARY, stored)
+        write_json(root / SUMMARY, stored, is_synced=True)
 
     @classmethod
     def load(cls, root: Path) -> "Summary":
         path = safe_join(root, SUMMARY)
         if not path.exists():
             return cls()
-        document = read_json(path, FORMAT)
+        if not path.stat().st_size:
+            logging.getLogger("neuri").warning("%s is empty, so the counts start afresh", path)
+            return cls()
         try:
-            stored = typed(document, _SummaryFile, path)
+            stored = typed(read_json(path, FORMAT), _SummaryFile, path)
         except UsageError as error:
             advice = "move it away to count afresh and keep the findings"
             raise UsageError(f"{error}; {advice}") from error

@@ -13,10 +13,10 @@ from neuri.analysis.lone_node import LoneNode
 from neuri.analysis.onnx_import import imported
 from neuri.analysis.other_runtimes import Runtime
 from neuri.analysis.second_opinion import Observer
+from neuri.api.sandboxes import Sandboxes
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
-from neuri.cli.config.schema import Config
-from neuri.cli.model_session import Sandboxes
+from neuri.config.schema import Config
 from neuri.formats.storage.graph_json import from_json, to_json
 from neuri.ops import CATALOGUE
 from neuri.ops.opaque import Opinions, observations, origins
@@ -113,9 +113,9 @@ def test_fault_before_an_opaque_node_does_not_pass_into_its_results(sandboxes):
 
 
 def test_lack_of_a_second_opinion_is_said(sandboxes):
-    text = "(float[2] x) => (float[2] y) { y = com.microsoft.QuickGelu(x) }"
-    case, notes = decided(sandboxes, text, {"x": np.float32([1, 2])})
-    assert origins(case.graph) == "QuickGelu from unoptimised execution (no second opinion)"
+    text = "(float[1,1] x) => (float[1,1] y) { y = com.microsoft.Inverse(x) }"
+    case, notes = decided(sandboxes, text, {"x": np.float32([[2]])})
+    assert origins(case.graph) == "Inverse from unoptimised execution (no second opinion)"
     assert "there is no second opinion (onnx.reference: " in notes
 
 

@@ -90,7 +90,7 @@ def test_an_error_on_cuda_spoils_no_later_test(cli):
 
 def test_a_full_gpu_is_no_finding_and_workers_are_spread_over_gpus(cli, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
-    monkeypatch.setattr("neuri.cli.config.workers.cores", lambda: 64)
+    monkeypatch.setattr("neuri.config.workers.cores", lambda: 64)
     assert fuzz_imitation(cli, "CUDA out of memory")["invalid"] > 0
     assert (findings(), sorted(Path("devices").read_text().split())) == ([], ["3", "3", "5", "5"])
 

@@ -61,7 +61,8 @@ def test_inductor_builds_what_the_fast_build_cannot(monkeypatch, name, replaceme
 
 
 def test_patterns_that_a_compile_applies_are_named():
-    text = "(float[4,4] a, float[4,4] b, float[4] c) => (float[4,4] y) { m = MatMul(a, b) y = Add(m, c) }"
+    text = """(float[4,4] a, float[4,4] b, float[4] c) => (float[4,4] y) {
+        m = MatMul(a, b) y = Add(m, c) }"""
     case = case_of(text, a=np.eye(4), b=np.eye(4), c=range(4))
     backend = create(BackendSpec("pt2", format="torch"))
     run_on(case, "pt2", "inductor", options={"fast_build": True})

@@ -19,6 +19,8 @@ class Session(onnxruntime.InferenceSession):
         proto = onnx.load_from_string(model)
         made = {node.output[0] for node in proto.graph.node if node.op_type == "Tanh"}
         hit = [node for node in proto.graph.node if node.op_type == "Neg" and node.input[0] in made]
+        if any(node.op_type == os.environ.get("PLANTED_REFUSAL") for node in proto.graph.node):
+            raise RuntimeError("a second fault, in one operator")
         if hit and FAULT == "abort":
             os.abort()
         if FAULT == "heap":
@@ -31,6 +33,8 @@ class Session(onnxruntime.InferenceSession):
             raise RuntimeError(
                 f"cannot fuse '{hit[0].name}' with {hit[0].input[0]} at {id(self):#x}"
             )
+        if hit and FAULT == "undecodable":
+            raise RuntimeError(os.fsdecode(b"cannot fuse \xff"))
         if hit and FAULT == "hostile":
             raise RuntimeError(f"{HOSTILE}\n# A second line\n```")
         is_optimised = options.graph_optimization_level.name != "ORT_DISABLE_ALL"

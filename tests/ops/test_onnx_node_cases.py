@@ -84,7 +84,8 @@ def test_parts_of_a_sequence_are_the_official_ones(by_type):
     for test in tests:
         (x, *split), (parts,) = test.data_sets[0]
         attrs = {each.name: each.i for each in test.model.graph.node[0].attribute}
-        attrs |= {"split": tuple(s.tolist()) if s.ndim else int(s) for s in map(np.asarray, split)}
+        for sizes in map(np.asarray, split):
+            attrs["split"] = tuple(sizes.tolist()) if sizes.ndim else int(sizes)
         attrs["positions"] = tuple(range(len(parts)))
         call = Call(CATALOGUE["core.SplitToSequence"], attrs, [TensorType(F32, x.shape)], 21)
         assert [each.tolist() for each in call.apply(x)] == [each.tolist() for each in parts]

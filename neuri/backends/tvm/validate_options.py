@@ -48,7 +48,7 @@ def _validate_values(options: Any, device: str) -> None:
             raise UsageError(f"option {key} of tvm is for kind=llvm on the CPU")
     folder = options["database"]
     if options["tune_trials"] and not folder:
-        raise UsageError("option tune_trials of tvm needs a folder in backend.options.database")
+        raise UsageError("option tune_trials of tvm needs a folder in `options.database=`")
     records = os.path.join(folder, "database_tuning_record.json")
     if folder and not options["tune_trials"] and not os.path.isfile(records):
         raise UsageError(f"{folder} holds no MetaSchedule database; tune_trials makes one")
@@ -60,7 +60,7 @@ def _validate_rpc(options: Any, device: str) -> None:
     conflicts = {
         "compile_only": options["compile_only"],
         "mcpu=host": options["mcpu"] == "host",
-        "backend.target=cuda": device == "cuda",
+        "`target=cuda`": device == "cuda",
     }
     for name in filter(conflicts.get, conflicts):
         raise UsageError(f"option rpc of tvm does not go with {name}")
@@ -97,7 +97,7 @@ def _validate_target(build: BuildScript) -> None:
         if lacking := sorted(filter(_INSTRUCTIONS.match, wanted - features(mcpu=host))):
             raise UsageError(
                 f"this machine lacks {', '.join(lacking[:4])}, and could not run the code; "
-                "add backend.options.compile_only=true"
+                "add `options.compile_only=true`"
             )
 
 

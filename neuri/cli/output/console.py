@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+import os
+import re
 import shlex
 import shutil
 import sys
@@ -13,10 +15,42 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from neuri.config.keywords import KEYWORDS
+
+_NAMED_SETTING = re.compile(r"`(\w+)((?:\.\w+)?)=([^`]*)`")
+_has_no_reader = False
+
+
+def _discard_output() -> None:
+    """Go on without standard output, whose reader has gone, as `head` does."""
+    global _has_no_reader
+    _has_no_reader = True
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def has_no_reader() -> bool:
+    return _has_no_reader
+
+
+def open_standard_streams() -> None:
+    """Put the null device in place of a stream that the command was started without."""
+    global _has_no_reader
+    _has_no_reader = False
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+            os.set_inheritable(descriptor, True)
+            setattr(sys, name, open(descriptor, "w" if descriptor else "r"))  # noqa: SIM115
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        _discard_output()
+
 
 def console() -> Console:
     # Off a terminal, a table is as wide as it needs to be.
-    return Console(
+    return _Console(
         markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 200
     )
 
@@ -36,7 +70,7 @@ def table(
     for heading in headings:
         made.add_column(heading, justify="right" if heading in numbers else "left", overflow="fold")
     for row in rows:
-        made.add_row(*[Text(printable(str(cell))) for cell in row])
+        made.add_row(*[Text(printable(with_keys(str(cell)))) for cell in row])
     return made
 
 
@@ -46,12 +80,27 @@ def print_table(
     console().print(table(headings, rows, numbers))
 
 
+def with_keys(text: str) -> str:
+    """Put the key that a user types in place of each keyword that a message names."""
+
+    def key(named: re.Match[str]) -> str:
+        keyword, entry, value = named.groups()
+        if keyword not in KEYWORDS:
+            return named[0]
+        return ".".join(KEYWORDS[keyword]).rstrip("_") + entry + (value and f"={value}")
+
+    return _NAMED_SETTING.sub(key, text)
+
+
 def _lines(text: str) -> str:
-    return "\n".join(map(printable, text.expandtabs().split("\n")))
+    return "\n".join(map(printable, with_keys(text).expandtabs().split("\n")))
 
 
 def say(text: str = "") -> None:
-    print(_lines(text), flush=True)
+    try:
+        print(_lines(text), flush=True)
+    except BrokenPipeError:
+        _discard_output()
 
 
 def warn(text: str) -> None:

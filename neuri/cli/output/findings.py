@@ -23,8 +23,12 @@ def _heading(item: tuple[str, Finding]) -> str:
     return f"{HEADINGS[finding.graded].title} (not counted):"
 
 
-def print_findings(findings: Mapping[str, Finding], hits: Mapping[str, int]) -> None:
+def print_findings(
+    findings: Mapping[str, Finding], hits: Mapping[str, int], with_versions: bool = False
+) -> None:
     """Print the new bugs in rank order, and then the others under headings."""
+    builds = {(finding.backend, finding.version) for finding in findings.values()}
+    with_versions |= len(builds) > len(dict(builds))
     for heading, group in groupby(ranked(findings), _heading):
         if heading:
             say(heading)
@@ -32,6 +36,8 @@ def print_findings(findings: Mapping[str, Finding], hits: Mapping[str, int]) -> 
             is_flaky = finding.flaky and finding.reproduced.failures
             notes = [plural(hits[name], "hit"), finding.culprit, "flaky" if is_flaky else ""]
             notes.append("" if finding.finished else "unfinished")
+            notes.append(f"against {finding.backend} {finding.version}" if with_versions else "")
+            notes.append(f"passes on {finding.baseline}" if finding.regression else "")
             say(f"  {name}  ({', '.join(filter(None, notes))})")
             for line in filter(None, (finding.title or finding.summary, finding.link)):
                 say(f"      {shorten(line, 200)}")

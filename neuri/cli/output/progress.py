@@ -1,5 +1,6 @@
 """What a campaign shows while it runs and when it ends."""
 
+import contextlib
 import shlex
 from typing import Self
 
@@ -9,7 +10,7 @@ from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
-from neuri.cli.output.console import console, invocation, plural, say, table, warn
+from neuri.cli.output.console import console, has_no_reader, invocation, plural, say, table, warn
 from neuri.cli.output.findings import print_findings, tally
 from neuri.cli.output.reach import conclude_reach, reach_line, reached
 from neuri.formats.dot import INSTALL_HINT
@@ -57,15 +58,10 @@ def _note(finding: Finding) -> str:
     return " (known)" if finding.known else ""
 
 
-def _hit(campaign: Campaign) -> dict[str, Finding]:
-    """This run's findings."""
-    return {name: campaign.findings.all[name] for name in campaign.findings.hit}
-
-
 def _backend_table(campaign: Campaign) -> Table:
     numbers = ("tests", "unsupported", "CPU time", "passes", "bugs")
     rows = []
-    for row in overview(campaign.summary, _hit(campaign).values()):
+    for row in overview(campaign.summary, campaign.hit.values()):
         counts = f"{row.tests:,}", f"{row.unsupported_share:.0%}", clock(row.cpu_seconds)
         passes = reached(campaign.summary.backends.get(row.name, BackendCounts()))
         cells = *(counts if row.tests else [""] * 3), passes, row.bugs.total()
@@ -98,15 +94,15 @@ def _panel(campaign: Campaign) -> Panel:
         grid.add_row("findings", "none yet")
     else:
         ago = clock(summary.seconds - campaign.last_find)
-        text = f"{tally(_hit(campaign).values())}, the last {ago} ago"
-        has_bug = any(finding.is_new_bug for finding in _hit(campaign).values())
+        text = f"{tally(campaign.hit.values())}, the last {ago} ago"
+        has_bug = any(finding.is_new_bug for finding in campaign.hit.values())
         grid.add_row("findings", Text(text, "bold red" if has_bug else ""))
     content: Table | Group = grid
     if _has_several(campaign):
         grid.add_row("now on", Text(", ".join(campaign.running)))
         content = Group(grid, _backend_table(campaign))
     else:
-        for name, finding in ranked(_hit(campaign))[:_LIVE_FINDINGS]:
+        for name, finding in ranked(campaign.hit)[:_LIVE_FINDINGS]:
             grid.add_row("", Text(f"{hit[name]:>5} x {name}{_note(finding)}", no_wrap=True))
         if len(hit) > _LIVE_FINDINGS:
             grid.add_row("", f"and {len(hit) - _LIVE_FINDINGS} more")
@@ -133,12 +129,10 @@ class Screen:
 
     def __call__(self, campaign: Campaign) -> None:
         """Show the campaign. A log on a full disk does not end it; a reader that has gone does."""
-        try:
+        with contextlib.suppress(OSError):
             self._show(campaign)
-        except BrokenPipeError:
-            raise
-        except OSError:
-            pass
+        if has_no_reader():
+            raise BrokenPipeError
 
     def _show(self, campaign: Campaign) -> None:
         summary, settings = campaign.summary, campaign.settings
@@ -151,7 +145,8 @@ class Screen:
                 self._live.start()
                 self._live.update(_panel(campaign), refresh=True)
             return
-        for name in sorted(campaign.findings.hit.keys() - self._announced):
+        # With a baseline, what matters is known only at the end.
+        for name in () if settings.has_baseline else sorted(campaign.hit.keys() - self._announced):
             self._announced.add(name)
             say(f"[{clock(summary.seconds)}] found {name}{_note(campaign.findings.all[name])}")
         if summary.seconds >= self._next:
@@ -159,7 +154,7 @@ class Screen:
             say(
                 f"[{clock(summary.seconds)}] {plural(summary.tests, 'test')} "
                 f"at {_speed(summary)}: {_verdicts(summary)}; "
-                f"{tally(_hit(campaign).values())}"
+                f"{tally(campaign.hit.values())}"
                 + (
                     f"; {plural(len(campaign.workers), 'worker')}"
                     if campaign.workers.cluster
@@ -169,7 +164,7 @@ class Screen:
 
 
 def _list_first_of_each(campaign: Campaign) -> None:
-    hit = _hit(campaign)
+    hit = campaign.hit
     bugs = [(name, finding) for name, finding in ranked(hit) if finding.is_new_bug]
     for row in overview(campaign.summary, hit.values()):
         own = [(name, finding) for name, finding in bugs if finding.backend == row.name]
@@ -179,8 +174,22 @@ def _list_first_of_each(campaign: Campaign) -> None:
     say(f"The report has them all: {tally(hit.values())}.")
 
 
+def _list_regressions(campaign: Campaign) -> None:
+    hit, folder = campaign.hit, campaign.findings.folder
+    failing = {name: finding for name, finding in hit.items() if campaign.fails_a_job(finding)}
+    if failing:
+        say(f"{plural(len(failing), 'regression')} in {folder}:")
+        print_findings(failing, campaign.findings.hit)
+        first = shlex.quote(f"model.path={folder / ranked(failing)[0][0]}")
+        say(f"Replay one with: {invocation()} model_exec {first}")
+    else:
+        say("No regression was found.")
+    if others := len(hit) - len(failing):
+        say(f"{folder} also has {plural(others, 'other finding')}.")
+
+
 def _list_findings(campaign: Campaign) -> None:
-    findings, hit = campaign.findings, _hit(campaign)
+    findings, hit = campaign.findings, campaign.hit
     if hit:
         bugs = {name: finding for name, finding in hit.items() if finding.graded is Grade.BUG}
         new = sum(findings.is_new(name) and not finding.known for name, finding in bugs.items())
@@ -193,7 +202,8 @@ def _list_findings(campaign: Campaign) -> None:
         if _has_several(campaign):
             _list_first_of_each(campaign)
         else:
-            print_findings(hit, findings.hit)
+            has_two_builds = any(len(target.specs) > 1 for target in campaign.targets)
+            print_findings(hit, findings.hit, has_two_builds)
         if not all(finding.finished for finding in hit.values()):
             say("The next run on this folder examines the unfinished ones first.")
         first = shlex.quote(f"model.path={findings.folder / ranked(hit)[0][0]}")
@@ -221,7 +231,8 @@ def conclude(campaign: Campaign) -> None:
         say(f"  {reason.strip().splitlines()[-1]}")
     for target in campaign.targets:
         conclude_reach(target, lists_unreached=not _has_several(campaign))
-    _list_findings(campaign)
+    was_compared = campaign.settings.has_baseline and not campaign.interrupted
+    (_list_regressions if was_compared else _list_findings)(campaign)
     if _has_several(campaign):
         console().print(_backend_table(campaign))
     if campaign.skipped:

@@ -5,6 +5,7 @@ It never runs a compiler itself, so forking it is safe, and replacing a child co
 
 import contextlib
 import ctypes
+import errno
 import faulthandler
 import gc
 import importlib
@@ -26,7 +27,7 @@ from neuri.backends.base import SCRATCH_VARIABLE, BackendSpec, SetupError
 from neuri.backends.registry import create
 from neuri.errors import NotInstalled, UsageError
 from neuri.execution.crashes import both_ends, explain_exit
-from neuri.execution.external.client import resolve
+from neuri.execution.external.client import remote_cpu_seconds, resolve
 from neuri.execution.sandbox.shared_state import SharedState
 from neuri.execution.sandbox.stopwatch import Stopwatch, cpu_seconds
 from neuri.oracles.verdict import Outcome, Verdict
@@ -77,10 +78,16 @@ def _temporary_folder() -> str:
     return os.path.join(os.environ[SCRATCH_VARIABLE], "tmp")
 
 
+def _full_disk() -> UsageError:
+    folder = os.path.dirname(os.environ[SCRATCH_VARIABLE])
+    return UsageError(f"the temporary folder {folder} is full", "free some space, or set TMPDIR")
+
+
 def _serve(connection: Connection, state: SharedState) -> None:
     # A child never exits cleanly, so its compiler never removes its own temporary files.
     os.environ["TMPDIR"] = tempfile.tempdir = _temporary_folder()
-    os.makedirs(tempfile.tempdir, exist_ok=True)
+    with contextlib.suppress(OSError):
+        os.makedirs(tempfile.tempdir, exist_ok=True)
     # TVM installs a handler of its own on import, which this one then calls.
     faulthandler.enable(all_threads=False)
     while True:
@@ -90,9 +97,11 @@ def _serve(connection: Connection, state: SharedState) -> None:
             task(state, argument)
         except UsageError as failure:
             error = UsageError(str(failure))
-        except Exception:
+        except Exception as failure:
             error = RuntimeError(f"a worker failed:\n{traceback.format_exc()}")
-        connection.send(error)
+            if getattr(failure, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+                error = _full_disk()
+        connection.send((error, remote_cpu_seconds()))
 
 
 class _Child:
@@ -115,7 +124,9 @@ class _Child:
                 os._exit(1)
         theirs.close()
         self._process = psutil.Process(self.pid)
-        self.stopwatch = Stopwatch(self._process)
+        self.stopwatch = Stopwatch()
+        # What its processes in other environments have spent, as it last said.
+        self.remote_seconds = 0.0
         self._baseline = psutil.Process().memory_info().rss
 
     def growth(self) -> int:
@@ -126,7 +137,7 @@ class _Child:
 
     def cpu_seconds(self) -> float:
         """Its CPU time with that of its subprocesses, which can be read until it is reaped."""
-        return cpu_seconds(self._process)
+        return cpu_seconds(self._process) + self.remote_seconds
 
     def kill(self) -> int:
         """Kill it if it lives, reap it, and return its exit code."""
@@ -205,16 +216,17 @@ class _ForkServer:
             if stopwatch.seconds >= timeout:
                 return Outcome(Verdict.TIMEOUT, message=f"no result within {timeout:g} s")
             if child.growth() > memory * _GIB:
-                cause = f"the worker took over {memory:g} GiB of memory, which is fuzz.max_memory"
+                cause = f"the worker took over {memory:g} GiB of memory, which is `max_memory=`"
                 return Outcome(Verdict.INVALID, message=cause)
         if child.connection not in ready:
             self._client.recv_bytes()
             self._kill_child()
             return None
         try:
-            return child.connection.recv()
+            error, child.remote_seconds = child.connection.recv()
         except (EOFError, OSError):
             return Outcome(Verdict.CRASH)
+        return error
 
 
 def _load(spec: BackendSpec) -> str:

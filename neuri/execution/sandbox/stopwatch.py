@@ -1,6 +1,5 @@
 """Timing a test in a way that load, swap and a stopped process do not affect."""
 
-import contextlib
 import time
 
 import psutil
@@ -30,10 +29,9 @@ def _is_asleep(process: psutil.Process) -> bool:
 
 
 class Stopwatch:
-    """Counts the seconds in which a process and its descendants compute, or all sleep."""
+    """Counts the seconds in which this process's descendants compute, or all sleep."""
 
-    def __init__(self, process: psutil.Process) -> None:
-        self._process = process
+    def __init__(self) -> None:
         self.restart()
 
     def restart(self) -> None:
@@ -45,9 +43,7 @@ class Stopwatch:
         now = time.monotonic()
         if (gap := now - self._sampled) < _SAMPLE_SECONDS:
             return
-        processes = [self._process]
-        with contextlib.suppress(psutil.Error):
-            processes += self._process.children(recursive=True)
+        processes = psutil.Process().children(recursive=True)
         cpu = sum(map(cpu_seconds, processes))
         if all(map(_is_asleep, processes)):
             self.seconds += min(gap, _LONGEST_GAP)

@@ -12,15 +12,15 @@ _DEFAULT = 1
 def _check(name: str, value: Any, inputs: Mapping[str, Port], labels: Sequence[str]) -> None:
     is_shape = isinstance(value, list)
     if not all(type(size) is int and size >= 0 for size in (value if is_shape else [value])):
-        raise UsageError(f"model.sizes: {name} must be a size or a list of sizes, not {value!r}")
+        raise UsageError(f"`sizes=`: {name} must be a size or a list of sizes, not {value!r}")
     if not is_shape and name not in labels:
         if name in inputs:
-            raise UsageError(f"model.sizes: {name} is an input, and takes a list of sizes")
-        raise UsageError(f"model.sizes: {unknown('open dimension', name, dict.fromkeys(labels))}")
+            raise UsageError(f"`sizes=`: {name} is an input, and takes a list of sizes")
+        raise UsageError(f"`sizes=`: {unknown('open dimension', name, dict.fromkeys(labels))}")
     if is_shape and name not in inputs:
-        raise UsageError(f"model.sizes: {unknown('model input', name, inputs)}")
+        raise UsageError(f"`sizes=`: {unknown('model input', name, inputs)}")
     if is_shape and not fits(inputs[name], value):
-        raise UsageError(f"model.sizes: {name} is {inputs[name].describe()}, and cannot be {value}")
+        raise UsageError(f"`sizes=`: {name} is {inputs[name].describe()}, and cannot be {value}")
 
 
 def fits(port: Port, shape: Sequence[int]) -> bool:
@@ -53,5 +53,5 @@ def chosen_shapes(
             given = [d if isinstance(d, int) else d and named.get(d) for d in dims]
             left += [d or f"axis {i} of {name}" for i, d in enumerate(dims) if given[i] is None]
             shapes[name] = tuple(size if isinstance(size, int) else _DEFAULT for size in given)
-    note = f"{', '.join(map(str, dict.fromkeys(left)))}: size {_DEFAULT}, unless model.sizes says"
+    note = f"{', '.join(map(str, dict.fromkeys(left)))}: size {_DEFAULT}, unless `sizes=` says"
     return shapes, [note] if left else []

@@ -72,9 +72,7 @@ class DaskTransport:
         try:
             from distributed import Client
         except ImportError as error:
-            raise UsageError(
-                "fuzz.cluster needs Dask: pip install 'neuri-fuzz[cluster]'"
-            ) from error
+            raise UsageError("`cluster=` needs Dask: pip install 'neuri-fuzz[cluster]'") from error
         # Dask logs a traceback for each lost connection, which is routine here. A level would
         # not silence it, since its inner loggers have levels of their own.
         for logger in map(logging.getLogger, ("distributed", "tornado")):

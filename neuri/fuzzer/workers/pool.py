@@ -240,7 +240,7 @@ class WorkerPool:
         waited, all_refused = now - self._empty_since, self._refused and not self._has_admitted
         limit = min(_REFUSED_WAIT, cluster.wait_timeout) if all_refused else cluster.wait_timeout
         if waited > limit:
-            reason = [*self._refused.values()][-1] if all_refused else "see fuzz.cluster_wait"
+            reason = [*self._refused.values()][-1] if all_refused else "see `cluster_wait=`"
             raise UsageError(
                 f"{cluster.address} has had no usable worker for {waited:.0f} s; {reason}"
             )

@@ -157,5 +157,5 @@ def model_motifs(path: Path, sizes: Mapping[str, Any]) -> tuple[Motif, ...]:
             # Favour subgraphs that the model repeats, and those with no input but `x`.
             found[text] = motif._replace(weight=motif.weight + (1 if "input(" in text else 4))
     if not found:
-        raise UsageError(f"mgen.from_model: {path} has no operator that the catalogue has")
+        raise UsageError(f"`from_model=`: {path} has no operator that the catalogue has")
     return tuple(sorted(found.values(), key=lambda motif: -motif.weight)[:_MOST_MOTIFS])

@@ -74,7 +74,7 @@ def _entries(path: str, include: tuple[str, ...] | None, exclude: tuple[str, ...
     database = load_database(Path(path))
     wanted = set(database.names) if include is None else _named(database, include)
     if not (names := sorted(wanted - _named(database, exclude))):
-        raise UsageError("no operator is left to use; mgen.exclude removes all")
+        raise UsageError("no operator is left to use; `exclude=` removes all")
     return names
 
 

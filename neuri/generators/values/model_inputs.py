@@ -65,7 +65,7 @@ def inputs_for_graph(graph: Graph, seed: int) -> Arrays:
         if share == 1:
             break
     if best is None:
-        raise UsageError("no random inputs have a defined result; give some with cmp.raw_input")
+        raise UsageError("no random inputs have a defined result; give some with `inputs=`")
     return best
 
 
@@ -87,7 +87,7 @@ def inputs_for_types(
     rng, inputs = np.random.default_rng(seed), {}
     for name, (dtype, shape) in types.items():
         if not re.fullmatch(r"bool|(float|u?int)(8|16|32|64)", dtype):
-            raise UsageError(f"cannot draw {dtype} values for {name}; give them with cmp.raw_input")
+            raise UsageError(f"cannot draw {dtype} values for {name}; give them with `inputs=`")
         if "int" in dtype:
             data: Any = rng.integers(0, ranges[name], shape) if name in ranges else np.ones(shape)
         else:

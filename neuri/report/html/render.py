@@ -1,6 +1,7 @@
 """Filling the page's templates. They escape all text, since models and compilers supply it."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -60,10 +61,11 @@ class Page:
     def __init__(self, root: Path) -> None:
         self.path = root / INDEX
         self._root = root
-        self._fixed_parts: dict[tuple[str, bool], Markup] = {}
+        self._fixed_parts: dict[tuple[str, bool, bool], Markup] = {}
 
     def _fixed_part(self, name: str, finding: Finding) -> Markup:
-        key, folder = (name, finding.finished), self._root / "findings" / name
+        key = name, finding.finished, bool(finding.regression)
+        folder = self._root / "findings" / name
         if key not in self._fixed_parts:
             try:
                 picture = lay_out(load_graph(safe_join(folder, GRAPH)))
@@ -78,10 +80,14 @@ class Page:
 
     def write(self, summary: Summary, findings: Mapping[str, Finding]) -> None:
         statuses = stored_statuses(self._root)
+        builds = {(finding.backend, finding.version) for finding in findings.values()}
+        build_counts = Counter(backend for backend, _ in builds)
         rows: list[dict[str, Any]] = [
             {
                 **finding.to_json(),
                 "name": name,
+                "regression": finding.regression and finding.baseline,
+                "has_several_builds": build_counts[finding.backend] > 1,
                 "symptoms": finding.symptoms,
                 "grade": finding.graded,
                 "operators": sorted({op for each in finding.causes or () for op in each.operators}),
@@ -91,13 +97,12 @@ class Page:
             for name, finding in ranked(findings)
         ]
         bugs = [row for row in rows if row["grade"] is Grade.BUG]
-        builds = {f"{finding.backend} {finding.version}" for finding in findings.values()}
         html = (
             _templates()
             .get_template("page.html")
             .render(
                 title=self._root.resolve().name,
-                builds=sorted(builds),
+                builds=sorted(map(" ".join, builds)),
                 summary=summary,
                 verdicts=[(verdict, summary.verdicts[verdict]) for verdict in Verdict],
                 rows=rows,

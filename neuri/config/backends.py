@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import BUILT_IN, create, find
-from neuri.cli.config.schema import BackendKeys, Config
-from neuri.cli.config.settings import path
+from neuri.config.schema import BackendKeys, Config
+from neuri.config.settings import path
 from neuri.errors import UsageError, unknown
 from neuri.formats.registry import FORMATS, get_format
 
@@ -16,13 +16,16 @@ def type_of(name: str) -> str:
     return str(path(name).absolute()) if name.endswith(".py") else name
 
 
-def _python(text: str | None) -> str | None:
+def interpreter(setting: str, text: str | None) -> str | None:
+    """Return the Python of an environment, given as its interpreter or its folder."""
     if text is None:
         return None
     given = path(text)
-    found = shutil.which(given / "bin" / "python" if given.is_dir() else given)
+    program = given / "bin" / "python" if given.is_dir() else given
+    # A Path drops the `./` that tells a file here from a name on PATH.
+    found = shutil.which(program.absolute() if "/" in text else program)
     if found is None:
-        raise UsageError(f"backend.python: {text} is not a program or a virtual environment")
+        raise UsageError(f"{setting}: {text} is not a program or a virtual environment")
     # Not resolved: a link to the interpreter is what selects a virtual environment.
     return str(path(found).absolute())
 
@@ -30,7 +33,7 @@ def _python(text: str | None) -> str | None:
 def check_backend_keys(config: Config) -> None:
     """Refuse a typo before any file is read."""
     if config.cmp.with_ and config.cmp.with_.type is None:
-        raise UsageError("cmp.with needs a type, as in cmp.with='{type:tvm}'")
+        raise UsageError("`compare_with=` needs a type, as in `compare_with='{type:tvm}'`")
     for keys in (config.backend, config.cmp.with_):
         if keys and keys.type:
             kind = find(type_of(keys.type))
@@ -51,7 +54,7 @@ def _spec(keys: BackendKeys, name: str, model_type: str | None, insist: bool) ->
         elif isinstance(kind.defaults.get(key), tuple) and isinstance(value, str):
             options[key] = [value]
     chosen = model_type if model_type and (insist or model_type in formats) else formats[0]
-    python = _python(keys.python)
+    python = interpreter("`python=`", keys.python)
     return BackendSpec(type_of(name), keys.optmax, keys.target, options, chosen, python=python)
 
 

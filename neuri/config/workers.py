@@ -11,8 +11,8 @@ from neuri.backends.base import BackendSpec
 from neuri.backends.plug_in_files import with_files_beside_it
 from neuri.backends.registry import create
 from neuri.backends.specs import with_eager
-from neuri.cli.config.schema import Config
-from neuri.cli.config.settings import duration, listed, positive
+from neuri.config.schema import Config
+from neuri.config.settings import duration, listed, positive
 from neuri.errors import UsageError
 from neuri.execution.sandbox.client import MEMORY, Sandbox
 from neuri.fuzzer.workers.pool import Cluster, PoolConfig
@@ -43,12 +43,12 @@ def _gpus() -> tuple[str, ...]:
 
 
 def timeout_of(config: Config, specs: Sequence[BackendSpec], factor: float = 1.0) -> float:
-    given = positive("fuzz.test_timeout", config.fuzz.test_timeout)
+    given = positive("`test_timeout=`", config.fuzz.test_timeout)
     return float(given or factor * sum(create(spec).timeout for spec in with_eager(specs)))
 
 
 def _memory(config: Config, usual: float = MEMORY) -> float:
-    return float(positive("fuzz.max_memory", config.fuzz.max_memory) or usual)
+    return float(positive("`max_memory=`", config.fuzz.max_memory) or usual)
 
 
 def sandbox_for(
@@ -63,18 +63,18 @@ def _cluster(config: Config, specs: Sequence[BackendSpec]) -> Cluster | None:
         return None
     # With no host, Dask would look for one by way of a public address.
     if not re.fullmatch(r"((tcp|tls)://)?([\w.-]+|\[[\da-fA-F:.]+\]):\d{1,5}", address):
-        raise UsageError(f"fuzz.cluster must be of the form tcp://HOST:PORT, not {address!r}")
+        raise UsageError(f"`cluster=` must be of the form tcp://HOST:PORT, not {address!r}")
     paths = {str(name): locate(str(name)) for name in listed(config.mgen.patch_requires)}
     for plug_in in (spec.type for spec in specs if spec.type.endswith(".py")):
         paths |= {file: file for file in with_files_beside_it(plug_in)}
     files = {name: read_bytes(Path(path)) for name, path in paths.items()}
-    return Cluster(address, duration("fuzz.cluster_wait", config.fuzz.cluster_wait), files)
+    return Cluster(address, duration("`cluster_wait=`", config.fuzz.cluster_wait), files)
 
 
 def pool_config(
     config: Config, specs: Sequence[BackendSpec], has_several: bool = False
 ) -> PoolConfig:
-    cluster, jobs = _cluster(config, specs), positive("fuzz.jobs", config.fuzz.jobs)
+    cluster, jobs = _cluster(config, specs), positive("`jobs=`", config.fuzz.jobs)
     gpus = _gpus() if not cluster and any(spec.target == "cuda" for spec in specs) else ()
     usual = min(cores(), _WORKERS_PER_GPU * len(gpus) or cores())
     memory = _memory(config, _MEMORY_AMONG_SEVERAL if has_several else MEMORY)

@@ -3,15 +3,16 @@
 import dataclasses
 from collections.abc import Iterator
 from functools import cache
-from typing import Any
+from typing import Any, get_type_hints
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from neuri.cli.config.schema import ALL_BACKENDS, BackendKeys, CompareKeys, Config
+from neuri.config.schema import ALL_BACKENDS, BackendKeys, CompareKeys, Config
 from neuri.errors import UsageError, closest, unknown
 
 _OPEN_ENDED = ("backend.options", "cmp.with.options", "model.sizes")
+_LISTS_OF_NUMBERS = ("mgen.rank_choices", "mgen.opset")
 
 
 def as_typed(config: Config) -> dict[str, Any]:
@@ -32,6 +33,18 @@ def _paths(tree: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
 @cache
 def _known() -> dict[str, Any]:
     return dict(_paths(as_typed(Config(cmp=CompareKeys(with_=BackendKeys())))))
+
+
+def is_group(key: str) -> bool:
+    return isinstance(_known().get(key), dict) and key != "cmp.with"
+
+
+def is_text(key: str) -> bool:
+    """Return whether the key takes text or a list of it, as a path or a name."""
+    group, _, name = key.replace("cmp.with.", "backend.").partition(".")
+    declared = get_type_hints(Config).get(group)
+    hint = get_type_hints(declared).get(name) if declared else None
+    return hint in (str, str | None) or (hint is Any and key not in _LISTS_OF_NUMBERS)
 
 
 def check_key(key: str) -> None:
@@ -63,8 +76,8 @@ def parse(tree: dict[str, Any], defaults: Config, takes_several_backends: bool =
         if not (isinstance(value, dict) and value and path not in _known()):
             check_key(path)
         section = _known().get(path)
-        is_group = isinstance(value, dict) or (value is None and path == "cmp.with")
-        if isinstance(section, dict) and not is_group:
+        holds_keys = isinstance(value, dict) or (value is None and path == "cmp.with")
+        if isinstance(section, dict) and not holds_keys:
             example = f"{path}.{next(iter(section), 'NAME')}=..."
             raise UsageError(f"{path} is a group of keys; set them as in {example}")
     if "with" in tree.get("cmp", {}):

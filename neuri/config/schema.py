@@ -1,4 +1,4 @@
-"""Every key that a command takes, with its type and default."""
+"""Every setting, with its type and default."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -69,6 +69,7 @@ class FuzzKeys:
     cluster_wait: str = "60s"
     save_test: str | None = None
     fail_on_finding: bool = False
+    baseline: str | None = None
     reduce: bool = True
     reduce_time: str | None = None
     steer: bool = True
@@ -112,6 +113,11 @@ class ConvertKeys:
 
 
 @dataclass
+class BisectKeys:
+    builds: Any = None
+
+
+@dataclass
 class OutKeys:
     json: str | None = None
     junit: str | None = None
@@ -128,4 +134,8 @@ class Config:
     debug: DebugKeys = field(default_factory=DebugKeys)
     check: CheckKeys = field(default_factory=CheckKeys)
     convert: ConvertKeys = field(default_factory=ConvertKeys)
+    bisect: BisectKeys = field(default_factory=BisectKeys)
     out: OutKeys = field(default_factory=OutKeys)
+
+
+CAMPAIGN_DEFAULTS = Config(mgen=GeneratorKeys(max_nodes=None), fuzz=FuzzKeys(root=REPORT_ROOT))

@@ -13,9 +13,9 @@ from neuri.abstract.onnx_schema import OPSETS
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import find
 from neuri.backends.specs import usable_dtypes
-from neuri.cli.config.programs import split_names, takes_recorded, user_file
-from neuri.cli.config.schema import REPORT_ROOT, Config, GeneratorKeys, KnownKeys
-from neuri.cli.config.values import listed, names, path
+from neuri.config.programs import split_names, takes_recorded, user_file
+from neuri.config.schema import REPORT_ROOT, Config, GeneratorKeys, KnownKeys
+from neuri.config.values import listed, names, path
 from neuri.errors import UsageError, unknown
 from neuri.formats import dot
 from neuri.formats.registry import get_format
@@ -33,7 +33,7 @@ _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 
 def one_model(config: Config) -> Path:
     if len(paths := listed(config.model.path)) != 1:
-        raise UsageError("name one model, as in model.path=neuri_output/model.onnx")
+        raise UsageError("name one model, as in `path=neuri_output/model.onnx`")
     return path(paths[0])
 
 
@@ -53,7 +53,7 @@ def duration(key: str, text: str) -> float:
 
 def reduce_seconds(config: Config) -> float | None:
     text = config.fuzz.reduce_time
-    return None if text is None else duration("fuzz.reduce_time", text)
+    return None if text is None else duration("`reduce_time=`", text)
 
 
 def root(config: Config) -> Path:
@@ -63,7 +63,7 @@ def root(config: Config) -> Path:
 def known_bugs(config: Config) -> KnownBugs:
     folder = path(config.known.folder)
     if config.known.folder != KnownKeys.folder and not folder.is_dir():
-        raise UsageError(f"known.folder: there is no folder {folder}")
+        raise UsageError(f"`known_folder=`: there is no folder {folder}")
     return KnownBugs.load(folder)
 
 
@@ -74,9 +74,9 @@ def write_json_if_asked(config: Config, document: dict[str, Any]) -> None:
         write_json(target, {"format": 1, **document})
 
 
-def seed(key: str, value: int | None) -> int:
+def seed(value: int | None) -> int:
     if value is not None and value < 0:
-        raise UsageError(f"{key} must be 0 or more, not {value}")
+        raise UsageError(f"a seed must be 0 or more, not {value}")
     return SystemRandom().getrandbits(32) if value is None else value
 
 
@@ -88,7 +88,7 @@ def positive(key: str, value: Any) -> Any:
 
 def picture(config: Config) -> str | None:
     if config.debug.viz_fmt not in dot.FORMATS:
-        raise unknown("debug.viz_fmt", config.debug.viz_fmt, dot.FORMATS)
+        raise unknown("`viz_fmt=`", config.debug.viz_fmt, dot.FORMATS)
     return config.debug.viz_fmt if config.debug.viz else None
 
 
@@ -100,10 +100,10 @@ def dtypes(keys: GeneratorKeys, specs: Sequence[BackendSpec]) -> tuple[DType, ..
         # Only recorded calls have those.
         wanted = [dtype for dtype in wanted if not dtype.is_complex] or list(ALL)
     if any(dtype.is_complex for dtype in wanted):
-        raise UsageError("mgen.dtype_choices: only PyTorch's own operators take complex numbers")
+        raise UsageError("`dtype_choices=`: only PyTorch's own operators take complex numbers")
     if wanted and not usable_dtypes(specs, wanted):
         usable = ", ".join(dtype.short for dtype in usable_dtypes(specs, ALL))
-        raise UsageError(f"mgen.dtype_choices: this back end takes {usable}, not {wanted[0]}")
+        raise UsageError(f"`dtype_choices=`: this back end takes {usable}, not {wanted[0]}")
     return usable_dtypes(specs, wanted)
 
 
@@ -124,7 +124,7 @@ def _model_motifs(config: Config) -> tuple[Motif, ...]:
     if config.mgen.from_model is None or user_file(config):
         return ()
     if config.mgen.method != "concolic":
-        raise UsageError("mgen.from_model needs mgen.method=concolic")
+        raise UsageError("`from_model=` needs `method=concolic`")
     # Few campaigns need the readers, which take time to import.
     from neuri.generators.motifs.from_model import model_motifs
 
@@ -143,10 +143,10 @@ def generator_settings(
         f.has_dynamic_shapes for f in formats
     )
     if keys.dynamic and not takes_dynamic:
-        raise UsageError("mgen.dynamic is for ONNX models on onnxruntime and tvm")
+        raise UsageError("`dynamic=` is for ONNX models on onnxruntime and tvm")
     for key, most in (("max_nodes", limits.NODES), ("max_elem_per_tensor", limits.ELEMENTS)):
         if (getattr(keys, key) or 0) > most:
-            raise UsageError(f"mgen.{key} must be at most {most}")
+            raise UsageError(f"`{key}=` must be at most {most}")
     usual_share = _DYNAMIC_SHARE if for_campaign and takes_dynamic else 0.0
     choices: dict[str, Any] = {}
     ours, theirs = split_names(keys.include, specs)

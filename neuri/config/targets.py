@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from neuri.backends.base import Backend
 from neuri.backends.registry import compilers, find
-from neuri.cli.config import settings
-from neuri.cli.config.backends import backend_specs, type_of
-from neuri.cli.config.programs import program_settings
-from neuri.cli.config.schema import ALL_BACKENDS, Config
-from neuri.cli.config.values import names
-from neuri.cli.config.workers import timeout_of
+from neuri.config import settings
+from neuri.config.backends import backend_specs, type_of
+from neuri.config.programs import program_settings
+from neuri.config.schema import ALL_BACKENDS, Config
+from neuri.config.values import names
+from neuri.config.workers import timeout_of
 from neuri.errors import UsageError, unknown
 from neuri.formats.inventory import format_of
 from neuri.formats.onnx.reader import load_onnx
@@ -60,7 +60,7 @@ def _kinds(given: tuple[str, ...], errors: dict[str, UsageError]) -> dict[str, t
             errors[name] = error
     own_names = [kind.name for kind in kinds.values()]
     for name in (name for name in own_names if own_names.count(name) > 1):
-        raise UsageError(f"backend.type: two of the back ends have the name {name}")
+        raise UsageError(f"`backend=`: two of the back ends have the name {name}")
     return kinds
 
 
@@ -77,9 +77,9 @@ def targets(config: Config) -> tuple[list[TargetSettings], dict[str, str]]:
     if keys.type != ALL_BACKENDS and not isinstance(keys.type, list):
         return [_target(config)], {}
     if not keys.type:
-        raise UsageError("backend.type is an empty list; name a back end, or all")
+        raise UsageError("`backend=` is an empty list; name a back end, or all")
     if config.cmp.with_:
-        raise UsageError("cmp.with needs one back end to compare with, not several")
+        raise UsageError("`compare_with=` needs one back end to compare with, not several")
     found, errors = [], dict[str, UsageError]()
     kinds = _kinds(names(keys.type), errors)
     options = dict.fromkeys(option for kind in kinds.values() for option in _options(kind))

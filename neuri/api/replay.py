@@ -1,7 +1,6 @@
-"""What the commands that run a saved model share."""
+"""Running a saved model or a finding, and examining its failure."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,80 +11,39 @@ from neuri.analysis.loaded_model import InputKeys, LoadedModel, Runners, load_mo
 from neuri.analysis.run_model import Judgement, execute
 from neuri.analysis.second_opinion import Observer
 from neuri.analysis.user_function import traced
+from neuri.api.sandboxes import Sandboxes
 from neuri.backends.base import Backend, BackendSpec
 from neuri.backends.registry import create, find
 from neuri.backends.specs import eager_of, storable
-from neuri.cli.config import settings
-from neuri.cli.config.backends import backend_specs, specs_for_file
-from neuri.cli.config.schema import BackendKeys, Config
-from neuri.cli.config.workers import TIMEOUT_FACTOR, sandbox_for
-from neuri.cli.output.console import plural, say, warn
+from neuri.config import settings
+from neuri.config.backends import backend_specs, specs_for_file
+from neuri.config.schema import BackendKeys, Config
 from neuri.errors import UsageError
 from neuri.execution.attempt import Attempt
 from neuri.execution.executor import Executor
 from neuri.execution.sandbox.shared_state import pack
-from neuri.formats.dot import INSTALL_HINT
 from neuri.formats.model_file import ModelFile, open_model
 from neuri.formats.registry import get_format
 from neuri.oracles.verdict import Outcome
-from neuri.report.finding import ISSUE, SCRIPT, describe
+from neuri.report.finding import Finding, describe
 from neuri.report.finding_dir import (
     needs_other_models,
     stored_backend,
     stored_sequence,
-    write_finding,
 )
 from neuri.triage.context import Context
+from neuri.triage.diagnosis import Diagnosis
 from neuri.triage.failure import Failure
-from neuri.triage.grade import Grade
 from neuri.triage.pipeline import diagnose
 from neuri.triage.signature import same_failure
-
-
-class Sandboxes(ExitStack):
-    """Starts a sandbox for each choice of back ends, and keeps it until the end."""
-
-    def __init__(self, config: Config, timeout_factor: float = TIMEOUT_FACTOR) -> None:
-        super().__init__()
-        self._config = config
-        self._timeout_factor = timeout_factor
-        self._open: dict[str, Executor] = {}
-        self._types: set[str] = set()
-        self._missing: set[str] = set()
-
-    def of(self, specs: tuple[BackendSpec, ...]) -> Executor:
-        if repr(specs) not in self._open:
-            sandbox = self.enter_context(sandbox_for(self._config, specs, self._timeout_factor))
-            executor = Executor(sandbox)
-            self._types.update(spec.type for spec in specs)
-            for spec in specs:
-                executor.check_options(spec)
-            self._open[repr(specs)] = executor
-        return self._open[repr(specs)]
-
-    def close_all_but(self, backend_type: str) -> None:
-        """End every sandbox if any holds another back end, so that memory stays bounded."""
-        if self._types - {backend_type}:
-            self.close()
-            self._open, self._types = {}, set()
-
-    def if_installed(self, spec: BackendSpec) -> Executor | None:
-        """Return the sandbox of one back end, or None if that cannot be loaded."""
-        if repr(spec) not in self._missing:
-            try:
-                (executor := self.of((spec,))).version(spec)
-                return executor
-            except UsageError:
-                self._missing.add(repr(spec))
-        return None
 
 
 def _trusted(stored: BackendSpec, path: Path) -> BackendSpec:
     """Reject a stored back end that names code to run: a folder may come from anyone."""
     if stored.type.endswith(".py") or stored.python:
-        python = f" backend.python={stored.python}" if stored.python else ""
+        python = f" `python={stored.python}`" if stored.python else ""
         raise UsageError(
-            f"{path} was found with code outside neuri; name it: backend.type={stored.type}{python}"
+            f"{path} was found with code outside neuri; name it: `backend={stored.type}`{python}"
         )
     return stored
 
@@ -96,11 +54,11 @@ def _without_paths(stored: BackendSpec, path: Path, given: Mapping[str, Any]) ->
     for key in (*kind.paths, *kind.addresses):
         if stored.options.get(key) and key not in given:
             texts = {name: value for name, value in stored.options.items() if type(value) is str}
-            keys = " ".join(f"backend.options.{name}={value}" for name, value in texts.items())
+            keys = " ".join(f"`options.{name}={value}`" for name, value in texts.items())
             what = (
                 "files outside its folder; name them" if key in kind.paths else "a server; name it"
             )
-            raise UsageError(f"{path} was found with {what}: backend.type={stored.type} {keys}")
+            raise UsageError(f"{path} was found with {what}: `backend={stored.type}` {keys}")
     return stored
 
 
@@ -154,7 +112,7 @@ def opened(
     config: Config, file: ModelFile, sandboxes: Sandboxes
 ) -> tuple[LoadedModel, Executor, list[Backend]]:
     raw_input = None if config.cmp.raw_input is None else settings.path(config.cmp.raw_input)
-    seed = settings.seed("mgen.seed", config.mgen.seed)
+    seed = settings.seed(config.mgen.seed)
     specs = _specs(config, file)
     executor, backends = sandboxes.of(specs), [create(spec) for spec in specs]
     loaded = load_model(
@@ -190,30 +148,34 @@ def case_for(loaded: LoadedModel, purpose: str, suggest_convert: bool = True) ->
 
 def _traced_if_it_fails(
     executor: Executor, spec: BackendSpec, function: Case, outcome: Outcome
-) -> tuple[Case, Outcome]:
-    """Return a user's function as a graph of its calls, or as it is if those do not fail alike."""
+) -> tuple[Case, Outcome, str]:
+    """Return a user's function as a graph of its calls, or as it is with a note that says why."""
     try:
         case = traced(executor, spec, function)
     except InvalidGraph as error:
-        say(f"note: the function is reported as it is, since {error}")
-        return function, outcome
+        return function, outcome, f"the function is reported as it is, since {error}"
     if same_failure(create(spec), outcome, again := executor.run_and_judge(spec, case)):
-        return case, again
-    say("note: the function is reported as it is, since a trace of its calls does not fail")
-    return function, outcome
+        return case, again, ""
+    note = "the function is reported as it is, since a trace of its calls does not fail"
+    return function, outcome, note
 
 
-def save_finding(
-    config: Config, replayed: Replayed, failed: Judgement, folder: Path, must_reduce: bool = False
-) -> None:
+class Examined(NamedTuple):
+    diagnosis: Diagnosis
+    finding: Finding
+    note: str
+
+
+def examined(config: Config, replayed: Replayed, failed: Judgement) -> Examined:
+    """Triage a model's failure."""
     loaded, spec, executor = replayed.loaded, failed.backend.spec, replayed.executor
-    whole, picture = case_for(loaded, "made into a finding"), settings.picture(config)
+    whole, note = case_for(loaded, "made into a finding"), ""
     case, outcome = failed.small or whole, failed.outcome
     earlier = list[Case]()
     if needs_other_models(loaded.file.folder):
         *earlier, case = stored_sequence(loaded.file.folder)
     elif whole.graph.code:
-        whole, outcome = _traced_if_it_fails(executor, spec, whole, outcome)
+        whole, outcome, note = _traced_if_it_fails(executor, spec, whole, outcome)
         case = whole
     is_from_file = not loaded.file.graph or loaded.stored or loaded.stored_gradients
     if (is_from_file or loaded.file.text) and not earlier:
@@ -223,28 +185,11 @@ def save_finding(
             f"{loaded.file.path} cannot be made into a finding: its graph's results agree with "
             "the reference, so the difference comes from the file or from what it is compared with"
         )
-    if folder.resolve() == loaded.file.folder.resolve():
-        raise UsageError(f"cmp.save={folder} would replace the model; choose another folder")
-    reduce, seconds = must_reduce or config.fuzz.reduce, settings.reduce_seconds(config)
+    reduce, seconds = config.fuzz.reduce, settings.reduce_seconds(config)
     history = tuple(pack(Attempt(-1, spec, each)) for each in earlier)
     failure = Failure(0, spec, case, outcome, executor.expected(spec, case), history=history)
     diagnosis = diagnose(Context(executor, reduce, seconds), failure)
     diagnosis = replace(diagnosis, nodes_before=len(whole.graph.nodes))
     finding = describe(diagnosis, executor.version(spec), None)
     settings.known_bugs(config).label(finding)
-    written = write_finding(folder, diagnosis, finding, picture)
-    count, runs = len(finding.ops), finding.reproduced
-    say(finding.title)
-    say(f"  nodes:      {count} of {diagnosis.nodes_before}: {', '.join(finding.ops[:12])}")
-    say(f"  failure:    {finding.summary}")
-    say(f"  culprit:    {finding.culprit or 'unknown'}")
-    say(f"  reproduced: {runs.failures} of {plural(runs.runs, 'time')}")
-    if finding.graded is not Grade.BUG:
-        say(f"  grade:      {finding.graded} {finding.link}".rstrip())
-    if finding.known:
-        say(f"  known:      {finding.link or 'yes'}")
-    if diagnosis.out_of_time:
-        say("The reduction ran out of time; fuzz.reduce_time gives it more.")
-    say(f"Wrote {folder}: {SCRIPT} {finding.script}, and {ISSUE} is the report to file.")
-    if "graph.dot" in written:
-        warn(INSTALL_HINT)
+    return Examined(diagnosis, finding, note)

@@ -7,8 +7,8 @@ from neuri.abstract.dtypes import ALL, COMPLEX, DType
 from neuri.backends.base import BackendSpec
 from neuri.backends.registry import create
 from neuri.backends.specs import usable_dtypes
-from neuri.cli.config.schema import Config
-from neuri.cli.config.values import listed, names, path
+from neuri.config.schema import Config
+from neuri.config.values import listed, names, path
 from neuri.errors import UsageError
 from neuri.formats.model_file import open_model
 from neuri.formats.registry import get_format
@@ -63,7 +63,7 @@ def program_settings(
     keys, function = config.mgen, user_file(config)
     if not takes_recorded(specs):
         if function:
-            raise UsageError(f"{function} is PyTorch code; choose a backend.type such as pt2")
+            raise UsageError(f"{function} is PyTorch code; choose a `backend=` such as pt2")
         return None
     backends = [create(spec) for spec in specs]
     ours, theirs = split_names(keys.include, specs)

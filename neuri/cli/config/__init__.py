@@ -1,1 +1,0 @@
-"""From keys on the command line to typed settings."""
