@@ -55,7 +55,7 @@ def _run(backend: Backend, job: Job, level: str) -> RunResult | Outcome:
 
 def _plant(case: Case, values: Values, job: Job, counts: Counter[str]) -> None:
     """Scale the reference's float32 outputs by 1.001, and count whether the oracle objects."""
-    outputs = {name: values[name].stored() for name in case.graph.outputs}
+    outputs = {name: values[name].as_returned() for name in case.graph.outputs}
     floats = [name for name in outputs if values[name].dtype is F32]
     if any(outputs[name].any() for name in floats):
         with np.errstate(over="ignore"):

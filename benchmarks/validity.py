@@ -31,7 +31,7 @@ def examine(generated: Generated, counts: Counter[str]) -> None:
         counts["valid"] += 1
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         print(error)
-    outputs = {name: values[name].stored() for name in graph.outputs}
+    outputs = {name: values[name].as_returned() for name in graph.outputs}
     counts["elements"] += sum(data.size for data in outputs.values())
     widest = relaxed(generated.case, {name: values[name] for name in outputs}, _NUMERICS)
     counts["judged"] += sum(int(value.determined().sum()) for value in widest.values())

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import pytest
 
 import neuri  # noqa: F401  Switches ONNX Runtime's telemetry off before anything imports it.
+from neuri.backends.registry import BUILT_IN
+from neuri.fuzzer.scheduler import BatchSource
 from tests.cluster import Dask
 
 
@@ -30,6 +32,19 @@ def warm_cache(_private_folders, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(shared / "warm"))
 
 
+def _steer_without_the_clock(monkeypatch):
+    """Fix the sizes of batches and samples, through which timing would choose a seed's models."""
+    by_the_clock = BatchSource.resize
+
+    def resize(source, *timing):
+        by_the_clock(source, *timing)
+        if source.name == "onnxruntime" or source.name not in BUILT_IN:
+            source.size = min(4 * len(timing[0].tests), 16) or 1
+
+    monkeypatch.setattr(BatchSource, "resize", resize)
+    monkeypatch.setattr("neuri.fuzzer.reach.Sampling.interval", lambda *_: 6)
+
+
 @pytest.fixture
 def cli(capsys, monkeypatch, request):
     """Run a command in this process, with seeds that repeat. Compilers still run in workers."""
@@ -37,6 +52,7 @@ def cli(capsys, monkeypatch, request):
     monkeypatch.setattr("neuri.config.settings.SystemRandom", lambda: seeds)
     # Tests run side by side, so a second worker is only another start-up.
     monkeypatch.setattr("neuri.config.workers.cores", lambda: 1)
+    _steer_without_the_clock(monkeypatch)
 
     def run(name, *arguments):
         module = importlib.import_module(f"neuri.cli.{name}")

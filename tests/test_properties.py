@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from neuri.abstract.dtypes import DType
+from neuri.abstract.dtypes import BF16, DType
 from neuri.abstract.graph import Graph, Node
 from neuri.abstract.onnx_schema import OPSETS
 from neuri.abstract.op import StaticOperand
@@ -101,14 +102,19 @@ def test_any_tensor_keeps_every_bit(data):
 @seeded(300)
 @given(cases(1, 4, 12))
 def test_case_survives_onnx_and_a_pickle(case):
-    graph, model = case.graph, onnx.load_from_string(to_onnx(case.graph).SerializeToString())
+    # A file's bfloat16 is not read into a graph, and nor are its idioms.
+    assume(all(each.dtype is not BF16 for each in case.graph.types.values()))
+    # These are read as the plain operators that they are written with.
+    assume(not any("Sequence" in node.op or node.op == "core.Mask" for node in case.graph.nodes))
+    graph = (case := case._replace(graph=replace(case.graph, idioms={}))).graph
+    model = onnx.load_from_string(to_onnx(graph).SerializeToString())
     (back, values), expected = imported(model, case.inputs), evaluate(case)
     assert [node.op for node in back.graph.nodes] == [node.op for node in graph.nodes]
     assert back.graph.types == graph.types
     for name in graph.outputs:
         np.testing.assert_array_equal(values[name].stored(), expected[name].stored())
     # A body's names grow with each trip through ONNX.
-    if not any(node.op in ("core.If", "core.Loop") for node in graph.nodes):
+    if not any(node.op in ("core.If", "core.Loop", "core.Scan") for node in graph.nodes):
         assert (back.graph.nodes, to_onnx(back.graph)) == (graph.nodes, model)
     assert to_onnx(pickle.loads(pickle.dumps(case)).graph) == model
 

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from neuri.abstract.dtypes import F32, F64, DType
+from neuri.abstract.dtypes import BF16, F32, F64, DType
+from neuri.abstract.outputs import BFLOAT16
 from neuri.abstract.tensor import Array
 
 # (relative, absolute) tolerances for results without intervals. The latter scales with the tensor.
@@ -91,6 +92,10 @@ class BoundedValue:
         """The reference value in the tensor's own type."""
         with np.errstate(all="ignore"):
             return self.dtype.cast(self.ref)
+
+    def as_returned(self) -> Array:
+        """The reference value as a run would return it."""
+        return self.stored().view(BFLOAT16) if self.dtype is BF16 else self.stored()
 
 
 def largest(data: Any) -> Any:

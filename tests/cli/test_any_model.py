@@ -104,11 +104,12 @@ def test_model_with_no_outputs_is_refused(cli, command, name):
 
 
 def test_model_that_no_graph_holds_is_compared_with_itself(cli):
-    text = "(float[2] x) => (float[2] y) { u = Cast<to = 12>(x) y = Cast<to = 1>(u) }"
+    text = "(float[2] x) => (float[2] y) { u = Cast<to = 8>(x) y = Cast<to = 1>(u) }"
     onnx.save(parse(text), "mine.onnx")
     np.savez("x.npz", x=np.float32([1, 2]))
     done = cli("model_exec", "model.path=mine.onnx", "cmp.raw_input=x.npz")
-    assert (done.code, "unoptimised execution alone, since it has uint32" in done.out) == (0, True)
+    assert done.code == 0
+    assert "unoptimised execution alone, since it has object tensors" in done.out
 
 
 @pytest.mark.parametrize(

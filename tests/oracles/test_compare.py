@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 
-from neuri.abstract.dtypes import F32, NUMPY_DTYPES
+from neuri.abstract.dtypes import F32
 from neuri.abstract.intervals import Undefined
 from neuri.analysis.onnx_import import imported
 from neuri.oracles.compare import judge_outputs, within_tolerance
@@ -30,8 +30,8 @@ def test_harmless_differences_raise_no_alarm(folder):
 
 def test_error_of_a_tenth_of_a_percent_is_caught_in_float32():
     caught = []
-    for (graph, _), values, *_ in generated(500, max_nodes=10, dtype_choices=NUMPY_DTYPES):
-        outputs = {name: values[name].stored() for name in graph.outputs}
+    for (graph, _), values, *_ in generated(500, max_nodes=10):
+        outputs = {name: values[name].as_returned() for name in graph.outputs}
         assert judge_outputs(outputs, graph, values).verdict is Verdict.PASS
         floats = [name for name in outputs if graph.types[name].dtype is F32]
         if any(outputs[name].any() for name in floats):

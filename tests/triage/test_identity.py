@@ -83,7 +83,8 @@ def test_model_that_spoils_its_process_is_blamed_and_no_later_one(cli, fault):
     (finding,) = findings()
     assert (done.code, finding["ops"], finding["script"]) == (1, ["Tanh"], "reproduces")
     assert "in a later model, after one with Tanh" in finding["title"]
-    assert read("fuzz_report/summary.json")["verdicts"]["pass"] > 70
+    summary = read("fuzz_report/summary.json")
+    assert summary["verdicts"]["pass"] >= 100 - summary["ops"]["Tanh"] > 40
     plug_in = PLUG_IN, f"backend.options.fault='{fault}'"
     assert cli("recheck", PLUG_IN, GATE).code == 1
     assert cli("model_exec", f"model.path=fuzz_report/findings/{finding['id']}", *plug_in).code == 1
