@@ -208,7 +208,7 @@ OPS = (
         dtypes=ALL,
         infer=lambda call: TensorType(I64, (call.x.rank, _count(call))),
         empty=always,
-        tf="tf.transpose(tf.where({0}))",
+        tf="tf.transpose(tf.where(tf.cast({0}, tf.bool)))",
     ),
     _counting(
         "Unique",

@@ -72,7 +72,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_bugs_are_flagged_and_blamed_on_the_compiler(cli, name):
+def test_bugs_are_flagged_and_blamed_on_the_compiler(cli, warm_cache, name):
     for folder, (case, right) in CASES[name].items():
         assert evaluate(case)["y"].ref.tolist() == right
         saved(folder, case, name)

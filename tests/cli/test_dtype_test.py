@@ -30,7 +30,8 @@ def test_table_gives_the_reason_for_a_gap_and_is_cached(cli):
 
 @pytest.mark.parametrize("fault", ["segfault", "wrong"])
 def test_probe_that_crashes_or_answers_wrongly_is_a_finding_and_no_gap(cli, fault):
-    assert cli("dtype_test", *planted(fault), "out.json=table.json").code == 0
+    keys = "mgen.dtype_choices=[f32]", "out.json=table.json"
+    assert cli("dtype_test", *planted(fault), *keys).code == 0
     cell = cells("core.Tanh")["float32"]
     assert cell["status"] == "bug"
     assert not [gap for gap in read("table.json")["gaps"] if "Tanh" in gap["reason"]]

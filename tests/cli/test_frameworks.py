@@ -86,7 +86,7 @@ def test_fault_in_the_framework_is_not_blamed_on_its_compiler(cli):
     ],
     ids=" ".join,
 )
-def test_each_route_gives_right_answers_on_a_simple_model(cli, keys):
+def test_each_route_gives_right_answers_on_a_simple_model(cli, warm_cache, keys):
     assert cli("fuzz", *keys, *FEW, "fuzz.max_tests=2").code == 0
     assert read(SUMMARY)["verdicts"]["pass"] == 2
 
@@ -109,7 +109,7 @@ def test_compiler_that_is_switched_off_is_noticed(cli, monkeypatch, backend, var
         ("stale", [], "output"),
     ],
 )
-def test_planted_fault_is_caught_and_replays(cli, fault, keys, message):
+def test_planted_fault_is_caught_and_replays(cli, warm_cache, fault, keys, message):
     cli("fuzz", *planted_torch(fault), *keys, *FEW, "fuzz.max_tests=6")
     found = findings()
     assert {(finding["backend"], finding["symptom"]) for finding in found} == {

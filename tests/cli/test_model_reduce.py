@@ -97,7 +97,7 @@ BUGS = {
 
 
 @pytest.mark.parametrize("name", BUGS)
-def test_real_bug_is_blamed_and_reproduced(cli, name):
+def test_real_bug_is_blamed_and_reproduced(cli, warm_cache, name):
     backend, model, inputs, culprit = BUGS[name]
     needs(backend)
     case = case_of(model, **inputs) if inputs else model

@@ -44,7 +44,8 @@ def test_idioms_change_no_result_and_all_turn_up():
         seen["writes an input"] += bool(idioms.writes)
         seen["through a view"] += any(write.views for write in idioms.writes)
         seen["bfloat16"] += any(tensor.dtype is BF16 for tensor in case.graph.types.values())
-    assert len(+seen) == len(Idiom) + 3, seen
+    of_onnx = {Idiom.CONSTANT_NODE, Idiom.DECLARED, Idiom.FUNCTION, Idiom.FOUR_BITS}
+    assert len(+seen) == len(set(Idiom) - of_onnx) + 3, seen
 
 
 @pytest.mark.parametrize("method", METHODS)

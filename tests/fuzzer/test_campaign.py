@@ -24,7 +24,7 @@ def verdicts():
     ],
 )
 def test_planted_fault_becomes_one_finding_and_the_campaign_goes_on(cli, fault, symptom, tests):
-    keys = (*planted(fault), f"fuzz.test_timeout={2 if fault == 'hang' else 30}", "fuzz.jobs=2")
+    keys = (*planted(fault), f"fuzz.test_timeout={1 if fault == 'hang' else 30}", "fuzz.jobs=2")
     done = cli("fuzz", *keys, *SAFE, "mgen.max_nodes=5", "fuzz.seed=0", f"fuzz.max_tests={tests}")
     counts, (finding,) = verdicts(), findings()
     assert done.code == 0

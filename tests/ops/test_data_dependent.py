@@ -48,9 +48,10 @@ def test_other_inputs_keep_the_size():
 
 @pytest.mark.parametrize(("limit", "verdict"), [(0.5, Verdict.MISMATCH), (3.0, Verdict.PASS)])
 def test_wrong_size_is_excused_only_where_a_legal_rewrite_may_give_it(limit, verdict):
-    """As it is written the quotient is exactly 3. By a reciprocal it may be a little more."""
+    """As it is written the result is exactly 3. Reassociated, it may be a little more."""
     text = f"(float[1] x) => (int64[?,?] y) <float d = {{7}}, float limit = {{{limit}}}>"
-    case = case_of(text + "{ q = Div(x, d) g = Greater(q, limit) y = NonZero(g) }", x=[21])
+    nodes = "{ t = Add(x, d) q = Sub(t, d) g = Greater(q, limit) y = NonZero(g) }"
+    case = case_of(text + nodes, x=[3])
     other = np.zeros((1, 1 - case.graph.types["y"].shape[1]), np.int64)
     job = Job.of(case, create(BackendSpec("onnxruntime")))
     assert judge(case, evaluate(case), job, RunResult({"y": other}), None).verdict is verdict

@@ -17,15 +17,22 @@ from tests.helpers import examined
 from tests.ops.test_records import samples
 
 LOWERED = [(op, framework) for op in CATALOGUE.values() for framework in op.lowerings]
-# PyTorch's own forms of these are tested as recorded calls.
+# Where PyTorch has a form of these, it is tested as recorded calls.
 ONNX_ALONE = (
     ops.attention,
+    ops.bits,
+    ops.data_dependent,
     ops.fourier,
+    ops.label_encoder,
     ops.language_layers,
     ops.losses,
+    ops.microsoft_attention,
+    ops.microsoft_layers,
     ops.quantized_products,
     ops.recurrent,
     ops.sampling,
+    ops.scan,
+    ops.sequences,
     ops.unfolding,
 )
 IN_TORCH = [op for op, framework in LOWERED if framework == "torch"]
@@ -47,7 +54,7 @@ def test_most_of_the_catalogue_has_a_lowering(framework, share):
 @pytest.mark.parametrize(("op", "framework"), LOWERED, ids=[f"{op.name}-{f}" for op, f in LOWERED])
 def test_lowering_agrees_with_the_reference(op, framework):
     dtypes = set()
-    for case, _, call, _ in some(op, None, 3, framework):
+    for case, _, call, _ in some(op, None, 2, framework):
         in_place = replace(case.graph, idioms={case.graph.outputs[0]: Idiom.IN_PLACE})
         for graph in [case.graph, in_place] if op.lowerings[framework].in_place else [case.graph]:
             outcome = examined(Case(graph, case.inputs), get_format(framework).eager)

@@ -16,6 +16,7 @@ from neuri.execution.job import Job
 from neuri.execution.runner import Runner
 from neuri.execution.sandbox.shared_state import SharedState
 from neuri.formats.onnx.to_python import onnx_source
+from neuri.formats.onnx.writer import to_onnx
 from neuri.formats.python.literals import UNPACK, literal
 from neuri.ops import op_types
 from neuri.oracles.reference import evaluate
@@ -164,10 +165,11 @@ def test_model_as_text_is_the_same_model():
     for test in generated(60, max_nodes=4):
         imports, statements = onnx_source(graph := test.case.graph)
         exec(f"import base64, zlib, numpy as np\n{UNPACK}{imports}\n{statements}", names := {})
-        made = names["model"].graph
-        assert [node.op_type for node in made.node] == list(op_types(test.case))
-        constants = {x.name: names["onnx"].numpy_helper.to_array(x) for x in made.initializer}
-        np.testing.assert_equal(constants, dict(graph.constants))
+        made, written = names["model"].graph, to_onnx(graph).graph
+        assert [node.op_type for node in made.node] == [node.op_type for node in written.node]
+        to_array = names["onnx"].numpy_helper.to_array
+        constants = [{x.name: to_array(x) for x in each.initializer} for each in (made, written)]
+        np.testing.assert_equal(*constants)
         as_text += "parse_model" in statements
     assert as_text > 50
 
