@@ -38,6 +38,8 @@ def from_script(graph):
 
 def content(model):
     model.graph.initializer.sort(key=lambda tensor: tensor.name)
+    for node in model.graph.node:
+        node.attribute.sort(key=lambda attribute: attribute.name)
     return _content(model)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from neuri.abstract.dtypes import ALL, BF16, BOOL, F32, I8
+from neuri.abstract.dtypes import ALL, BOOL, F32, I8
 from neuri.abstract.onnx_schema import OPSETS
 from neuri.abstract.usage import Usage
 from neuri.backends.base import BackendSpec
@@ -65,11 +65,16 @@ def test_seed_alone_decides_the_graph(method):
 
 def test_every_operator_dtype_and_rank_turns_up(many):
     graphs = [case.graph for case, *_ in many]
+    # Some operators need the newest opset, or a back end that takes their domain.
+    newest = generated(
+        600, max_nodes=10, opsets=OPSETS[-1:], domains=("com.microsoft", "ai.onnx.ml")
+    )
+    graphs += [case.graph for case, *_ in newest]
     assert {node.op for graph in graphs for node in graph.nodes} == {
         name for name, op in CATALOGUE.items() if op.onnx
     }
     inputs = [graph.types[name] for graph in graphs for name in graph.inputs]
-    assert {tensor.dtype for tensor in inputs} == set(ALL) - {BF16}
+    assert {tensor.dtype for tensor in inputs} == set(ALL)
     assert {tensor.rank for tensor in inputs} == set(range(6))
     sizes = np.array([tensor.size for graph in graphs for tensor in graph.types.values()])
     assert np.mean(sizes > 1000) >= 0.1
@@ -120,11 +125,11 @@ def test_one_included_operator_fills_a_graph(method, name):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"include": ("Conv",), "rank_choices": (1,)}, "mgen.rank_choices"),
-        ({"include": ("Sin",), "dtype_choices": (I8,)}, "mgen.dtype_choices"),
-        ({"include": ("Sin",), "exclude": ("sin",)}, "mgen.exclude"),
-        ({"include": ("Unsqueeze",), "rank_choices": (2,)}, "mgen.rank_choices"),
-        ({"max_nodes": 100_000, "timeout_ms": 1}, "mgen.timeout_ms"),
+        ({"include": ("Conv",), "rank_choices": (1,)}, "`rank_choices="),
+        ({"include": ("Sin",), "dtype_choices": (I8,)}, "`dtype_choices="),
+        ({"include": ("Sin",), "exclude": ("sin",)}, "`exclude="),
+        ({"include": ("Unsqueeze",), "rank_choices": (2,)}, "`rank_choices="),
+        ({"max_nodes": 100_000, "timeout_ms": 1}, "`timeout_ms="),
     ],
 )
 @every_method

@@ -20,13 +20,13 @@ from neuri.generators.space import Space
 from neuri.ops import op_types
 from tests.helpers import generated
 
-SPACE = Space(Settings(max_nodes=14, opsets=(21,)))
+SPACE = Space(Settings(max_nodes=14, opsets=(21,), domains=("com.microsoft", "ai.onnx.ml")))
 BY_NAME = {motif.name: motif for motif in MOTIFS}
 
 
-def instances(motif, mutation="", seeds=range(60), after=0):
+def instances(motif, mutation="", seeds=range(60), after=0, space=SPACE):
     for seed in seeds:
-        context = GenContext(SPACE, seed)
+        context = GenContext(space, seed)
         instantiator = Instantiator(context, context.new_builder(), 14, mutation, after)
         try:
             instantiator.write(motif, _start(context, motif, False))
@@ -77,10 +77,12 @@ def test_motif_and_its_near_misses_are_valid(motif):
 )
 def test_motif_fires_the_pass_that_it_is_named_after(name):
     backend = create(BackendSpec("onnxruntime"))
+    # That rule takes only an Unsqueeze whose axes are an attribute.
+    space = Space(Settings(opsets=(12,))) if name == "UnsqueezeElimination" else SPACE
     cases = (
         c
-        for c in instances(BY_NAME[name])
-        if all(t.dtype != "float64" for t in c.graph.types.values())
+        for c in instances(BY_NAME[name], space=space)
+        if all(t.dtype not in ("float64", "bfloat16") for t in c.graph.types.values())
     )
     models = (to_onnx(case.graph).SerializeToString() for case in cases)
     assert any(fired.startswith(name) for model in models for fired in backend.fired(model))

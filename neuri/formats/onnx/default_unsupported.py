@@ -4,36 +4,41 @@ ONNX allows these uses, but its most common runtime has no kernel for them, and 
 cannot run helps nobody. The list is fixed, so that such a model depends on no cache.
 """
 
-from neuri.abstract.dtypes import BOOL, F16, F64, I8, I16, I32, I64, U8
+from neuri.abstract.dtypes import BF16, BOOL, F16, F64, I8, I16, I32, I64, U8, U16, U32, U64
 from neuri.abstract.usage import Usage
-from neuri.ops import select
+from neuri.ops import CATALOGUE, select
 
+# It has few kernels for these, so they are left out altogether.
+_RARE = (BF16, U16, U32, U64)
 _NO_KERNEL = {
     F64: "Acos Acosh Asin Asinh Atan Atanh AveragePool Conv Cosh Elu Erf Gelu GlobalAveragePool "
     "GlobalMaxPool HardSigmoid HardSwish LeakyRelu Mean Mish PRelu Resize Selu Sinh Softplus "
     "Softsign Tan ThresholdedRelu ConvTranspose GlobalLpPool Hardmax InstanceNormalization LpPool "
-    "LRN RNN GRU LSTM Col2Im MaxUnpool",
+    "LRN RNN GRU LSTM Col2Im MaxUnpool NonZero",
     F16: "BlackmanWindow HammingWindow HannWindow",
-    I8: "Col2Im EyeLike TopK Trilu",
-    U8: "Col2Im EyeLike TopK Trilu",
+    I8: "Col2Im EyeLike NonZero SplitToSequence TopK Trilu",
+    U8: "Col2Im EyeLike SplitToSequence TopK Trilu Unique",
     I16: "ArgMax ArgMin CenterCropPad Clip DepthToSpace EyeLike If Loop Max Min Pad Relu "
-    "SpaceToDepth TopK Trilu Where Col2Im",
-    I32: "Col2Im DepthToSpace Gemm OneHot PRelu SpaceToDepth",
+    "SpaceToDepth TopK Trilu Where Col2Im NonZero Scan SplitToSequence Unique",
+    I32: "Col2Im DepthToSpace Gemm OneHot PRelu SpaceToDepth Unique",
     I64: "Col2Im DepthToSpace Gemm PRelu Relu SpaceToDepth",
-    BOOL: "DepthToSpace EyeLike SpaceToDepth Where",
+    BOOL: "DepthToSpace EyeLike SpaceToDepth Unique Where",
 }
 
 
 _REDUCTIONS = [f"reduction={name}" for name in ("add", "mul", "min", "max")]
 _QUANTISED = ("QLinearConv", "QLinearMatMul")
 _TRAITS = [
-    ("EyeLike", None, [f"{dtype} result" for dtype in (F16, I8, I16, U8, BOOL)]),
-    ("OneHot", None, [f"{dtype} values" for dtype in (F64, I8, I16, I32, U8)]),
+    ("EyeLike", None, [f"{dtype} result" for dtype in (F16, I8, I16, U8, BOOL, *_RARE)]),
+    ("OneHot", None, [f"{dtype} values" for dtype in (F64, I8, I16, I32, U8, *_RARE)]),
     ("BatchNorm", None, ["mixed dtypes"]),
     ("LRN", None, ["even size"]),
     ("ScatterElements", F16, _REDUCTIONS),
     ("ScatterND", F16, _REDUCTIONS),
     *[(name, None, ["batch first"]) for name in ("RNN", "GRU", "LSTM")],
+    ("Pow", None, [f"{dtype} exponent" for dtype in _RARE]),
+    ("DequantizeLinear", None, [f"{BF16} result"]),
+    ("MatMulInteger", None, ["zero point per row"]),
     ("QLinearMatMul", None, ["scale per row"]),
     *[(name, U8, ["int8 result"]) for name in _QUANTISED],
     *[(name, I8, ["uint8 weights", "uint8 result"]) for name in _QUANTISED],
@@ -55,6 +60,7 @@ def unportable() -> tuple[Usage, ...]:
     kernels = [
         Usage(op.name, dtype) for dtype, names in _NO_KERNEL.items() for op in select(names.split())
     ]
+    kernels += [Usage(name, dtype) for name in CATALOGUE for dtype in _RARE]
     convolutions = [
         Usage(op.name, traits=frozenset({"dilated", f"auto_pad=SAME_{side}"}))
         for op in select(["Conv", "ConvInteger", "QLinearConv"])
