@@ -149,15 +149,15 @@ def test_stored_gradients_are_checked(cli):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        (("backend.type=xla", "mgen.grad_check=true"), "is for pt2 and torchjit"),
+        (("backend.type=tflite", "mgen.grad_check=true"), "mgen.grad_check"),
         (("backend.type=pt2", "model.type=onnx"), "takes torch models"),
         (("backend.type=tflite", "backend.target=cuda"), "runs on cpu only"),
-        (("mgen.dtype_choices=[bf16]",), "bfloat16"),
+        (("backend.type=opencv", "mgen.dtype_choices=[bf16]"), "bfloat16"),
         (("backend.python=nowhere/python",), "not a program"),
     ],
 )
 def test_impossible_combination_exits_with_2(cli, keys, message):
-    done = cli("fuzz", *keys)
+    done = cli("fuzz", *keys, "fuzz.max_tests=1")
     assert (done.code, message in done.err) == (2, True)
 
 
