@@ -4,4 +4,5 @@ defaults: [neuri, _self_]
 fuzz:
   time: 1h
   root: nightly_report
+  baseline: ${oc.env:NEURI_BASELINE,null}
   fail_on_finding: true

@@ -81,3 +81,12 @@ def test_whole_report_is_marked_known(cli):
     shutil.copytree(FIXTURES / "report", "r")
     assert cli("mark_known", "fuzz.root=r").code == 0
     assert len(list(Path("patches").iterdir())) == len(findings("r")) > 1
+
+
+def test_other_build_starts_once_and_is_named(cli):
+    Path("counted").write_text(f'#!/bin/sh\necho >> starts\nexec {build("bad", "abort")} "$@"\n')
+    Path("counted").chmod(0o755)
+    done = cli("fuzz", *KEYS, "cmp.with={type:onnxruntime,python:./counted}", "fuzz.reduce=false")
+    summary = read("fuzz_report/summary.json")
+    assert len(Path("starts").read_text()) <= 2 < summary["verdicts"]["crash"]
+    assert f"against onnxruntime {findings()[0]['versions']['onnxruntime']}" in done.out

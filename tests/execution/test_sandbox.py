@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from neuri.backends.base import BackendSpec
+from neuri.errors import UsageError
 from neuri.execution.sandbox.client import Sandbox
 from neuri.execution.sandbox.shared_state import pack
 from neuri.oracles.verdict import Verdict
@@ -111,3 +112,13 @@ def test_soft_stop_spares_only_surviving_tasks_and_never_undoes_a_full_stop():
         for everything, expected in [(False, [[], [1]]), (True, [[], []]), (False, [[], []])]:
             sandbox.stop(everything)
             assert events() == expected
+
+
+def fill_the_disk(state, argument):
+    with open("/dev/full", "wb", buffering=0) as full:
+        full.write(b"model")
+
+
+def test_full_temporary_folder_is_named(sandbox):
+    with pytest.raises(UsageError, match=r"temporary folder .* is full.*TMPDIR"):
+        sandbox.run(fill_the_disk, None)
