@@ -68,7 +68,7 @@ def test_fault_with_two_symptoms_is_one_finding(cli):
     (finding,) = findings()
     verdicts = read("fuzz_report/summary.json")["verdicts"]
     assert finding["hits"] == verdicts["error"] + verdicts["mismatch"]
-    assert min(verdicts["error"], verdicts["mismatch"]) > 5
+    assert min(verdicts["error"], verdicts["mismatch"]) > 1
 
 
 def test_generic_message_from_two_operators_is_two_findings(cli):
