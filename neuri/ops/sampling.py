@@ -69,7 +69,8 @@ def _grid_sample(call: Call, x: BoundedValue, grid: BoundedValue) -> BoundedValu
         error = _position_error(own, (own.magnitude() + 1) * half + 1, half)
         axes.append(Positions(at, error))
         # Outside the image, ONNX does not say whether the position is moved in, or each pixel that
-        # it reads. That matters for these two.
+        # it reads. That matters for these two. In the first, onnx.reference moves the position,
+        # while PyTorch and ONNX Runtime move each pixel.
         is_inside = (at - error >= 0) & (at + error <= size - 1)
         if (mode, padding) == ("cubic", "border"):
             is_agreed = is_agreed & is_inside
