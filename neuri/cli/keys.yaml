@@ -36,7 +36,7 @@ Model and back end:
       fuzz model_gen model_exec model_reduce model_debug model_check dtype_test doctor recheck
       bisect_builds
   backend.target:
-    meaning: Or [`cuda`](backends.md#gpus)
+    meaning: The device, `cpu` or [`cuda`](backends.md#gpus)
     default: '`cpu`'
     example: backend.target=cuda
     commands: >-
@@ -92,7 +92,7 @@ Generator:
     example: mgen.save=model
     commands: model_gen
   mgen.method:
-    meaning: Or `symbolic`, or `symbolic-cinit`; see [generation.md](generation.md)
+    meaning: How graphs are [built](generation.md), as `concolic`, `symbolic` or `symbolic-cinit`
     default: '`concolic`'
     example: mgen.method=symbolic
     commands: fuzz model_gen
@@ -296,7 +296,7 @@ One model:
     example: debug.save=debug
     commands: model_debug
   debug.by:
-    meaning: Or `node`
+    meaning: What is timed, each `kernel` or each `node`
     default: '`kernel` if the back end shows them'
     example: debug.by=node
     commands: model_debug
@@ -346,7 +346,7 @@ Output:
     example: debug.viz=true
     commands: fuzz model_gen model_exec model_reduce model_debug model_convert
   debug.viz_fmt:
-    meaning: Or `svg`
+    meaning: The picture's format, `png` or `svg`
     default: '`png`'
     example: debug.viz_fmt=svg
     commands: fuzz model_gen model_exec model_reduce model_debug model_convert
