@@ -92,7 +92,7 @@ def for_hydra(command: str, arguments: Sequence[str]) -> list[str]:
     unused: list[str] = []
     for previous, argument in zip(["", *arguments], arguments, strict=False):
         key, equals, value = argument.partition("=")
-        is_path = previous.startswith("--config-")
+        is_path = previous.startswith("--config-") and "=" not in previous
         if argument.startswith("-") or is_path or (previous in _FLAGS_WITH_VALUE and not equals):
             flags.append(argument)
         elif key.lstrip("+").startswith("hydra") or key.startswith("~"):

@@ -160,3 +160,9 @@ def test_no_message_below_the_commands_names_a_key():
         texts = {node for node in nodes if isinstance(node, ast.Constant)} - docstrings
         named += [(path.name, t.value) for t in texts if key.search(str(t.value))]
     assert named == []
+
+
+def test_key_after_a_flag_with_an_equals_sign_is_still_a_key(cli):
+    assert cli("model_gen", "--config-name=smoke", "mgen.save=1.20").code == 0
+    assert os.listdir() == ["1.20"]
+    assert "did you mean" in cli("model_gen", "--config-name=smoke", "mgen.max_node=3").err
