@@ -123,11 +123,13 @@ def check(case: Case, compiler: Compiler, **keys: Any) -> Result:
 
 def reduce(case: Case, compiler: Compiler, **keys: Any) -> Case:
     """Return a small case that fails in the same way. Raises UsageError if it does not fail."""
-    if callable(compiler) and (outcome := _on_function(case, compiler, keys)).verdict.is_bug:
-        found = Function(compiler).reduced(case._model.case, outcome)
-        job = Job.of(found.case, Function(compiler))
-        return Case(Model(found.case, found.values, Written(ONNX.name, job.model)))
-    if not callable(compiler):
+    if callable(compiler):
+        if (outcome := _on_function(case, compiler, keys)).verdict.is_bug:
+            function = Function(compiler)
+            found = function.reduced(case._model.case, outcome)
+            job = Job.of(found.case, function)
+            return Case(Model(found.case, found.values, Written(ONNX.name, job.model)))
+    else:
         with _replayed(case, compiler, keys) as (config, replayed):
             if replayed.failed:
                 diagnosis, finding, _ = replay.examined(config, replayed, replayed.failed)

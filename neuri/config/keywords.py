@@ -49,7 +49,6 @@ KEYWORDS: Keywords = {
     **OF_A_MODEL,
     **OF_THE_GENERATOR,
     **OF_A_CAMPAIGN,
-    "save": ("cmp", "save"),
     "builds": ("bisect", "builds"),
 }
 # A number of seconds will do for these.

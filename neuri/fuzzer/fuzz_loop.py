@@ -1,9 +1,7 @@
 """What the sandbox's child does with a batch: generate, run, judge, and learn from refusals."""
 
 import random
-import resource
 import signal
-import time
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -22,6 +20,7 @@ from neuri.backends.specs import eager_of, without_shortcut
 from neuri.errors import UsageError
 from neuri.execution.attempt import Attempt
 from neuri.execution.external.client import remote_cpu_seconds, resolve
+from neuri.execution.external.server import own_cpu_seconds
 from neuri.execution.job import Job
 from neuri.execution.judge import attribute, judge
 from neuri.execution.runner import Runner
@@ -379,8 +378,7 @@ def _cpu_limit(applies: bool) -> Iterator[None]:
 
 def _cpu_time() -> float:
     """Return this process's CPU time, with that of a C++ compiler, or of another environment."""
-    children = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return time.process_time() + children.ru_utime + children.ru_stime + remote_cpu_seconds()
+    return own_cpu_seconds() + remote_cpu_seconds()
 
 
 def run_tests(state: SharedState, batch: Batch) -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from neuri.abstract.dtypes import BF16
-from neuri.abstract.graph import Case, Idiom, InvalidGraph
+from neuri.abstract.graph import ONNX_IDIOMS, Case, Idiom, InvalidGraph
 from neuri.formats.base import WriteOptions
 from neuri.formats.python.codegen import steps
 from neuri.formats.python.tensorflow_writer import to_tensorflow
@@ -44,8 +44,7 @@ def test_idioms_change_no_result_and_all_turn_up():
         seen["writes an input"] += bool(idioms.writes)
         seen["through a view"] += any(write.views for write in idioms.writes)
         seen["bfloat16"] += any(tensor.dtype is BF16 for tensor in case.graph.types.values())
-    of_onnx = {Idiom.CONSTANT_NODE, Idiom.DECLARED, Idiom.FUNCTION, Idiom.FOUR_BITS}
-    assert len(+seen) == len(set(Idiom) - of_onnx) + 3, seen
+    assert len(+seen) == len(Idiom) - len(ONNX_IDIOMS) + 3, seen
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -174,14 +174,18 @@ def _list_first_of_each(campaign: Campaign) -> None:
     say(f"The report has them all: {tally(hit.values())}.")
 
 
+def _say_how_to_replay(campaign: Campaign, findings: dict[str, Finding]) -> None:
+    first = shlex.quote(f"model.path={campaign.findings.folder / ranked(findings)[0][0]}")
+    say(f"Replay one with: {invocation()} model_exec {first}")
+
+
 def _list_regressions(campaign: Campaign) -> None:
     hit, folder = campaign.hit, campaign.findings.folder
     failing = {name: finding for name, finding in hit.items() if campaign.fails_a_job(finding)}
     if failing:
         say(f"{plural(len(failing), 'regression')} in {folder}:")
         print_findings(failing, campaign.findings.hit)
-        first = shlex.quote(f"model.path={folder / ranked(failing)[0][0]}")
-        say(f"Replay one with: {invocation()} model_exec {first}")
+        _say_how_to_replay(campaign, failing)
     else:
         say("No regression was found.")
     if others := len(hit) - len(failing):
@@ -206,8 +210,7 @@ def _list_findings(campaign: Campaign) -> None:
             print_findings(hit, findings.hit, has_two_builds)
         if not all(finding.finished for finding in hit.values()):
             say("The next run on this folder examines the unfinished ones first.")
-        first = shlex.quote(f"model.path={findings.folder / ranked(hit)[0][0]}")
-        say(f"Replay one with: {invocation()} model_exec {first}")
+        _say_how_to_replay(campaign, hit)
     elif failures := campaign.summary.failed - sum(t.beside_the_aim for t in campaign.targets):
         say(f"{plural(failures, 'test')} failed, but none could be saved.")
     else:

@@ -60,7 +60,8 @@ def send(connection: Connection, *message: Any) -> None:
     connection.send_bytes(buffer.getvalue())
 
 
-def _cpu_seconds() -> float:
+def own_cpu_seconds() -> float:
+    """Return this process's CPU time, with that of finished children such as a C++ compiler."""
     children = resource.getrusage(resource.RUSAGE_CHILDREN)
     return time.process_time() + children.ru_utime + children.ru_stime
 
@@ -70,7 +71,7 @@ class _Server:
 
     def __init__(self, kind: Any, connection: Connection) -> None:
         self._kind, self._connection, self._stage = kind, connection, ""
-        self._seconds = _cpu_seconds()
+        self._seconds = own_cpu_seconds()
         # The last models that were compiled, by their back ends' settings.
         self._compiled: dict[str, Any] = {}
 
@@ -99,7 +100,7 @@ class _Server:
                 raise
             blamed = blame(backend, self._stage, error)
             kind, value = "failed", (type(error).__name__, text_of(error), blamed, stack_of(error))
-        before, self._seconds = self._seconds, _cpu_seconds()
+        before, self._seconds = self._seconds, own_cpu_seconds()
         send(self._connection, kind, value, self._seconds - before)
         return kind == "done"
 
